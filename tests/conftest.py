@@ -1,0 +1,15 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    # Triton reads this when a kernel is defined, so it must be set before any is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+    # Test tensors are small, and the ranks and pytest's workers already share the cores.
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
