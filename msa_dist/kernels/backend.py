@@ -1,0 +1,124 @@
+"""The boundary between the op and a set of kernels.
+
+A backend sees some queries and a stream of key blocks. One device sends one `Keys` with everything,
+the all-gather one per KV head, the ring one per hop; the backend cannot tell them apart. It must have
+queued all its work on a `Keys` before it asks for the next, because the sender then moves the buffers on.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from msa_dist.kernels.geometry import Placement
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Heads(NamedTuple):
+    query: int
+    kv: int
+    selecting: int  # groups of query heads that share a selection: the index heads
+
+    @property
+    def group(self) -> int:
+        return self.query // self.selecting
+
+    def served_by(self, kv_heads: range) -> range:
+        """The selecting heads that read these KV heads."""
+        ratio = self.selecting // self.kv
+        return range(kv_heads.start * ratio, kv_heads.stop * ratio)
+
+
+@dataclass(frozen=True)
+class Work:
+    """Which queries attend to which blocks, and how the blocks will arrive."""
+
+    queries: Placement
+    heads: Heads
+    indices: Tensor | None  # int32 [rows, heads.selecting, topk]; None takes every visible block
+    block_part: Tensor  # host [blocks]: the `Keys.part` that brings each block
+    parts: int
+
+
+@dataclass(frozen=True)
+class KeyGrads:
+    """Where a backend adds the gradients of a `Keys`, in float32 or wider."""
+
+    dk: Tensor
+    dv: Tensor
+    start: Tensor  # as `Keys.start`, for these buffers
+
+
+@dataclass(frozen=True)
+class Keys:
+    """The blocks of one part, for some KV heads."""
+
+    k: Tensor  # [rows, kv heads, dim]; a buffer of single-head rows has head stride 0
+    v: Tensor
+    start: Tensor  # int32 [blocks, kv heads]: each block's first row; read only where a query needs it
+    part: int
+    kv_heads: range
+    grads: KeyGrads | None = None
+
+
+@dataclass(frozen=True)
+class Upstream:
+    out: Tensor
+    dout: Tensor
+
+
+@dataclass(frozen=True)
+class IndexGrads:
+    weight: Tensor  # 0-d: the gradient of one row's and head's divergence
+    d_index_q: Tensor
+    d_index_k: Tensor
+
+
+@dataclass(frozen=True)
+class IndexLoss:
+    """The index loss's inputs, and the zeroed accumulators that a backend adds its results to."""
+
+    index_q: Tensor  # [rows, heads.selecting, index dim]
+    index_k: Tensor  # of the whole sequence
+    keys: Placement  # of `index_k`
+    scale: float
+    divergence: Tensor | None  # [rows, heads.selecting]
+    grads: IndexGrads | None
+
+
+class Backend(Protocol):
+    """Padding rows, and rows that selected nothing, give zeros and a log-sum-exp of -inf."""
+
+    def check(self, name: str, tensor: Tensor) -> None:
+        """Raises if this backend cannot compute on the tensor's device or dtype."""
+
+    def select(
+        self, index_q: Tensor, queries: Placement, index_k: Tensor, keys: Placement, topk: int, local_blocks: int
+    ) -> Tensor:
+        """Returns int32 `[rows, index heads, topk]`. `index_k` covers the whole sequence."""
+
+    def plan(self, work: Work) -> Any:
+        """Schedules the work once, for every forward and backward that shares the selection."""
+
+    def forward(self, plan: Any, q: Tensor, stream: Iterable[Keys], scale: float) -> tuple[Tensor, Tensor]:
+        """Returns the output, and the natural log-sum-exp `[rows, query heads]` over all parts."""
+
+    def backward(
+        self,
+        plan: Any,
+        q: Tensor,
+        lse: Tensor,
+        stream: Iterable[Keys],
+        scale: float,
+        upstream: Upstream | None,
+        index: IndexLoss | None,
+    ) -> Tensor | None:
+        """Recomputes the probabilities once for two uses.
+
+        With `upstream` it returns dQ and adds to each `Keys.grads`; with `index` it adds to that.
+        """

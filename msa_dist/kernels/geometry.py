@@ -1,0 +1,131 @@
+"""Where blocks lie: in the packed sequence (`Documents`) and in one buffer's rows (`Placement`).
+
+Blocks are numbered through the whole packed sequence. Every table is built on the host at block
+granularity, so none costs a wait for the device.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+BLOCK_SIZES = (16, 32, 64, 128)
+DEFAULT_BLOCK_SIZE = 128
+
+
+def exclusive_cumsum(counts: Tensor) -> Tensor:
+    return counts.cumsum(0) - counts
+
+
+def concatenated_ranges(starts: Tensor, counts: Tensor, total: int) -> Tensor:
+    """`cat([arange(s, s + n) for s, n in zip(starts, counts)])`, where `total` is the sum of `counts`."""
+    shifts = (starts - exclusive_cumsum(counts)).repeat_interleave(counts, output_size=total)
+    return shifts + torch.arange(total, device=starts.device)
+
+
+def upload(table: Tensor, device: torch.device) -> Tensor:
+    """Copies a host table to the device as int32, without waiting for the work queued there."""
+    table = table.to(torch.int32).contiguous()
+    return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table.to(device)
+
+
+class Documents:
+    """A packed sequence, each document cut into blocks from its own first token."""
+
+    def __init__(self, cu_seqlens: Sequence[int] | Tensor, block_size: int) -> None:
+        if not isinstance(block_size, int) or block_size not in BLOCK_SIZES:
+            raise ValueError(f"block_size is {block_size!r}; it must be one of {BLOCK_SIZES}")
+        bounds = torch.as_tensor(cu_seqlens, device="cpu")
+        if bounds.dim() != 1 or len(bounds) < 2:
+            raise ValueError(f"cu_seqlens has shape {tuple(bounds.shape)}; it must be [documents + 1]")
+        if bounds.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"cu_seqlens holds {bounds.dtype}; it must hold int32 or int64")
+        if bounds[0] != 0 or bounds[-1] <= 0 or (bounds.diff() < 0).any():
+            raise ValueError(
+                f"cu_seqlens is {bounds}; it must start at 0, never decrease and end at the number of tokens"
+            )
+        self.bounds = bounds.to(torch.int64, copy=True)
+        self.block_size = block_size
+        self.tokens = int(bounds[-1])
+
+        self.lengths = self.bounds.diff()
+        counts = (self.lengths + block_size - 1) // block_size
+        self.blocks = int(counts.sum())
+        self.block_document = torch.repeat_interleave(counts)
+        self.block_place = concatenated_ranges(torch.zeros_like(counts), counts, self.blocks)
+        self.block_start = self.bounds[self.block_document] + self.block_place * block_size
+        self.block_length = (self.bounds[self.block_document + 1] - self.block_start).clamp(max=block_size)
+
+    def same_packing(self, other: "Documents") -> bool:
+        return torch.equal(self.bounds.unique_consecutive(), other.bounds.unique_consecutive())
+
+    def in_order(self, device: torch.device) -> "Placement":
+        """The placement in a buffer that holds the packed sequence as it is."""
+        return Placement(self, self.block_start, self.tokens, device)
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """Some whole blocks of a packed sequence in the rows of a buffer. Rows of no block are padding."""
+
+    documents: Documents
+    start: Tensor  # host [blocks]: the block's first row, or -1 if it is not in this buffer
+    rows: int
+    device: torch.device
+
+    @cached_property
+    def held(self) -> Tensor:
+        """Host: the blocks in this buffer, ascending."""
+        return (self.start >= 0).nonzero().flatten()
+
+    @cached_property
+    def tokens(self) -> int:
+        return int(self.documents.block_length[self.held].sum())
+
+    @cached_property
+    def table(self) -> Tensor:
+        """Device `[blocks, 3]`: each block's first row, its length and its place in its document."""
+        documents = self.documents
+        return upload(torch.stack([self.start, documents.block_length, documents.block_place], dim=1), self.device)
+
+    @cached_property
+    def _held_on_device(self) -> Tensor:
+        return upload(self.held, self.device)
+
+    @cached_property
+    def order(self) -> Tensor:
+        """Device `[tokens]`: the rows that are not padding, in the order of the packed sequence."""
+        start, length, _ = self.table[self._held_on_device].long().unbind(1)
+        return concatenated_ranges(start, length, self.tokens)
+
+    def _per_row(self, per_held_block: Tensor) -> Tensor:
+        length = self.table[self._held_on_device, 1]
+        values = per_held_block.repeat_interleave(length, output_size=self.tokens)
+        return values.new_full((self.rows,), -1).index_copy_(0, self.order, values)
+
+    @cached_property
+    def own_block(self) -> Tensor:
+        """Device `[rows]`: the block that each row belongs to; -1 for padding."""
+        return self._per_row(self._held_on_device)
+
+    @cached_property
+    def first_block(self) -> Tensor:
+        """Device `[rows]`: the first block of each row's document; -1 for padding."""
+        return self._per_row(self._held_on_device - self.table[self._held_on_device, 2])
+
+    @cached_property
+    def position(self) -> Tensor:
+        """Device `[rows]`: each row's place in its document; 0 for padding."""
+        offset = torch.arange(self.rows, device=self.device) - self.table[self.own_block, 0]
+        position = (self.own_block - self.first_block) * self.documents.block_size + offset
+        return position.masked_fill(self.own_block < 0, 0)
+
+    def start_per_head(self, heads: int) -> Tensor:
+        """Device `[blocks, heads]`: the `Keys.start` of a buffer that holds all heads of these blocks."""
+        return self.table[:, :1].repeat(1, heads)
+
+    def selected_blocks(self, indices: Tensor) -> Tensor:
+        """Renumbers a selection `[rows, heads, topk]` through the packed sequence; -1 stays -1."""
+        return (indices + self.first_block[:, None, None]).masked_fill_(indices < 0, -1)
