@@ -1,0 +1,30 @@
+"""Context-parallel training with MiniMax Sparse Attention."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from msa_dist.attention import msa_attention
+from msa_dist.parallel import ContextParallel, Layout, context_parallel_mesh
+from msa_dist.selection import Selection, select_blocks
+
+if TYPE_CHECKING:
+    from msa_dist.nn import MSAttention, convert, from_pretrained
+
+__all__ = [
+    "ContextParallel",
+    "Layout",
+    "MSAttention",
+    "Selection",
+    "context_parallel_mesh",
+    "convert",
+    "from_pretrained",
+    "msa_attention",
+    "select_blocks",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # The model tools load on first use, so that the op needs torch alone.
+    if name in __all__:
+        return getattr(importlib.import_module("msa_dist.nn"), name)
+    raise AttributeError(f"module 'msa_dist' has no attribute {name!r}")

@@ -38,7 +38,9 @@ def reference_select(
         scores = torch.stack([block.amax(-1) for block in scores.split(block_size, dim=-1)], dim=-1)
         own = torch.arange(len(scores), device=scores.device)[:, None, None] // block_size
         blocks = torch.arange(scores.shape[-1], device=scores.device)
-        scores = scores.masked_fill(blocks > own - local_blocks, torch.inf).masked_fill(blocks > own, -torch.inf)
+        scores = scores.masked_fill(blocks > own - local_blocks, torch.inf).masked_fill(
+            blocks > own, -torch.inf
+        )
         best = scores.argsort(dim=-1, descending=True, stable=True)[..., :topk].sort(dim=-1).values
         indices[document, :, : best.shape[-1]] = best.masked_fill(best > own, -1).int()
     return indices

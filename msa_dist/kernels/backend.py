@@ -98,7 +98,13 @@ class Backend(Protocol):
         """Raises if this backend cannot compute on the tensor's device or dtype."""
 
     def select(
-        self, index_q: Tensor, queries: Placement, index_k: Tensor, keys: Placement, topk: int, local_blocks: int
+        self,
+        index_q: Tensor,
+        queries: Placement,
+        index_k: Tensor,
+        keys: Placement,
+        topk: int,
+        local_blocks: int,
     ) -> Tensor:
         """Returns int32 `[rows, index heads, topk]`. `index_k` covers the whole sequence."""
 

@@ -88,7 +88,9 @@ class Placement:
     def table(self) -> Tensor:
         """Device `[blocks, 3]`: each block's first row, its length and its place in its document."""
         documents = self.documents
-        return upload(torch.stack([self.start, documents.block_length, documents.block_place], dim=1), self.device)
+        return upload(
+            torch.stack([self.start, documents.block_length, documents.block_place], dim=1), self.device
+        )
 
     @cached_property
     def _held_on_device(self) -> Tensor:

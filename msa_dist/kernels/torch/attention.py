@@ -102,17 +102,25 @@ class _Student:
         for part in range(plan.work.parts):
             for tile in plan.tiles(part, range(plan.work.heads.selecting)):
                 visit = _Visit(plan, tile, self._start, self._dtype)
-                softmax.add(visit, visit.scores(visit.queries(index.index_q), visit.keys(index.index_k), index.scale))
+                softmax.add(
+                    visit, visit.scores(visit.queries(index.index_q), visit.keys(index.index_k), index.scale)
+                )
         self._lse = softmax.lse()
 
     def learn(self, tile: Tile, teacher: Tensor) -> None:
         index = self._index
         visit = _Visit(self._plan, tile, self._start, self._dtype)
-        index_q, index_k, teacher = visit.queries(index.index_q), visit.keys(index.index_k), teacher.to(self._dtype)
+        index_q, index_k, teacher = (
+            visit.queries(index.index_q),
+            visit.keys(index.index_k),
+            teacher.to(self._dtype),
+        )
         log_student = visit.scores(index_q, index_k, index.scale).sub_(visit.queries(self._lse))
         if index.divergence is not None:
             log_ratio = teacher.clamp(min=torch.finfo(self._dtype).tiny).log_().sub_(log_student)
-            visit.add_to_queries(index.divergence, log_ratio.masked_fill_(visit.future, 0).mul_(teacher).sum(-1))
+            visit.add_to_queries(
+                index.divergence, log_ratio.masked_fill_(visit.future, 0).mul_(teacher).sum(-1)
+            )
         if index.grads is not None:
             d_scores = log_student.exp_().sub_(teacher).mul_(index.grads.weight * index.scale)
             visit.add_to_queries(index.grads.d_index_q, d_scores @ index_k)
@@ -140,7 +148,9 @@ def backward(
         if upstream is not None:
             assert keys.grads is not None
             dout = visit.queries(upstream.dout)
-            d_scores = (dout @ visit.keys(keys.v).T).sub_(visit.queries(delta)).mul_(probabilities).mul_(scale)
+            d_scores = (
+                (dout @ visit.keys(keys.v).T).sub_(visit.queries(delta)).mul_(probabilities).mul_(scale)
+            )
             visit.add_to_queries(dq, d_scores @ k)
             visit.add_to_keys(keys.grads.dk, keys.grads.start, d_scores, tile_q)
             visit.add_to_keys(keys.grads.dv, keys.grads.start, probabilities, dout)

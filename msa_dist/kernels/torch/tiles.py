@@ -47,7 +47,9 @@ class Plan:
         for head, selected in enumerate(self.work.queries.selected_blocks(indices).unbind(1)):
             sorted_blocks, edges = selected.flatten().sort(stable=True)
             blocks, counts = sorted_blocks.unique_consecutive(return_counts=True)
-            for block, rows in zip(blocks.tolist(), (edges // indices.shape[2]).split(counts.tolist()), strict=True):
+            for block, rows in zip(
+                blocks.tolist(), (edges // indices.shape[2]).split(counts.tolist()), strict=True
+            ):
                 if block >= 0:
                     self._readers[part[block], head].append(([block], rows))
 
@@ -60,7 +62,9 @@ class Plan:
         reader_end = held_length.cumsum(0)[last_block].tolist()
         source = list(zip(self.work.block_part.tolist(), documents.block_document.tolist(), strict=True))
         width = _DENSE_TILE_KEYS // documents.block_size
-        for (part, _), run in groupby(sorted(range(documents.blocks), key=source.__getitem__), source.__getitem__):
+        for (part, _), run in groupby(
+            sorted(range(documents.blocks), key=source.__getitem__), source.__getitem__
+        ):
             blocks = list(run)
             for first in range(0, len(blocks), width):
                 rows = queries.order[first_reader[blocks[first]] : reader_end[blocks[first]]]

@@ -1,0 +1,154 @@
+"""Which key blocks each query attends to."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from msa_dist import arguments
+from msa_dist.kernels import load_backend
+from msa_dist.kernels.backend import Backend, Heads
+from msa_dist.parallel.layout import Layout
+from msa_dist.parallel.route import Route, Tokens
+
+
+class Schedule(NamedTuple):
+    """All that follows from a selection alone: how keys reach the queries, and the kernels' work lists."""
+
+    backend: Backend
+    route: Route
+    plan: Any
+
+    @classmethod
+    def build(
+        cls, backend: Backend, tokens: Tokens, heads: Heads, indices: Tensor | None, device: torch.device
+    ) -> "Schedule":
+        route = tokens.route(heads, indices, device)
+        return cls(backend, route, backend.plan(route.work))
+
+
+class Selection:
+    """The blocks chosen for each token and index head. Get one from `select_blocks` or `from_indices`.
+
+    It keeps the work lists and the exchange plan made from it, so layers that share it plan nothing.
+    """
+
+    def __init__(self, indices: Tensor, tokens: Tokens) -> None:
+        self._indices = indices
+        self._tokens = tokens
+        self._schedules: dict[tuple[Backend, Heads], Schedule] = {}
+
+    @property
+    def indices(self) -> Tensor:
+        """int32 `[..., tokens, index_heads, topk]`: blocks of the document, ascending, then -1.
+
+        A copy, since the plans made from it could not follow a change. Pass a changed one to `from_indices`.
+        """
+        return self._indices.clone()
+
+    @property
+    def topk(self) -> int:
+        return self._indices.shape[-1]
+
+    @property
+    def index_heads(self) -> int:
+        return self._indices.shape[-2]
+
+    @property
+    def block_size(self) -> int:
+        return self._tokens.documents.block_size
+
+    @classmethod
+    def from_indices(
+        cls,
+        indices: Tensor,
+        *,
+        block_size: int | None = None,
+        cu_seqlens: Sequence[int] | Tensor | None = None,
+        layout: Layout | None = None,
+    ) -> "Selection":
+        """Wraps a selection made elsewhere. Checking it waits for the device.
+
+        `indices` is `[..., tokens, index_heads, topk]`: distinct blocks of the token's document, up to its
+        own, in any order, with -1 for an unused slot. A token with no block gives an output of zero.
+        """
+        if not isinstance(indices, Tensor) or indices.dtype not in (torch.int16, torch.int32, torch.int64):
+            raise TypeError(
+                f"indices is {getattr(indices, 'dtype', type(indices))}; it must be an int tensor"
+            )
+        if indices.dim() not in (3, 4) or 0 in indices.shape:
+            raise ValueError(
+                f"indices has shape {tuple(indices.shape)}; it must be [..., tokens, heads, topk]"
+            )
+        arguments.check_topk(indices.shape[-1])
+        tokens = arguments.locate_tokens("indices", indices.shape[:-2], cu_seqlens, block_size, layout)
+        queries = tokens.placement(indices.device)
+
+        blocks = indices.flatten(0, -3).masked_fill((queries.own_block < 0)[:, None, None], -1)
+        own_place = (queries.own_block - queries.first_block)[:, None, None]
+        _refuse(
+            (blocks < -1) | (blocks > own_place), blocks, "each must be -1 or a block up to the token's own"
+        )
+        last = torch.iinfo(torch.int32).max
+        ordered = blocks.int().masked_fill(blocks < 0, last).sort(dim=-1).values
+        _refuse(
+            (ordered.diff(dim=-1) == 0) & (ordered[..., 1:] != last), blocks, "no block may be there twice"
+        )
+        return cls(ordered.masked_fill(ordered == last, -1).contiguous().view(indices.shape), tokens)
+
+    def _schedule(self, backend: Backend, heads: Heads) -> Schedule:
+        if (backend, heads) not in self._schedules:
+            indices = self._indices.flatten(0, -3)
+            self._schedules[backend, heads] = Schedule.build(
+                backend, self._tokens, heads, indices, indices.device
+            )
+        return self._schedules[backend, heads]
+
+
+def _refuse(wrong: Tensor, blocks: Tensor, rule: str) -> None:
+    if wrong.any():
+        token, head, _ = wrong.nonzero()[0].tolist()
+        raise ValueError(f"indices has {blocks[token, head].tolist()} for token {token}, head {head}; {rule}")
+
+
+def select_blocks(
+    index_q: Tensor,
+    index_k: Tensor,
+    *,
+    topk: int | None = None,
+    block_size: int | None = None,
+    cu_seqlens: Sequence[int] | Tensor | None = None,
+    layout: Layout | None = None,
+    local_blocks: int = 1,
+    backend: str = "auto",
+) -> Selection:
+    """Takes each token's `local_blocks` most recent blocks, then the best earlier ones, `topk` in all.
+
+    A block's score is the largest `index_q . index_k` over its tokens; ties go to the lower block. There is
+    no gradient. The other arguments are those of `msa_attention`.
+    """
+    index_q, index_k = arguments.autocast("index_q", index_q), arguments.autocast("index_k", index_k)
+    kernels = load_backend(backend, index_q.device)
+    tensors = {"index_q": index_q, "index_k": index_k}
+    arguments.check_tensors(tensors, kernels)
+    arguments.check_queries_and_keys("index_q", index_q, "index_k", index_k)
+    topk = arguments.DEFAULT_TOPK if topk is None else topk
+    arguments.check_topk(topk)
+    if not isinstance(local_blocks, int) or not 1 <= local_blocks <= topk:
+        raise ValueError(f"local_blocks is {local_blocks!r}; it must be an int from 1 to topk, {topk}")
+    tokens = arguments.locate_tokens("index_q", index_q.shape[:-2], cu_seqlens, block_size, layout)
+    tokens.agree(
+        {"call": "select_blocks", **arguments.describe(tensors), "topk": topk, "local_blocks": local_blocks}
+    )
+    return run_selection(kernels, index_q, index_k, tokens, topk, local_blocks)
+
+
+def run_selection(
+    backend: Backend, index_q: Tensor, index_k: Tensor, tokens: Tokens, topk: int, local_blocks: int
+) -> Selection:
+    with torch.no_grad(), torch.autocast(index_q.device.type, enabled=False):
+        all_keys, keys = tokens.gather_index_keys(index_k.detach().flatten(0, -3))
+        queries = tokens.placement(index_q.device)
+        indices = backend.select(index_q.detach().flatten(0, -3), queries, all_keys, keys, topk, local_blocks)
+    return Selection(indices.view(*index_q.shape[:-1], topk), tokens)
