@@ -1,0 +1,96 @@
+"""A self-attention layer that runs MSA."""
+
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from msa_dist.nn.call import Index
+from msa_dist.nn.config import MSAConfig
+from msa_dist.nn.indexer import Indexer, RMSNorm, project_heads
+from msa_dist.nn.rope import Rope
+
+
+class Call(Protocol):
+    """`MSACall`, or its counterpart for a cache."""
+
+    config: MSAConfig
+    rope: Rope | None
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, index: Index | None) -> Tensor: ...
+
+
+class MSAttention(nn.Module):
+    """Causal grouped-query self-attention as layer number `layer` of a model; F layers have an indexer."""
+
+    q_norm: nn.Module | None
+    k_norm: nn.Module | None
+    indexer: nn.Module | None
+
+    def __init__(
+        self,
+        config: MSAConfig,
+        layer: int,
+        hidden_size: int,
+        heads: int,
+        kv_heads: int,
+        head_dim: int | None = None,
+        *,
+        bias: bool = False,
+        qk_norm: bool = False,
+        norm_eps: float = 1e-6,
+    ) -> None:
+        super().__init__()
+        if not 0 <= layer < len(config.pattern):
+            raise ValueError(
+                f"layer is {layer}; the pattern {config.pattern!r} needs a letter for each layer"
+            )
+        self.layer_idx = layer
+        self.head_dim = head_dim = head_dim or hidden_size // heads
+        index_heads, key_heads, index_dim = config.index_shape(heads, kv_heads, head_dim)
+        self.q_proj = nn.Linear(hidden_size, heads * head_dim, bias)
+        self.k_proj = nn.Linear(hidden_size, kv_heads * head_dim, bias)
+        self.v_proj = nn.Linear(hidden_size, kv_heads * head_dim, bias)
+        self.o_proj = nn.Linear(heads * head_dim, hidden_size, bias=False)
+        self.q_norm = RMSNorm(head_dim, norm_eps) if qk_norm else None
+        self.k_norm = RMSNorm(head_dim, norm_eps) if qk_norm else None
+        self.indexer = None
+        if config.pattern[layer] == "F":
+            self.indexer = Indexer(
+                nn.Linear(hidden_size, index_heads * index_dim, bias),
+                nn.Linear(hidden_size, key_heads * index_dim, bias),
+                RMSNorm(index_dim, norm_eps),
+                RMSNorm(index_dim, norm_eps),
+                index_dim,
+            )
+
+    def forward(self, hidden: Tensor, call: Call) -> Tensor:
+        """`hidden` is `[batch, tokens, hidden_size]`, and so is the result."""
+        if hidden.dim() != 3:
+            raise ValueError(
+                f"hidden has shape {tuple(hidden.shape)}; it must be [batch, tokens, hidden_size]"
+            )
+        index = None
+        if call.config.pattern[self.layer_idx] == "F":
+            if self.indexer is None:
+                raise ValueError(
+                    f"layer {self.layer_idx} is F in {call.config.pattern!r}, but it has no indexer"
+                )
+            index = self.indexer(hidden, call.rope)
+        q = project_heads(hidden, self.q_proj, self.q_norm, self.head_dim, call.rope)
+        k = project_heads(hidden, self.k_proj, self.k_norm, self.head_dim, call.rope)
+        v = project_heads(hidden, self.v_proj, None, self.head_dim, None)
+        return self.o_proj(call.attend(self.layer_idx, q, k, v, index).flatten(2))
+
+
+class ConvertedAttention(MSAttention):
+    """Takes over a transformers attention layer: its modules, their names and the way it is called."""
+
+    def __init__(self, original: Any) -> None:
+        nn.Module.__init__(self)
+        self.layer_idx, self.head_dim = original.layer_idx, original.head_dim
+        for name in ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm", "indexer"):
+            setattr(self, name, getattr(original, name, None))
+        self.training = original.training
+
+    def forward(self, hidden_states: Tensor, msa_call: Call, **_: Any) -> tuple[Tensor, None]:  # type: ignore[override]
+        return super().forward(hidden_states, msa_call), None

@@ -1,0 +1,109 @@
+"""Generation with a transformers cache. The prompt goes through the op, later tokens through plain torch."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from msa_dist.nn.call import Index, MSACall
+from msa_dist.nn.config import MSAConfig
+from msa_dist.nn.packing import Packing
+from msa_dist.nn.rope import Rope
+
+_SCORES_AT_ONCE = 2**26
+
+
+def cached_tokens(cache: Any) -> int:
+    if cache is None:
+        return 0
+    if not isinstance(cache, DynamicCache):
+        raise ValueError(
+            f"a converted model cannot use a {type(cache).__name__}: leave cache_implementation unset, "
+            "or pass a DynamicCache"
+        )
+    return cache.get_seq_length()
+
+
+def _append(cache: DynamicCache, layer: int, k: Tensor, v: Tensor, index_k: Tensor | None) -> list[Tensor]:
+    """Adds `[batch, tokens, heads, dim]`, and returns all so far as `[batch, heads, tokens, dim]`.
+
+    Index keys are stored behind each token's keys, so beam search, cropping and copying carry them along.
+    """
+    parts = [k] if index_k is None else [k, index_k]
+    widths = [part.shape[2] * part.shape[3] for part in parts]
+    keys = torch.cat([part.flatten(2) for part in parts], dim=-1)
+    keys, values = cache.update(keys[:, None], v.transpose(1, 2), layer)
+    stored = zip(keys[:, 0].split(widths, dim=-1), parts, strict=True)
+    return [values, *(x.unflatten(-1, part.shape[2:]).transpose(1, 2) for x, part in stored)]
+
+
+class Prefill:
+    """Fills an empty cache while an `MSACall` computes."""
+
+    def __init__(self, call: MSACall, cache: DynamicCache, packing: Packing) -> None:
+        self.config, self.rope, self.finish = call.config, call.rope, call.finish
+        self._call, self._cache, self._packing = call, cache, packing
+        # MiniMax-M3's own cache layers expect its indexer to fill them.
+        cache.layers = [DynamicLayer() for _ in call.config.pattern]
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, index: Index | None) -> Tensor:
+        unpack = self._packing.unpack
+        _append(self._cache, layer, unpack(k), unpack(v), None if index is None else unpack(index[1]))
+        return self._call.attend(layer, q, k, v, index)
+
+
+class Decode:
+    """Attends from the last tokens of `real`, `[batch, cached and new tokens]`, to all of them."""
+
+    def __init__(self, config: MSAConfig, rope: Rope, cache: DynamicCache, real: Tensor, dense: bool) -> None:
+        self.config, self.rope = config, rope
+        self._cache, self._real, self._dense = cache, real, dense
+        self._block = (real.cumsum(1) - 1).clamp(min=0) // config.block_size
+        self._chosen: list[Tensor] = []  # the last F layer's blocks, for each chunk of queries
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, index: Index | None) -> Tensor:
+        v, k, *index_k = _append(self._cache, layer, k, v, None if index is None else index[1])
+        (rows, new, heads, _), total = q.shape, k.shape[2]
+        sparse = not self._dense and self.config.pattern[layer] != "D"
+        if index is not None:
+            self._chosen = []
+        slots = torch.arange(total, device=q.device)
+        step = max(1, _SCORES_AT_ONCE // (rows * heads * total))
+        outputs = []
+        for chunk, start in enumerate(range(0, new, step)):
+            queries = slice(start, start + step)
+            own = slots[total - new :][queries, None]
+            # A padding query sees itself, so that its unused row stays finite.
+            visible = ((slots <= own) & self._real[:, None, None, :]) | (slots == own)
+            if sparse:
+                if index is not None:
+                    self._chosen.append(self._choose(index[0][:, queries], index_k[0], visible, own))
+                chosen = self._chosen[chunk]
+                visible = visible & chosen.gather(
+                    -1, self._block[:, None, None].expand(*chosen.shape[:3], -1)
+                )
+                visible = visible.repeat_interleave(heads // chosen.shape[1], dim=1)
+            outputs.append(
+                F.scaled_dot_product_attention(q[:, queries].transpose(1, 2), k, v, visible, enable_gqa=True)
+            )
+        return torch.cat(outputs, dim=2).transpose(1, 2)
+
+    def _choose(self, index_q: Tensor, index_k: Tensor, visible: Tensor, own: Tensor) -> Tensor:
+        """Boolean `[batch, index heads, queries, blocks]`; blocks after the query's own may be set too."""
+        dtype = torch.promote_types(index_q.dtype, torch.float32)
+        grouped = index_q.unflatten(2, (index_k.shape[1], -1)).to(dtype)
+        with torch.autocast(index_q.device.type, enabled=False):
+            scores = torch.einsum("bqgrd,bgkd->bgrqk", grouped, index_k.to(dtype)).flatten(1, 2)
+        scores.masked_fill_(~visible, -torch.inf)
+        blocks = torch.arange(-(-scores.shape[-1] // self.config.block_size), device=scores.device)
+        best = scores.new_full((*scores.shape[:3], len(blocks)), -torch.inf)
+        best.scatter_reduce_(-1, self._block[:, None, None].expand_as(scores), scores, "amax")
+        age = self._block[:, None, own] - blocks
+        best.masked_fill_((age >= 0) & (age < self.config.local_blocks), torch.inf)
+        top = best.argsort(dim=-1, descending=True, stable=True)[..., : self.config.topk]
+        return torch.zeros_like(best, dtype=torch.bool).scatter_(-1, top, True)
+
+    def finish(self) -> None:
+        """Cached decoding has no index loss."""

@@ -1,0 +1,203 @@
+"""What the attention layers of one forward pass share: packing, selections and the index loss."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
+
+from msa_dist.attention import msa_attention
+from msa_dist.nn.config import MSAConfig
+from msa_dist.nn.rope import Rope
+from msa_dist.parallel import Layout
+from msa_dist.selection import Selection, select_blocks
+
+Index = tuple[Tensor, Tensor]  # index_q, index_k
+
+
+class LayerTrace(NamedTuple):
+    """One layer as an observer sees it: tensors `[tokens, heads, dim]` after RoPE, as the op took them."""
+
+    layer: int
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    index_q: Tensor | None  # an S layer shows its F layer's; None in a D layer
+    index_k: Tensor | None
+    selection: Selection | None  # None where the layer ran dense
+    kl: Tensor | None  # None in a D layer and on the fast path
+    call: "MSACall"
+
+
+class MSACall:
+    """Make one for each forward pass, give it to every `MSAttention`, and end with `finish()`.
+
+    It lives as long as that pass's graph, so recomputation finds its selections again, and micro-batches
+    in flight together cannot mix. A pipeline stage makes its own, over whole IndexShare groups.
+
+    Args:
+        config: the model's settings, or a variant of them with fewer indexers in use.
+        rope: the tables for this call's tokens.
+        cu_seqlens: the documents packed into the batch's tokens, counted row after row.
+        layout: under context parallelism, in place of `cu_seqlens`.
+        dense: warm-up; every layer sees every earlier token, and the indexers still learn.
+        kl_scale: the fast path. The layers' backward delivers the gradient of
+            `kl_scale * index_loss_weight * kl`, and fills in the tensor that `finish()` returned.
+        selection: fixed blocks for every sparse layer, in place of the indexers' choice.
+        observer: called once for each layer, not again in recomputation.
+        index_loss: False skips the index loss, for inference.
+    """
+
+    def __init__(
+        self,
+        config: MSAConfig,
+        *,
+        rope: tuple[Tensor, Tensor] | None = None,
+        cu_seqlens: Sequence[int] | Tensor | None = None,
+        layout: Layout | None = None,
+        dense: bool = False,
+        kl_scale: float | Tensor | None = None,
+        selection: Selection | None = None,
+        observer: Callable[[LayerTrace], None] | None = None,
+        index_loss: bool = True,
+    ) -> None:
+        if dense and selection is not None:
+            raise ValueError("dense=True attends to every block, so it cannot be given a selection")
+        self.config = config
+        self.rope = None if rope is None else Rope(*rope)
+        # One wait for the device here, rather than one in every layer.
+        self.cu_seqlens = cu_seqlens.cpu() if isinstance(cu_seqlens, Tensor) else cu_seqlens
+        self.layout = layout
+        self.dense = dense
+        self._needs_backward = torch.is_grad_enabled()
+        self._kl_scale = kl_scale if self._needs_backward else None
+        self._fixed_selection = selection
+        self._observer = observer
+        self._index_loss = index_loss
+        self._visited: set[int] = set()
+        self._selections: dict[int, Selection] = {}
+        # A checkpointed layer's graph refers to this object. Tensors of that graph kept here beyond the
+        # forward would close a cycle that Python cannot collect, so recomputation gets detached ones.
+        self._index: dict[int, Index] = {}
+        self._kl: Tensor | None = None
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, index: Index | None) -> Tensor:
+        """Runs one layer on `[batch, tokens, heads, dim]`; `index` comes from an F layer's indexer."""
+        first_run = self._enter(layer)
+        rows = q.shape[:2]
+        if self.cu_seqlens is None and self.layout is None:
+            self.cu_seqlens = [row * rows[1] for row in range(rows[0] + 1)]
+        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+
+        index_q = index_k = selection = None
+        share = 0.0  # of this layer's divergence in the index loss
+        if self.config.pattern[layer] != "D":
+            source = self.config.indexer_of(layer)
+            index_q, index_k = self._shared_index(layer, source, index, first_run)
+            selection = self._selection(source, index_q, index_k)
+            share = 1 / len(self.config.served_by(source)) if self._index_loss else 0.0
+
+        kl_weight = kl_out = None
+        if share and self._kl_scale is not None:
+            kl_weight = self._kl_scale * (self.config.index_loss_weight * share)
+            kl_out = self._kl_inbox(share, (q, index_q, k, v, index_k), first_run)
+        out, kl = msa_attention(
+            q,
+            k,
+            v,
+            index_q if share else None,
+            index_k if share else None,
+            block_size=self.config.block_size,
+            cu_seqlens=self.cu_seqlens,
+            selection=selection,
+            dense=selection is None,
+            layout=self.layout,
+            kl_weight=kl_weight,
+            kl_out=kl_out,
+            backend=self.config.backend,
+        )
+        if first_run and kl is not None:
+            self._kl = share * kl if self._kl is None else self._kl + share * kl
+        if first_run and self._observer is not None:
+            self._observer(LayerTrace(layer, q, k, v, index_q, index_k, selection, kl, self))
+        return out.unflatten(0, rows)
+
+    def finish(self) -> Tensor | None:
+        """Returns the index loss, unweighted: the sum over indexers of the mean over the layers served.
+
+        It is this rank's share under a layout, and None if no layer had an index loss.
+        """
+        for source in self._index:
+            self._detach(source)
+        kl, self._kl = self._kl, None
+        return kl
+
+    def _enter(self, layer: int) -> bool:
+        if self._needs_backward and not torch.is_grad_enabled():
+            raise RuntimeError(
+                f"layer {layer} runs without gradients in a call that has them, as under reentrant "
+                "checkpointing, which would lose the indexers' gradients: pass use_reentrant=False"
+            )
+        first_run = layer not in self._visited
+        if not first_run and not ModuleTracker().is_bw:
+            raise RuntimeError(
+                f"layer {layer} already ran in this MSACall: make a new one for each forward pass, "
+                "and give each MSAttention its own layer number"
+            )
+        self._visited.add(layer)
+        return first_run
+
+    def _shared_index(self, layer: int, source: int, index: Index | None, first_run: bool) -> Index:
+        served = self.config.served_by(source)
+        if index is not None:
+            index = index[0].flatten(0, 1), index[1].flatten(0, 1)
+            if first_run and len(served) > 1:
+                self._index[source] = index
+            return index
+        if source not in self._index:
+            raise RuntimeError(
+                f"layer {layer} shares the indexer of layer {source}, which has not run in this MSACall"
+            )
+        index = self._index[source]
+        if layer == served[-1] and not self._needs_backward:
+            del self._index[source]
+        return index
+
+    def _detach(self, source: int) -> None:
+        index_q, index_k = (x.detach().requires_grad_(x.requires_grad) for x in self._index[source])
+        self._index[source] = index_q, index_k
+
+    def _selection(self, source: int, index_q: Tensor, index_k: Tensor) -> Selection | None:
+        if self.dense or self._fixed_selection is not None:
+            return self._fixed_selection
+        if source not in self._selections:
+            if not self._needs_backward:
+                self._selections.clear()
+            self._selections[source] = select_blocks(
+                index_q,
+                index_k,
+                topk=self.config.topk,
+                block_size=self.config.block_size,
+                local_blocks=self.config.local_blocks,
+                cu_seqlens=self.cu_seqlens,
+                layout=self.layout,
+                backend=self.config.backend,
+            )
+        return self._selections[source]
+
+    def _kl_inbox(self, share: float, inputs: tuple[Tensor | None, ...], first_run: bool) -> Tensor:
+        """Where the op's backward puts one layer's divergence; `share` of it then moves to the total."""
+        q = inputs[0]
+        assert q is not None
+        inbox = q.new_zeros((), dtype=torch.promote_types(q.dtype, torch.float32))
+        trained = [x for x in inputs if x is not None and x.requires_grad]
+        if first_run and trained:
+            total = self._kl = torch.zeros_like(inbox) if self._kl is None else self._kl
+
+            def collect(_: Tensor) -> None:
+                total.add_(inbox, alpha=share)
+                inbox.zero_()
+
+            trained[0].register_hook(collect)
+        return inbox

@@ -1,0 +1,120 @@
+"""The MSA settings of one model, and the form in which its `config.json` stores them."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import cycle, islice
+from typing import Any, Self
+
+from msa_dist.arguments import DEFAULT_TOPK, MAX_DIM, MAX_TOPK
+from msa_dist.kernels.geometry import BLOCK_SIZES, DEFAULT_BLOCK_SIZE
+
+FORMAT_VERSION = 1
+
+IndexShare = str | int | Sequence[str]
+
+
+def expand_pattern(index_share: IndexShare, layers: int) -> str:
+    """One letter a layer: F has an indexer, S reuses the nearest F before it, and D is dense.
+
+    A string is repeated over the layers, a number `n` puts an indexer in every `n`-th layer, and a list
+    names each layer, by its letter or as "full", "shared" or "dense".
+    """
+    if isinstance(index_share, int) and not isinstance(index_share, bool) and index_share > 0:
+        pattern = "".join("S" if layer % index_share else "F" for layer in range(layers))
+    elif isinstance(index_share, str) and len(index_share) <= layers:
+        pattern = "".join(islice(cycle(index_share), layers))
+    elif isinstance(index_share, list | tuple) and len(index_share) == layers:
+        letters = {"full": "F", "shared": "S", "dense": "D"}
+        pattern = "".join(letters.get(role, str(role)) for role in index_share)
+    else:
+        pattern = ""
+    if len(pattern) != layers or set(pattern) - set("FSD"):
+        raise ValueError(
+            f"index_share is {index_share!r}; it must be a string of at most {layers} letters F, S and D, "
+            f"a positive number of layers per indexer, or a list with an entry for each of the {layers} layers"
+        )
+    if pattern.lstrip("D").startswith("S"):
+        raise ValueError(
+            f"index_share is {index_share!r}: layer {pattern.index('S')} is S, "
+            "but no F layer comes before it to share from"
+        )
+    return pattern
+
+
+@dataclass(frozen=True)
+class MSAConfig:
+    """`pattern` has a letter for every layer. Index sizes left None follow the layer's KV heads."""
+
+    pattern: str
+    topk: int = DEFAULT_TOPK
+    block_size: int = DEFAULT_BLOCK_SIZE
+    local_blocks: int = 1
+    index_heads: int | None = None
+    index_key_heads: int | None = None
+    index_dim: int | None = None
+    index_loss_weight: float = 1.0
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        expand_pattern(self.pattern, len(self.pattern))
+        if self.block_size not in BLOCK_SIZES:
+            raise ValueError(f"block_size is {self.block_size!r}; it must be one of {BLOCK_SIZES}")
+        for name, most in (("topk", MAX_TOPK), ("local_blocks", self.topk)):
+            value = getattr(self, name)
+            if type(value) is not int or not 1 <= value <= most:
+                raise ValueError(f"{name} is {value!r}; it must be an integer from 1 to {most}")
+        for name in ("index_heads", "index_key_heads", "index_dim"):
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or value < 1):
+                raise ValueError(f"{name} is {value!r}; it must be a positive integer")
+        if not self.index_loss_weight >= 0:
+            raise ValueError(f"index_loss_weight is {self.index_loss_weight!r}; it must be zero or more")
+
+    def indexer_of(self, layer: int) -> int:
+        """The F layer whose selection this F or S layer uses."""
+        return self.pattern.rindex("F", 0, layer + 1)
+
+    def served_by(self, indexer: int) -> list[int]:
+        """This F layer and the S layers that share its selection."""
+        following = self.pattern[indexer + 1 :].partition("F")[0]
+        return [indexer, *(layer for layer, role in enumerate(following, indexer + 1) if role == "S")]
+
+    def index_shape(self, heads: int, kv_heads: int, head_dim: int) -> tuple[int, int, int]:
+        """The index heads, index key heads and index size for an attention of this shape."""
+        index_heads = self.index_heads or kv_heads
+        key_heads = self.index_key_heads or kv_heads
+        index_dim = self.index_dim or head_dim
+        if index_heads % kv_heads or heads % index_heads:
+            raise ValueError(
+                f"index_heads is {index_heads}; it must be a multiple of the {kv_heads} KV heads "
+                f"and divide the {heads} query heads"
+            )
+        if index_heads % key_heads:
+            raise ValueError(f"index_key_heads is {key_heads}; it must divide the {index_heads} index heads")
+        for name, size in (("head_dim", head_dim), ("index_dim", index_dim)):
+            if size % 2 or size > MAX_DIM:
+                raise ValueError(f"{name} is {size}; it must be even and at most {MAX_DIM}")
+        return index_heads, key_heads, index_dim
+
+    def with_index_share(self, index_share: IndexShare) -> Self:
+        """Anything short of a letter for every layer is laid over the layers that are not dense."""
+        if not isinstance(index_share, int) and len(index_share) == len(self.pattern):
+            return replace(self, pattern=expand_pattern(index_share, len(self.pattern)))
+        roles = iter(expand_pattern(index_share, len(self.pattern.replace("D", ""))))
+        return replace(self, pattern="".join("D" if role == "D" else next(roles) for role in self.pattern))
+
+    def to_stored(self) -> dict[str, Any]:
+        """The backend belongs to the machine, so it is left out."""
+        settings = {name: value for name, value in asdict(self).items() if name != "backend"}
+        return {"format_version": FORMAT_VERSION, **settings}
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        settings = dict(stored)
+        version = settings.pop("format_version", None)
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"the model's MSA settings have format version {version!r}, and this release reads "
+                f"version {FORMAT_VERSION}: upgrade msa-dist"
+            )
+        return cls(**settings)

@@ -1,0 +1,61 @@
+"""The small projections whose scores choose the blocks."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from msa_dist.nn.rope import Rope, spread_channels
+
+
+def is_indexer_parameter(name: str) -> bool:
+    """Whether a name from `named_parameters()` or `state_dict()` belongs to an indexer."""
+    return "indexer" in name.split(".")
+
+
+class RMSNorm(nn.RMSNorm):
+    """Stays on torch's fused kernel when autocast gives the input another dtype than the weight."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+
+
+def project_heads(
+    hidden: Tensor, projection: nn.Module, norm: nn.Module | None, dim: int, rope: Rope | None
+) -> Tensor:
+    """`[..., hidden]` to `[..., heads, dim]`, each head normalised and then rotated."""
+    x = projection(hidden).unflatten(-1, (-1, dim))
+    if norm is not None:
+        x = norm(x).to(x.dtype)
+    return x if rope is None else rope.rotate(x)
+
+
+class Indexer(nn.Module):
+    """Its parameters have the names of MiniMax-M3's.
+
+    An index head narrower than the RoPE takes frequencies spread over its whole range, or, with
+    `truncate_rope`, the tables' leading channels as M3 does.
+    """
+
+    def __init__(
+        self,
+        q_proj: nn.Module,
+        k_proj: nn.Module,
+        q_norm: nn.Module,
+        k_norm: nn.Module,
+        dim: int,
+        truncate_rope: bool = False,
+    ) -> None:
+        super().__init__()
+        self.q_proj, self.k_proj, self.q_norm, self.k_norm = q_proj, k_proj, q_norm, k_norm
+        self.dim = dim
+        self.truncate_rope = truncate_rope
+
+    def forward(self, hidden: Tensor, rope: Rope | None) -> tuple[Tensor, Tensor]:
+        """Returns `index_q` and `index_k`, through which no gradient reaches `hidden`."""
+        hidden = hidden.detach()
+        if rope is not None and (width := rope.cos.shape[-1]) > self.dim:
+            kept = slice(self.dim) if self.truncate_rope else spread_channels(width, self.dim, hidden.device)
+            rope = Rope(rope.cos[..., kept], rope.sin[..., kept])
+        return (
+            project_heads(hidden, self.q_proj, self.q_norm, self.dim, rope),
+            project_heads(hidden, self.k_proj, self.k_norm, self.dim, rope),
+        )

@@ -1,0 +1,101 @@
+"""From transformers' padded or packed batches to one row of real tokens, and back."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from msa_dist.parallel import Layout
+
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True)
+class Packing:
+    shape: tuple[int, int]  # of the caller's batch
+    real: Tensor | None  # [tokens]: each real token's place in the flattened batch; None without padding
+    positions: Tensor  # [1, tokens]
+    cu_seqlens: Tensor | None  # on the host; None under a layout
+
+    @classmethod
+    def of(
+        cls, inputs: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, layout: Layout | None
+    ) -> Self:
+        """A document starts with each row, and wherever `position_ids` does not increase."""
+        rows, length = shape = inputs.shape[0], inputs.shape[1]
+        device = inputs.device
+        if position_ids is not None and position_ids.shape not in ((1, length), shape):
+            raise ValueError(f"position_ids has shape {tuple(position_ids.shape)}; it must be {shape}")
+        if layout is not None:
+            if attention_mask is not None:
+                raise ValueError("a layout knows its own padding: leave attention_mask out")
+            if shape != (1, layout.local_tokens):
+                raise ValueError(
+                    f"the inputs have shape {shape}, and this rank's shard is {(1, layout.local_tokens)}: "
+                    "call the model with **layout.shard_batch(batch)"
+                )
+            positions = layout.positions[None].to(device) if position_ids is None else position_ids
+            return cls(shape, None, positions, None)
+        if attention_mask is None and position_ids is None:
+            positions = torch.arange(length, device=device).repeat(1, rows)
+            return cls(shape, None, positions, torch.arange(rows + 1, device="cpu") * length)
+
+        mask = torch.ones(shape, dtype=torch.bool, device=device)
+        if attention_mask is not None:
+            mask = padding_mask(attention_mask, shape).to(device)
+        real = mask.flatten().nonzero().flatten()
+        if not len(real):
+            raise ValueError("attention_mask is zero everywhere; the batch needs at least one real token")
+        positions = mask.cumsum(1) - 1 if position_ids is None else position_ids.expand(shape)
+        positions = positions.flatten()[real]
+        restarts = (positions.diff() <= 0) | ((real // length).diff() > 0)
+        cu_seqlens = torch.tensor([0, *(restarts.nonzero().flatten() + 1).tolist(), len(real)], device="cpu")
+        return cls(shape, None if len(real) == mask.numel() else real, positions[None], cu_seqlens)
+
+    @property
+    def one_document_a_row(self) -> bool:
+        return self.cu_seqlens is not None and len(self.cu_seqlens) - 1 == self.shape[0]
+
+    def pack(self, x: Tensor) -> Tensor:
+        """`[batch, length, ...]` to `[1, tokens, ...]`."""
+        x = x.flatten(0, 1)
+        return (x if self.real is None else x[self.real.to(x.device)])[None]
+
+    def unpack(self, x: Tensor) -> Tensor:
+        """`[1, tokens, ...]` to `[batch, length, ...]`, with zeros at the padding."""
+        x = x.squeeze(0)
+        if self.real is not None:
+            padded = x.new_zeros(self.shape[0] * self.shape[1], *x.shape[1:])
+            x = padded.index_copy(0, self.real.to(x.device), x)
+        return x.unflatten(0, self.shape)
+
+    def targets(self, labels: Tensor | None, shift_labels: Tensor | None) -> Tensor | None:
+        """`[batch, length]`: the label that each token predicts. None is predicted across documents."""
+        name, given = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)
+        if given is None:
+            return None
+        if given.shape != self.shape:
+            raise ValueError(f"{name} has shape {tuple(given.shape)}; it must be {self.shape}, as the inputs")
+        targets = self.pack(given)
+        if shift_labels is None:
+            assert self.cu_seqlens is not None
+            last_tokens = (self.cu_seqlens[1:] - 1).to(targets.device, non_blocking=True)
+            targets = targets.roll(-1, dims=1).index_fill_(1, last_tokens, IGNORED_LABEL)
+        return self.unpack(targets - IGNORED_LABEL) + IGNORED_LABEL
+
+
+def padding_mask(attention_mask: Tensor, shape: tuple[int, int]) -> Tensor:
+    if not isinstance(attention_mask, Tensor) or attention_mask.shape != shape:
+        came = (
+            tuple(attention_mask.shape)
+            if isinstance(attention_mask, Tensor)
+            else type(attention_mask).__name__
+        )
+        raise ValueError(
+            f"attention_mask is {came}; it must be a padding mask of shape {shape}. "
+            "Mark packed documents by position_ids"
+        )
+    if attention_mask.dtype != torch.bool and ((attention_mask != 0) & (attention_mask != 1)).any():
+        raise ValueError("attention_mask must hold only 0 and 1. Mark packed documents by position_ids")
+    return attention_mask.bool()
