@@ -1,7 +1,8 @@
-"""Checks of the op's arguments. All run before any kernel or collective."""
+"""Checks of the op's arguments. All run before any kernel starts or any tensor is sent."""
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -27,6 +28,14 @@ def autocast(name: str, tensor: Tensor) -> Tensor:
     if torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(device))
     return tensor
+
+
+def agreement(call: str, *layouts: object) -> AbstractContextManager[dict[str, object]]:
+    """Wraps a call's checks, so that under the first real layout they pass or fail on all ranks together."""
+    for layout in layouts:
+        if isinstance(layout, Layout):
+            return layout.agreement(call)
+    return nullcontext({})
 
 
 def describe(tensors: Mapping[str, Tensor]) -> dict[str, object]:
@@ -69,12 +78,21 @@ def check_queries_and_keys(query_name: str, queries: Tensor, key_name: str, keys
         )
 
 
-def count_heads(q: Tensor, k: Tensor, v: Tensor, selecting: int | None, source: str) -> Heads:
+def count_heads(
+    q: Tensor, k: Tensor, v: Tensor, selecting: int | None, source: str, head_degree: int
+) -> Heads:
     check_queries_and_keys("q", q, "k", k)
     check_queries_and_keys("q", q, "v", v)
     if v.shape != k.shape:
         raise ValueError(f"v has shape {tuple(v.shape)} and k {tuple(k.shape)}; they must be the same")
-    heads = Heads(q.shape[-2], k.shape[-2], selecting or k.shape[-2])
+    if selecting is None:  # dense with no indexer: any grouping of the query heads will do
+        source, selecting = "q", math.gcd(q.shape[-2], math.lcm(k.shape[-2], head_degree))
+    if selecting % head_degree:
+        raise ValueError(
+            f"head_degree is {head_degree}, which does not divide the heads of {source}; "
+            "use strategy 'allgather' or 'ring' with a head_degree that divides them"
+        )
+    heads = Heads(q.shape[-2], k.shape[-2], selecting)
     if heads.selecting % heads.kv or heads.query % heads.selecting:
         raise ValueError(
             f"{source} has {heads.selecting} index heads; they must be a multiple of the {heads.kv} heads "

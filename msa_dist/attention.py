@@ -9,6 +9,7 @@ from msa_dist import arguments
 from msa_dist.autograd import Attention, Call
 from msa_dist.kernels import load_backend
 from msa_dist.kernels.backend import Heads, accumulator_dtype
+from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.layout import Layout
 from msa_dist.selection import Schedule, Selection, run_selection
 
@@ -54,41 +55,42 @@ def msa_attention(
         backend: "triton" (the default on a GPU) or "torch" (the default elsewhere).
 
     Returns:
-        `out`, shaped as `q`, and `kl`: the mean over tokens and index heads of KL(attention || indexer) on the
-        attended tokens. Its gradient reaches `index_q` and `index_k` only.
+        `out`, shaped as `q`, and `kl`: the mean over tokens and index heads of KL(attention || indexer) on
+        the attended tokens. Its gradient reaches `index_q` and `index_k` only.
     """
-    if (index_q is None) != (index_k is None):
-        raise ValueError("one of index_q and index_k is None; pass both or neither")
-    tensors = {"q": q, "k": k, "v": v}
-    if index_q is not None and index_k is not None:
-        tensors |= {"index_q": index_q, "index_k": index_k}
-    tensors = {name: arguments.autocast(name, tensor) for name, tensor in tensors.items()}
-    q, index_q, index_k = tensors["q"], tensors.get("index_q"), tensors.get("index_k")
+    selected = selection._tokens if isinstance(selection, Selection) else None
+    with arguments.agreement("msa_attention", layout, selected) as facts:
+        if (index_q is None) != (index_k is None):
+            raise ValueError("one of index_q and index_k is None; pass both or neither")
+        tensors = {"q": q, "k": k, "v": v}
+        if index_q is not None and index_k is not None:
+            tensors |= {"index_q": index_q, "index_k": index_k}
+        tensors = {name: arguments.autocast(name, tensor) for name, tensor in tensors.items()}
+        q, index_q, index_k = tensors["q"], tensors.get("index_q"), tensors.get("index_k")
 
-    kernels = load_backend(backend, q.device)
-    arguments.check_tensors(tensors, kernels)
-    topk = _check_mode(q, index_q, topk, selection, dense)
-    heads = _count_heads(tensors, selection)
-    selected = None if selection is None else selection._tokens
-    tokens = arguments.locate_tokens("q", q.shape[:-2], cu_seqlens, block_size, layout, selected)
-    arguments.check_fast_path(kl_weight, kl_out, index_q)
-    softmax_scale = arguments.resolve_scale("softmax_scale", softmax_scale, q.shape[-1])
-    index_scale = arguments.resolve_scale(
-        "index_scale", index_scale, (q if index_q is None else index_q).shape[-1]
-    )
-    tokens.agree(
-        {
-            "call": "msa_attention",
-            **arguments.describe(tensors),
+        kernels = load_backend(backend, q.device)
+        arguments.check_tensors(tensors, kernels)
+        topk = _check_mode(q, index_q, topk, selection, dense)
+        tokens = arguments.locate_tokens("q", q.shape[:-2], cu_seqlens, block_size, layout, selected)
+        heads = _count_heads(tensors, selection, tokens.head_degree)
+        arguments.check_fast_path(kl_weight, kl_out, index_q)
+        softmax_scale = arguments.resolve_scale("softmax_scale", softmax_scale, q.shape[-1])
+        index_scale = arguments.resolve_scale(
+            "index_scale", index_scale, (q if index_q is None else index_q).shape[-1]
+        )
+        facts |= arguments.describe(tensors) | {
             "topk": "dense" if dense else topk,
-            "selection given": selection is not None,
-            "scales": (softmax_scale, index_scale),
+            # Planning a selection is collective, so all ranks must reuse theirs or none.
+            "selection": selection and f"{selection.index_heads} heads, {len(selection._schedules)} plans",
+            "softmax_scale, index_scale": (softmax_scale, index_scale),
             "kl_weight, kl_out given": (kl_weight is not None, kl_out is not None),
             "requires_grad": [
-                torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors.values()
+                name for name in tensors if torch.is_grad_enabled() and tensors[name].requires_grad
             ],
         }
-    )
+
+    index_key_heads, index_dim = (1, 0) if index_k is None else index_k.shape[-2:]
+    layer = LayerShape(heads, q.shape[-1], index_dim, index_key_heads, 0 if dense else topk, q.element_size())
 
     with torch.autocast(q.device.type, enabled=False):
         if selection is None and not dense:
@@ -96,12 +98,14 @@ def msa_attention(
                 kernels, tensors["index_q"], tensors["index_k"], tokens, topk, local_blocks=1
             )
         if selection is None:
-            schedule = Schedule.build(kernels, tokens, heads, None, q.device)
+            schedule = Schedule.build(kernels, tokens, layer, None, q.device)
         else:
-            schedule = selection._schedule(kernels, heads)
+            schedule = selection._schedule(kernels, layer)
         kl_terms = tokens.documents.tokens * heads.selecting
         weight = None if kl_weight is None else _on_device(kl_weight, tensors["index_q"])
-        call = Call(schedule, tokens.distributed, softmax_scale, index_scale, kl_terms, weight, kl_out)
+        call = Call(
+            schedule, tokens.distributed, heads.kv, softmax_scale, index_scale, kl_terms, weight, kl_out
+        )
         inputs = (q, tensors["k"], tensors["v"], index_q, index_k)
         out, kl = Attention.apply(
             call, *(None if tensor is None else tensor.flatten(0, -3) for tensor in inputs)
@@ -123,7 +127,7 @@ def _check_mode(
         return topk
     if not isinstance(selection, Selection):
         raise TypeError(
-            f"selection is a {type(selection).__name__}; it must come from select_blocks or Selection.from_indices"
+            f"selection is a {type(selection).__name__}; it must come from select_blocks or from_indices"
         )
     if dense:
         raise ValueError("dense=True attends to every block, but a selection is given; pass one of the two")
@@ -135,7 +139,7 @@ def _check_mode(
     return selection.topk
 
 
-def _count_heads(tensors: dict[str, Tensor], selection: Selection | None) -> Heads:
+def _count_heads(tensors: dict[str, Tensor], selection: Selection | None, head_degree: int) -> Heads:
     selecting, source = None if selection is None else selection.index_heads, "selection"
     if "index_q" in tensors:
         arguments.check_queries_and_keys("index_q", tensors["index_q"], "index_k", tensors["index_k"])
@@ -145,7 +149,7 @@ def _count_heads(tensors: dict[str, Tensor], selection: Selection | None) -> Hea
                 f"index_q has {index_heads} heads and the selection {selecting}; they must be the same"
             )
         selecting, source = index_heads, "index_q"
-    return arguments.count_heads(tensors["q"], tensors["k"], tensors["v"], selecting, source)
+    return arguments.count_heads(tensors["q"], tensors["k"], tensors["v"], selecting, source, head_degree)
 
 
 def _on_device(weight: float | Tensor, like: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ class Call:
 
     schedule: Schedule
     distributed: bool
+    kv_heads: int
     softmax_scale: float
     index_scale: float
     kl_terms: int  # real tokens of the whole sequence x index heads
@@ -53,13 +54,13 @@ class Attention(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor | None]:
         backend, route, plan = call.schedule
         q, k, v = route.spread_queries(q), route.spread_keys(k), route.spread_keys(v)
-        out, lse = backend.forward(plan, q, route.stream(k, v), call.softmax_scale)
+        out, lse = backend.forward(plan, q, route.stream((k, v)), call.softmax_scale)
         kl = None
         if index_q is not None and index_k is not None:
             index_q = route.spread_queries(index_q)
             if call.kl_weight is None:
                 index = _index_loss(call, index_q, index_k, value=True, weight=None)
-                backend.backward(plan, q, lse, route.stream(k, v), call.softmax_scale, None, index)
+                backend.backward(plan, q, lse, route.stream((k,)), call.softmax_scale, None, index)
                 kl = _mean_divergence(call, index)
 
         ctx.call = call
@@ -103,12 +104,11 @@ def _gradients(
 
     dq = dk = dv = d_index_q = d_index_k = None
     if upstream is not None or index is not None:
-        dq = backend.backward(
-            plan, q, lse, route.stream(k, v, key_grads), call.softmax_scale, upstream, index
-        )
+        stream = route.stream((k,) if upstream is None else (k, v), key_grads)
+        dq = backend.backward(plan, q, lse, stream, call.softmax_scale, upstream, index)
     if dq is not None and key_grads is not None:
         dq = route.collect_queries(dq)
-        dk, dv = (route.collect_key_grads(grad).to(k.dtype) for grad in key_grads)
+        dk, dv = (route.collect_key_grads(grad, call.kv_heads).to(k.dtype) for grad in key_grads)
     if index is not None and index.grads is not None:
         d_index_q = route.collect_queries(index.grads.d_index_q.to(index_q.dtype))
         d_index_k = route.scatter_index_key_grads(index.grads.d_index_k, index_k.shape[1]).to(index_k.dtype)

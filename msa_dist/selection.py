@@ -9,6 +9,7 @@ from torch import Tensor
 from msa_dist import arguments
 from msa_dist.kernels import load_backend
 from msa_dist.kernels.backend import Backend, Heads
+from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.layout import Layout
 from msa_dist.parallel.route import Route, Tokens
 
@@ -22,9 +23,9 @@ class Schedule(NamedTuple):
 
     @classmethod
     def build(
-        cls, backend: Backend, tokens: Tokens, heads: Heads, indices: Tensor | None, device: torch.device
+        cls, backend: Backend, tokens: Tokens, layer: LayerShape, indices: Tensor | None, device: torch.device
     ) -> "Schedule":
-        route = tokens.route(heads, indices, device)
+        route = tokens.route(layer, indices, device)
         return cls(backend, route, backend.plan(route.work))
 
 
@@ -97,13 +98,11 @@ class Selection:
         )
         return cls(ordered.masked_fill(ordered == last, -1).contiguous().view(indices.shape), tokens)
 
-    def _schedule(self, backend: Backend, heads: Heads) -> Schedule:
-        if (backend, heads) not in self._schedules:
-            indices = self._indices.flatten(0, -3)
-            self._schedules[backend, heads] = Schedule.build(
-                backend, self._tokens, heads, indices, indices.device
-            )
-        return self._schedules[backend, heads]
+    def _schedule(self, backend: Backend, layer: LayerShape) -> Schedule:
+        key, indices = (backend, layer.heads), self._indices.flatten(0, -3)
+        if key not in self._schedules:
+            self._schedules[key] = Schedule.build(backend, self._tokens, layer, indices, indices.device)
+        return self._schedules[key]
 
 
 def _refuse(wrong: Tensor, blocks: Tensor, rule: str) -> None:
@@ -128,19 +127,18 @@ def select_blocks(
     A block's score is the largest `index_q . index_k` over its tokens; ties go to the lower block. There is
     no gradient. The other arguments are those of `msa_attention`.
     """
-    index_q, index_k = arguments.autocast("index_q", index_q), arguments.autocast("index_k", index_k)
-    kernels = load_backend(backend, index_q.device)
-    tensors = {"index_q": index_q, "index_k": index_k}
-    arguments.check_tensors(tensors, kernels)
-    arguments.check_queries_and_keys("index_q", index_q, "index_k", index_k)
-    topk = arguments.DEFAULT_TOPK if topk is None else topk
-    arguments.check_topk(topk)
-    if not isinstance(local_blocks, int) or not 1 <= local_blocks <= topk:
-        raise ValueError(f"local_blocks is {local_blocks!r}; it must be an int from 1 to topk, {topk}")
-    tokens = arguments.locate_tokens("index_q", index_q.shape[:-2], cu_seqlens, block_size, layout)
-    tokens.agree(
-        {"call": "select_blocks", **arguments.describe(tensors), "topk": topk, "local_blocks": local_blocks}
-    )
+    with arguments.agreement("select_blocks", layout) as facts:
+        index_q, index_k = arguments.autocast("index_q", index_q), arguments.autocast("index_k", index_k)
+        kernels = load_backend(backend, index_q.device)
+        tensors = {"index_q": index_q, "index_k": index_k}
+        arguments.check_tensors(tensors, kernels)
+        arguments.check_queries_and_keys("index_q", index_q, "index_k", index_k)
+        topk = arguments.DEFAULT_TOPK if topk is None else topk
+        arguments.check_topk(topk)
+        if not isinstance(local_blocks, int) or not 1 <= local_blocks <= topk:
+            raise ValueError(f"local_blocks is {local_blocks!r}; it must be an int from 1 to topk, {topk}")
+        tokens = arguments.locate_tokens("index_q", index_q.shape[:-2], cu_seqlens, block_size, layout)
+        facts |= arguments.describe(tensors) | {"topk": topk, "local_blocks": local_blocks}
     return run_selection(kernels, index_q, index_k, tokens, topk, local_blocks)
 
 

@@ -1,13 +1,15 @@
 """What the op asks of a strategy, and the answer on one device."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import Heads, KeyGrads, Keys, Work
+from msa_dist.kernels.backend import Heads, Keys, Work
 from msa_dist.kernels.geometry import Documents, Placement
+from msa_dist.parallel.cost import LayerShape
+from msa_dist.parallel.key_source import LocalKeys
 
 
 class Route(Protocol):
@@ -25,7 +27,8 @@ class Route(Protocol):
 
     def spread_keys(self, tensor: Tensor) -> Tensor: ...
 
-    def collect_key_grads(self, grad: Tensor) -> Tensor: ...
+    def collect_key_grads(self, grad: Tensor, heads: int) -> Tensor:
+        """`heads` are those of the keys before `spread_keys`, which may have repeated them."""
 
     def gather_index_keys(self, index_k: Tensor) -> tuple[Tensor, Placement]:
         """The whole sequence's index keys, for the heads that this rank works on."""
@@ -33,8 +36,11 @@ class Route(Protocol):
     def scatter_index_key_grads(self, grad: Tensor, heads: int) -> Tensor:
         """Sums the ranks' gradients of the gathered index keys into this rank's shard of `heads` heads."""
 
-    def stream(self, k: Tensor, v: Tensor, grads: tuple[Tensor, Tensor] | None = None) -> Iterator[Keys]:
-        """Yields every block that `work` reads. Once exhausted, it has added all ranks' dK and dV to `grads`."""
+    def stream(self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None) -> Iterator[Keys]:
+        """Yields every block that `work` reads, from K and V, or from K alone if V will not be read.
+
+        Once exhausted, it has added all ranks' dK and dV to `grads`, which are contiguous.
+        """
 
 
 class Tokens(Protocol):
@@ -43,42 +49,42 @@ class Tokens(Protocol):
     documents: Documents
     local_tokens: int
     distributed: bool
+    head_degree: int
 
     def placement(self, device: torch.device) -> Placement: ...
 
-    def agree(self, call: Mapping[str, object]) -> None:
-        """Raises on every rank unless all describe the same call."""
-
     def gather_index_keys(self, index_k: Tensor) -> tuple[Tensor, Placement]: ...
 
-    def route(self, heads: Heads, indices: Tensor | None, device: torch.device) -> Route: ...
+    def route(self, layer: LayerShape, indices: Tensor | None, device: torch.device) -> Route: ...
 
 
 class LocalRoute:
     def __init__(self, queries: Placement, heads: Heads, indices: Tensor | None) -> None:
-        self.work = Work(queries, heads, indices, torch.zeros_like(queries.start), parts=1)
-        self._start = queries.start_per_head(heads.kv)
+        self._keys = LocalKeys(queries, heads.kv)
+        self.work = Work(queries, heads, indices, self._keys.block_part, self._keys.parts)
 
     def spread_queries(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    collect_queries = spread_keys = collect_key_grads = spread_queries
+    collect_queries = spread_keys = spread_queries
 
     def gather_index_keys(self, index_k: Tensor) -> tuple[Tensor, Placement]:
         return index_k, self.work.queries
 
-    def scatter_index_key_grads(self, grad: Tensor, heads: int) -> Tensor:
+    def collect_key_grads(self, grad: Tensor, heads: int) -> Tensor:
         return grad
 
-    def stream(self, k: Tensor, v: Tensor, grads: tuple[Tensor, Tensor] | None = None) -> Iterator[Keys]:
-        key_grads = None if grads is None else KeyGrads(*grads, self._start)
-        yield Keys(k, v, self._start, part=0, kv_heads=range(k.shape[1]), grads=key_grads)
+    scatter_index_key_grads = collect_key_grads
+
+    def stream(self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None) -> Iterator[Keys]:
+        return self._keys.stream(kv, grads)
 
 
 class WholeSequence:
     """All tokens, in order, on one device."""
 
     distributed = False
+    head_degree = 1
 
     def __init__(self, documents: Documents) -> None:
         self.documents = documents
@@ -90,11 +96,8 @@ class WholeSequence:
             self._placements[device] = self.documents.in_order(device)
         return self._placements[device]
 
-    def agree(self, call: Mapping[str, object]) -> None:
-        pass
-
     def gather_index_keys(self, index_k: Tensor) -> tuple[Tensor, Placement]:
         return index_k, self.placement(index_k.device)
 
-    def route(self, heads: Heads, indices: Tensor | None, device: torch.device) -> Route:
-        return LocalRoute(self.placement(device), heads, indices)
+    def route(self, layer: LayerShape, indices: Tensor | None, device: torch.device) -> Route:
+        return LocalRoute(self.placement(device), layer.heads, indices)

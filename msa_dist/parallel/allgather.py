@@ -1,0 +1,56 @@
+"""Gathers K and V one KV head at a time, with the next head in flight."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from msa_dist.kernels.backend import KeyGrads, Keys
+from msa_dist.kernels.geometry import Placement
+from msa_dist.parallel.key_source import as_every_head
+from msa_dist.parallel.peers import Peers, Transfer
+
+
+class AllGather:
+    parts = 1
+
+    def __init__(self, peers: Peers, gathered: Placement, kv_heads: int) -> None:
+        self._peers, self._rows, self._heads = peers, gathered.rows, kv_heads
+        self._start = gathered.start_per_head(kv_heads)
+        self.block_part = torch.zeros_like(gathered.start)
+
+    def _two_buffers(self, like: Sequence[Tensor]) -> Tensor:
+        """Heads take turns in them. A transfer waits for the kernels queued before it, so reuse is safe."""
+        return like[0].new_empty(min(2, self._heads), self._rows, len(like), like[0].shape[2])
+
+    def stream(self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None) -> Iterator[Keys]:
+        buffers = self._two_buffers(kv)
+        grad_buffers = None if grads is None else self._two_buffers(grads)
+
+        def gather(head: int) -> Transfer:
+            local = torch.stack([tensor[:, head] for tensor in kv], dim=1)
+            return self._peers.all_gather(buffers[head % 2], local)
+
+        arriving, leaving = gather(0), Transfer((), None)
+        for head in range(self._heads):
+            arriving.wait()
+            if head + 1 < self._heads:
+                arriving = gather(head + 1)
+            key_grads = None
+            if grad_buffers is not None:
+                key_grads = KeyGrads(*as_every_head(grad_buffers[head % 2].zero_(), self._heads), self._start)
+            k, v = as_every_head(buffers[head % 2], self._heads)
+            yield Keys(k, v, self._start, part=0, kv_heads=range(head, head + 1), grads=key_grads)
+            leaving.wait()
+            if grads is not None and grad_buffers is not None:
+                leaving = self._scatter(grad_buffers[head % 2], [grad[:, head] for grad in grads])
+        leaving.wait()
+
+    def _scatter(self, whole: Tensor, grads: Sequence[Tensor]) -> Transfer:
+        local = whole.new_empty(len(grads[0]), *whole.shape[1:])
+
+        def add() -> None:
+            for grad, summed in zip(grads, local.unbind(1), strict=True):
+                grad.add_(summed)
+
+        return Transfer([self._peers.reduce_scatter(local, whole)], None, add)

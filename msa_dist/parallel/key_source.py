@@ -1,0 +1,37 @@
+"""What the ways of moving keys have in common."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from msa_dist.kernels.backend import KeyGrads, Keys
+from msa_dist.kernels.geometry import Placement
+
+
+class KeySource(Protocol):
+    block_part: Tensor
+    parts: int
+
+    def stream(self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None) -> Iterator[Keys]:
+        """See `Route.stream`."""
+
+
+class LocalKeys:
+    """The keys that lie beside the queries."""
+
+    parts = 1
+
+    def __init__(self, queries: Placement, kv_heads: int) -> None:
+        self._start = queries.start_per_head(kv_heads)
+        self.block_part = torch.zeros_like(queries.start)
+
+    def stream(self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None) -> Iterator[Keys]:
+        key_grads = None if grads is None else KeyGrads(grads[0], grads[1], self._start)
+        yield Keys(kv[0], kv[-1], self._start, part=0, kv_heads=range(kv[0].shape[1]), grads=key_grads)
+
+
+def as_every_head(buffer: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    """K and V with head stride 0, from `[rows, 2, dim]`. In `[rows, 1, dim]`, K stands in for V."""
+    return buffer[:, :1].expand(-1, heads, -1), buffer[:, -1:].expand(-1, heads, -1)

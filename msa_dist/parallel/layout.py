@@ -1,0 +1,179 @@
+"""One packed sequence, dealt to the ranks of a context-parallel group."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from msa_dist.kernels.backend import accumulator_dtype
+from msa_dist.kernels.geometry import Documents, Placement, upload
+from msa_dist.parallel import shards
+from msa_dist.parallel.agreement import agreement, digest
+from msa_dist.parallel.cost import LayerShape
+from msa_dist.parallel.peers import Peers
+from msa_dist.parallel.route import LocalRoute, Route
+from msa_dist.parallel.sharded_route import ShardedRoute
+
+if TYPE_CHECKING:
+    from msa_dist.parallel.context import ContextParallel
+
+IGNORED_LABEL = -100
+_HOST = torch.device("cpu")
+_BATCH_KEYS = ("input_ids", "labels", "position_ids", "attention_mask")
+
+
+class Layout:
+    """Which tokens this rank holds. Get one from `ContextParallel.layout`.
+
+    A shard holds whole blocks, in the order of the sequence, and every rank's has `local_tokens` rows.
+    """
+
+    def __init__(self, cp: "ContextParallel", documents: Documents, order: str) -> None:
+        if not isinstance(order, str) or order not in shards.ORDERS:
+            raise ValueError(f"order is {order!r}; it must be one of {tuple(shards.ORDERS)}")
+        self.cp, self.documents, self.order = cp, documents, order
+        self._shards = shards.ORDERS[order](documents, cp.degree)
+        self.block_size, self.total_tokens = documents.block_size, documents.tokens
+        self.local_tokens = self._shards.rows
+        self.distributed, self.head_degree = cp.degree > 1, cp.head_degree
+
+    @cached_property
+    def _description(self) -> str:
+        bounds = self.documents.bounds.unique_consecutive().tolist()
+        shown = bounds if len(bounds) <= 8 else f"of {len(bounds) - 1} documents with digest {digest(bounds)}"
+        return f"{self.total_tokens} tokens, cu_seqlens {shown}, block_size {self.block_size}, {self.order}"
+
+    def __repr__(self) -> str:
+        return f"Layout({self._description})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self.cp is other.cp and self._description == other._description
+
+    def __hash__(self) -> int:
+        return hash(self._description)
+
+    @property
+    def positions(self) -> Tensor:
+        """int64 `[local_tokens]`, on the CPU: each row's place in its document; 0 for padding."""
+        return self.placement(_HOST).position.clone()
+
+    @property
+    def mask(self) -> Tensor:
+        """bool `[local_tokens]`, on the CPU: the rows that are not padding."""
+        return self.placement(_HOST).own_block >= 0
+
+    @property
+    def local_cu_seqlens(self) -> Tensor:
+        """int32, on the CPU: the `cu_seqlens` of these shards for ring-flash-attn's zigzag functions."""
+        if self.order != "zigzag":
+            raise ValueError(f"order is {self.order!r}; only 'zigzag' gives all ranks the same cu_seqlens")
+        return shards.zigzag_bounds(self.documents, self.cp.degree).unique_consecutive().int()
+
+    def shard(self, x: Tensor, dim: int = 0, pad_value: float = 0) -> Tensor:
+        """This rank's rows of a tensor that covers the whole sequence along `dim`. No communication."""
+        _check_length(x, dim, self.total_tokens, "the layout's whole sequence")
+        local = self.placement(x.device)
+        # In the packed sequence a row lies as far from its document's first token as its position says.
+        token = upload(self.documents.block_start, x.device)[local.first_block] + local.position
+        padding = (local.own_block < 0).view(-1, *[1] * (x.dim() - 1 - dim % x.dim()))
+        return x.index_select(dim, token).masked_fill_(padding, pad_value)
+
+    def unshard(self, x: Tensor, dim: int = 0) -> Tensor:
+        """The whole sequence, on every rank. The backward sums the ranks' gradients."""
+        with self.agreement("unshard") as facts:
+            _check_length(x, dim, self.local_tokens, "a shard of the layout")
+            facts["x"] = f"{tuple(x.shape)} {x.dtype} on {x.device.type}"
+            facts["dim"] = dim % x.dim()
+            facts["requires_grad"] = torch.is_grad_enabled() and x.requires_grad
+        whole = _Gather.apply(x.movedim(dim, 0), self.cp.peers, self._shards.gathered(x.device))
+        return whole.movedim(0, dim).contiguous()
+
+    def shard_batch(self, batch: Mapping[str, Tensor]) -> dict[str, Any]:
+        """A converted model's keyword arguments for this rank, from the whole sequence's batch.
+
+        `batch` has `input_ids`, `[tokens]` or `[1, tokens]`, and may have unshifted `labels` (by default
+        `input_ids`) and `position_ids` (by default each token's place in its document).
+        """
+        whole = self._flatten_batch(batch)
+        input_ids = whole["input_ids"]
+        bounds = self.documents.bounds.to(input_ids.device)
+        shift_labels = whole.get("labels", input_ids).long().roll(-1)
+        shift_labels[bounds - 1] = IGNORED_LABEL
+        if "position_ids" not in whole:
+            positions = self.placement(input_ids.device).position.clone()
+        elif torch.isin((whole["position_ids"] == 0).nonzero(), bounds).all():
+            positions = self.shard(whole["position_ids"])
+        else:
+            raise ValueError(
+                "position_ids restart inside a document of the layout; add that edge to cu_seqlens"
+            )
+        return {
+            "input_ids": self.shard(input_ids)[None],
+            "position_ids": positions[None],
+            "shift_labels": self.shard(shift_labels, pad_value=IGNORED_LABEL)[None],
+            "num_items_in_batch": int((shift_labels != IGNORED_LABEL).sum()),
+            "layout": self,
+        }
+
+    def _flatten_batch(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        given = {name: value for name, value in batch.items() if value is not None}
+        if "input_ids" not in given or given.keys() - _BATCH_KEYS:
+            raise ValueError(f"batch has {sorted(given)}; it needs input_ids, and may have {_BATCH_KEYS[1:]}")
+        for name, tensor in given.items():
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
+            if tuple(tensor.shape) not in ((self.total_tokens,), (1, self.total_tokens)):
+                raise ValueError(
+                    f"{name} has shape {tuple(tensor.shape)}; "
+                    f"the layout takes one packed sequence, [1, {self.total_tokens}]"
+                )
+        if "attention_mask" in given and not given["attention_mask"].all():
+            raise ValueError(
+                "attention_mask has zeros; drop the padding and pack the documents by cu_seqlens"
+            )
+        return {name: tensor.flatten().to(given["input_ids"].device) for name, tensor in given.items()}
+
+    # The rest is what the op asks of `Tokens`.
+
+    def placement(self, device: torch.device) -> Placement:
+        return self._shards.local(self.cp.rank, device)
+
+    def agreement(self, call: str) -> AbstractContextManager[dict[str, object]]:
+        return agreement(self.cp.peers, {"call": call, "cp": self.cp, "layout": self._description})
+
+    def gather_index_keys(self, index_k: Tensor) -> tuple[Tensor, Placement]:
+        all_keys = self.cp.peers.gathered(index_k) if self.distributed else index_k
+        return all_keys, self._shards.gathered(index_k.device)
+
+    def route(self, layer: LayerShape, indices: Tensor | None, device: torch.device) -> Route:
+        if not self.distributed:
+            return LocalRoute(self.placement(device), layer.heads, indices)
+        cp, split = self.cp, self.cp.resolve(layer, self.total_tokens)
+        return ShardedRoute(cp.peers, split, cp.node_size, self._shards, layer.heads, indices, device)
+
+
+def _check_length(x: Tensor, dim: int, length: int, holder: str) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x is a {type(x).__name__}; it must be a tensor")
+    if not isinstance(dim, int) or not -x.dim() <= dim < x.dim():
+        raise ValueError(f"dim is {dim!r}, but x has shape {tuple(x.shape)}")
+    if x.shape[dim] != length:
+        raise ValueError(f"x has {x.shape[dim]} tokens along dim {dim}, but {holder} has {length}")
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, peers: Peers, gathered: Placement) -> Tensor:
+        ctx.peers, ctx.gathered = peers, gathered
+        return peers.gathered(local).index_select(0, gathered.order)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        padded = grad.new_zeros(ctx.gathered.rows, *grad.shape[1:], dtype=accumulator_dtype(grad.dtype))
+        padded.index_copy_(0, ctx.gathered.order, grad.to(padded.dtype))
+        return ctx.peers.scattered_sum(padded).to(grad.dtype), None, None

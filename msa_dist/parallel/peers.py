@@ -1,0 +1,128 @@
+"""All communication. Every transfer starts at once and runs beside the caller until `wait`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Message = tuple[int, Tensor]  # a peer's rank, and a contiguous tensor
+
+
+@dataclass
+class Transfer:
+    works: Sequence[Any]
+    buffers: object  # held until `wait`, so that the allocator cannot hand them out while NCCL uses them
+    finish: Callable[[], object] | None = None
+
+    def wait(self) -> None:
+        """On a GPU this holds back the current stream, not the host."""
+        for work in self.works:
+            work.wait()
+        if self.finish is not None:
+            self.finish()
+        self.works, self.buffers, self.finish = (), None, None
+
+
+@dataclass(frozen=True)
+class Peers:
+    """Some ranks of a process group, numbered from 0.
+
+    A subset talks point to point inside the parent group. That needs no new group, which every rank of
+    the job would have to help create, and keeps all transfers in one order on one NCCL communicator.
+    """
+
+    group: Any  # None for a lone process
+    group_size: int
+    members: range  # ranks in `group`
+    rank: int  # this process, as an index into `members`
+
+    @classmethod
+    def of(cls, group: dist.ProcessGroup) -> Self:
+        size = dist.get_world_size(group)
+        return cls(group, size, range(size), dist.get_rank(group))
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    def split(self, inner_size: int) -> tuple[Self, Self]:
+        """Cuts the ranks into runs. Returns this rank's run, and the ranks at its place in every run."""
+        outer, inner = divmod(self.rank, inner_size)
+        run = self.members[outer * inner_size : (outer + 1) * inner_size]
+        across = self.members[inner::inner_size]
+        return replace(self, members=run, rank=inner), replace(self, members=across, rank=outer)
+
+    @property
+    def _native(self) -> bool:
+        return self.size == self.group_size > 1
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfer:
+        """Messages between two ranks are matched in order. Empty ones are left out on both sides.
+
+        NCCL needs every rank in a group's first operation; the agreement check is always that one.
+        """
+        operations = [
+            dist.P2POp(operation, tensor, group=self.group, group_peer=self.members[peer])
+            for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, tensor in messages
+            if tensor.numel()
+        ]
+        return Transfer(dist.batch_isend_irecv(operations) if operations else (), operations)
+
+    def all_to_all(self, received: Tensor, pieces: Tensor) -> Transfer:
+        """Both are `[size, ...]`."""
+        if self._native:
+            work = dist.all_to_all_single(received, pieces, group=self.group, async_op=True)
+            return Transfer([work], (received, pieces))
+        others = [peer for peer in range(self.size) if peer != self.rank]
+        received[self.rank] = pieces[self.rank]
+        return self.exchange([(to, pieces[to]) for to in others], [(by, received[by]) for by in others])
+
+    def all_gather(self, whole: Tensor, local: Tensor) -> Transfer:
+        """`whole` is `[size * len(local), ...]`."""
+        # As bytes, since not every backend takes every dtype.
+        whole, local = whole.view(-1).view(torch.uint8), local.view(-1).view(torch.uint8)
+        if not self._native:
+            return self.all_to_all(whole.view(self.size, -1), local.expand(self.size, -1))
+        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
+        return Transfer([gather(whole, local, group=self.group, async_op=True)], (whole, local))
+
+    def reduce_scatter(self, local: Tensor, whole: Tensor) -> Transfer:
+        """Sums the ranks' `whole`, of `[size * len(local), ...]`."""
+        if not self._native:
+            received = whole.new_empty(self.size, *local.shape)
+            transfer = self.all_to_all(received, whole.view_as(received))
+            return replace(transfer, finish=lambda: torch.sum(received, dim=0, out=local))
+        scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+        return Transfer([scatter(local, whole, group=self.group, async_op=True)], (whole, local))
+
+    def gathered(self, local: Tensor) -> Tensor:
+        whole = local.new_empty(self.size * len(local), *local.shape[1:])
+        self.all_gather(whole, local.contiguous()).wait()
+        return whole
+
+    def scattered_sum(self, whole: Tensor) -> Tensor:
+        local = whole.new_empty(len(whole) // self.size, *whole.shape[1:])
+        self.reduce_scatter(local, whole.contiguous()).wait()
+        return local
+
+    @cached_property
+    def _side_stream(self) -> torch.cuda.Stream | None:
+        return torch.cuda.Stream() if "nccl" in dist.get_backend_config(self.group) else None
+
+    def gather_bytes(self, message: bytes) -> list[bytes]:
+        """Every rank's message, all of one length.
+
+        On its own stream, so the host waits for the group's earlier transfers but not for queued kernels.
+        """
+        stream = self._side_stream
+        local = torch.frombuffer(bytearray(message), dtype=torch.uint8)
+        whole = bytearray(self.size * len(message))
+        with torch.cuda.stream(stream):
+            gathered = self.gathered(local if stream is None else local.to(stream.device))
+            torch.frombuffer(whole, dtype=torch.uint8).copy_(gathered)
+        return [bytes(whole[start : start + len(message)]) for start in range(0, len(whole), len(message))]

@@ -1,0 +1,87 @@
+"""Every strategy is one grid of ranks: heads are traded along one axis, and keys travel along the other."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from msa_dist.kernels.backend import Heads, Keys, Work
+from msa_dist.kernels.geometry import Placement
+from msa_dist.parallel.allgather import AllGather
+from msa_dist.parallel.cost import Split
+from msa_dist.parallel.key_source import KeySource, LocalKeys
+from msa_dist.parallel.peers import Peers
+from msa_dist.parallel.ring import Ring
+from msa_dist.parallel.shards import Shards
+
+
+class ShardedRoute:
+    def __init__(
+        self,
+        peers: Peers,
+        split: Split,
+        node_size: int,
+        shards: Shards,
+        heads: Heads,
+        indices: Tensor | None,
+        device: torch.device,
+    ) -> None:
+        self._peers, self._gathered = peers, shards.gathered(device)
+        self._head_peers, self._key_peers = peers.split(split.head_degree)
+        key_peers, merged = self._key_peers, shards.merged(split.head_degree)
+        repeated = heads._replace(kv=heads.kv * self._copies(heads.kv))
+        heads = Heads(*(count // split.head_degree for count in repeated))
+        queries = merged.local(key_peers.rank, device)
+        indices = None if indices is None else self.spread_queries(indices)
+
+        self._keys: KeySource
+        if key_peers.size == 1:
+            self._keys = LocalKeys(queries, heads.kv)
+        elif split.strategy == "ring":
+            self._keys = Ring(key_peers, split.key_peers_per_node(node_size), merged, queries, heads, indices)
+        else:
+            self._keys = AllGather(key_peers, self._gathered, heads.kv)
+        self.work = Work(queries, heads, indices, self._keys.block_part, self._keys.parts)
+
+    def _copies(self, heads: int) -> int:
+        """How often each key head is repeated, so that the ranks can take equal shares."""
+        return math.lcm(heads, self._head_peers.size) // heads
+
+    def _trade(self, pieces: Tensor) -> Tensor:
+        pieces = pieces.contiguous()
+        received = torch.empty_like(pieces)
+        self._head_peers.all_to_all(received, pieces).wait()
+        return received
+
+    def spread_queries(self, tensor: Tensor) -> Tensor:
+        if self._head_peers.size == 1:
+            return tensor
+        return self._trade(tensor.unflatten(1, (self._head_peers.size, -1)).transpose(0, 1)).flatten(0, 1)
+
+    def collect_queries(self, tensor: Tensor) -> Tensor:
+        if self._head_peers.size == 1:
+            return tensor
+        return torch.cat(self._trade(tensor.unflatten(0, (self._head_peers.size, -1))).unbind(), dim=1)
+
+    def spread_keys(self, tensor: Tensor) -> Tensor:
+        copies = self._copies(tensor.shape[1])
+        return self.spread_queries(tensor if copies == 1 else tensor.repeat_interleave(copies, dim=1))
+
+    def collect_key_grads(self, grad: Tensor, heads: int) -> Tensor:
+        grad = self.collect_queries(grad)
+        return grad if grad.shape[1] == heads else grad.unflatten(1, (heads, -1)).sum(2)
+
+    def gather_index_keys(self, index_k: Tensor) -> tuple[Tensor, Placement]:
+        # All ranks need a lone head, and the whole group's collective moves it best. Rows end up the same.
+        if index_k.shape[1] == 1:
+            return self._peers.gathered(index_k), self._gathered
+        return self._key_peers.gathered(self.spread_keys(index_k)), self._gathered
+
+    def scatter_index_key_grads(self, grad: Tensor, heads: int) -> Tensor:
+        if heads == 1:
+            return self._peers.scattered_sum(grad)
+        return self.collect_key_grads(self._key_peers.scattered_sum(grad), heads)
+
+    def stream(self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None) -> Iterator[Keys]:
+        return self._keys.stream(kv, grads)

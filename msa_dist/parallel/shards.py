@@ -1,0 +1,128 @@
+"""Deals the blocks of a packed sequence to ranks: on the host, in integers, so every rank gets the same."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from msa_dist.kernels.geometry import Documents, Placement, exclusive_cumsum
+
+# More chunks balance better; longer ones keep a short document, and its keys, on few ranks.
+_CHUNKS_PER_RANK = 32
+# Attending to a block costs about as much as scoring this many, at MiniMax-M3's heads and top 16.
+_ATTENTION_COST = 340
+_TOPK = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Shards:
+    documents: Documents
+    degree: int
+    owner: Tensor  # [blocks]
+    start: Tensor  # [blocks]: the block's first row in its owner's shard
+    rows: int  # of every shard, with padding
+    _placements: dict[tuple[int | None, torch.device], Placement] = field(default_factory=dict, init=False)
+    _merged: dict[int, "Shards"] = field(default_factory=dict, init=False)
+
+    def local(self, rank: int, device: torch.device) -> Placement:
+        if (rank, device) not in self._placements:
+            start = self.start.masked_fill(self.owner != rank, -1)
+            self._placements[rank, device] = Placement(self.documents, start, self.rows, device)
+        return self._placements[rank, device]
+
+    def gathered(self, device: torch.device) -> Placement:
+        """The placement in all shards, concatenated in rank order."""
+        if (None, device) not in self._placements:
+            start = self.owner * self.rows + self.start
+            self._placements[None, device] = Placement(self.documents, start, self.degree * self.rows, device)
+        return self._placements[None, device]
+
+    def merged(self, ranks: int) -> "Shards":
+        """The shards that result from concatenating each run of `ranks` shards."""
+        if ranks > 1 and ranks not in self._merged:
+            owner, start = self.owner // ranks, self.owner % ranks * self.rows + self.start
+            self._merged[ranks] = Shards(
+                self.documents, self.degree // ranks, owner, start, self.rows * ranks
+            )
+        return self._merged.get(ranks, self)
+
+    def sum_before(self, per_block: Tensor) -> Tensor:
+        return _sum_before(per_block, self.owner, self.degree)
+
+
+def _totals(values: Tensor, group: Tensor, groups: int) -> Tensor:
+    return values.new_zeros(groups).index_add_(0, group, values)
+
+
+def _sum_before(per_block: Tensor, owner: Tensor, degree: int) -> Tensor:
+    """For each block, the sum over the earlier blocks of its owner."""
+    by_owner = owner.argsort(stable=True)
+    before = torch.empty_like(per_block).index_copy_(0, by_owner, exclusive_cumsum(per_block[by_owner]))
+    return before - exclusive_cumsum(_totals(per_block, owner, degree))[owner]
+
+
+def _back_to_back(documents: Documents, degree: int, owner: Tensor) -> Shards:
+    length = documents.block_length
+    rows = int(_totals(length, owner, degree).max())
+    return Shards(documents, degree, owner, _sum_before(length, owner, degree), rows)
+
+
+def _cut(documents: Documents, pieces: int) -> Tensor:
+    """Each block's piece, when the sequence is cut at the block edges nearest to equal lengths."""
+    return (documents.block_start + documents.block_length // 2) * pieces // documents.tokens
+
+
+def contiguous(documents: Documents, degree: int) -> Shards:
+    return _back_to_back(documents, degree, _cut(documents, degree))
+
+
+def balanced(documents: Documents, degree: int) -> Shards:
+    """Gives every rank one chunk from each band of cost, so the balance holds for other models' costs too."""
+    length, place = documents.block_length, documents.block_place
+    chunks = degree * min(_CHUNKS_PER_RANK, -(-documents.blocks // degree))
+    chunk = _cut(documents, chunks)
+    cost = length * (_ATTENTION_COST * (place + 1).clamp(max=_TOPK) + place)
+    cost_per_token = _totals(cost, chunk, chunks) // _totals(length, chunk, chunks).clamp(min=1)
+
+    chunk_owner, load = torch.empty_like(cost_per_token), cost.new_zeros(degree)
+    for band in cost_per_token.argsort(descending=True, stable=True).view(-1, degree):
+        least_loaded_first = load.argsort(stable=True)
+        chunk_owner[band] = least_loaded_first
+        load[least_loaded_first] += cost_per_token[band]
+    return _back_to_back(documents, degree, _even_out(chunk_owner[chunk], length, degree))
+
+
+def _even_out(owner: Tensor, length: Tensor, degree: int) -> Tensor:
+    """Moves blocks until the shards' lengths are within a block of each other, to keep padding small."""
+    tokens, lengths = _totals(length, owner, degree).tolist(), length.tolist()
+    counts = owner.bincount(minlength=degree).tolist()
+    held = [blocks.tolist() for blocks in owner.argsort(stable=True).split(counts)]
+    while True:
+        fullest, emptiest = tokens.index(max(tokens)), tokens.index(min(tokens))
+        block = held[fullest].pop()
+        if tokens[fullest] - tokens[emptiest] <= lengths[block]:
+            return owner
+        held[emptiest].append(block)
+        owner[block] = emptiest
+        tokens[fullest] -= lengths[block]
+        tokens[emptiest] += lengths[block]
+
+
+def zigzag_bounds(documents: Documents, degree: int) -> Tensor:
+    """Where each document begins in a zigzag shard, then the shard's length."""
+    unit = 2 * degree * documents.block_size
+    local_lengths = (documents.lengths + unit - 1) // unit * 2 * documents.block_size
+    return torch.nn.functional.pad(local_lengths.cumsum(0), (1, 0))
+
+
+def zigzag(documents: Documents, degree: int) -> Shards:
+    """Pads each document and cuts it into `2 * degree` chunks. A rank takes one from either end."""
+    bounds = zigzag_bounds(documents, degree)
+    chunk_rows = (bounds.diff() // 2)[documents.block_document]
+    position = documents.block_place * documents.block_size
+    chunk = position // chunk_rows
+    start = bounds[documents.block_document] + chunk // degree * chunk_rows + position % chunk_rows
+    return Shards(documents, degree, torch.minimum(chunk, 2 * degree - 1 - chunk), start, int(bounds[-1]))
+
+
+ORDERS = {"balanced": balanced, "contiguous": contiguous, "zigzag": zigzag}

@@ -1,0 +1,105 @@
+"""Every strategy against the reference and against one process, on real ranks."""
+
+import math
+import random
+from itertools import product
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from msa_dist import ContextParallel, context_parallel_mesh
+from tests.parallel.cases import (
+    MODES,
+    Case,
+    assert_same,
+    error,
+    random_packing,
+    run_reference,
+    run_sharded,
+    run_whole,
+    strategies,
+)
+from tests.ranks import run_ranks
+
+ORDERS = ("balanced", "contiguous", "zigzag")
+
+
+def random_heads(rng, head_degree):
+    """KV and index key heads that are fewer than the head degree, more, or do not divide it."""
+    index = math.lcm(head_degree, rng.choice([1, 2, 3] if head_degree < 4 else [2]))
+    divisors = [count for count in range(1, index + 1) if index % count == 0]
+    return (
+        index * rng.choice([1, 3] if index < 4 else [1, 2]),
+        rng.choice(divisors),
+        index,
+        rng.choice(divisors),
+    )
+
+
+def check_strategies(modes_each, seed):
+    rng, degree = random.Random(seed), dist.get_world_size()
+    finished = []
+    for number, options in enumerate(strategies(degree)):
+        cp = ContextParallel(**options)
+        for turn in range(number * modes_each, (number + 1) * modes_each):
+            packing, heads = random_packing(rng, blocks=6 + 2 * degree), random_heads(rng, cp.head_degree)
+            case = Case(packing, MODES[turn % len(MODES)], rng.choice(ORDERS), heads, seed=turn)
+            finished.append((case, cp, run_sharded(case, case.inputs(), cp)))
+    for case, cp, results in finished[dist.get_rank() :: degree]:
+        assert_same(results, run_reference(case, case.inputs(torch.float64)), (case, cp))
+        assert_same(results, run_whole(case, case.inputs()), (case, cp))
+
+
+@pytest.mark.parametrize(("degree", "modes_each"), [(2, 6), (3, 6), (4, 6), (8, 2)])
+def test_strategies_match_the_reference_and_one_process(degree, modes_each):
+    run_ranks(degree, check_strategies, modes_each, degree)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("degree", "seed"), list(product([2, 3, 4, 6, 8], [100, 101])))
+def test_strategies_on_more_packings(degree, seed):
+    run_ranks(degree, check_strategies, 12, seed, timeout=800)
+
+
+def check_groups():
+    mesh = context_parallel_mesh(2)
+    strided = mesh["dp"]
+    assert dist.get_process_group_ranks(mesh.get_group("cp")) == [[0, 1], [2, 3]][dist.get_rank() // 2]
+    # Groups of different degrees live side by side, and each works on a sequence of its own.
+    groups = [(mesh, "ring"), (mesh["cp"], "heads"), (strided.get_group(), "ring"), (None, "allgather")]
+    for group, strategy in groups:
+        cp = ContextParallel(group, strategy=strategy)
+        assert cp.degree == (4 if group is None else 2)
+        first_rank = dist.get_process_group_ranks(cp.group)[0]
+        case = Case((0, 90 + 7 * first_rank, 150), seed=first_rank)
+        assert_same(run_sharded(case, case.inputs(), cp), run_reference(case, case.inputs(torch.float64)), cp)
+
+
+def test_meshes_and_subgroups():
+    run_ranks(4, check_groups)
+
+
+def check_triton_on_nccl(device):
+    """One kernel shape, to compile little: 4 query heads an index head, size 64, block 64."""
+    packing = (0, 1500, 1500, 1501, 1790, 2405)
+    for mode in ("sparse", "fast", "dense"):
+        cases = [Case(packing, mode, order, (16, 2, 4, 1), topk=4, block_size=64, dim=64) for order in ORDERS]
+        tensors = cases[0].inputs(torch.bfloat16, device)
+        exact = run_reference(cases[0], {name: tensor.float() for name, tensor in tensors.items()})
+        plain = run_reference(cases[0], tensors)
+        for number, options in enumerate(strategies(4)):
+            case, cp = cases[number % len(cases)], ContextParallel(**options)
+            results = run_sharded(case, tensors, cp)
+            assert results.keys() == exact.keys()
+            if "indices" in results:
+                assert torch.equal(results.pop("indices"), exact["indices"]), (case, cp)
+            for name, result in results.items():
+                # One number's error in plain bf16 can be zero by luck, so the loss gets half a bf16 step.
+                limit = 2**-9 if name == "kl" else 2 * error(plain[name], exact[name])
+                assert error(result, exact[name]) <= limit, (name, case, cp)
+
+
+@pytest.mark.gpu
+def test_strategies_on_nccl_with_triton():
+    run_ranks(4, check_triton_on_nccl, "cuda", backend="nccl")
