@@ -60,8 +60,9 @@ def reference_attention(
     dense: bool = False,
     softmax_scale: float | None = None,
     index_scale: float | None = None,
+    mean: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the output and the index loss; `indices` replaces the selection."""
+    """Returns the output and the index loss, or its term for each token and head. `indices` is a selection."""
     if indices is None and not dense:
         indices = reference_select(index_q, index_k, topk=topk, block_size=block_size, cu_seqlens=cu_seqlens)
     index_heads = index_q.shape[1]
@@ -82,4 +83,5 @@ def reference_attention(
         scores = _scores(index_q[document], index_k[document]) * (index_scale or index_q.shape[-1] ** -0.5)
         log_student = scores.masked_fill(~visible, -torch.inf).log_softmax(-1).masked_fill(~visible, 0)
         losses.append((torch.xlogy(teacher, teacher) - teacher * log_student).sum(-1))
-    return torch.cat(outputs), torch.cat(losses).to(torch.promote_types(q.dtype, torch.float32)).mean()
+    terms = torch.cat(losses).to(torch.promote_types(q.dtype, torch.float32))
+    return torch.cat(outputs), terms.mean() if mean else terms

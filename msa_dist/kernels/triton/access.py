@@ -1,0 +1,110 @@
+"""How kernels address tensors and read their tasks.
+
+An *edge* is one query row and selecting head reading one block. A *task* is some edges into the same block,
+so that a program loads the block once and streams queries past it.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+# Probabilities are stored and multiplied in float16 at this scale, where small ones would otherwise vanish.
+PROBABILITY_SCALE = tl.constexpr(32768.0)
+
+
+class Rows(NamedTuple):
+    """A `[rows, heads, dim]` tensor whose last axis is contiguous."""
+
+    data: Tensor
+    row_stride: int
+    head_stride: int
+
+
+def rows_of(tensor: Tensor) -> Rows:
+    if tensor.stride(2) != 1:
+        tensor = tensor.contiguous()
+    return Rows(tensor, tensor.stride(0), tensor.stride(1))
+
+
+class Tasks(NamedTuple):
+    table: Tensor  # [tasks, 5]: selecting head, block, first entry of `rows`, edges, first place in scratch
+    rows: Tensor  # each edge's query row
+    bounds: Tensor  # [segments + 1, 2]: each segment's first task and first place in scratch
+    blocks: Tensor  # the queries' `Placement.table`
+
+
+class Launch(NamedTuple):
+    """The tasks of segments `begin` to `end`. The host knows only a bound on their number."""
+
+    tasks: Tasks
+    programs: int
+    begin: int
+    end: int
+    base: int  # the segment whose first edge lies at the start of scratch
+
+
+@triton.jit
+def addresses(tensor, rows, heads, DIM: tl.constexpr):
+    """`[rows, DIM]` pointers; `heads` is one head or one for each row."""
+    first = tensor.data + rows.to(tl.int64) * tensor.row_stride + heads.to(tl.int64) * tensor.head_stride
+    return first[:, None] + tl.arange(0, DIM)[None, :]
+
+
+@triton.jit
+def tile_mask(live, dim: tl.constexpr, DIM: tl.constexpr):
+    mask = live[:, None]
+    if dim != DIM:
+        mask = mask & (tl.arange(0, DIM) < dim)[None, :]
+    return mask
+
+
+@triton.jit
+def load_tile(tensor, rows, heads, live, dim: tl.constexpr, DIM: tl.constexpr):
+    return tl.load(addresses(tensor, rows, heads, DIM), tile_mask(live, dim, DIM), other=0.0)
+
+
+@triton.jit
+def store_tile(tensor, rows, heads, live, tile, dim: tl.constexpr, DIM: tl.constexpr):
+    tl.store(addresses(tensor, rows, heads, DIM), tile, tile_mask(live, dim, DIM))
+
+
+@triton.jit
+def add_tile(tensor, rows, heads, live, tile, dim: tl.constexpr, DIM: tl.constexpr):
+    tl.atomic_add(addresses(tensor, rows, heads, DIM), tile, tile_mask(live, dim, DIM), sem="relaxed")
+
+
+@triton.jit
+def read_task(tasks, begin, end, base):
+    """This program's head, block, query rows, number of edges (0 for a spare program) and place in scratch."""
+    task = tl.load(tasks.bounds + 2 * begin) + tl.program_id(0)
+    live = task < tl.load(tasks.bounds + 2 * end)
+    entry = tasks.table + 5 * task.to(tl.int64)
+    head = tl.load(entry, live, other=0)
+    block = tl.load(entry + 1, live, other=0)
+    rows = tasks.rows + tl.load(entry + 2, live, other=0)
+    edges = tl.load(entry + 3, live, other=0)
+    place = tl.load(entry + 4, live, other=0) - tl.load(tasks.bounds + 2 * base + 1)
+    return head, block, rows, edges, place.to(tl.int64)
+
+
+@triton.jit
+def read_block(tasks, block, rows, edges):
+    """The block's first query row, its length, and whether any of these edges come from the block itself.
+
+    Only those need a mask: every other query sees all of the block, and a short block has no other reader.
+    """
+    own_start = tl.load(tasks.blocks + 3 * block)
+    length = tl.load(tasks.blocks + 3 * block + 1)
+    # Rows ascend within a sparse task. In a dense one they need not, but the block's own come first.
+    first, last = tl.load(rows), tl.load(rows + edges - 1)
+    diagonal = (own_start >= 0) & (first < own_start + length) & (tl.maximum(first, last) >= own_start)
+    return own_start, length, diagonal
+
+
+@triton.jit
+def last_visible_key(rows, own_start, length):
+    return tl.where((rows >= own_start) & (rows < own_start + length), rows - own_start, length - 1)

@@ -1,0 +1,120 @@
+"""Attention to every visible block: a tile of queries walks its keys with an online softmax."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from msa_dist.kernels.backend import Heads
+from msa_dist.kernels.triton import tuning
+from msa_dist.kernels.triton.access import LN_2, LOG2_E, Rows, load_tile, store_tile
+from msa_dist.kernels.triton.dense_plan import Visits
+
+
+@triton.jit
+def _attend(
+    scores, v, key_rows, kv_head, live, scale, peak, total, out, dim: tl.constexpr, DIM: tl.constexpr
+):
+    new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
+    weights = tl.exp2(scores * scale - new_peak[:, None])
+    rescale = tl.exp2(peak - new_peak)
+    if v is not None:
+        v_tile = load_tile(v, key_rows, kv_head, live, dim, DIM)
+        out = tl.dot(weights.to(v_tile.dtype), v_tile, out * rescale[:, None])
+    return new_peak, total * rescale + tl.sum(weights, axis=1), out
+
+
+@triton.jit(do_not_specialize=["first_head"])
+def _dense_attention_kernel(
+    visits,
+    first_head,
+    q,
+    k,
+    v,
+    key_start,
+    out,
+    lse,
+    scale,
+    group: tl.constexpr,
+    selecting: tl.constexpr,
+    kv_heads: tl.constexpr,
+    dim: tl.constexpr,
+    accumulate: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIM: tl.constexpr,
+):
+    tiles: tl.constexpr = (BLOCK * group + ROWS - 1) // ROWS
+    key_tiles: tl.constexpr = BLOCK // KEYS
+    entry = visits + 5 * (tl.program_id(0) // tiles)
+    first_pair = tl.program_id(0) % tiles * ROWS
+    length = tl.load(entry + 1)
+    if first_pair >= length * group:
+        return
+    head = first_head + tl.program_id(1)
+    kv_head = head // (selecting // kv_heads)
+    pairs = first_pair + tl.arange(0, ROWS)  # of a token and a query head
+    live = pairs < length * group
+    rows = tl.load(entry) + pairs // group
+    query_heads = head * group + pairs % group
+    q_tile = load_tile(q, rows, query_heads, live, dim, DIM)
+    lse += rows.to(tl.int64) * (selecting * group) + query_heads
+    scale *= LOG2_E
+
+    peak = tl.full([ROWS], -float("inf"), tl.float32)
+    total = tl.full([ROWS], 1.0, tl.float32)
+    out_tile = tl.zeros([ROWS, DIM], tl.float32)
+    if accumulate:
+        peak = tl.load(lse, live, other=0.0) * LOG2_E
+        out_tile = load_tile(out, rows, query_heads, live, dim, DIM)
+
+    keys = tl.arange(0, KEYS)
+    every_key = tl.full([KEYS], True, tl.int1)
+    own = tl.load(entry + 3)
+    for tile in range(tl.load(entry + 2) * key_tiles, own * key_tiles):
+        key_rows = (
+            tl.load(key_start + tile // key_tiles * kv_heads + kv_head) + tile % key_tiles * KEYS + keys
+        )
+        scores = tl.dot(q_tile, tl.trans(load_tile(k, key_rows, kv_head, every_key, dim, DIM)))
+        peak, total, out_tile = _attend(
+            scores, v, key_rows, kv_head, every_key, scale, peak, total, out_tile, dim, DIM
+        )
+
+    own_keys = tl.load(entry + 4) * tl.minimum(length, (first_pair + ROWS - 1) // group + 1)
+    for first_key in tl.range(0, own_keys, KEYS, num_stages=1):
+        offsets = first_key + keys
+        own_rows = tl.load(key_start + own * kv_heads + kv_head) + offsets
+        own_scores = tl.dot(q_tile, tl.trans(load_tile(k, own_rows, kv_head, offsets < length, dim, DIM)))
+        own_scores = tl.where(offsets[None, :] <= (pairs // group)[:, None], own_scores, -float("inf"))
+        peak, total, out_tile = _attend(
+            own_scores, v, own_rows, kv_head, offsets < length, scale, peak, total, out_tile, dim, DIM
+        )
+
+    tl.store(lse, (peak + tl.log2(total)) * LN_2, live)
+    if v is not None:
+        store_tile(out, rows, query_heads, live, out_tile * (1 / total)[:, None], dim, DIM)
+
+
+def dense_attention(
+    visits: Visits,
+    heads: Heads,
+    selecting_heads: range,
+    block_size: int,
+    q: Rows,
+    k: Rows,
+    v: Rows | None,
+    key_start: Tensor,
+    scale: float,
+    out: Rows | None,
+    lse: Tensor,
+    accumulate: bool,
+) -> None:
+    """With `accumulate` it continues from `out` and `lse`. Without `v` it finds only the log-sum-exp."""
+    dim, pairs = q.data.shape[2], block_size * heads.group
+    tiles = tuning.dense_forward(block_size, dim, pairs)
+    _dense_attention_kernel[(len(visits.table) * triton.cdiv(pairs, tiles.rows), len(selecting_heads))](
+        visits.table, selecting_heads.start, q, k, v, key_start[visits.blocks].contiguous(), out, lse, scale,
+        heads.group, heads.selecting, heads.kv, dim, accumulate,
+        BLOCK=block_size, ROWS=tiles.rows, KEYS=tiles.keys, DIM=tuning.padded(dim),
+        num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip

@@ -1,0 +1,99 @@
+"""Work lists for attending to every visible block. They follow from the packing, so the host makes them."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from msa_dist.kernels.backend import Keys, Work
+from msa_dist.kernels.geometry import concatenated_ranges, exclusive_cumsum, upload
+from msa_dist.kernels.triton import tuning
+from msa_dist.kernels.triton.access import Launch, Tasks
+
+
+class Visits(NamedTuple):
+    """For the forward, which keeps a block of queries and walks its keys."""
+
+    blocks: Tensor  # the key blocks at hand, ascending
+    table: Tensor  # [query blocks, 5]: first row, length, range of earlier `blocks`, whether its own follows
+
+
+class DensePlan:
+    def __init__(self, work: Work) -> None:
+        self.work = work
+        queries = work.queries
+        documents = queries.documents
+        self._rows = queries.order.int()
+        self._first_block = torch.arange(documents.blocks) - documents.block_place
+        # A block's readers are a range of `_rows`: from its own tokens to the end of its document.
+        held_length = documents.block_length * (queries.start >= 0)
+        last_block = torch.searchsorted(documents.block_document, documents.block_document, right=True) - 1
+        self._held_end = held_length.cumsum(0)
+        self._first_reader = exclusive_cumsum(held_length)
+        self._reader_end = self._held_end[last_block]
+
+        # A task is a piece of `_rows` against one block. Tasks of one piece run together and share it in cache.
+        self._piece = max(1, min(tuning.TASK_ROWS // work.heads.group, int(documents.lengths.max())))
+        self._piece_start = torch.arange(0, queries.tokens, self._piece)
+        piece_last = (self._piece_start + self._piece).clamp(max=queries.tokens) - 1
+        self._piece_first_block = self._first_block[
+            torch.searchsorted(self._held_end, self._piece_start, right=True)
+        ]
+        self._piece_last_block = torch.searchsorted(self._held_end, piece_last, right=True)
+
+    def _blocks(self, part: int | None) -> Tensor:
+        if part is None:
+            return torch.arange(len(self.work.block_part))
+        return (self.work.block_part == part).nonzero().flatten()
+
+    def visits(self, part: int | None) -> Visits:
+        """`part` None is every block."""
+        queries, blocks = self.work.queries, self._blocks(part)
+        held = queries.held
+        first = torch.searchsorted(blocks, self._first_block[held])
+        own = torch.searchsorted(blocks, held)
+        stop = torch.searchsorted(blocks, held, right=True)
+        table = torch.stack(
+            [queries.start[held], queries.documents.block_length[held], first, own, stop - own], 1
+        )
+        longest_first = (stop - first).argsort(descending=True, stable=True)[: int((stop > first).sum())]
+        return Visits(upload(blocks, queries.device), upload(table[longest_first], queries.device))
+
+    def capacity(self, edge_bytes: int) -> int:
+        """The edges that scratch should hold."""
+        tasks = self._piece_last_block - self._piece_first_block + 1
+        if not len(tasks):
+            return 1
+        edges = int(tasks.sum()) * self._piece * self.work.heads.selecting
+        return max(int(tasks.max()) * self._piece, min(edges, tuning.SCRATCH_BYTES // edge_bytes, 2**30))
+
+    def steps(self, stream: Iterable[Keys], capacity: int) -> Iterator[tuple[Keys, Launch]]:
+        pieces = len(self._piece_start)
+        for keys in stream:
+            heads, blocks = self.work.heads.served_by(keys.kv_heads), self._blocks(keys.part)
+            first = torch.searchsorted(blocks, self._piece_first_block).repeat(len(heads))
+            counts = torch.searchsorted(blocks, self._piece_last_block, right=True).repeat(len(heads)) - first
+            bounds = [0, *counts.cumsum(0).tolist()]
+            begin = 0
+            while bounds[begin] < bounds[-1]:
+                end = bisect_right(bounds, bounds[begin] + capacity // self._piece) - 1
+                total = bounds[end] - bounds[begin]
+                block = blocks[concatenated_ranges(first[begin:end], counts[begin:end], total)]
+                head_and_piece = begin + torch.repeat_interleave(counts[begin:end])
+                yield (
+                    keys,
+                    self._launch(heads.start + head_and_piece // pieces, head_and_piece % pieces, block),
+                )
+                begin = end
+
+    def _launch(self, head: Tensor, piece: Tensor, block: Tensor) -> Launch:
+        queries, start = self.work.queries, self._piece_start[piece]
+        first = self._first_reader[block].maximum(start)
+        edges = (self._reader_end[block].minimum(start + self._piece) - first).clamp(min=0)
+        table = upload(
+            torch.stack([head, block, first, edges, exclusive_cumsum(edges)], dim=1), queries.device
+        )
+        bounds = upload(torch.tensor([[0, 0], [len(block), 0]]), queries.device)
+        return Launch(Tasks(table, self._rows, bounds, queries.table), len(block), begin=0, end=1, base=0)

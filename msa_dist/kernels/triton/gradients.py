@@ -1,0 +1,192 @@
+"""Recomputes each task's probabilities, for attention's gradients and for the indexer's teacher."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from msa_dist.kernels.backend import Heads, Keys
+from msa_dist.kernels.triton import tuning
+from msa_dist.kernels.triton.access import (
+    LOG2_E,
+    PROBABILITY_SCALE,
+    Launch,
+    Rows,
+    add_tile,
+    last_visible_key,
+    load_tile,
+    read_block,
+    read_task,
+    rows_of,
+    tile_mask,
+)
+
+
+class QueryGrads(NamedTuple):
+    """The query side of the backward. One of `dq` and `partial_dq` is given."""
+
+    dout: Rows
+    delta: Tensor  # [rows, query heads]: out . dout
+    dq: Rows | None  # float32, added to atomically
+    partial_dq: Tensor | None  # [edges, group, dim], to be merged
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _delta_kernel(
+    out, dout, delta, pairs, heads: tl.constexpr, dim: tl.constexpr, ROWS: tl.constexpr, DIM: tl.constexpr
+):
+    pair = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    live = pair < pairs
+    out_tile = load_tile(out, pair // heads, pair % heads, live, dim, DIM).to(tl.float32)
+    dout_tile = load_tile(dout, pair // heads, pair % heads, live, dim, DIM).to(tl.float32)
+    tl.store(delta + pair, tl.sum(out_tile * dout_tile, axis=1), live)
+
+
+def softmax_delta(out: Rows, dout: Rows) -> Tensor:
+    rows, heads, dim = out.data.shape
+    delta = out.data.new_empty((rows, heads), dtype=torch.float32)
+    _delta_kernel[(triton.cdiv(rows * heads, 32),)](
+        out, dout, delta, rows * heads, heads, dim, ROWS=32, DIM=tuning.padded(dim)
+    )
+    return delta
+
+
+@triton.jit(do_not_specialize=["begin", "end", "base"])
+def _gradients_kernel(
+    tasks,
+    begin,
+    end,
+    base,
+    q,
+    k,
+    v,
+    key_start,
+    lse,
+    dout,
+    delta,
+    dq,
+    partial_dq,
+    dk,
+    dv,
+    grad_start,
+    teacher,
+    scale,
+    group: tl.constexpr,
+    selecting: tl.constexpr,
+    kv_heads: tl.constexpr,
+    dim: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIM: tl.constexpr,
+):
+    EDGES: tl.constexpr = ROWS // HEADS
+    head_tiles: tl.constexpr = (group + HEADS - 1) // HEADS
+    head, block, edge_rows, edges, place = read_task(tasks, begin, end, base)
+    if edges == 0:
+        return
+    own_start, length, diagonal = read_block(tasks, block, edge_rows, edges)
+    kv_head = head // (selecting // kv_heads)
+    keys = tl.program_id(1) * KEYS + tl.arange(0, KEYS)
+    key_rows = tl.load(key_start + block * kv_heads + kv_head) + keys
+    k_tile = load_tile(k, key_rows, kv_head, keys < length, dim, DIM)
+    if dout is not None:
+        v_tile = load_tile(v, key_rows, kv_head, keys < length, dim, DIM)
+        dk_tile = tl.zeros([KEYS, DIM], tl.float32)
+        dv_tile = tl.zeros([KEYS, DIM], tl.float32)
+    if partial_dq is not None:
+        partial_dq += place * group * dim
+    if teacher is not None:
+        teacher += place * head_tiles * BLOCK
+
+    for tile in range(tl.cdiv(edges, EDGES) * head_tiles):
+        first_edge = tile // head_tiles * EDGES
+        edge = first_edge + tl.arange(0, ROWS) // HEADS
+        member = tile % head_tiles * HEADS + tl.arange(0, ROWS) % HEADS
+        live = edge < edges
+        if group % HEADS != 0:
+            live &= member < group
+        rows = tl.load(edge_rows + edge, live, other=0)
+        query_heads = head * group + member
+        statistics = rows.to(tl.int64) * (selecting * group) + query_heads
+        q_tile = load_tile(q, rows, query_heads, live, dim, DIM)
+
+        # Scores are [KEYS, ROWS], so that they feed the dK and dV products straight from registers.
+        scores = tl.dot(k_tile, tl.trans(q_tile))
+        if diagonal:
+            visible = keys[:, None] <= last_visible_key(rows, own_start, length)[None, :]
+            scores = tl.where(visible, scores, -float("inf"))
+        row_lse = tl.load(lse + statistics, live, other=0.0) * LOG2_E
+        probabilities = tl.exp2(scores * (scale * LOG2_E) - row_lse[None, :])
+        if group % HEADS != 0:
+            probabilities = tl.where((member < group)[None, :], probabilities, 0.0)
+
+        if teacher is not None:
+            mean = tl.sum(tl.reshape(probabilities, [KEYS, EDGES, HEADS]), axis=2) * (
+                PROBABILITY_SCALE / group
+            )
+            tile_edges = first_edge + tl.arange(0, EDGES)
+            teacher_rows = (tile_edges * head_tiles + tile % head_tiles) * BLOCK
+            tl.store(teacher + teacher_rows[None, :] + keys[:, None], mean, (tile_edges < edges)[None, :])
+
+        if dout is not None:
+            # A dead row has probabilities of one, but its q, dout and delta are zero, so it adds nothing.
+            dout_tile = load_tile(dout, rows, query_heads, live, dim, DIM)
+            dv_tile = tl.dot(probabilities.to(q_tile.dtype), dout_tile, dv_tile)
+            row_delta = tl.load(delta + statistics, live, other=0.0)
+            d_scores = (probabilities * (tl.dot(v_tile, tl.trans(dout_tile)) - row_delta[None, :])).to(
+                q_tile.dtype
+            )
+            dk_tile = tl.dot(d_scores, q_tile, dk_tile)
+            dq_tile = tl.dot(tl.trans(d_scores), k_tile) * scale
+            if partial_dq is None:
+                add_tile(dq, rows, query_heads, live, dq_tile, dim, DIM)
+            else:
+                targets = partial_dq + ((edge * group + member) * dim)[:, None] + tl.arange(0, DIM)[None, :]
+                tl.store(targets, dq_tile, tile_mask(live, dim, DIM))
+
+    if dout is not None:
+        grad_rows = tl.load(grad_start + block * kv_heads + kv_head) + keys
+        add_tile(dk, grad_rows, kv_head, keys < length, dk_tile * scale, dim, DIM)
+        add_tile(dv, grad_rows, kv_head, keys < length, dv_tile, dim, DIM)
+
+
+def _heads_per_tile(tiles: tuning.Tiles, group: int) -> int:
+    return min(tiles.rows, triton.next_power_of_2(group))
+
+
+def teacher_terms(block_size: int, dim: int, group: int) -> int:
+    """The teacher of an edge is the sum of this many stored rows: one, unless its heads overflow a tile."""
+    return triton.cdiv(group, _heads_per_tile(tuning.backward(block_size, dim), group))
+
+
+def recompute(
+    launch: Launch,
+    heads: Heads,
+    block_size: int,
+    q: Rows,
+    keys: Keys,
+    lse: Tensor,
+    scale: float,
+    grads: QueryGrads | None,
+    teacher: Tensor | None,
+) -> None:
+    """Adds to the gradients if `grads` is given, and writes `[edges, terms, block]` if `teacher` is."""
+    dim = q.data.shape[2]
+    tiles = tuning.backward(block_size, dim)
+    key_grads: tuple[Rows | Tensor | None, ...] = (None, None, None)
+    if grads is not None:
+        assert keys.grads is not None
+        assert keys.grads.dk.stride(2) == keys.grads.dv.stride(2) == 1
+        key_grads = rows_of(keys.grads.dk), rows_of(keys.grads.dv), keys.grads.start.contiguous()
+    _gradients_kernel[(launch.programs, block_size // tiles.keys)](
+        launch.tasks, launch.begin, launch.end, launch.base,
+        q, rows_of(keys.k), rows_of(keys.v), keys.start.contiguous(), lse,
+        *(grads or (None, None, None, None)), *key_grads, teacher, scale,
+        heads.group, heads.selecting, heads.kv, dim,
+        BLOCK=block_size, ROWS=tiles.rows, HEADS=_heads_per_tile(tiles, heads.group), KEYS=tiles.keys,
+        DIM=tuning.padded(dim), num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip

@@ -1,0 +1,96 @@
+"""Attention of each edge to its one block. `merge` combines a query's edges."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from msa_dist.kernels.backend import Heads
+from msa_dist.kernels.triton import tuning
+from msa_dist.kernels.triton.access import (
+    LOG2_E,
+    Launch,
+    Rows,
+    last_visible_key,
+    load_tile,
+    read_block,
+    read_task,
+    tile_mask,
+)
+
+
+@triton.jit(do_not_specialize=["begin", "end", "base"])
+def _partial_attention_kernel(
+    tasks,
+    begin,
+    end,
+    base,
+    q,
+    k,
+    v,
+    key_start,
+    partial_out,
+    partial_lse,
+    scale,
+    group: tl.constexpr,
+    selecting: tl.constexpr,
+    kv_heads: tl.constexpr,
+    dim: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    DIM: tl.constexpr,
+):
+    head, block, edge_rows, edges, place = read_task(tasks, begin, end, base)
+    if edges == 0:
+        return
+    own_start, length, diagonal = read_block(tasks, block, edge_rows, edges)
+    kv_head = head // (selecting // kv_heads)
+    keys = tl.arange(0, BLOCK)
+    key_rows = tl.load(key_start + block * kv_heads + kv_head) + keys
+    k_tile = load_tile(k, key_rows, kv_head, keys < length, dim, DIM)
+    if partial_out is not None:
+        v_tile = load_tile(v, key_rows, kv_head, keys < length, dim, DIM)
+        partial_out += place * group * dim
+    partial_lse += place * group
+    scale *= LOG2_E
+
+    for first in range(0, edges * group, ROWS):
+        pairs = first + tl.arange(0, ROWS)  # of an edge and a query head
+        live = pairs < edges * group
+        rows = tl.load(edge_rows + pairs // group, live, other=0)
+        q_tile = load_tile(q, rows, head * group + pairs % group, live, dim, DIM)
+        scores = tl.dot(q_tile, tl.trans(k_tile))  # [ROWS, BLOCK]
+        if diagonal:
+            visible = keys[None, :] <= last_visible_key(rows, own_start, length)[:, None]
+            scores = tl.where(visible, scores, -float("inf"))
+        peak = tl.max(scores, axis=1) * scale
+        weights = tl.exp2(scores * scale - peak[:, None])
+        total = tl.sum(weights, axis=1)
+        tl.store(partial_lse + pairs, peak + tl.log2(total), live)
+        if partial_out is not None:
+            out = tl.dot(weights.to(v_tile.dtype), v_tile) * (1 / total)[:, None]
+            targets = partial_out + pairs[:, None] * dim + tl.arange(0, DIM)[None, :]
+            tl.store(targets, out, tile_mask(live, dim, DIM))
+
+
+def partial_attention(
+    launch: Launch,
+    heads: Heads,
+    block_size: int,
+    q: Rows,
+    k: Rows,
+    v: Rows | None,
+    key_start: Tensor,
+    scale: float,
+    partial_out: Tensor | None,
+    partial_lse: Tensor,
+) -> None:
+    """Writes `[edges, group, dim]` outputs, unless `v` is None, and `[edges, group]` log-sum-exps in base 2."""
+    dim = q.data.shape[2]
+    tiles = tuning.forward(block_size, dim)
+    _partial_attention_kernel[(launch.programs,)](
+        launch.tasks, launch.begin, launch.end, launch.base,
+        q, k, v, key_start, partial_out, partial_lse, scale,
+        heads.group, heads.selecting, heads.kv, dim,
+        BLOCK=block_size, ROWS=tiles.rows, DIM=tuning.padded(dim),
+        num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip

@@ -1,0 +1,157 @@
+"""Turns a selection inside out: from each query's blocks to each block's queries.
+
+Edges are sorted by (part, selecting head, chunk of queries, block). A *segment* is one (part, head, chunk).
+Each edge's partial result takes its sorted place in a scratch buffer, which holds a run of segments until they
+are merged.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from msa_dist.kernels.backend import Keys, Work
+from msa_dist.kernels.geometry import Placement, upload
+from msa_dist.kernels.triton import tuning
+from msa_dist.kernels.triton.access import Launch, Tasks
+
+_MIN_CHUNK_ROWS = 1024
+
+
+class Merge(NamedTuple):
+    """Scratch holds segments `begin` to `end`, whose edges all belong to `units`: head x rows + row."""
+
+    begin: int
+    end: int
+    units: range
+
+
+def _chunk_rows(work: Work, topk: int) -> int:
+    """Longer chunks make longer tasks; shorter ones need less scratch and keep their queries in cache."""
+    visible_blocks = int(work.queries.documents.block_place.max()) + 1
+    rows = max(_MIN_CHUNK_ROWS, tuning.CHUNK_EDGES_PER_BLOCK * visible_blocks // topk)
+    typical_edge_bytes = work.heads.group * 256
+    return max(1, min(rows, work.queries.rows, tuning.MAX_SCRATCH_BYTES // (topk * typical_edge_bytes)))
+
+
+def _visible_blocks(queries: Placement, chunk_rows: int, chunks: int) -> Tensor:
+    """Host: a bound on the number of blocks that each chunk's queries can select."""
+    held, documents = queries.held, queries.documents
+    first_row = queries.start[held]
+    chunk = torch.cat([first_row, first_row + documents.block_length[held] - 1]) // chunk_rows
+    own, first = held.repeat(2), (held - documents.block_place[held]).repeat(2)
+    lowest = torch.full((chunks,), documents.blocks).scatter_reduce_(0, chunk, first, "amin")
+    highest = torch.full((chunks,), -1).scatter_reduce_(0, chunk, own, "amax")
+    return (highest - lowest + 1).clamp(min=0)
+
+
+class SparsePlan:
+    def __init__(self, work: Work, indices: Tensor) -> None:
+        rows, heads, topk = indices.shape
+        if indices.numel() >= 2**31:
+            raise ValueError(
+                f"{rows} tokens x {heads} index heads x topk {topk} on one device pass the limit of 2^31; "
+                "raise the context-parallel degree"
+            )
+        self.work = work
+        self._chunk_rows = max(_chunk_rows(work, topk), work.queries.documents.block_size)
+        self._chunks = -(-rows // self._chunk_rows)
+        self.segments = work.parts * heads * self._chunks
+        task_edges = max(1, tuning.TASK_ROWS // work.heads.group)
+
+        # What the host can know without waiting for the device: bounds on each segment's edges and tasks.
+        edges = (rows - torch.arange(self._chunks) * self._chunk_rows).clamp(max=self._chunk_rows) * topk
+        runs = _visible_blocks(work.queries, self._chunk_rows, self._chunks).minimum(edges)
+        sizes = torch.stack([runs + edges // task_edges, edges], dim=1).repeat(heads, 1)
+        bounds = torch.nn.functional.pad(sizes.cumsum(0), (0, 0, 1, 0))
+
+        sort_keys, order = self._sort_keys(indices).flatten().sort(stable=True)
+        places = torch.arange(len(order), dtype=torch.int32, device=order.device)
+        # [heads, rows, topk]: each edge's sorted place. Unused slots lie past the last segment.
+        self.places = torch.empty_like(places).index_copy_(0, order, places).view(heads, rows, topk)
+        edge_rows = order.int().div_(topk, rounding_mode="floor").remainder_(rows)
+        del order
+        self.tasks = self._cut_tasks(sort_keys, places, edge_rows, task_edges, int(bounds[-1, 0]))
+
+        if work.parts > 1:
+            # How edges fall into parts has no useful bound. The exchange has already waited for the selection.
+            bounds = self.tasks.bounds.cpu()
+        self._task_bounds, self._edge_bounds = bounds.T.tolist()
+
+    def _sort_keys(self, indices: Tensor) -> Tensor:
+        """`[heads, rows, topk]`: segment x blocks + block."""
+        work, device = self.work, indices.device
+        rows, heads, _ = indices.shape
+        blocks = work.queries.documents.blocks
+        dtype = torch.int32 if self.segments * blocks < 2**31 else torch.int64
+        selected = work.queries.selected_blocks(indices).transpose(0, 1)
+        segment = torch.arange(rows, dtype=dtype, device=device)[:, None] // self._chunk_rows
+        segment = segment + torch.arange(heads, dtype=dtype, device=device)[:, None, None] * self._chunks
+        if work.parts > 1:
+            segment = segment + upload(work.block_part * heads * self._chunks, device)[selected]
+        return (segment * blocks + selected).masked_fill_(selected < 0, self.segments * blocks)
+
+    def _cut_tasks(
+        self, sort_keys: Tensor, places: Tensor, rows: Tensor, task_edges: int, bound: int
+    ) -> Tasks:
+        blocks = self.work.queries.documents.blocks
+        segment_keys = torch.arange(self.segments + 1, dtype=sort_keys.dtype, device=rows.device) * blocks
+        edge_bounds = torch.searchsorted(sort_keys, segment_keys, out_int32=True)
+        used = edge_bounds[-1]
+
+        place_in_run = places - torch.searchsorted(sort_keys, sort_keys, out_int32=True)
+        starts_task = (place_in_run.remainder_(task_edges) == 0) & (places < used)
+        firsts = starts_task.nonzero_static(size=bound + 1, fill_value=len(places))[:, 0].int().minimum(used)
+        first = firsts[:-1]
+        task_keys = sort_keys[first.clamp(max=len(places) - 1)]
+        head = task_keys // (blocks * self._chunks) % self.work.heads.selecting
+        table = torch.stack([head.int(), (task_keys % blocks).int(), first, firsts.diff(), first], dim=1)
+        task_bounds = torch.searchsorted(firsts, edge_bounds, out_int32=True)
+        return Tasks(table, rows, torch.stack([task_bounds, edge_bounds], dim=1), self.work.queries.table)
+
+    @property
+    def edges(self) -> int:
+        return self._edge_bounds[-1]
+
+    def capacity(self, edge_bytes: int) -> int:
+        """The edges that scratch should hold."""
+        budget = tuning.SCRATCH_BYTES if self.work.parts == 1 else tuning.MAX_SCRATCH_BYTES
+        largest_segment = int(torch.tensor(self._edge_bounds).diff().max())
+        return max(1, largest_segment, min(self.edges, budget // edge_bytes))
+
+    def launch(self, begin: int, end: int, base: int) -> Launch:
+        return Launch(self.tasks, self._task_bounds[end] - self._task_bounds[begin], begin, end, base)
+
+    def merge(self, begin: int, end: int) -> Merge:
+        rows, heads = self.work.queries.rows, self.work.heads.selecting
+        per_part = heads * self._chunks
+        if begin // per_part != (end - 1) // per_part:
+            return Merge(begin, end, range(heads * rows))
+        first_head, first_chunk = divmod(begin % per_part, self._chunks)
+        last_head, last_chunk = divmod((end - 1) % per_part, self._chunks)
+        last_row = min(rows, (last_chunk + 1) * self._chunk_rows)
+        return Merge(
+            begin, end, range(first_head * rows + first_chunk * self._chunk_rows, last_head * rows + last_row)
+        )
+
+    def steps(self, stream: Iterable[Keys], capacity: int) -> Iterator[tuple[Keys, Launch] | Merge]:
+        """Launches the tasks of each `Keys` as it arrives, and merges only when scratch is full."""
+        base = end = 0
+        for keys in stream:
+            heads = self.work.heads.served_by(keys.kv_heads)
+            begin, stop = (
+                (keys.part * self.work.heads.selecting + head) * self._chunks
+                for head in (heads.start, heads.stop)
+            )
+            while begin < stop:
+                if begin != end or self._edge_bounds[begin + 1] - self._edge_bounds[base] > capacity:
+                    if end > base:
+                        yield self.merge(base, end)
+                    base = begin
+                end = min(stop, bisect_right(self._edge_bounds, self._edge_bounds[base] + capacity) - 1)
+                yield keys, self.launch(begin, end, base)
+                begin = end
+        if end > base:
+            yield self.merge(base, end)

@@ -1,0 +1,72 @@
+"""Tile shapes. They follow from head sizes and the GPU alone, so no length causes a compilation.
+
+They were measured on an H100 at head size 128. Elsewhere they are what fits in shared memory.
+"""
+
+from typing import NamedTuple
+
+import triton
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+# Query rows (edges x heads) in one task: enough to pay for loading its keys and adding its dK and dV.
+TASK_ROWS = 4096
+# A chunk of queries is sized to bring about this many edges to each block that it can see.
+CHUNK_EDGES_PER_BLOCK = 256
+# Partial results wait in a buffer of this size, or of one chunk if that is larger, to be merged.
+SCRATCH_BYTES = 1 << 30
+# The most that one chunk may need. A ring always takes this much, to merge several hops at once.
+MAX_SCRATCH_BYTES = 4 << 30
+
+
+class Tiles(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def padded(size: int) -> int:
+    """Triton's tiles are powers of two, and its matrix products at least 16 wide."""
+    return max(16, triton.next_power_of_2(size))
+
+
+def _tier(dim: int) -> int:
+    """0 where the measured tiles fit in shared memory; each step up halves the room."""
+    arch = 90 if INTERPRETED else triton.runtime.driver.active.get_current_target().arch
+    small_memory = arch not in (80, 90, 100, 103)
+    return (dim > 128) + small_memory
+
+
+def select(block_size: int, dim: int, rows: int) -> Tiles:
+    tier = _tier(dim)
+    return Tiles(min(128 >> tier, padded(rows)), block_size, 4, 2 if tier == 0 else 1)
+
+
+def forward(block_size: int, dim: int) -> Tiles:
+    tier = _tier(dim)
+    return Tiles(64 >> tier, block_size, 4, 3 if tier == 0 else 1)
+
+
+def dense_forward(block_size: int, dim: int, rows: int) -> Tiles:
+    tier = _tier(dim)
+    tile_rows = min(128 >> tier, padded(rows))
+    return Tiles(
+        tile_rows, min(block_size, 64 >> (tier // 2)), 8 if tile_rows == 128 else 4, 3 if tier == 0 else 2
+    )
+
+
+def backward(block_size: int, dim: int) -> Tiles:
+    tier = _tier(dim)
+    keys = min(block_size, 128 >> tier)
+    return Tiles(64 if tier == 0 else 32, keys, 8 if keys * dim > 64 * 128 else 4, 2)
+
+
+def index_loss(block_size: int, dim: int) -> Tiles:
+    tier = _tier(dim)
+    keys = min(block_size, 128 >> tier)
+    return Tiles(64 if tier == 0 else 32, keys, 8 if keys * dim > 64 * 128 else 4, 2)
+
+
+def merge(slots: int, dim: int) -> Tiles:
+    return Tiles(max(1, min(64, 16384 // (slots * dim))), 0, 4, 1)

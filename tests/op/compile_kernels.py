@@ -1,0 +1,68 @@
+"""Compiles every kernel that a step launches for one GPU architecture, with no GPU, and prints what each needs.
+
+python -m tests.op.compile_kernels ARCH HEAD_SIZE BLOCK_SIZE
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from msa_dist.kernels import torch as blockwise
+from msa_dist.kernels import triton as kernels
+from msa_dist.kernels.backend import Heads, IndexGrads, IndexLoss, KeyGrads, Keys, Upstream, Work
+from msa_dist.kernels.geometry import Documents
+
+
+class AbsentGpu:
+    def __init__(self, arch):
+        self.get_current_target = lambda: GPUTarget("cuda", arch, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def compile_instead_of_launching(arch):
+    compiled, launch = {}, triton.JITFunction.run
+
+    def build(kernel, *args, grid, warmup, **options):
+        binary = launch(kernel, *args, grid=grid, warmup=True, **options)
+        compiled[binary.hash] = binary
+
+    triton.runtime.driver.set_active(AbsentGpu(arch))
+    triton.JITFunction.run = build
+    return compiled
+
+
+def step(dim, block_size, dense, parts, group=16):
+    tokens, heads = 2 * block_size, Heads(group, 1, 1)
+    rows = Documents([0, tokens], block_size).in_order(torch.device("cpu"))
+    q, k = (torch.zeros(tokens, count, dim, dtype=torch.bfloat16) for count in (group, 1))
+    kernels.select(k, rows, k, rows, 16, 1)
+    indices = None if dense else blockwise.select(k, rows, k, rows, 16, 1)
+    plan = kernels.plan(Work(rows, heads, indices, torch.zeros(2, dtype=torch.int64), parts))
+    start, grad = rows.start_per_head(1), k.float()
+    stream = [Keys(k, k, start, 0, range(1), KeyGrads(grad, grad, start))]
+    out, lse = kernels.forward(plan, q, stream, 1.0)
+    index = IndexLoss(k, k, rows, 1.0, grad[..., 0], IndexGrads(grad.sum(), grad, grad))
+    kernels.backward(plan, q, lse, stream, 1.0, Upstream(out, out), index)
+    kernels.backward(plan, q, lse, stream, 1.0, None, IndexLoss(k, k, rows, 1.0, grad[..., 0], None))
+
+
+if __name__ == "__main__":
+    arch, dim, block_size = map(int, sys.argv[1:])
+    compiled = compile_instead_of_launching(arch)
+    for dense in (False, True):
+        for parts in (1, 2):
+            step(dim, block_size, dense, parts)
+    needs = [
+        {
+            "name": binary.name,
+            "shared": binary.metadata.shared,
+            "tensor_memory": getattr(binary.metadata, "tmem_size", 0) or 0,
+            "cubin": len(binary.asm["cubin"]),
+        }
+        for binary in compiled.values()
+    ]
+    print(json.dumps(needs))

@@ -1,0 +1,34 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
+TENSOR_MEMORY_COLUMNS = 512
+KERNELS = {"select", "partial_attention", "dense_attention", "merge", "delta", "gradients", "index_loss"}
+USUAL = [(80, 128, 128), (90, 128, 128), (100, 128, 128)]
+OTHERS = [(arch, *sizes) for arch in SHARED_MEMORY_KIB for sizes in ((256, 128), (24, 16))] + [(89, 128, 128)]
+
+
+@pytest.mark.parametrize(
+    ("arch", "dim", "block_size"), USUAL + [pytest.param(*case, marks=pytest.mark.slow) for case in OTHERS]
+)
+def test_every_kernel_compiles_and_fits(arch, dim, block_size):
+    # Another process, since this one has defined the kernels for the interpreter.
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.op.compile_kernels", str(arch), str(dim), str(block_size)],
+        env={**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    kernels = json.loads(result.stdout)
+    assert {kernel["name"] for kernel in kernels} == {f"_{name}_kernel" for name in KERNELS}
+    for kernel in kernels:
+        assert kernel["cubin"] > 0
+        assert kernel["shared"] <= SHARED_MEMORY_KIB[arch] * 1024, kernel
+        assert kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, kernel

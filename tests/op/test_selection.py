@@ -1,0 +1,75 @@
+import pytest
+import torch
+
+from msa_dist import Selection, select_blocks
+from msa_dist.reference import reference_select
+from tests.op.cases import TARGETS, Case
+
+every_backend = pytest.mark.parametrize("target", TARGETS)
+
+
+def whole_numbers(case, target):
+    """Their sums are exact in any order and often tie, so every backend must choose the very same blocks."""
+    return [(3 * x).round() for x in case.inputs(target)[3:]]
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("case", "local_blocks"),
+    [
+        (Case((0, 70, 70, 71, 300)), 1),
+        (Case((0, 300), index_heads=6, index_key_heads=2, index_dim=10, topk=5), 2),
+        (Case((0, 1031), index_heads=4, index_dim=128, block_size=128, topk=4), 1),
+        (Case((0, 100), topk=2), 2),
+        (Case((0, 100), topk=64), 1),
+    ],
+)
+def test_selects_as_the_reference(target, case, local_blocks):
+    index = whole_numbers(case, target)
+    got = select_blocks(*index, local_blocks=local_blocks, backend=target.backend, **case.settings).indices
+    assert got.dtype == torch.int32
+    assert torch.equal(got, reference_select(*index, local_blocks=local_blocks, **case.settings))
+
+
+@every_backend
+def test_index_heads_choose_apart(target):
+    index_q, index_k = (torch.zeros_like(x) for x in Case((0, 96)).inputs(target)[3:])
+    index_q[:, 0, 0] = index_q[:, 1, 1] = 1
+    index_k[20, 0, 0] = index_k[50, 0, 1] = 1
+    indices = select_blocks(index_q, index_k, topk=2, block_size=16, backend=target.backend).indices
+    assert indices[-1].tolist() == [[1, 5], [3, 5]]
+
+
+@every_backend
+@pytest.mark.parametrize("score", [0.0, -torch.inf, torch.nan])
+def test_equal_scores_take_the_lowest_blocks(target, score):
+    index_q, index_k = Case((0, 96)).inputs(target)[3:]
+    selection = select_blocks(
+        index_q.fill_(1), index_k.fill_(score), topk=3, block_size=16, backend=target.backend
+    )
+    assert selection.indices[[0, 16, 95], 0].tolist() == [[0, -1, -1], [0, 1, -1], [0, 1, 5]]
+
+
+def test_a_batch_keeps_its_axes_and_the_defaults_are_top_16_of_128():
+    selection = select_blocks(torch.randn(2, 5, 3, 8), torch.randn(2, 5, 1, 8))
+    assert selection.indices.shape == (2, 5, 3, 16)
+    assert (selection.topk, selection.block_size) == (16, 128)
+
+
+def test_from_indices_sorts_and_keeps_its_own_copy():
+    indices = torch.tensor([-1, 0, -1]).repeat(40, 1, 1)
+    indices[39, 0] = torch.tensor([2, -1, 1])
+    selection = Selection.from_indices(indices, block_size=16)
+    indices.zero_()
+    assert selection.indices[[0, 39], 0].tolist() == [[0, -1, -1], [1, 2, -1]]
+
+
+@pytest.mark.parametrize(
+    ("blocks", "message"),
+    [([0, 2], "up to the token's own"), ([-2, 0], "must be -1"), ([1, 1], "twice"), ([0, 2**32], "own")],
+)
+def test_from_indices_names_a_bad_entry(blocks, message):
+    indices = torch.tensor([0, -1]).repeat(60, 1, 1)
+    indices[40, 0] = torch.tensor(blocks)
+    with pytest.raises(ValueError, match=f"token 40, head 0.*{message}"):
+        Selection.from_indices(indices, block_size=16, cu_seqlens=[0, 20, 60])
