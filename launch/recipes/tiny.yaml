@@ -1,0 +1,1 @@
+../../msa_dist/train/tiny.yaml

@@ -1,0 +1,57 @@
+"""A recipe's data, as the micro-batches of this rank's context-parallel group."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from .data import Corpus, SequenceStream, load_corpus
+from .data.packing import Pieces
+from .recipe import Recipe
+from .sharding import Shard, Sharder
+
+log = logging.getLogger(__name__)
+
+
+def load_streams(
+    recipe: Recipe, tokenizer: Any, vocab_size: int, reach: int
+) -> tuple[SequenceStream, SequenceStream | None]:
+    """The training data and the held-out data. `reach` is the most tokens that a sparse query sees."""
+    data, held_out = recipe.data, None
+    corpus = load_corpus(data, tokenizer, vocab_size)
+    if recipe.eval.path is not None:
+        held_out = load_corpus(replace(data, path=recipe.eval.path), tokenizer, vocab_size)
+    elif recipe.eval.every and len(corpus) == 1:
+        log.warning("No held-out loss: the data is a single document, and there is no eval.path")
+    elif recipe.eval.every:
+        corpus, held_out = corpus.split(recipe.eval.fraction, recipe.seed)
+    log.info("Data: %s", corpus.describe())
+    _warn_unless_long(corpus, recipe, reach)
+    stream = SequenceStream(corpus, packing=data.packing, seed=recipe.seed if data.shuffle else None)
+    if held_out is None:
+        return stream, None
+    log.info("Held out: %s", held_out.describe())
+    return stream, SequenceStream(held_out, packing=data.packing, seed=recipe.seed)
+
+
+def _warn_unless_long(corpus: Corpus, recipe: Recipe, reach: int) -> None:
+    seq_len, longest = recipe.train.seq_len, int(corpus.lengths.max())
+    if recipe.data.packing != "concatenate" and longest < seq_len / 2:
+        log.warning(
+            "No document is long: the longest has %d tokens, and a sequence %d. The model will learn nothing "
+            "about longer ranges; join records with data.join_by, or set data.packing to concatenate",
+            longest,
+            seq_len,
+        )
+    if (seq_len if recipe.data.packing == "concatenate" else min(longest, seq_len)) <= reach:
+        log.warning("Attention will never be sparse: topk × block_size is %d tokens, a whole document", reach)
+
+
+def deal(
+    stream: SequenceStream, sequences: Sequence[Pieces], sharder: Sharder, micro_batch_size: int
+) -> list[Shard]:
+    """Reads this group's share of a step's sequences. All groups get equally many micro-batches."""
+    own = sequences[sharder.data_rank :: sharder.data_size]
+    most = len(sequences[:: sharder.data_size])
+    parts = [own[start : start + micro_batch_size] for start in range(0, most, micro_batch_size)]
+    return sharder.shard([stream.read(part) if part else None for part in parts])

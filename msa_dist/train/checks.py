@@ -1,0 +1,120 @@
+"""Refuses an impossible recipe, before any rank reads data or loads a model."""
+
+import functools
+import importlib.util
+import math
+
+from ..nn import MSAConfig
+from .errors import UserError
+from .phases import phases_of
+from .recipe import Recipe
+
+_AT_LEAST = {
+    "seed": 0,
+    "model.lora.rank": 0,
+    "model.index_loss_weight": 0,
+    "data.min_tokens": 1,
+    "data.max_tokens": 1,
+    "data.workers": 1,
+    "train.steps": 1,
+    "train.seq_len": 2,
+    "train.batch_size": 1,
+    "train.micro_batch_size": 1,
+    "train.lr": 0,
+    "train.indexer_lr": 0,
+    "train.ramp_steps": 0,
+    "train.final_lr_ratio": 0,
+    "train.weight_decay": 0,
+    "train.clip": 0,
+    "warmup.steps": 0,
+    "warmup.seq_len": 2,
+    "warmup.batch_size": 1,
+    "warmup.cp": 1,
+    "warmup.indexer_lr": 0,
+    "parallel.cp": 1,
+    "parallel.head_degree": 1,
+    "parallel.pipeline": 1,
+    "parallel.timeout_s": 1,
+    "memory.mlp_tiles": 1,
+    "checkpoint.every": 0,
+    "checkpoint.keep": 1,
+    "eval.every": 0,
+    "eval.sequences": 1,
+    "log.peak_tflops": 1e-6,
+}
+
+
+def check_recipe(recipe: Recipe, world_size: int) -> None:
+    for key, least in _AT_LEAST.items():
+        value = functools.reduce(getattr, key.split("."), recipe)
+        if isinstance(value, int | float):
+            _require(least <= value < math.inf, f"{key} must be at least {least} and finite, but is {value}")
+    _require(
+        0 < recipe.eval.fraction < 1, f"eval.fraction must be between 0 and 1, not {recipe.eval.fraction}"
+    )
+    _require(all(0 <= beta < 1 for beta in recipe.train.betas), "train.betas must be at least 0 and below 1")
+    _require(
+        recipe.eval.every > 0 or recipe.eval.path is None,
+        "eval.path is given, but eval.every is 0: set how often to measure",
+    )
+    _require(
+        recipe.memory.recompute or not recipe.memory.offload_activations,
+        "memory.offload_activations moves the inputs of recomputed layers: set memory.recompute too",
+    )
+    _check_ranks(recipe, world_size)
+    for key, wanted, package in [
+        ("model.lora", recipe.model.lora.rank, "peft"),
+        ("log.tensorboard", recipe.log.tensorboard, "tensorboard"),
+        ("log.wandb", recipe.log.wandb, "wandb"),
+    ]:
+        if wanted and importlib.util.find_spec(package) is None:
+            raise UserError(f"{key} needs a package that is missing: pip install {package}")
+
+
+def _check_ranks(recipe: Recipe, world_size: int) -> None:
+    parallel = recipe.parallel
+    for key, cp in {"parallel.cp": parallel.cp, "warmup.cp": recipe.warmup.cp}.items():
+        needed = (cp or 1) * parallel.pipeline
+        stages = f" in each of parallel.pipeline {parallel.pipeline} stages" if parallel.pipeline > 1 else ""
+        _require(
+            world_size % needed == 0,
+            f"{key} {cp or 1}{stages} needs a multiple of {needed} ranks, but {world_size} started: "
+            f"change it, or launch with torchrun --nproc-per-node {needed}",
+        )
+    cp = parallel.cp or world_size // parallel.pipeline
+    _require(
+        cp % parallel.head_degree == 0,
+        f"parallel.head_degree {parallel.head_degree} must divide parallel.cp {cp}",
+    )
+    _require(
+        parallel.head_degree == 1 or parallel.strategy in ("allgather", "ring"),
+        f"parallel.strategy {parallel.strategy} chooses parallel.head_degree itself: leave that at 1",
+    )
+    _require(
+        parallel.pipeline == 1 or (parallel.zero_stage == 1 and not parallel.offload_optimizer),
+        "parallel.pipeline needs parallel.zero_stage 1 without parallel.offload_optimizer",
+    )
+    _require(
+        parallel.zero_stage > 0 or not parallel.offload_optimizer,
+        "parallel.offload_optimizer needs parallel.zero_stage 1, 2 or 3",
+    )
+
+
+def check_against_model(recipe: Recipe, world_size: int, settings: MSAConfig) -> None:
+    index_heads = settings.index_heads or 1
+    for phase in phases_of(recipe, world_size):
+        _require(
+            "F" in settings.pattern or not phase.frozen,
+            "warmup.freeze_backbone leaves nothing to train, since model.index_share has no F layer",
+        )
+        degree = phase.cp if recipe.parallel.strategy == "heads" else phase.head_degree
+        _require(
+            index_heads % degree == 0,
+            f"{degree} ranks cannot split the model's {index_heads} index heads: "
+            f"use the allgather or ring strategy, with a parallel.head_degree that divides {index_heads}",
+        )
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise UserError(message)

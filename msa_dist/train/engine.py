@@ -1,0 +1,99 @@
+"""One optimizer step, or one held-out measurement, on a DeepSpeed engine."""
+
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .optimizer import build_optimizer, set_trainable
+from .recipe import Recipe
+from .sharding import Shard
+from .startup import initialize
+
+
+class Engine:
+    """DeepSpeed cannot unfreeze a weight, so to end a `frozen` phase, close this engine and make another."""
+
+    def __init__(self, model: Any, recipe: Recipe, config: dict[str, Any], *, frozen: bool) -> None:
+        self.model, self.recipe, self.frozen = model, recipe, frozen
+        set_trainable(model, frozen=frozen, lora=recipe.model.lora.rank > 0)
+        self.parameters: dict[str, torch.nn.Parameter] = dict(model.named_parameters())
+        self.optimizer = build_optimizer(self.parameters, recipe.train)
+        trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        self._grad_norm: torch.Tensor | None = None
+        if recipe.parallel.zero_stage == 0 and not config["bf16"]["enabled"]:
+            # DeepSpeed leaves this optimizer bare: it reports no norm, and would apply a NaN.
+            self.optimizer.register_step_pre_hook(lambda *_: self._clip_or_drop(trained))
+            config = {**config, "gradient_clipping": 0.0}
+        self.deepspeed = initialize(model=self._module(), optimizer=self.optimizer, config=config)[0]
+        self.deepspeed.data_parallel_group.set_timeout(timedelta(seconds=recipe.parallel.timeout_s))
+        for state in self.optimizer.state.values():  # in bf16 without ZeRO, it has stepped on zero gradients
+            state["step"].zero_()
+        # Without ZeRO, the optimizer now holds each parameter's float32 original in the parameter's place.
+        stepped = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        self.originals = dict(zip(trained, stepped, strict=True)) if recipe.parallel.zero_stage == 0 else None
+
+    def _module(self) -> torch.nn.Module:
+        return self.model
+
+    def _clip_or_drop(self, parameters: list[torch.nn.Parameter]) -> None:
+        self._grad_norm = torch.nn.utils.clip_grad_norm_(parameters, self.recipe.train.clip or math.inf)
+        if not self._grad_norm.isfinite():
+            self.optimizer.zero_grad(set_to_none=True)
+
+    def step(self, shards: Sequence[Shard], *, dense: bool, lr: float, indexer_lr: float) -> dict[str, float]:
+        """The step's `loss`, `kl` and `grad_norm`. If the norm is not finite, no weight has changed."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = indexer_lr if group["indexer"] else lr
+        self.deepspeed.set_train_batch_size(len(shards) * self.deepspeed.dp_world_size)
+        loss, kl = _sum_over_ranks(self._train(shards, dense))
+        norm = self.deepspeed.get_global_grad_norm() if self._grad_norm is None else self._grad_norm
+        return {"loss": loss, "kl": kl, "grad_norm": float(norm)}
+
+    def evaluate(self, shards: Sequence[Shard], *, dense: bool) -> dict[str, float]:
+        with torch.no_grad():
+            loss, kl = _sum_over_ranks(self._evaluate(shards, dense))
+        return {"eval_loss": loss, "eval_kl": kl}
+
+    def _train(self, shards: Sequence[Shard], dense: bool) -> torch.Tensor:
+        self.deepspeed.train()
+        shares = []
+        for shard in shards:
+            self.deepspeed.set_gradient_accumulation_boundary(shard is shards[-1])
+            # The fast path rides on the backbone's backward, which a frozen one is better off without.
+            kl_scale = None if self.frozen else shard.kl_scale
+            output = self.deepspeed(**shard.inputs, dense=dense, kl_scale=kl_scale, return_logits=False)
+            self.deepspeed.backward(poisoned_unless_finite(shard.scale_loss(output.loss)))
+            self.deepspeed.step()
+            shares.append(loss_shares(shard, output.lm_loss, output.kl))
+        return torch.stack(shares).sum(0)
+
+    def _evaluate(self, shards: Sequence[Shard], dense: bool) -> torch.Tensor:
+        self.deepspeed.eval()
+        shares = []
+        for shard in shards:
+            output = self.deepspeed(**shard.inputs, dense=dense, return_logits=False)
+            shares.append(loss_shares(shard, output.lm_loss, output.kl))
+        return torch.stack(shares).sum(0)
+
+    def close(self) -> None:
+        self.deepspeed.destroy()
+
+
+def loss_shares(shard: Shard, lm_loss: torch.Tensor | None, kl: torch.Tensor | None) -> torch.Tensor:
+    """What one rank's micro-batch adds to the step's loss and KL."""
+    zero = torch.zeros((), device=shard.inputs["input_ids"].device)
+    return torch.stack([zero if value is None else value.detach() for value in (lm_loss, kl)]) * shard.share
+
+
+def poisoned_unless_finite(loss: torch.Tensor) -> torch.Tensor:
+    """An infinite loss can have a finite gradient. This one's is then NaN, which makes every rank skip the step."""
+    return loss * torch.where(loss.detach().isfinite(), 1.0, math.nan)
+
+
+def _sum_over_ranks(values: torch.Tensor) -> list[float]:
+    dist.all_reduce(values)
+    return values.tolist()

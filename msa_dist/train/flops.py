@@ -1,0 +1,61 @@
+"""The arithmetic that a step needs, for the model FLOP utilisation. Recomputation does not count."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..nn import is_indexer_parameter
+from .optimizer import full_shape
+from .phases import Phase
+
+_DENSE_BF16_TFLOPS = (
+    ("H100 PCIe", 756.0),
+    ("H100 NVL", 835.0),
+    ("H200 NVL", 835.0),
+    ("H100", 989.0),
+    ("H200", 989.0),
+    ("GB200", 2500.0),
+    ("B200", 2250.0),
+    ("A100", 312.0),
+)
+
+
+def peak_tflops(device: torch.device) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((peak for kind, peak in _DENSE_BF16_TFLOPS if kind in name), None)
+
+
+class FlopCounter:
+    def __init__(self, model: Any, *, lora: bool) -> None:
+        config, self._msa, self._lora = model.config, model.model.msa, lora
+        self._query_width = config.num_attention_heads * model.model.layers[0].self_attn.head_dim
+        self._indexer_weights, self._weights = 0.0, float(config.vocab_size * config.hidden_size)
+        for name, parameter in model.model.layers.named_parameters():
+            shape = full_shape(parameter)
+            if is_indexer_parameter(name):
+                self._indexer_weights += shape.numel()
+            elif len(shape) == 3:  # a stack of experts
+                self._weights += shape[1:].numel() * config.num_experts_per_tok
+            else:
+                self._weights += shape.numel()
+
+    def step_flops(self, document_lengths: Sequence[int], phase: Phase) -> float:
+        msa, lengths = self._msa, np.array(document_lengths, dtype=np.float64)
+        causal = (lengths * (lengths + 1) / 2).sum()
+        # Past its first topk blocks, a query sees topk - 1 whole blocks and on average half of its own.
+        early = np.minimum(lengths, msa.topk * msa.block_size)
+        late_pairs = (lengths - early) * ((msa.topk - 0.5) * msa.block_size + 0.5)
+        seen = causal if phase.dense else (early * (early + 1) / 2 + late_pairs).sum()
+        dense_layers = msa.pattern.count("D")
+        sparse_layers = len(msa.pattern) - dense_layers
+        index_width = msa.index_heads * msa.index_dim
+
+        # A product costs 2 in the forward pass, and 2 more for each operand that gets a gradient.
+        passes = 1 if phase.frozen else 3
+        weight_passes = 2 if self._lora and not phase.frozen else passes
+        linear = 2 * lengths.sum() * (weight_passes * self._weights + 2 * self._indexer_weights)
+        attention = 4 * passes * self._query_width * (dense_layers * causal + sparse_layers * seen)
+        selection = 0 if phase.dense else 2 * index_width * causal * msa.pattern.count("F")
+        return float(linear + attention + selection + 6 * index_width * seen * sparse_layers)

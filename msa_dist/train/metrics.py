@@ -1,0 +1,58 @@
+"""Reports each step: to metrics.jsonl, a progress bar and DeepSpeed's monitors."""
+
+import json
+import math
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+MONITORS = ("tensorboard", "wandb", "csv_monitor", "comet")
+_SHOWN = {"loss": ".4f", "kl": ".4f", "grad_norm": ".3f", "tokens_per_s": ",.0f", "eval_loss": ".4f"}
+
+
+class Reporter:
+    """Lives on rank 0. Forgets the lines after `done`, whose steps are about to be taken again."""
+
+    def __init__(self, output_dir: Path, done: int, steps: int, monitors: dict[str, Any]) -> None:
+        from deepspeed.monitor.config import get_monitor_config
+        from deepspeed.monitor.monitor import MonitorMaster
+
+        self._file = (output_dir / "metrics.jsonl").open("a+b", buffering=0)
+        self._file.seek(0)
+        lines = self._file.read().splitlines(keepends=True)
+        kept = [line for line in lines if line.endswith(b"\n") and json.loads(line)["step"] <= done]
+        self._file.truncate(sum(map(len, kept)))
+        self._monitor = MonitorMaster(get_monitor_config(monitors))
+        self._steps = steps
+        # disable=None shows the bar on a terminal only; a log file gets the lines.
+        self._bar = tqdm(total=steps, initial=done, unit="step", disable=None, leave=False)
+
+    def report(self, metrics: dict[str, Any]) -> None:
+        numbers = {key: value for key, value in metrics.items() if isinstance(value, float)}
+        unwritable = {key: None for key, value in numbers.items() if not math.isfinite(value)}
+        self._file.write(json.dumps(metrics | unwritable).encode() + b"\n")
+        self._monitor.write_events(
+            [(f"train/{key}", value, metrics["step"]) for key, value in numbers.items()]
+        )
+        shown = "  ".join(f"{key} {metrics[key]:{form}}" for key, form in _SHOWN.items() if key in metrics)
+        self._bar.write(f"step {metrics['step']}/{self._steps}  {metrics['phase']}  {shown}")
+        sys.stdout.flush()
+        self._bar.update()
+
+    def close(self) -> None:
+        self._bar.close()
+        self._file.close()
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    """On a GPU, the most that was allocated since the last call; on the CPU, the most ever resident."""
+    if device.type == "cpu":
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
+    peak = torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak / 2**30

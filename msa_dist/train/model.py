@@ -1,0 +1,166 @@
+"""From a recipe's `model` section to a converted transformers model."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from ..nn import (
+    MSAConfig,
+    convert,
+    from_pretrained,
+    is_indexer_parameter,
+    recompute_layers,
+    reconfigure,
+    tile_mlp,
+)
+from ..nn.architectures import check_config, checkpoint_settings
+from ..nn.conversion import resolve_settings
+from .errors import UserError
+from .recipe import LoraRecipe, MemoryRecipe, ModelRecipe
+
+# Configs accept these without having an attribute of the name.
+_OPTIONAL_CONFIG_KEYS = ("head_dim", "rope_theta", "partial_rotary_factor")
+
+
+def is_pretrained(model: ModelRecipe) -> bool:
+    return model.path is not None and not Path(model.path).is_file()
+
+
+def tokenizer_name(model: ModelRecipe) -> str:
+    return model.tokenizer or (str(model.path) if is_pretrained(model) else "bytes")
+
+
+def weight_dtype(model: ModelRecipe, device: torch.device) -> torch.dtype:
+    low_precision = model.dtype == "bfloat16" or (model.dtype == "auto" and device.type == "cuda")
+    return torch.bfloat16 if low_precision else torch.float32
+
+
+@contextlib.contextmanager
+def _blame(key: str) -> Iterator[None]:
+    """Configs validate themselves with exceptions of many unrelated kinds."""
+    try:
+        yield
+    except Exception as error:
+        raise UserError(f"{key}: {error}") from error
+
+
+def load_config(model: ModelRecipe) -> Any:
+    """The transformers config, with the recipe's changes. No weights are read."""
+    changes = dict(model.config or {})
+    model_type = changes.pop("model_type", None)
+    if (model.path is None) == (model_type is None):
+        raise UserError(
+            "name exactly one model, by model.path or by a model.config with a model_type "
+            "(--model.config null or --model.path null drops the one in a recipe)"
+        )
+    with _blame("model.config" if model.path is None else f"model.path {model.path}"):
+        if model.path is None:
+            known = transformers.AutoConfig.for_model(model_type)
+            config = transformers.AutoConfig.for_model(model_type, **changes)
+            unknown = [key for key in changes if not hasattr(known, key) and key not in _OPTIONAL_CONFIG_KEYS]
+        else:
+            config = transformers.AutoConfig.from_pretrained(model.path, trust_remote_code=False)
+            unknown = [key for key in changes if not hasattr(config, key)]
+            config.update(changes)
+    if unknown:
+        raise UserError(f"model.config: a {config.model_type} config has no {', '.join(unknown)}")
+    if model.rope:
+        with _blame("model.rope"):
+            _scale_rope(config, model.rope)
+    with _blame("model"):
+        check_config(config)
+    return config
+
+
+def _scale_rope(config: Any, rope: dict[str, Any]) -> None:
+    before = config.rope_parameters
+    original = {**before, **rope}.get("original_max_position_embeddings", config.max_position_embeddings)
+    kind = rope.get("rope_type", before["rope_type"])
+    if kind == "default" and "factor" in rope:
+        raise ValueError("a factor needs a rope_type: linear, yarn or llama3")
+    if kind != before["rope_type"]:
+        before = {key: before[key] for key in ("rope_theta", "partial_rotary_factor") if key in before}
+    stretched = {"original_max_position_embeddings": original} if kind in ("yarn", "llama3") else {}
+    config.rope_parameters = {**before, **stretched, **rope}
+    if "factor" in rope:
+        config.max_position_embeddings = int(original * rope["factor"])
+    config.validate_rope()
+
+
+def _shapes(model: ModelRecipe) -> dict[str, Any]:
+    return {name: getattr(model, name) for name in ("index_heads", "index_key_heads", "index_dim")}
+
+
+def _changeable(model: ModelRecipe) -> dict[str, Any]:
+    """The settings in which a recipe may differ from an already converted model."""
+    return {name: getattr(model, name) for name in ("topk", "block_size", "index_share", "index_loss_weight")}
+
+
+def msa_settings(model: ModelRecipe, config: Any) -> MSAConfig:
+    """The settings that `build_model` will give the model, checked."""
+    changes = {name: value for name, value in _changeable(model).items() if value is not None}
+    index_share = changes.pop("index_share", None)
+    with _blame("model"):
+        settings = replace(resolve_settings(config, **_shapes(model)), **changes)
+        return settings if index_share is None else settings.with_index_share(index_share)
+
+
+def build_model(
+    model: ModelRecipe, config: Any, dtype: torch.dtype, *, zero3: dict[str, Any] | None = None
+) -> Any:
+    """The converted model, on the CPU. Seed torch first: whatever is not pretrained is drawn at random.
+
+    Given `zero3`, a DeepSpeed config, pretrained weights are partitioned as they load. Random ones never
+    are, so that they do not depend on the ZeRO stage or the world size.
+    """
+    converted = bool(checkpoint_settings(config))
+    causal_lm = transformers.AutoModelForCausalLM
+    if not is_pretrained(model):
+        network = causal_lm.from_config(config, dtype=dtype)
+    else:
+        load = from_pretrained if converted else causal_lm.from_pretrained
+        # Loading under zero.Init draws random numbers, which must not change those of the indexers.
+        with _partitioned_loading(zero3), torch.random.fork_rng(devices=[]):
+            try:
+                network = load(model.path, config=config, dtype=dtype, use_safetensors=True)
+            except OSError as error:
+                raise UserError(f"model.path: {error}") from error
+    convert(network, backend=model.backend, **_shapes(model), **({} if converted else _changeable(model)))
+    return reconfigure(network, **_changeable(model))
+
+
+@contextlib.contextmanager
+def _partitioned_loading(zero3: dict[str, Any] | None) -> Iterator[None]:
+    """transformers builds models under `zero.Init` for as long as such an object lives."""
+    switch = transformers.integrations.HfDeepSpeedConfig(zero3) if zero3 else None
+    yield
+    del switch
+
+
+def add_lora(network: Any, lora: LoraRecipe) -> Any:
+    """Changes `network` in place, and returns peft's wrapper around it, which can merge the adapters."""
+    import peft
+
+    linear = [
+        name
+        for name, module in network.model.named_modules(prefix="model")
+        if isinstance(module, torch.nn.Linear) and not is_indexer_parameter(f"{name}.weight")
+    ]
+    kinds = {name.rpartition(".")[2] for name in linear}
+    if not lora.targets or not kinds.issuperset(lora.targets):
+        raise UserError(f"model.lora.targets is {lora.targets}; choose from {sorted(kinds)}")
+    targets = [name for name in linear if name.rpartition(".")[2] in lora.targets]
+    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
+    return peft.get_peft_model(network, config, autocast_adapter_dtype=False)
+
+
+def save_memory(network: Any, memory: MemoryRecipe) -> None:
+    if memory.mlp_tiles > 1:
+        tile_mlp(network, memory.mlp_tiles)
+    if memory.recompute:
+        recompute_layers(network, offload=memory.offload_activations)

@@ -1,0 +1,50 @@
+"""Splits a model's layers into pipeline stages."""
+
+import functools
+from typing import Any
+
+import torch
+
+from .errors import UserError
+
+
+def split_layers(pattern: str, stages: int) -> list[range]:
+    """The most even split that parts no S layer from the F layer whose selection it shares."""
+    layers = len(pattern)
+    cuts = [layer for layer in range(1, layers) if not pattern[layer:].lstrip("D").startswith("S")]
+    if len(cuts) < stages - 1:
+        raise UserError(
+            f"parallel.pipeline is {stages}, but the layers {pattern} make at most {len(cuts) + 1} stage(s), "
+            "since an IndexShare group stays whole"
+        )
+
+    @functools.cache
+    def best(start: int, count: int) -> tuple[range, ...]:
+        if count == 1:
+            return (range(start, layers),)
+        ahead = [cut for cut in cuts if cut > start]
+        splits = [(range(start, cut), *best(cut, count - 1)) for cut in ahead[: len(ahead) - count + 2]]
+        return min(splits, key=lambda split: sorted(map(len, split), reverse=True))
+
+    return list(best(0, stages))
+
+
+class _Elsewhere(torch.nn.Module):
+    """Stands where another stage's module stood, so that the remaining weights keep their names."""
+
+    def forward(self, hidden: torch.Tensor, **_: Any) -> torch.Tensor:
+        return hidden
+
+
+def keep_stage(model: Any, own: range) -> None:
+    """Drops all weights but those of the `own` layers, and the embeddings or the head beside them."""
+    backbone = model.model
+    first, last = own.start == 0, own.stop == len(backbone.layers)
+    tied = model.lm_head.weight is backbone.embed_tokens.weight
+    for index in range(len(backbone.layers)):
+        if index not in own:
+            backbone.layers[index] = _Elsewhere()
+    if not first and not (last and tied):
+        backbone.embed_tokens = _Elsewhere()
+    if not last:
+        backbone.norm, model.lm_head = _Elsewhere(), _Elsewhere()

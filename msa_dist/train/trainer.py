@@ -1,0 +1,256 @@
+"""Runs a recipe."""
+
+import dataclasses
+import gc
+import json
+import logging
+import math
+import signal
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import yaml
+
+from . import engine_state, model, pipeline_stages
+from .batches import deal, load_streams
+from .checkpoint import Progress, save_checkpoint
+from .checks import check_against_model, check_recipe
+from .data import load_tokenizer
+from .deepspeed_config import deepspeed_config
+from .engine import Engine
+from .errors import UserError
+from .flops import FlopCounter, peak_tflops
+from .metrics import MONITORS, Reporter, peak_memory_gib
+from .phases import Phase, lr_factor, phases_of
+from .recipe import Recipe
+from .resume import checkpoint_to_resume, run_identity
+from .sharding import Sharder
+from .startup import choose_device, launched_ranks, start_deepspeed, start_ranks
+
+log = logging.getLogger(__name__)
+
+MOST_SKIPPED_IN_A_ROW = 5
+
+
+def train(recipe: Recipe) -> bool:
+    """Every rank calls this. Returns False if SIGTERM ended the run early, after a checkpoint."""
+    return Trainer(recipe).run()
+
+
+class Trainer:
+    def __init__(self, recipe: Recipe) -> None:
+        """Checks all that can be checked and prepares the data, without a model or another rank."""
+        self.recipe, self.output_dir = recipe, Path(recipe.output_dir)
+        self.rank, self.world_size = launched_ranks()
+        check_recipe(recipe, self.world_size)
+        self.phases = phases_of(recipe, self.world_size)
+        self.device = choose_device(recipe.parallel.device)
+        self.dtype = model.weight_dtype(recipe.model, self.device)
+        self.deepspeed_config = deepspeed_config(recipe, self.dtype)
+        self.monitors = {name: self.deepspeed_config.pop(name, {}) for name in MONITORS}
+        self.config = model.load_config(recipe.model)
+        self.settings = model.msa_settings(recipe.model, self.config)
+        check_against_model(recipe, self.world_size, self.settings)
+        self.stages = pipeline_stages.split_layers(self.settings.pattern, recipe.parallel.pipeline)
+        self.tokenizer = load_tokenizer(model.tokenizer_name(recipe.model))
+        reach = self.settings.topk * self.settings.block_size
+        self.stream, self.held_out = load_streams(recipe, self.tokenizer, self.config.vocab_size, reach)
+        self.identity = run_identity(recipe, self.stream.corpus)
+        self.checkpoint = checkpoint_to_resume(self.output_dir, self.identity)
+        self.progress = (
+            self.checkpoint.progress if self.checkpoint else Progress(frozen=self.phases[0].frozen)
+        )
+        self._terminated = False
+        self._skipped_in_a_row = 0
+
+    def run(self) -> bool:
+        start_ranks(self.device, self.recipe.parallel.timeout_s)
+        self._check_ranks_agree()
+        if self.progress.step >= self.recipe.train.steps:
+            log.info(
+                "%s is at step %d already: raise train.steps to go on", self.output_dir, self.progress.step
+            )
+            return True
+        start_deepspeed()
+        self._build_model()
+        self.engine = self._new_engine(self.progress.frozen)
+        self.reporter = self._start_reporting() if self.rank == 0 else None
+        previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
+        try:
+            return all(
+                self._run_phase(phase) for phase in self.phases if phase.steps[-1] > self.progress.step
+            )
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+            if self.reporter:
+                self.reporter.close()
+
+    def _check_ranks_agree(self) -> None:
+        views: list[Any] = [None] * self.world_size
+        dist.all_gather_object(views, {**self.identity, "the step to resume from": self.progress.step})
+        for rank, view in enumerate(views):
+            for key in (key for key in view if view[key] != views[0][key]):
+                raise UserError(
+                    f"{key} is {views[0][key]} on rank 0 but {view[key]} on rank {rank}: "
+                    "all nodes need the same recipe and data, and an output_dir that they share"
+                )
+
+    def _build_model(self) -> None:
+        recipe = self.recipe
+        torch.manual_seed(recipe.seed)
+        zero3 = self.deepspeed_config if recipe.parallel.zero_stage == 3 else None
+        self.model = model.build_model(recipe.model, self.config, self.dtype, zero3=zero3)
+        if recipe.model.lora.rank:
+            model.add_lora(self.model, recipe.model.lora)
+        model.save_memory(self.model, recipe.memory)
+        self.flops = FlopCounter(self.model, lora=recipe.model.lora.rank > 0)
+        log.info(
+            "Model: %s, %.1fM parameters in %s on %s, layers %s, top %d of blocks of %d",
+            self.config.model_type,
+            sum(getattr(weight, "ds_numel", weight.numel()) for weight in self.model.parameters()) / 1e6,
+            str(self.dtype).removeprefix("torch."),
+            self.device.type,
+            self.settings.pattern,
+            self.settings.topk,
+            self.settings.block_size,
+        )
+        if len(self.stages) > 1:
+            pipeline_stages.keep_stage(
+                self.model, self.stages[self.rank * len(self.stages) // self.world_size]
+            )
+        if self.checkpoint:
+            log.info("Resuming from %s", self.checkpoint.folder)
+            engine_state.load_weights(self.model, self.checkpoint.read)
+
+    def _new_engine(self, frozen: bool) -> Engine:
+        if len(self.stages) == 1:
+            return Engine(self.model, self.recipe, self.deepspeed_config, frozen=frozen)
+        from .pipeline import PipelineEngine
+
+        return PipelineEngine(self.model, self.recipe, self.deepspeed_config, frozen=frozen)
+
+    def _start_reporting(self) -> Reporter:
+        self.output_dir.mkdir(parents=True, exist_ok=True)
+        plain = json.loads(json.dumps(dataclasses.asdict(self.recipe)))
+        (self.output_dir / "recipe.yaml").write_text(yaml.safe_dump(plain, sort_keys=False), encoding="utf-8")
+        if not self.recipe.checkpoint.every:
+            log.info("No weights will be saved: checkpoint.every is 0")
+        return Reporter(self.output_dir, self.progress.step, self.recipe.train.steps, self.monitors)
+
+    def _run_phase(self, phase: Phase) -> bool:
+        sharder = self._enter(phase)
+        for step in range(self.progress.step + 1, phase.steps.stop):
+            metrics = self._step(step, phase, sharder)
+            if self.held_out and self._is_due(self.recipe.eval.every, step):
+                sequences = self.held_out.sample(self.recipe.eval.sequences, phase.seq_len)
+                shards = deal(self.held_out, sequences, sharder, self.recipe.train.micro_batch_size)
+                metrics |= self.engine.evaluate(shards, dense=phase.dense)
+            worst = torch.tensor([peak_memory_gib(self.device), self._terminated], device=self.device)
+            dist.all_reduce(worst, op=dist.ReduceOp.MAX)
+            metrics["peak_memory_gib"], terminated = worst.tolist()
+            if self.reporter:
+                self.reporter.report(metrics)
+            self._count_skipped(metrics)
+            if terminated or self._is_due(self.recipe.checkpoint.every, step):
+                self._save()
+            if terminated and step < self.recipe.train.steps:
+                log.info("Stopped by SIGTERM; the same command resumes")
+                return False
+        return True
+
+    def _is_due(self, every: int, step: int) -> bool:
+        return every > 0 and (step % every == 0 or step == self.recipe.train.steps)
+
+    def _enter(self, phase: Phase) -> Sharder:
+        parallel = self.recipe.parallel
+        log.info(
+            "Phase %s: steps %d-%d, %d × %d tokens a step%s; pipeline %d × DP %d × CP %d (%s), ZeRO-%d",
+            *(phase.name, phase.steps[0], phase.steps[-1], phase.batch_size, phase.seq_len),
+            ", indexers only" if phase.frozen else "",
+            *(parallel.pipeline, phase.groups, phase.cp, parallel.strategy, parallel.zero_stage),
+        )
+        if phase.batch_size % phase.groups:
+            log.warning("Some ranks will idle: %d groups share %d sequences", phase.groups, phase.batch_size)
+        sharder = Sharder(
+            phase.cp,
+            block_size=self.settings.block_size,
+            strategy=parallel.strategy,
+            head_degree=phase.head_degree,
+            order=parallel.order,
+            stages=parallel.pipeline,
+        )
+        sharder.cp.group.set_timeout(timedelta(seconds=parallel.timeout_s))
+        if self.checkpoint:
+            # An optimizer makes room for its state in its first step, so take one that changes nothing.
+            self.engine.step(sharder.shard([None]), dense=phase.dense, lr=0.0, indexer_lr=0.0)
+            engine_state.load_optimizer_state(
+                self.engine, self.checkpoint.read, self.progress.optimizer_steps
+            )
+            self.checkpoint = None
+        if self.engine.frozen != phase.frozen:
+            self.engine.close()
+            del self.engine
+            gc.collect()
+            self.engine = self._new_engine(phase.frozen)
+        return sharder
+
+    def _step(self, step: int, phase: Phase, sharder: Sharder) -> dict[str, Any]:
+        train, started = self.recipe.train, time.perf_counter()
+        # Random numbers depend on the step alone, so there is no generator state to store.
+        torch.manual_seed(hash((self.recipe.seed, step, self.rank)))
+        sequences, position = self.stream.take(self.progress.position, phase.batch_size, phase.seq_len)
+        shards = deal(self.stream, sequences, sharder, train.micro_batch_size)
+        thaws = self.recipe.warmup.steps + 1 if self.recipe.warmup.freeze_backbone else 1
+        rates = {
+            "lr": 0.0 if phase.frozen else train.lr * lr_factor(train, step, thaws),
+            "indexer_lr": phase.indexer_lr * lr_factor(train, step),
+        }
+        results = self.engine.step(shards, dense=phase.dense, **rates)
+        seconds, lengths = time.perf_counter() - started, self.stream.document_lengths(sequences)
+        self.progress = Progress(step, position, phase.frozen, engine_state.optimizer_steps(self.engine))
+        tflops = self.flops.step_flops(lengths, phase) / seconds / self.world_size / 1e12
+        peak = self.recipe.log.peak_tflops or peak_tflops(self.device)
+        return {
+            "step": step,
+            "phase": phase.name,
+            **results,
+            **rates,
+            "tokens": sum(lengths),
+            "tokens_per_s": sum(lengths) / seconds,
+            "step_s": seconds,
+            "tflops": tflops,
+            "mfu": tflops / peak if peak else None,
+        }
+
+    def _count_skipped(self, metrics: dict[str, Any]) -> None:
+        if math.isfinite(metrics["grad_norm"]):
+            self._skipped_in_a_row = 0
+            return
+        log.warning("Step %d changed no weight: its loss or gradient is not finite", metrics["step"])
+        self._skipped_in_a_row += 1
+        if self._skipped_in_a_row == MOST_SKIPPED_IN_A_ROW:
+            raise UserError(
+                f"the loss or gradient was not finite in {MOST_SKIPPED_IN_A_ROW} steps in a row: "
+                "start again, from an earlier checkpoint if need be, with a lower learning rate"
+            )
+
+    def _save(self) -> None:
+        def save_files(folder: Path) -> None:
+            self.model.config.save_pretrained(folder)
+            self.model.generation_config.to_json_file(folder / "generation_config.json")
+            self.tokenizer.save_pretrained(folder)
+
+        folder = save_checkpoint(
+            self.output_dir,
+            self.progress,
+            engine_state.gather_state(self.engine),
+            writers=self.world_size // len(self.stages),
+            settings={"identity": self.identity, "recipe": dataclasses.asdict(self.recipe)},
+            save_files=save_files,
+            keep=self.recipe.checkpoint.keep,
+        )
+        log.info("Saved %s", folder)
