@@ -97,7 +97,6 @@ def store_settings(config: Any, settings: MSAConfig) -> None:
     if config.model_type == M3:
         for ours, theirs in _M3_NAMES:
             setattr(config, theirs, getattr(settings, ours))
-        # Plain transformers runs S layers dense. Later versions rename this older name as they load it.
-        config.layer_types = [
-            "minimax_m3_sparse" if role == "F" else "full_attention" for role in settings.pattern
-        ]
+        # Plain transformers runs S layers dense. Its config turns the older name into the version's own.
+        kinds = ["minimax_m3_sparse" if role == "F" else "full_attention" for role in settings.pattern]
+        config.layer_types = type(config)(num_hidden_layers=len(kinds), layer_types=kinds).layer_types

@@ -6,6 +6,7 @@ from itertools import cycle, islice
 from typing import Any, Self
 
 from msa_dist.arguments import DEFAULT_TOPK, MAX_DIM, MAX_TOPK
+from msa_dist.kernels import BACKENDS
 from msa_dist.kernels.geometry import BLOCK_SIZES, DEFAULT_BLOCK_SIZE
 
 FORMAT_VERSION = 1
@@ -67,6 +68,8 @@ class MSAConfig:
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 1):
                 raise ValueError(f"{name} is {value!r}; it must be a positive integer")
+        if self.backend not in ("auto", *BACKENDS):
+            raise ValueError(f"backend is {self.backend!r}; it must be 'auto' or one of {BACKENDS}")
         if not self.index_loss_weight >= 0:
             raise ValueError(f"index_loss_weight is {self.index_loss_weight!r}; it must be zero or more")
 
@@ -98,7 +101,7 @@ class MSAConfig:
 
     def with_index_share(self, index_share: IndexShare) -> Self:
         """Anything short of a letter for every layer is laid over the layers that are not dense."""
-        if not isinstance(index_share, int) and len(index_share) == len(self.pattern):
+        if isinstance(index_share, Sequence) and len(index_share) == len(self.pattern):
             return replace(self, pattern=expand_pattern(index_share, len(self.pattern)))
         roles = iter(expand_pattern(index_share, len(self.pattern.replace("D", ""))))
         return replace(self, pattern="".join("D" if role == "D" else next(roles) for role in self.pattern))

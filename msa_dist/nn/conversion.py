@@ -47,9 +47,10 @@ def convert(
         index_dim=index_dim,
         index_loss_weight=index_loss_weight,
     )
+    settings = replace(settings, backend=backend)
     if not hasattr(model.base_model, "msa"):
         _take_over(model)
-    _apply(model.base_model, replace(settings, backend=backend))
+    _apply(model.base_model, settings)
     return model
 
 

@@ -75,6 +75,7 @@ def backbone_forward(
     index_share: IndexShare | None = None,
     selection: Selection | None = None,
     observer: Callable[[LayerTrace], None] | None = None,
+    index_loss: bool = True,
     packing: Packing | None = None,
     **options: Any,
 ) -> Any:
@@ -116,7 +117,7 @@ def backbone_forward(
             kl_scale=kl_scale,
             selection=selection,
             observer=observer,
-            index_loss=not generating or torch.is_grad_enabled(),
+            index_loss=index_loss and (torch.is_grad_enabled() or not generating),
         )
         unpack = packing.unpack
         if generating and not packing.one_document_a_row:
