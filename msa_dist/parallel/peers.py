@@ -1,6 +1,7 @@
 """All communication. Every transfer starts at once and runs beside the caller until `wait`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -122,7 +123,7 @@ class Peers:
         stream = self._side_stream
         local = torch.frombuffer(bytearray(message), dtype=torch.uint8)
         whole = bytearray(self.size * len(message))
-        with torch.cuda.stream(stream):
+        with nullcontext() if stream is None else torch.cuda.stream(stream):
             gathered = self.gathered(local if stream is None else local.to(stream.device))
             torch.frombuffer(whole, dtype=torch.uint8).copy_(gathered)
         return [bytes(whole[start : start + len(message)]) for start in range(0, len(whole), len(message))]

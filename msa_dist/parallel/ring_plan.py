@@ -56,6 +56,12 @@ def _selected_pairs(queries: Placement, heads: Heads, indices: Tensor) -> Tensor
     return wanted.scatter_(1, column.long(), True)[:, 1:].T
 
 
+def _gather_bits(peers: Peers, bits: Tensor) -> Tensor:
+    weights = 1 << torch.arange(8, dtype=torch.uint8, device=bits.device)
+    packed = (bits.view(-1, 8) * weights).sum(1, dtype=torch.uint8)
+    return (peers.gathered(packed)[:, None] & weights).bool()
+
+
 class RingPlan:
     """Making it waits for the device, because the sizes of the transfers depend on the selection."""
 
@@ -81,13 +87,13 @@ class RingPlan:
             needed = _selected_pairs(queries, heads, indices)
 
         ordinal = shards.sum_before(torch.ones_like(shards.owner))
-        most = int(ordinal.max()) + 1
+        most = (int(ordinal.max()) // 8 + 1) * 8  # whole bytes
         numbered = upload(shards.owner * most + ordinal, device).long()
         bitmap = torch.zeros(peers.size, most, heads.kv, dtype=torch.bool, device=device)
         bitmap.flatten(0, 1)[numbered] = needed
         # So only full blocks travel: a short one ends its document, and no other rank's query can see it.
         bitmap[peers.rank] = False
-        wanted = peers.gathered(bitmap).view(nodes, node_size, nodes, node_size, -1)
+        wanted = _gather_bits(peers, bitmap).view(nodes, node_size, nodes, node_size, -1)
 
         self.outer = outer = Level(wanted[:, :, None, :, lane].any(1), node)
         self.inner = inner = Level(wanted[node], lane)

@@ -1,0 +1,200 @@
+"""Times each context-parallel rank's step in turn on one GPU, beside the same work unsharded.
+
+    python benchmarks/rank_balance.py --output benchmarks/results/rank_balance.json
+
+A step is selecting, planning, forward and backward with `kl_weight`, at MiniMax-M3's heads in bf16, through
+the public op. Only the transport is a stand-in: it fills what a rank would receive with standard normal
+values, as the inputs are, and the time for that is left out. Gaps in which the GPU waits for the host count.
+"""
+
+import argparse
+import gc
+import json
+import random
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from msa_dist import ContextParallel, msa_attention, select_blocks
+from msa_dist.kernels.backend import Heads
+from msa_dist.parallel.cost import LayerShape
+from msa_dist.parallel.peers import Message, Peers, Transfer
+
+HEADS = Heads(query=64, kv=4, selecting=4)
+NODE_SIZE = 8
+PHASES = ("select", "forward", "backward")  # planning is part of the forward
+
+
+def long_tailed(tokens: int, seed: int = 0) -> list[int]:
+    """`cu_seqlens` of log-normal lengths, with a median of 1/256 of the sequence and none above half."""
+    rng, lengths = random.Random(seed), [0]
+    while (left := tokens - sum(lengths)) > 0:
+        lengths.append(min(1 + int(rng.lognormvariate(0, 2) * tokens / 256), tokens // 2, left))
+    return list(accumulate(lengths))
+
+
+class Stopwatch:
+    """Shares out the device's time among labels, without waiting for it in between."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._cuda = device.type == "cuda"
+        self._marks: list[tuple[str, Any]] = []
+        self.label = "idle"
+
+    def switch(self, label: str) -> None:
+        self.label = label
+        mark = torch.cuda.Event(enable_timing=True) if self._cuda else time.perf_counter()
+        if isinstance(mark, torch.cuda.Event):
+            mark.record()
+        self._marks.append((label, mark))
+
+    def take_milliseconds(self) -> dict[str, float]:
+        self.switch("idle")
+        if self._cuda:
+            torch.cuda.synchronize()
+        totals: dict[str, float] = defaultdict(float)
+        for (label, start), (_, end) in pairwise(self._marks):
+            totals[label] += start.elapsed_time(end) if self._cuda else 1000 * (end - start)
+        self._marks.clear()
+        return {phase: totals[phase] for phase in PHASES}
+
+
+@dataclass(frozen=True)
+class StandInPeers(Peers):
+    """Plays the other ranks. The ring's bitmaps are their real ones, once every rank has had a turn."""
+
+    noise: Tensor
+    bitmaps: dict[int, Tensor]
+    watch: Stopwatch
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfer:
+        label = self.watch.label
+        self.watch.switch("transport")
+        for _, buffer in receives:
+            buffer.view(-1).copy_(self.noise[: buffer.numel()])
+        self.watch.switch(label)
+        return Transfer((), (sends, receives))
+
+    def all_gather(self, whole: Tensor, local: Tensor) -> Transfer:
+        if local.dtype != torch.uint8:
+            return self.exchange([], [(0, whole)])
+        self.bitmaps[self.rank] = local
+        torch.cat([self.bitmaps.get(rank, local) for rank in range(self.size)], out=whole)
+        return Transfer((), None)
+
+    def reduce_scatter(self, local: Tensor, whole: Tensor) -> Transfer:
+        return self.exchange([], [(0, local)])
+
+    def gather_bytes(self, message: bytes) -> list[bytes]:
+        return [message] * self.size
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.device = options, torch.device(options.device)
+        self.watch = Stopwatch(self.device)
+        self.noise = self.normal(2 * HEADS.kv * options.tokens * options.dim)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=torch.bfloat16, device=self.device)
+
+    def inputs(self, rows: int, heads: Heads) -> list[Tensor]:
+        """q, k, v, index_q, index_k, and the output's gradient."""
+        counts = heads.query, heads.kv, heads.kv, heads.selecting, 1, heads.query
+        return [self.normal(rows, count, self.options.dim) for count in counts]
+
+    def step(self, tensors: list[Tensor], **where: Any) -> dict[str, float]:
+        inputs = [tensor.detach().requires_grad_() for tensor in tensors[:5]]
+        self.watch.switch("select")
+        selection = select_blocks(inputs[3], inputs[4], topk=self.options.topk, **where)
+        self.watch.switch("forward")
+        out, _ = msa_attention(*inputs, selection=selection, kl_weight=1.0)
+        self.watch.switch("backward")
+        torch.autograd.grad(out, inputs, tensors[5])
+        return self.watch.take_milliseconds()
+
+    def best_step(self, tensors: list[Tensor], **where: Any) -> dict[str, float]:
+        """The first run also compiles, allocates, and builds the tables that a model's layers share."""
+        runs = [self.step(tensors, **where) for _ in range(self.options.repeats)]
+        return min(runs, key=lambda run: sum(run.values()))
+
+    def unsharded(self, cu_seqlens: list[int]) -> dict[str, float]:
+        one_kv_head = Heads(*(count // HEADS.kv for count in HEADS))
+        where = {"cu_seqlens": cu_seqlens, "block_size": self.options.block_size}
+        runs = [self.best_step(self.inputs(cu_seqlens[-1], one_kv_head), **where) for _ in range(HEADS.kv)]
+        return {phase: sum(run[phase] for run in runs) for phase in PHASES}
+
+    def sharded(self, cu_seqlens: list[int], degree: int, strategy: str) -> list[dict[str, float]]:
+        bitmaps: dict[int, Tensor] = {}
+        layouts = []
+        for rank in range(degree):
+            peers = StandInPeers(None, degree, range(degree), rank, self.noise, bitmaps, self.watch)
+            cp = ContextParallel(peers, strategy=strategy, node_size=NODE_SIZE)
+            layouts.append(cp.layout(cu_seqlens, self.options.block_size))
+        tensors = self.inputs(layouts[0].local_tokens, HEADS)
+        if strategy == "ring":  # a first turn, in which each rank leaves its bitmap
+            for layout in layouts:
+                indices = select_blocks(tensors[3], tensors[4], topk=self.options.topk, layout=layout).indices
+                layout.route(LayerShape(HEADS, self.options.dim), indices, indices.device)
+            self.watch.take_milliseconds()
+        return [self.best_step(tensors, layout=layout) for layout in layouts]
+
+
+def show(phases: dict[str, float]) -> str:
+    return f"{sum(phases.values()):.0f} ms ({', '.join(f'{name} {ms:.0f}' for name, ms in phases.items())})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--tokens", type=int, default=1 << 20)
+    parser.add_argument("--degrees", type=int, nargs="+", default=[8, 32])
+    parser.add_argument(
+        "--strategies", nargs="+", default=["allgather", "ring"], choices=["allgather", "ring"]
+    )
+    parser.add_argument("--dim", type=int, default=128)
+    parser.add_argument("--block-size", type=int, default=128)
+    parser.add_argument("--topk", type=int, default=16)
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--device", default="cuda")
+    options = parser.parse_args()
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+    gc.freeze()  # keeps the collector's pauses short
+    bench = Bench(options)
+
+    runs: list[dict[str, Any]] = []
+    report = {
+        "device": torch.cuda.get_device_name() if bench.device.type == "cuda" else "cpu",
+        "torch": torch.__version__,
+        **{name: getattr(options, name) for name in ("tokens", "dim", "block_size", "topk", "repeats")},
+        "heads": HEADS,
+        "runs": runs,
+    }
+    packings = {"one document": [0, options.tokens], "long-tailed mix": long_tailed(options.tokens)}
+    for packing, cu_seqlens in packings.items():
+        whole = bench.unsharded(cu_seqlens)
+        print(f"{packing} ({len(cu_seqlens) - 1}), unsharded: {show(whole)}", flush=True)
+        for degree in options.degrees:
+            for strategy in options.strategies:
+                ranks = bench.sharded(cu_seqlens, degree, strategy)
+                times = [sum(rank.values()) for rank in ranks]
+                total = {phase: sum(rank[phase] for rank in ranks) for phase in PHASES}
+                overhead, imbalance = sum(times) / sum(whole.values()), max(times) / mean(times)
+                print(f"  CP {degree} {strategy}: total {show(total)} = {overhead:.3f}x unsharded")
+                print(f"    slowest rank {max(times):.1f} ms = {imbalance:.3f}x the mean", flush=True)
+                names = {"packing": packing, "degree": degree, "strategy": strategy}
+                runs.append(names | {"unsharded_ms": whole, "total_ms": total, "rank_ms": times})
+                options.output.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""What ranks really send: against the least possible, against the cost model, and in NCCL's order."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+from benchmarks.ring_bytes import CountingPeers, measure
+from msa_dist import ContextParallel, Selection, msa_attention, select_blocks
+from msa_dist.kernels.backend import Heads
+from msa_dist.parallel.cost import LayerShape, Network, Split, Traffic, fastest_split, layer_traffic
+from tests.parallel.cases import BLOCK, NAMES, Case, run_sharded, strategies
+from tests.ranks import run_ranks
+
+
+def test_the_ring_sends_little_more_than_the_least():
+    for name, sent in run_ranks(8, measure, 2048, BLOCK, 3, ["contiguous"])[0].items():
+        assert sent["least"] <= sent["forward"] <= 1.05 * sent["least"] < sent["everything"], (name, sent)
+        assert sent["backward"] <= 3 * sent["least"], (name, sent)
+
+
+def log_batches():
+    peers = CountingPeers.of(dist.group.WORLD)
+    case = Case((0, 20, 150, 200), "sparse", "contiguous", heads=(6, 2, 6, 2))
+    for options in strategies(peers.size):
+        run_sharded(case, case.inputs(), ContextParallel(peers, **options))
+    return peers.log
+
+
+def test_every_message_meets_its_counterpart_in_the_same_batch():
+    """NCCL runs a rank's batches in turn and ignores tags, so anything else could hang. gloo would not."""
+    for batches in zip(*run_ranks(6, log_batches), strict=True):
+        for sender, (sends, _) in enumerate(batches):
+            for receiver, (_, receives) in enumerate(batches):
+                sent = [size for peer, size in sends if peer == receiver]
+                assert sent == [size for peer, size in receives if peer == sender]
+                assert sender != receiver or not sent
+
+
+@dataclass(frozen=True)
+class PayloadPeers(CountingPeers):
+    """Leaves the agreement check out of the log, as the cost model does."""
+
+    def gather_bytes(self, message):
+        logged = len(self.log)
+        messages = super().gather_bytes(message)
+        del self.log[logged:]
+        return messages
+
+
+def check_cost_model():
+    peers = PayloadPeers.of(dist.group.WORLD)
+    for options in strategies(peers.size):
+        for index_key_heads, fast_path in ((1, True), (2, False)):
+            cp = ContextParallel(peers, **options)
+            case = Case((0, 128), heads=(8, 2, 4, index_key_heads), topk=8)
+            layout = cp.layout(case.cu_seqlens, BLOCK)
+            inputs = [layout.shard(case.inputs(torch.bfloat16)[name]).requires_grad_() for name in NAMES]
+            selection = select_blocks(*inputs[3:], topk=case.topk, layout=layout)
+            weight = 1.0 if fast_path else None
+            out, _ = checkpoint(
+                msa_attention, *inputs, selection=selection, kl_weight=weight, use_reentrant=False
+            )
+            out.sum().backward()
+
+            layer = LayerShape(Heads(*case.heads[:3]), case.dim, case.dim, index_key_heads, case.topk)
+            split = cp.resolve(layer, 128)
+            traffic = layer_traffic(layer, 128, cp.degree, split, cp.node_size, fast_path=fast_path)
+            sent, modelled = peers.take_total() / cp.degree, sum(traffic.values(), Traffic()).total
+            assert sent <= modelled if split.strategy == "ring" else sent == modelled, (cp, sent, modelled)
+
+
+def check_a_shared_selection_is_exchanged_once():
+    peers = PayloadPeers.of(dist.group.WORLD)
+    layout = ContextParallel(peers, strategy="ring", head_degree=2).layout([0, 128], BLOCK)
+    q, k, v = torch.randn(3, layout.local_tokens, 2, 8)
+    selection = Selection.from_indices(
+        torch.zeros(layout.local_tokens, 2, 1, dtype=torch.int32), layout=layout
+    )
+    batches = []
+    for _ in range(3):
+        peers.log.clear()
+        msa_attention(q, k, v, None, None, selection=selection)
+        batches.append(len(peers.log))
+    # The first layer also trades the selection's heads and gathers the bitmaps.
+    assert batches[0] - 2 == batches[1] == batches[2]
+
+
+def check_counts():
+    check_cost_model()
+    check_a_shared_selection_is_exchanged_once()
+
+
+def test_the_cost_model_counts_what_is_sent():
+    run_ranks(4, check_counts)
+
+
+M3 = LayerShape(Heads(64, 4, 4), 128, index_dim=128, topk=16)
+LLAMA_8B = LayerShape(Heads(32, 8, 8), 128, index_dim=128, topk=16)
+
+
+@pytest.mark.parametrize(
+    ("layer", "degree", "expected"),
+    [(M3, 2, Split("allgather", 1)), (LLAMA_8B, 8, Split("heads", 8)), (LLAMA_8B, 32, Split("allgather", 8))],
+)
+def test_auto_moves_keys_at_low_degrees_and_heads_inside_a_node_at_high_ones(layer, degree, expected):
+    assert fastest_split(layer, 1 << 20, degree, Network()) == expected
