@@ -36,8 +36,8 @@ def check_config(config: Any) -> None:
     windowed = config.model_type == "mistral" and config.sliding_window is not None
     if windowed or "sliding_attention" in (getattr(config, "layer_types", None) or ()):
         raise ValueError(
-            f"the model has sliding window attention (sliding_window={config.sliding_window}), which MSA does "
-            "not support; to convert it as a full-attention model, turn the window off in its config"
+            f"the model has sliding window attention (sliding_window={config.sliding_window}), which MSA "
+            "does not support; to convert it as a full-attention model, turn the window off in its config"
         )
     if config.attention_dropout:
         raise ValueError(

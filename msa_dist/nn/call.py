@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
 from msa_dist.attention import msa_attention
+from msa_dist.kernels.backend import accumulator_dtype
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.rope import Rope
 from msa_dist.parallel import Layout
@@ -28,6 +29,11 @@ class LayerTrace(NamedTuple):
     selection: Selection | None  # None where the layer ran dense
     kl: Tensor | None  # None in a D layer and on the fast path
     call: "MSACall"
+
+
+def _detached(x: Tensor) -> Tensor:
+    """It still asks for a gradient, so that recomputation saves the same tensors as the forward did."""
+    return x.detach().requires_grad_(x.requires_grad)
 
 
 class MSACall:
@@ -76,6 +82,7 @@ class MSACall:
         self._observer = observer
         self._index_loss = index_loss
         self._visited: set[int] = set()
+        self._finished = False
         self._selections: dict[int, Selection] = {}
         # A checkpointed layer's graph refers to this object. Tensors of that graph kept here beyond the
         # forward would close a cycle that Python cannot collect, so recomputation gets detached ones.
@@ -101,7 +108,9 @@ class MSACall:
         kl_weight = kl_out = None
         if share and self._kl_scale is not None:
             kl_weight = self._kl_scale * (self.config.index_loss_weight * share)
-            kl_out = self._kl_inbox(share, (q, index_q, k, v, index_k), first_run)
+            kl_out = q.new_zeros((), dtype=accumulator_dtype(q.dtype))
+            if first_run:
+                self._collect_in_backward(kl_out, share, (q, index_q, k, v, index_k))
         out, kl = msa_attention(
             q,
             k,
@@ -128,8 +137,8 @@ class MSACall:
 
         It is this rank's share under a layout, and None if no layer had an index loss.
         """
-        for source in self._index:
-            self._detach(source)
+        self._finished = True
+        self._index = {source: (_detached(q), _detached(k)) for source, (q, k) in self._index.items()}
         kl, self._kl = self._kl, None
         return kl
 
@@ -145,6 +154,8 @@ class MSACall:
                 f"layer {layer} already ran in this MSACall: make a new one for each forward pass, "
                 "and give each MSAttention its own layer number"
             )
+        if first_run and self._finished:
+            raise RuntimeError(f"layer {layer} runs after finish(), so its index loss would be lost")
         self._visited.add(layer)
         return first_run
 
@@ -164,10 +175,6 @@ class MSACall:
             del self._index[source]
         return index
 
-    def _detach(self, source: int) -> None:
-        index_q, index_k = (x.detach().requires_grad_(x.requires_grad) for x in self._index[source])
-        self._index[source] = index_q, index_k
-
     def _selection(self, source: int, index_q: Tensor, index_k: Tensor) -> Selection | None:
         if self.dense or self._fixed_selection is not None:
             return self._fixed_selection
@@ -186,18 +193,15 @@ class MSACall:
             )
         return self._selections[source]
 
-    def _kl_inbox(self, share: float, inputs: tuple[Tensor | None, ...], first_run: bool) -> Tensor:
-        """Where the op's backward puts one layer's divergence; `share` of it then moves to the total."""
-        q = inputs[0]
-        assert q is not None
-        inbox = q.new_zeros((), dtype=torch.promote_types(q.dtype, torch.float32))
+    def _collect_in_backward(self, kl_out: Tensor, share: float, inputs: Sequence[Tensor | None]) -> None:
+        """Adds `share` of `kl_out` to the total once the op's backward has reached one of its inputs."""
         trained = [x for x in inputs if x is not None and x.requires_grad]
-        if first_run and trained:
-            total = self._kl = torch.zeros_like(inbox) if self._kl is None else self._kl
+        if not trained:
+            return
+        total = self._kl = torch.zeros_like(kl_out) if self._kl is None else self._kl
 
-            def collect(_: Tensor) -> None:
-                total.add_(inbox, alpha=share)
-                inbox.zero_()
+        def collect(_: Tensor) -> None:
+            total.add_(kl_out, alpha=share)
+            kl_out.zero_()
 
-            trained[0].register_hook(collect)
-        return inbox
+        trained[0].register_hook(collect)

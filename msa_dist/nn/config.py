@@ -32,7 +32,7 @@ def expand_pattern(index_share: IndexShare, layers: int) -> str:
     if len(pattern) != layers or set(pattern) - set("FSD"):
         raise ValueError(
             f"index_share is {index_share!r}; it must be a string of at most {layers} letters F, S and D, "
-            f"a positive number of layers per indexer, or a list with an entry for each of the {layers} layers"
+            f"a positive number of layers per indexer, or a list of {layers} entries"
         )
     if pattern.lstrip("D").startswith("S"):
         raise ValueError(

@@ -113,11 +113,8 @@ def _take_over(model: Any) -> None:
     for module in model.modules():
         if vars(module).get("config") is shared:
             module.config = config
-    config.keys_to_ignore_at_inference = [
-        *getattr(config, "keys_to_ignore_at_inference", ()),
-        "lm_loss",
-        "kl",
-    ]
+    # transformers' Trainer takes every other output for a prediction.
+    config.keys_to_ignore_at_inference = ["cache", "past_key_values", "lm_loss", "kl"]
 
     backbone = model.base_model
     backbone.rotary_emb = ExactRotary(config, 2 * len(backbone.rotary_emb.inv_freq))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from msa_dist.nn.architectures import M3
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.indexer import Indexer, RMSNorm
-from msa_dist.nn.rope import spread_channels
+from msa_dist.nn.rope import slowest_channels
 
 
 def _gathered(*modules: nn.Module | None, write: bool = False) -> AbstractContextManager[Any]:
@@ -44,10 +44,9 @@ def _expected_rms(heads: Tensor, input_gain: Tensor) -> Tensor:
 
 def _fit_width(x: Tensor, rotated: int, width: int, fill: float) -> Tensor:
     """Brings dimension 1 from the head's channels to an index head's; added ones are `fill` times a copy."""
-    channels = torch.arange(width, device=x.device)
     if width < rotated:
-        return x[:, spread_channels(rotated, width, x.device)]
-    fitted = x[:, channels % x.shape[1]]
+        return slowest_channels(x[:, :rotated], width, dim=1)
+    fitted = x[:, torch.arange(width, device=x.device) % x.shape[1]]
     fitted[:, x.shape[1] :] *= fill
     return fitted
 

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from msa_dist.nn.rope import Rope, spread_channels
+from msa_dist.nn.rope import Rope, slowest_channels
 
 
 def is_indexer_parameter(name: str) -> bool:
@@ -31,8 +31,8 @@ def project_heads(
 class Indexer(nn.Module):
     """Its parameters have the names of MiniMax-M3's.
 
-    An index head narrower than the RoPE takes frequencies spread over its whole range, or, with
-    `truncate_rope`, the tables' leading channels as M3 does.
+    An index head narrower than the RoPE takes its lowest frequencies, or, with `truncate_rope`,
+    the tables' leading channels as M3 does.
     """
 
     def __init__(
@@ -52,9 +52,11 @@ class Indexer(nn.Module):
     def forward(self, hidden: Tensor, rope: Rope | None) -> tuple[Tensor, Tensor]:
         """Returns `index_q` and `index_k`, through which no gradient reaches `hidden`."""
         hidden = hidden.detach()
-        if rope is not None and (width := rope.cos.shape[-1]) > self.dim:
-            kept = slice(self.dim) if self.truncate_rope else spread_channels(width, self.dim, hidden.device)
-            rope = Rope(rope.cos[..., kept], rope.sin[..., kept])
+        if rope is not None and rope.cos.shape[-1] > self.dim:
+            if self.truncate_rope:
+                rope = Rope(*(table[..., : self.dim] for table in rope))
+            else:
+                rope = Rope(*(slowest_channels(table, self.dim, -1) for table in rope))
         return (
             project_heads(hidden, self.q_proj, self.q_norm, self.dim, rope),
             project_heads(hidden, self.k_proj, self.k_norm, self.dim, rope),

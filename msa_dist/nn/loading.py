@@ -10,7 +10,7 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "
 
 
 def from_pretrained(name_or_folder: str | os.PathLike[str], *, backend: str = "auto", **options: Any) -> Any:
-    """Loads what a converted model's `save_pretrained` wrote, or a MiniMax-M3 text model, ready to run sparse.
+    """Loads what a converted model's `save_pretrained` wrote, or a MiniMax-M3 text model, converted.
 
     `options` go to transformers' `from_pretrained`. Only safetensors are read, and no code from the folder.
     """

@@ -10,6 +10,7 @@ from msa_dist.kernels.backend import accumulator_dtype
 from msa_dist.nn.packing import IGNORED_LABEL
 
 LOGITS_AT_ONCE = 2**28  # 1 GiB in float32
+_HEADROOM = 64  # a chunk's summed gradient could overflow float16, and no loss scale reaches it
 
 
 def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -43,7 +44,7 @@ class _ChunkedLoss(torch.autograd.Function):
             if d_hidden is not None:
                 d_hidden[rows] = (d_logits @ weight).where(labelled, 0)
             if d_weight is not None:
-                d_weight += d_logits.T @ hidden[rows].where(labelled, 0)
+                d_weight.add_(d_logits.T @ (hidden[rows].where(labelled, 0) / _HEADROOM), alpha=_HEADROOM)
         ctx.save_for_backward(d_hidden, d_weight)
         ctx.dtypes = hidden.dtype, weight.dtype
         return loss

@@ -95,7 +95,7 @@ class _OffloadingCheckpoint:
 
 
 def recompute_layers(model: nn.Module, *, offload: bool = False) -> None:
-    """Keeps only each layer's input and selection for the backward; `offload` keeps the inputs on the host."""
+    """Keeps only each layer's input and selection for the backward; `offload` moves inputs to the host."""
     function = _OffloadingCheckpoint() if offload else partial(checkpoint, use_reentrant=False)
-    # The public switch also makes frozen embeddings require gradients, which costs a frozen backbone a backward.
+    # The public switch also makes embeddings require gradients, which costs a frozen backbone a backward.
     converted_backbone(model)._set_gradient_checkpointing(enable=True, gradient_checkpointing_func=function)

@@ -17,6 +17,7 @@ class Packing:
     real: Tensor | None  # [tokens]: each real token's place in the flattened batch; None without padding
     positions: Tensor  # [1, tokens]
     cu_seqlens: Tensor | None  # on the host; None under a layout
+    one_document_a_row: bool
 
     @classmethod
     def of(
@@ -36,10 +37,12 @@ class Packing:
                     "call the model with **layout.shard_batch(batch)"
                 )
             positions = layout.positions[None].to(device) if position_ids is None else position_ids
-            return cls(shape, None, positions, None)
+            return cls(shape, None, positions, None, one_document_a_row=False)
         if attention_mask is None and position_ids is None:
             positions = torch.arange(length, device=device).repeat(1, rows)
-            return cls(shape, None, positions, torch.arange(rows + 1, device="cpu") * length)
+            return cls(
+                shape, None, positions, torch.arange(rows + 1, device="cpu") * length, one_document_a_row=True
+            )
 
         mask = torch.ones(shape, dtype=torch.bool, device=device)
         if attention_mask is not None:
@@ -49,13 +52,15 @@ class Packing:
             raise ValueError("attention_mask is zero everywhere; the batch needs at least one real token")
         positions = mask.cumsum(1) - 1 if position_ids is None else position_ids.expand(shape)
         positions = positions.flatten()[real]
-        restarts = (positions.diff() <= 0) | ((real // length).diff() > 0)
-        cu_seqlens = torch.tensor([0, *(restarts.nonzero().flatten() + 1).tolist(), len(real)], device="cpu")
-        return cls(shape, None if len(real) == mask.numel() else real, positions[None], cu_seqlens)
-
-    @property
-    def one_document_a_row(self) -> bool:
-        return self.cu_seqlens is not None and len(self.cu_seqlens) - 1 == self.shape[0]
+        new_row, restart = (real // length).diff() > 0, positions.diff() <= 0
+        starts = ((new_row | restart).nonzero().flatten() + 1).tolist()
+        return cls(
+            shape,
+            real=None if len(real) == mask.numel() else real,
+            positions=positions[None],
+            cu_seqlens=torch.tensor([0, *starts, len(real)], device="cpu"),
+            one_document_a_row=not (restart & ~new_row).any(),
+        )
 
     def pack(self, x: Tensor) -> Tensor:
         """`[batch, length, ...]` to `[1, tokens, ...]`."""

@@ -32,10 +32,9 @@ class _Rotation(torch.autograd.Function):
         return _rotate(grad, cos, second_sin, first_sin, sign=-1), None, None
 
 
-def spread_channels(width: int, kept: int, device: torch.device) -> Tensor:
-    """`kept` of `width` rotated channels: whole pairs, spread evenly over the frequencies."""
-    pairs = torch.arange(kept // 2, device=device) * width // kept
-    return torch.cat([pairs, pairs + width // 2])
+def slowest_channels(x: Tensor, kept: int, dim: int) -> Tensor:
+    """The `kept` rotated channels along `dim` that turn slowest, which are those that match at long range."""
+    return torch.cat([half.narrow(dim, -(kept // 2), kept // 2) for half in x.chunk(2, dim)], dim)
 
 
 class Rope(NamedTuple):

@@ -51,7 +51,7 @@ def tiny_config(model_type="llama", **overrides):
 
 
 def perturb(module, seed):
-    """Moves norm weights and biases off their neutral starting values, and indexers off their layer's weights."""
+    """Moves norm weights and biases off their neutral values, and indexers off their layer's weights."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in module.parameters():

@@ -37,14 +37,18 @@ def test_a_covering_topk_gives_the_original_logits(model_type, overrides, settin
     torch.testing.assert_close(output.logits, original(ids).logits, atol=1e-4, rtol=0)
     output.loss.backward()
     assert all(grad.any() for grad in gradients(model).values())
-    assert {name for name in model.state_dict() if not is_indexer_parameter(name)} == set(original.state_dict())
+    assert {name for name in model.state_dict() if not is_indexer_parameter(name)} == set(
+        original.state_dict()
+    )
 
 
 @torch.no_grad()
 def test_smollm2_keeps_its_logits_and_selects_well_at_once():
     name = "HuggingFaceTB/SmolLM2-135M"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    ids = AutoTokenizer.from_pretrained(name)(inspect.getsource(textwrap), return_tensors="pt").input_ids[:, :256]
+    ids = AutoTokenizer.from_pretrained(name)(inspect.getsource(textwrap), return_tensors="pt").input_ids[
+        :, :256
+    ]
     expected = model(ids).logits
     convert(model, topk=16, block_size=16)
     recalls = []
@@ -85,7 +89,9 @@ def test_m3_gives_the_logits_and_selections_of_transformers(overrides):
     torch.testing.assert_close(output.logits, original(ids, use_cache=False).logits, atol=1e-4, rtol=0)
     assert traces[0].selection is None
     for trace, blocks in zip(traces[1:], theirs, strict=True):
-        assert torch.equal(trace.selection.indices.sort().values, blocks[0].transpose(0, 1).sort().values.int())
+        assert torch.equal(
+            trace.selection.indices.sort().values, blocks[0].transpose(0, 1).sort().values.int()
+        )
     output.kl.backward()
     moved = {name for name, grad in gradients(model).items() if grad.any()}
     assert moved == set(filter(is_indexer_parameter, model.state_dict()))
@@ -100,7 +106,9 @@ def test_an_m3_export_loads_in_plain_transformers(index_share, tmp_path):
     torch.testing.assert_close(plain(ids).logits, model(ids).logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("model_type", "pattern"), [("llama", "DFS"), ("qwen2", "F"), ("qwen3", 2), (M3, "FS")])
+@pytest.mark.parametrize(
+    ("model_type", "pattern"), [("llama", "DFS"), ("qwen2", "F"), ("qwen3", 2), (M3, "FS")]
+)
 def test_a_saved_model_loads_with_equal_logits(model_type, pattern, tmp_path):
     model, ids = sparse_model(model_type, index_share=pattern, index_loss_weight=0.5), tokens(1, 100)
     model.save_pretrained(tmp_path, max_shard_size="50KB")

@@ -1,13 +1,16 @@
 """Converted models on real ranks, against one process."""
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM
 
-from msa_dist import ContextParallel, convert
+from msa_dist import ContextParallel, convert, from_pretrained
 from msa_dist.nn import recompute_layers, tile_mlp
 from tests.nn.models import (
     BLOCK,
@@ -70,7 +73,9 @@ def test_every_strategy_matches_one_process(degree):
         expected = run_case(*case)
         for result in results:
             assert_same_tensors(result, expected)
-            torch.testing.assert_close(result["logits"][:, :75], result["logits"][:, 75:150], atol=1e-4, rtol=0)
+            torch.testing.assert_close(
+                result["logits"][:, :75], result["logits"][:, 75:150], atol=1e-4, rtol=0
+            )
 
 
 def test_a_shard_needs_shifted_labels_and_their_count():
@@ -86,7 +91,7 @@ def test_a_shard_needs_shifted_labels_and_their_count():
 SETTINGS = {"topk": TOPK, "block_size": BLOCK, "index_share": "FSDF"}
 
 
-def zero3_batch(rank):
+def rank_batch(rank):
     ids = tokens(1, 50 + 37 * rank, seed=rank)
     return {"input_ids": ids, "labels": ids}
 
@@ -127,7 +132,7 @@ def zero3_step(folder):
 
     history = [weights()]
     for kl_scale in (None, 1.0):
-        engine.backward(engine(**zero3_batch(dist.get_rank()), kl_scale=kl_scale, return_logits=False).loss)
+        engine.backward(engine(**rank_batch(dist.get_rank()), kl_scale=kl_scale, return_logits=False).loss)
         engine.step()
         history.append(weights())
 
@@ -136,6 +141,12 @@ def zero3_step(folder):
     attention = inside.model.layers[0].self_attn
     with deepspeed.zero.GatheredParameters(list(attention.parameters())):
         assert torch.equal(attention.indexer.k_proj.weight, attention.k_proj.weight)
+
+    model.save_pretrained(folder / "converted", state_dict=dict(history[-1]))
+    dist.barrier()
+    model = from_pretrained(folder / "converted")
+    assert not model.model.layers[0].self_attn.indexer.q_proj.weight.numel()
+    assert_same_tensors(weights(), history[-1], tolerance=0)
     return history
 
 
@@ -144,8 +155,32 @@ def test_zero3_converts_and_trains_partitioned_weights(tmp_path):
     history = run_ranks(2, zero3_step, tmp_path)[1]
     model = convert(dense_model("qwen2"), **SETTINGS)
     assert_same_tensors(history[0], model.state_dict(), tolerance=1e-6)
-    for before, after in zip(history[:-1], history[1:], strict=True):
+    for before, after in pairwise(history):
         model.load_state_dict(before)
         for rank in range(2):
-            (model(**zero3_batch(rank)).loss / 2).backward()
+            (model(**rank_batch(rank)).loss / 2).backward()
         assert_same_tensors({name: before[name] - after[name] for name in before}, gradients(model), 1e-3)
+
+
+def ddp_and_fsdp_gradients():
+    results = []
+    for kl_scale in (None, 1.0):
+        replicated, sharded = sparse_model(index_share="FSDS"), sparse_model(index_share="FSDS")
+        mesh = init_device_mesh("cpu", (2,))
+        for module in (*sharded.model.layers, sharded):
+            fully_shard(module, mesh=mesh)
+        for model in (DistributedDataParallel(replicated), sharded):
+            recompute_layers(model)
+            model(**rank_batch(dist.get_rank()), kl_scale=kl_scale, return_logits=False).loss.backward()
+        results.append(gradients(replicated))
+        results.append({name: grad.full_tensor() for name, grad in gradients(sharded).items()})
+    return results
+
+
+def test_ddp_and_fsdp_average_the_gradients_of_the_ranks():
+    model = sparse_model(index_share="FSDS")
+    for rank in range(2):
+        (model(**rank_batch(rank)).loss / 2).backward()
+    expected = gradients(model)
+    for result in run_ranks(2, ddp_and_fsdp_gradients)[0]:
+        assert_same_tensors(result, expected)

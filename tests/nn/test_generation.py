@@ -10,7 +10,9 @@ MASK[1, :11] = 0
 OPTIONS = {"max_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
 
 
-@pytest.mark.parametrize(("model_type", "pattern", "beams"), [("qwen2", "FSDS", 1), ("llama", "FS", 3), (M3, None, 2)])
+@pytest.mark.parametrize(
+    ("model_type", "pattern", "beams"), [("qwen2", "FSDS", 1), ("llama", "FS", 3), (M3, None, 2)]
+)
 def test_the_cache_changes_no_token(model_type, pattern, beams):
     model = sparse_model(model_type, index_share=pattern).eval()
     cached, uncached = (
