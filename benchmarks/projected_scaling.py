@@ -6,7 +6,7 @@ python benchmarks/projected_scaling.py benchmarks/results/rank_balance.json docs
 import argparse
 import json
 from pathlib import Path
-from statistics import linear_regression
+from statistics import linear_regression, mean
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -33,12 +33,23 @@ def transfer_ms(report: dict[str, Any], strategy: str, degree: int) -> float:
     return 1000 * sum(traffic.values(), Traffic()).seconds(NETWORK)
 
 
+def print_measurements(runs: list[dict[str, Any]]) -> None:
+    print("| packing | degree | strategy | slowest rank, ms | over the mean | total over unsharded |")
+    print("|---" * 6 + "|")
+    for run in runs:
+        times = run["rank_ms"]
+        imbalance, overhead = max(times) / mean(times), sum(times) / sum(run["unsharded_ms"].values())
+        case = f"{run['packing']} | {run['degree']} | `{run['strategy']}`"
+        print(f"| {case} | {max(times):.1f} | {imbalance:.3f} | {overhead:.3f} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("times", type=Path)
     parser.add_argument("image", type=Path)
     options = parser.parse_args()
     report = json.loads(options.times.read_text())
+    print_measurements(report["runs"])
 
     packings = list(dict.fromkeys(run["packing"] for run in report["runs"]))
     figure = Figure(figsize=(10, 4.4), layout="constrained")
@@ -53,11 +64,6 @@ def main() -> None:
             (line,) = panel.plot(DEGREES, exposed, "o-", label=f"{strategy}, no overlap")
             label = f"{strategy}, up to full overlap"
             panel.fill_between(DEGREES, exposed, hidden, color=line.get_color(), alpha=0.15, label=label)
-            print(
-                packing,
-                strategy,
-                *(f"{n}: {x:.1f}-{y:.1f}x" for n, x, y in zip(DEGREES, exposed, hidden, strict=True)),
-            )
         panel.set(title=packing, xlabel="GPUs (context-parallel degree)", xticks=DEGREES)
     panels[0].set(ylabel="projected speed-up over one GPU", ylim=(0, None))
     panels[0].legend()

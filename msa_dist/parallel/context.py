@@ -67,7 +67,7 @@ class ContextParallel:
     def layout(
         self,
         cu_seqlens: Sequence[int] | Tensor,
-        block_size: int = DEFAULT_BLOCK_SIZE,
+        block_size: int | None = DEFAULT_BLOCK_SIZE,
         order: str = "balanced",
     ) -> Layout:
         """Deals a packed sequence to the ranks. Every rank passes the same; there is no communication.
@@ -75,7 +75,8 @@ class ContextParallel:
         `order` is "balanced" (equal work for any mix of documents), "contiguous", or "zigzag"
         (ring-flash-attn's order, which pads every document to a multiple of `2 * degree * block_size`).
         """
-        return Layout(self, Documents(cu_seqlens, block_size), order)
+        documents = Documents(cu_seqlens, DEFAULT_BLOCK_SIZE if block_size is None else block_size)
+        return Layout(self, documents, order)
 
     def resolve(self, layer: cost.LayerShape, tokens: int) -> cost.Split:
         """The strategy and head degree that a layer runs with."""

@@ -66,7 +66,7 @@ def _direct(piece: float, ranks: int, per_node: int) -> Traffic:
     return Traffic(piece * (per_node - 1), piece * (ranks - per_node))
 
 
-def _relayed(piece: float, ranks: int, per_node: int) -> Traffic:
+def relayed(piece: float, ranks: int, per_node: int) -> Traffic:
     """A piece crosses to each other node once: the two-level ring and, nearly, NCCL's collectives."""
     crossings = math.ceil(ranks / per_node) - 1
     return Traffic(piece * (ranks - 1 - crossings), piece * crossings)
@@ -98,22 +98,22 @@ def layer_traffic(
     keys = key_row * (2 * (forwards + 1) * size + loss_passes * size + 2 * _GRAD_BYTES)
 
     # Across part of a group, the all-gather is point to point.
-    gather = _direct if split.head_degree > 1 else _relayed
+    gather = _direct if split.head_degree > 1 else relayed
     key_ranks = degree // split.head_degree, split.key_peers_per_node(node_size)
     head_ranks = split.head_degree, node_size
 
     # Selecting gathers every head of the index keys. The index loss gathers those that a rank works on.
     index_row = layer.index_key_heads * layer.index_dim
-    index_keys = _relayed(rows * index_row * size * (layer.topk > 0), degree, node_size)
+    index_keys = relayed(rows * index_row * size * (layer.topk > 0), degree, node_size)
     for_loss = rows * layer.index_dim * ((loss_passes + 1) * size + _GRAD_BYTES)
     if layer.index_key_heads == 1:
-        index_keys += _relayed(for_loss, degree, node_size)
+        index_keys += relayed(for_loss, degree, node_size)
     else:
         for_loss *= math.lcm(layer.index_key_heads, split.head_degree)
         index_keys += _direct(for_loss / split.head_degree, *head_ranks) + gather(for_loss, *key_ranks)
     return {
         "queries": _direct(rows * traded / split.head_degree, *head_ranks),
-        "keys": (_relayed if split.strategy == "ring" else gather)(rows * keys, *key_ranks),
+        "keys": (relayed if split.strategy == "ring" else gather)(rows * keys, *key_ranks),
         "index keys": index_keys,
     }
 

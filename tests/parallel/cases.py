@@ -28,6 +28,7 @@ class Case:
     block_size: int = BLOCK
     dim: int = 8
     seed: int = 0
+    backend: str = "auto"
 
     @property
     def dense(self):
@@ -87,7 +88,7 @@ def run_reference(case, tensors):
 
 def run_op(case, tensors, **where):
     """`where` is a layout, or `cu_seqlens` and `block_size`."""
-    selection = None
+    selection, where = None, where | {"backend": case.backend}
     if not case.dense:
         selection = select_blocks(tensors["index_q"], tensors["index_k"], topk=case.topk, **where)
 
@@ -98,7 +99,7 @@ def run_op(case, tensors, **where):
             kl = torch.zeros((), device=inputs[0].device)
             return msa_attention(*inputs, topk=case.topk, kl_weight=KL_WEIGHT, kl_out=kl, **where)[0], kl, 0
         if case.mode == "shared":
-            out, kl = checkpoint(msa_attention, *inputs, selection=selection, use_reentrant=False)
+            out, kl = checkpoint(msa_attention, *inputs, selection=selection, use_reentrant=False, **where)
         else:
             out, kl = msa_attention(*inputs, topk=case.topk, dense=case.dense, **where)
         return out, kl, KL_WEIGHT * kl
@@ -127,8 +128,8 @@ def run_sharded(case, tensors, cp):
     return results
 
 
-def error(actual, expected, floor=0.0):
-    return float((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=floor))
+def error(actual, expected):
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())
 
 
 def assert_same(actual, expected, context):
@@ -137,8 +138,9 @@ def assert_same(actual, expected, context):
         if name == "indices":
             assert torch.equal(actual[name], expected[name]), (name, context)
         else:
-            # The floor serves one-token documents, whose exact gradients and index loss are zero.
-            assert error(actual[name], expected[name], floor=1e-3 if expected[name].any() else 1) <= 1e-5, (
+            # In a one-token document the exact index loss and most gradients are zero.
+            scale = float(expected[name].double().norm())
+            assert (actual[name].double() - expected[name]).norm() <= 1e-5 * (scale if scale > 1e-6 else 1), (
                 name,
                 context,
             )

@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -80,26 +81,43 @@ def test_meshes_and_subgroups():
     run_ranks(4, check_groups)
 
 
-def check_triton_on_nccl(device):
-    """One kernel shape, to compile little: 4 query heads an index head, size 64, block 64."""
-    packing = (0, 1500, 1500, 1501, 1790, 2405)
-    for mode in ("sparse", "fast", "dense"):
-        cases = [Case(packing, mode, order, (16, 2, 4, 1), topk=4, block_size=64, dim=64) for order in ORDERS]
-        tensors = cases[0].inputs(torch.bfloat16, device)
-        exact = run_reference(cases[0], {name: tensor.float() for name, tensor in tensors.items()})
-        plain = run_reference(cases[0], tensors)
-        for number, options in enumerate(strategies(4)):
-            case, cp = cases[number % len(cases)], ContextParallel(**options)
-            results = run_sharded(case, tensors, cp)
-            assert results.keys() == exact.keys()
-            if "indices" in results:
-                assert torch.equal(results.pop("indices"), exact["indices"]), (case, cp)
-            for name, result in results.items():
-                # One number's error in plain bf16 can be zero by luck, so the loss gets half a bf16 step.
-                limit = 2**-9 if name == "kl" else 2 * error(plain[name], exact[name])
-                assert error(result, exact[name]) <= limit, (name, case, cp)
+def check_triton(shape, dtype, device):
+    """Heads grow with the head degree, so that the kernels see one shape and little is compiled."""
+    modes = ("sparse", "fast", "dense")
+    if device == "cuda":  # the ranks compile different kernels at once, into one cache
+        warm_up = replace(shape, mode=modes[dist.get_rank() % len(modes)])
+        run_whole(warm_up, warm_up.inputs(dtype, device))
+    named = [options for options in strategies(dist.get_world_size()) if options["strategy"] != "auto"]
+    for number, (options, mode) in enumerate(product(named, modes)):
+        cp = ContextParallel(**options)
+        heads = (*(count * cp.head_degree for count in shape.heads[:3]), 1)
+        case = replace(shape, mode=mode, heads=heads, order=ORDERS[(number + number // 3) % 3], seed=number)
+        tensors = case.inputs(dtype, device)
+        results = run_sharded(case, tensors, cp)
+        if number % cp.degree != cp.rank:
+            continue
+        exact = run_reference(case, {name: tensor.float() for name, tensor in tensors.items()})
+        if dtype == torch.float32:
+            assert_same(results, exact, (case, cp))
+            continue
+        plain = run_reference(case, tensors)
+        assert results.keys() == exact.keys()
+        if not case.dense:
+            assert torch.equal(results.pop("indices"), exact["indices"]), (case, cp)
+        for name, result in results.items():
+            # A single number's error in plain bf16 can be zero by luck, so the loss gets half a bf16 step.
+            limit = 2**-9 if name == "kl" else 2 * error(plain[name], exact[name])
+            assert error(result, exact[name]) <= limit, (name, case, cp)
 
 
 @pytest.mark.gpu
 def test_strategies_on_nccl_with_triton():
-    run_ranks(4, check_triton_on_nccl, "cuda", backend="nccl")
+    shape = Case((0, 1100, 1100, 1101, 1290, 1805), heads=(12, 3, 3, 1), topk=4, block_size=64, dim=64)
+    run_ranks(4, check_triton, shape, torch.bfloat16, "cuda", backend="nccl")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is interpreted only where there is no GPU")
+def test_strategies_with_interpreted_triton():
+    shape = Case((0, 90, 90, 91, 120), heads=(2, 1, 1, 1), dim=16, backend="triton")
+    run_ranks(4, check_triton, shape, torch.float32, "cpu", timeout=800)

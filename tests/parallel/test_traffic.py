@@ -1,6 +1,7 @@
 """What ranks really send: against the least possible, against the cost model, and in NCCL's order."""
 
-from dataclasses import dataclass
+import weakref
+from dataclasses import dataclass, field
 
 import pytest
 import torch
@@ -11,12 +12,43 @@ from benchmarks.ring_bytes import CountingPeers, measure
 from msa_dist import ContextParallel, Selection, msa_attention, select_blocks
 from msa_dist.kernels.backend import Heads
 from msa_dist.parallel.cost import LayerShape, Network, Split, Traffic, fastest_split, layer_traffic
+from msa_dist.parallel.peers import Peers
 from tests.parallel.cases import BLOCK, NAMES, Case, run_sharded, strategies
 from tests.ranks import run_ranks
 
 
-def test_the_ring_sends_little_more_than_the_least():
-    for name, sent in run_ranks(8, measure, 2048, BLOCK, 3, ["contiguous"])[0].items():
+@dataclass(frozen=True)
+class WatchingPeers(Peers):
+    buffers: weakref.WeakSet = field(default_factory=weakref.WeakSet)
+    transfers: list = field(default_factory=list)
+
+    def exchange(self, sends, receives):
+        self.buffers.update(tensor.untyped_storage() for _, tensor in (*sends, *receives))
+        self.transfers.append(super().exchange(sends, receives))
+        return self.transfers[-1]
+
+
+def check_the_ring_holds_few_shards_and_overlaps():
+    for node_size, most_shards in ((8, 2), (1, 2), (4, 4)):
+        peers = WatchingPeers.of(dist.group.WORLD)
+        layout = ContextParallel(peers, strategy="ring", node_size=node_size).layout([0, 1024], BLOCK)
+        kv = torch.randn(2, layout.local_tokens, 2, 8)
+        route = layout.route(LayerShape(Heads(2, 2, 2), 8), None, kv.device)
+        parts = []
+        for keys in route.stream(kv.unbind()):
+            assert sum(buffer.nbytes() for buffer in peers.buffers) <= most_shards * kv.nbytes
+            assert peers.transfers[-1].works or keys.part == 7
+            parts.append(keys.part)
+        assert parts == list(range(8))
+
+
+def count_ring_bytes():
+    check_the_ring_holds_few_shards_and_overlaps()
+    return measure(2048, BLOCK, 3, ["contiguous"])
+
+
+def test_the_ring_holds_little_and_sends_little_more_than_the_least():
+    for name, sent in run_ranks(8, count_ring_bytes)[0].items():
         assert sent["least"] <= sent["forward"] <= 1.05 * sent["least"] < sent["everything"], (name, sent)
         assert sent["backward"] <= 3 * sent["least"], (name, sent)
 
