@@ -5,6 +5,7 @@ from typing import Any
 from msa_dist.nn.config import MSAConfig
 
 M3 = "minimax_m3_vl_text"
+M3_WITH_VISION = "minimax_m3_vl"
 # model_type: the backbone's class, then the causal language model's.
 _CLASSES = (
     ("llama", "LlamaModel", "LlamaForCausalLM"),
@@ -29,8 +30,10 @@ def check_config(config: Any) -> None:
         raise ValueError(
             f"{config.model_type} uses multi-head latent attention (MLA), which MSA does not support"
         )
-    if config.model_type == "minimax_m3_vl":
-        raise ValueError("only the text model of minimax_m3_vl can be converted: load MiniMaxM3VLForCausalLM")
+    if config.model_type == M3_WITH_VISION:
+        raise ValueError(
+            "only the text model of minimax_m3_vl is supported: msa_dist.from_pretrained loads just that"
+        )
     if config.model_type not in supported:
         raise ValueError(f"the architecture {config.model_type!r} is not supported; these are: {supported}")
     windowed = config.model_type == "mistral" and config.sliding_window is not None
@@ -67,6 +70,10 @@ def check_model(model: Any) -> None:
         raise ValueError(
             f"{type(model).__name__} is not supported; the model must be a {' or a '.join(names)}"
         )
+    check_weights(model)
+
+
+def check_weights(model: Any) -> None:
     if getattr(model, "is_quantized", False):
         raise ValueError("the model is quantized; load it with floating-point weights to convert it")
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:

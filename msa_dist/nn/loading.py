@@ -1,16 +1,18 @@
-"""Loads a model that was saved after `convert`."""
+"""Loads a model that was saved after `convert`, or a MiniMax-M3 checkpoint."""
 
 import os
 from typing import Any
 
-from msa_dist.nn.architectures import M3, check_config
+import torch
+
+from msa_dist.nn.architectures import M3, M3_WITH_VISION, check_config, check_weights
 from msa_dist.nn.conversion import convert, resolve_settings
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
 
 def from_pretrained(name_or_folder: str | os.PathLike[str], *, backend: str = "auto", **options: Any) -> Any:
-    """Loads what a converted model's `save_pretrained` wrote, or a MiniMax-M3 text model, converted.
+    """Loads what a converted model's `save_pretrained` wrote, or MiniMax-M3's text model, converted.
 
     `options` go to transformers' `from_pretrained`. Only safetensors are read, and no code from the folder.
     """
@@ -20,6 +22,9 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, backend: str = "a
     config = options.get("config") or AutoConfig.from_pretrained(
         name_or_folder, trust_remote_code=False, **hub
     )
+    if config.model_type == M3_WITH_VISION:
+        check_config(config.text_config)
+        return convert(_m3_text_model(name_or_folder, options), backend=backend)
     check_config(config)
     if not getattr(config, "msa", None) and config.model_type != M3:
         raise ValueError(
@@ -36,15 +41,32 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, backend: str = "a
         convert(model, backend=backend)
 
     # transformers builds the model and fills it in one call, so the indexers must come with the constructor.
-    loader = type(
-        model_class.__name__, (model_class,), {"__init__": construct, "__module__": model_class.__module__}
-    )
-    model, report = loader.from_pretrained(  # type: ignore[attr-defined]
+    members = {"__init__": construct, "__module__": model_class.__module__}
+    model = _load_whole(type(model_class.__name__, (model_class,), members), name_or_folder, options)
+    model.__class__ = model_class
+    return model
+
+
+def _load_whole(model_class: Any, name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> Any:
+    """transformers only warns of a missing weight, and fills it with random numbers."""
+    model, report = model_class.from_pretrained(
         name_or_folder, **{**options, "use_safetensors": True, "output_loading_info": True}
     )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(
             f"{name_or_folder} lacks {len(missing)} of the model's weights, such as {missing[0]}"
         )
-    model.__class__ = model_class
+    check_weights(model)
     return model
+
+
+def _m3_text_model(name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> Any:
+    """Only the multimodal class knows the names in a multimodal checkpoint, so that one reads it."""
+    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MiniMaxM3VLConfig, MiniMaxM3VLForCausalLM
+
+    whole = _load_whole(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[MiniMaxM3VLConfig], name_or_folder, options)
+    with torch.device("meta"):
+        model = MiniMaxM3VLForCausalLM(whole.model.language_model.config)
+    model.model, model.lm_head = whole.model.language_model, whole.lm_head
+    model.generation_config = whole.generation_config
+    return model.eval()

@@ -52,16 +52,17 @@ class _Parked:
     def wait(self) -> None:
         torch.cuda.current_stream(self.device).wait_stream(self.stream)
 
-    def prefetch(self) -> None:
+    def prefetch(self) -> Tensor:
         if self.fetched is None:
             self.fetched = torch.empty(self.host.shape, dtype=self.host.dtype, device=self.device)
             self._copy(self.fetched, self.host)
+        return self.fetched
 
-    def take(self) -> Tensor | None:
+    def take(self) -> Tensor:
         """Returns the tensor, and starts to fetch the one that the backward needs next."""
-        self.prefetch()
+        tensor = self.prefetch()
         self.wait()
-        tensor, self.fetched = self.fetched, None
+        self.fetched = None
         if self.previous is not None and (previous := self.previous()) is not None:
             previous.prefetch()
         return tensor

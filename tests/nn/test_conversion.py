@@ -7,7 +7,13 @@ import textwrap
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 from transformers import AutoModelForSequenceClassification as Classifier
 
 from msa_dist import convert, from_pretrained
@@ -121,6 +127,19 @@ def test_a_saved_model_loads_with_equal_logits(model_type, pattern, tmp_path):
     assert from_pretrained(tmp_path, dtype=torch.bfloat16)(ids).logits.dtype == torch.bfloat16
     rebuilt = convert(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)))
     assert rebuilt.state_dict().keys() == model.state_dict().keys()
+
+
+def test_the_text_model_of_a_multimodal_m3_checkpoint_loads(tmp_path):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = {"vision_config": vision, "text_config": tiny_config(M3).to_dict(), "projector_hidden_size": 32}
+    whole = AutoModelForImageTextToText.from_config(AutoConfig.for_model("minimax_m3_vl", **sizes))
+    whole.save_pretrained(tmp_path / "whole")
+    with pytest.raises(ValueError, match="from_pretrained"):
+        convert(whole)
+    model, ids = from_pretrained(tmp_path / "whole"), tokens(1, 70)
+    torch.testing.assert_close(model(ids).logits, whole(input_ids=ids).logits, atol=1e-4, rtol=0)
+    model.save_pretrained(tmp_path / "text")
+    assert torch.equal(from_pretrained(tmp_path / "text")(ids).logits, model(ids).logits)
 
 
 def test_a_backbone_alone_converts_and_loads(tmp_path):
