@@ -4,9 +4,13 @@ import functools
 import importlib.util
 import math
 
+import torch
+
+from ..kernels import BACKENDS
 from ..nn import MSAConfig
 from .errors import UserError
 from .phases import phases_of
+from .pipeline_stages import split_layers
 from .recipe import Recipe
 
 _AT_LEAST = {
@@ -100,12 +104,23 @@ def _check_ranks(recipe: Recipe, world_size: int) -> None:
     )
 
 
+def check_device(recipe: Recipe, device: torch.device) -> None:
+    backend, choices = recipe.model.backend, ("auto", *BACKENDS)
+    _require(backend in choices, f"model.backend is {backend!r}; it must be one of {choices}")
+    _require(
+        device.type == "cpu" or recipe.model.dtype != "float32" or backend == "torch",
+        "the GPU kernels take no float32: set model.dtype to bfloat16, or model.backend to the slow 'torch'",
+    )
+
+
 def check_against_model(recipe: Recipe, world_size: int, settings: MSAConfig) -> None:
     index_heads = settings.index_heads or 1
+    stages = split_layers(settings.pattern, recipe.parallel.pipeline)
     for phase in phases_of(recipe, world_size):
         _require(
-            "F" in settings.pattern or not phase.frozen,
-            "warmup.freeze_backbone leaves nothing to train, since model.index_share has no F layer",
+            not phase.frozen or all("F" in settings.pattern[stage.start : stage.stop] for stage in stages),
+            f"warmup.freeze_backbone leaves some ranks nothing to train: of the layers {settings.pattern}, "
+            "each pipeline stage needs an F",
         )
         degree = phase.cp if recipe.parallel.strategy == "heads" else phase.head_degree
         _require(

@@ -1,5 +1,7 @@
 """One optimizer step, or one held-out measurement, on a DeepSpeed engine."""
 
+import contextlib
+import io
 import math
 from collections.abc import Sequence
 from datetime import timedelta
@@ -28,7 +30,8 @@ class Engine:
             # DeepSpeed leaves this optimizer bare: it reports no norm, and would apply a NaN.
             self.optimizer.register_step_pre_hook(lambda *_: self._clip_or_drop(trained))
             config = {**config, "gradient_clipping": 0.0}
-        self.deepspeed = initialize(model=self._module(), optimizer=self.optimizer, config=config)[0]
+        with contextlib.redirect_stdout(io.StringIO()):  # reports of its own insides, printed unasked
+            self.deepspeed = initialize(model=self._module(), optimizer=self.optimizer, config=config)[0]
         self.deepspeed.data_parallel_group.set_timeout(timedelta(seconds=recipe.parallel.timeout_s))
         for state in self.optimizer.state.values():  # in bf16 without ZeRO, it has stepped on zero gradients
             state["step"].zero_()

@@ -26,7 +26,7 @@ def gather_state(engine: Engine) -> Iterator[tuple[str, str, torch.Tensor]]:
     """Kind, name and value, one tensor at a time. What trains comes in float32."""
     from deepspeed import zero
 
-    kinds = [WEIGHTS, *(_MOMENTS if optimizer_steps(engine) else ())]
+    kinds = _kinds(engine, optimizer_steps(engine))
     for name, parameter in engine.parameters.items():
         if getattr(parameter, "ds_pipe_replicated", False):  # the first stage has the same tied weight
             continue
@@ -56,13 +56,25 @@ def load_weights(model: torch.nn.Module, read: Read) -> None:
 @torch.no_grad()
 def load_optimizer_state(engine: Engine, read: Read, steps: int) -> None:
     """The float32 weights and, after `steps` updates, the moments, for which the optimizer must have made room."""
+    kinds = _kinds(engine, steps)
     for name, parameter in engine.parameters.items():
         if parameter.requires_grad:
-            for kind in [WEIGHTS, *(_MOMENTS if steps else ())]:
+            for kind in kinds:
                 _set(engine, parameter, kind, read(kind, name))
     for state in engine.optimizer.state.values():
         if "step" in state:
             state["step"].fill_(steps)
+
+
+def _kinds(engine: Engine, steps: int) -> list[str]:
+    """What each weight that trains has, after this many updates; it is then within reach of `_get` and `_set`."""
+    if not steps:
+        return [WEIGHTS]
+    if engine.recipe.parallel.zero_stage in (1, 2):
+        # DeepSpeed links weights to their moments once, when only the first parameter group has any.
+        engine.deepspeed.optimizer._hp_optimizer_states_linked = False
+        engine.deepspeed.optimizer._lazy_init_hp_params_optimizer_state()
+    return [WEIGHTS, *_MOMENTS]
 
 
 def _stored_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -1,6 +1,7 @@
 """From a recipe's `model` section to a converted transformers model."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,8 @@ from ..nn.architectures import check_config, checkpoint_settings
 from ..nn.conversion import resolve_settings
 from .errors import UserError
 from .recipe import LoraRecipe, MemoryRecipe, ModelRecipe
+
+log = logging.getLogger(__name__)
 
 # Configs accept these without having an attribute of the name.
 _OPTIONAL_CONFIG_KEYS = ("head_dim", "rope_theta", "partial_rotary_factor")
@@ -90,6 +93,19 @@ def _scale_rope(config: Any, rope: dict[str, Any]) -> None:
     if "factor" in rope:
         config.max_position_embeddings = int(original * rope["factor"])
     config.validate_rope()
+
+
+def fit_length(model: ModelRecipe, config: Any, seq_len: int) -> None:
+    """Records in the config the length that the model is about to train at."""
+    if seq_len <= config.max_position_embeddings:
+        return
+    if is_pretrained(model):
+        log.warning(
+            "Sequences have %d tokens, but the model's RoPE is set for %d: consider model.rope",
+            *(seq_len, config.max_position_embeddings),
+        )
+    if config.rope_parameters["rope_type"] == "default":  # the scaled kinds compute with it
+        config.max_position_embeddings = seq_len
 
 
 def _shapes(model: ModelRecipe) -> dict[str, Any]:

@@ -4,8 +4,6 @@ Only hidden states pass between stages: every stage reads the step's data itself
 selections, and gets the index loss's gradient from its own layers' backward.
 """
 
-import contextlib
-import io
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -61,8 +59,7 @@ class PipelineEngine(Engine):
         for stage in range(stages):
             layers.append(tie if tied and stage in (0, stages - 1) else torch.nn.Identity())
             layers.append(self._stage if stage == own else torch.nn.Identity())
-        with contextlib.redirect_stdout(io.StringIO()):  # it lists these placeholders as the model's layers
-            return PipelineModule(layers, num_stages=stages, partition_method="uniform", dynamic_shape=True)
+        return PipelineModule(layers, num_stages=stages, partition_method="uniform", dynamic_shape=True)
 
     def _train(self, shards: Sequence[Shard], dense: bool) -> torch.Tensor:
         self._stage.feed(shards, dense=dense)

@@ -18,7 +18,7 @@ import yaml
 from . import engine_state, model, pipeline_stages
 from .batches import deal, load_streams
 from .checkpoint import Progress, save_checkpoint
-from .checks import check_against_model, check_recipe
+from .checks import check_against_model, check_device, check_recipe
 from .data import load_tokenizer
 from .deepspeed_config import deepspeed_config
 from .engine import Engine
@@ -49,10 +49,12 @@ class Trainer:
         check_recipe(recipe, self.world_size)
         self.phases = phases_of(recipe, self.world_size)
         self.device = choose_device(recipe.parallel.device)
+        check_device(recipe, self.device)
         self.dtype = model.weight_dtype(recipe.model, self.device)
         self.deepspeed_config = deepspeed_config(recipe, self.dtype)
         self.monitors = {name: self.deepspeed_config.pop(name, {}) for name in MONITORS}
         self.config = model.load_config(recipe.model)
+        model.fit_length(recipe.model, self.config, max(phase.seq_len for phase in self.phases))
         self.settings = model.msa_settings(recipe.model, self.config)
         check_against_model(recipe, self.world_size, self.settings)
         self.stages = pipeline_stages.split_layers(self.settings.pattern, recipe.parallel.pipeline)

@@ -74,14 +74,10 @@ def _rows(files: list[Path], data: DataRecipe, tokenizer: Any, vocab_size: int) 
         texts = [_text(record, data.text_key) for record in batch]
         encoded = iter(_encode(tokenizer, [text for text in texts if text]))
         for record, text in zip(batch, texts, strict=True):
-            where, fields = record
-            ids = next(encoded) if text else _integers(record, "input_ids")
-            labels = None if text or fields.get("labels") is None else _integers(record, "labels")
-            if labels is not None and len(labels) != len(ids):
-                raise UserError(f"{where} has {len(ids)} input_ids but {len(labels)} labels; they must match")
-            _check_vocabulary(where, ids, vocab_size)
+            ids, labels = (next(encoded), None) if text else _given_tokens(record)
+            _check_vocabulary(record[0], ids, vocab_size)
             if labels is not None:
-                _check_vocabulary(where, labels[labels != IGNORED_LABEL], vocab_size)
+                _check_vocabulary(record[0], labels[labels != IGNORED_LABEL], vocab_size)
             key = _key(record, data.join_by) if len(ids) else None
             yield {"input_ids": ids, "labels": labels, "length": len(ids), "key": key}
     # The library refuses a table with no rows, in words of its own. Empty rows are never documents.
@@ -123,12 +119,22 @@ def _encode(tokenizer: Any, texts: list[str]) -> list[np.ndarray]:
     return [np.asarray(row) if end is None or end in row[-1:] else np.append(row, end) for row in rows]
 
 
-def _integers(record: Record, name: str) -> np.ndarray:
+def _given_tokens(record: Record) -> tuple[np.ndarray, np.ndarray | None]:
+    """The ids and labels of a record that came tokenized, without its padding."""
     where, fields = record
-    values = [] if fields.get(name) is None else fields[name]
-    if not isinstance(values, list) or not set(map(type, values)) <= {int}:
-        raise UserError(f"{where}: {name!r} must be a flat list of integers")
-    return np.array(values, dtype=np.int64)
+    if fields.get("input_ids") is None:
+        return np.empty(0, np.int64), None
+    columns = {}
+    for name in ("input_ids", "labels", "attention_mask"):
+        if (values := fields.get(name)) is None:
+            continue
+        if not isinstance(values, list) or not set(map(type, values)) <= {int}:
+            raise UserError(f"{where}: {name!r} must be a flat list of integers")
+        if len(values) != len(fields["input_ids"]):
+            raise UserError(f"{where} has {len(fields['input_ids'])} input_ids but {len(values)} {name}")
+        columns[name] = np.array(values, dtype=np.int64)
+    real = columns["attention_mask"] != 0 if "attention_mask" in columns else slice(None)
+    return columns["input_ids"][real], columns["labels"][real] if "labels" in columns else None
 
 
 def _check_vocabulary(where: str, ids: np.ndarray, vocab_size: int) -> None:
