@@ -36,13 +36,13 @@ def _index_loss(
     grads = None
     if weight is not None:
         grads = IndexGrads(weight / call.kl_terms, _accumulator(index_q), _accumulator(all_keys))
-    divergence = _accumulator(index_q[..., 0]) if value else None
+    divergence = index_q.new_zeros((), dtype=torch.float64) if value else None
     return IndexLoss(index_q, all_keys, keys, call.index_scale, divergence, grads)
 
 
 def _mean_divergence(call: Call, index: IndexLoss) -> Tensor:
     assert index.divergence is not None
-    return index.divergence.sum() / call.kl_terms
+    return (index.divergence / call.kl_terms).to(accumulator_dtype(index.index_q.dtype))
 
 
 class Attention(torch.autograd.Function):

@@ -120,12 +120,14 @@ def select_blocks(
     cu_seqlens: Sequence[int] | Tensor | None = None,
     layout: Layout | None = None,
     local_blocks: int = 1,
+    fp8: bool = False,
     backend: str = "auto",
 ) -> Selection:
     """Takes each token's `local_blocks` most recent blocks, then the best earlier ones, `topk` in all.
 
     A block's score is the largest `index_q . index_k` over its tokens; ties go to the lower block. There is
-    no gradient. The other arguments are those of `msa_attention`.
+    no gradient. `fp8` scores in scaled e4m3, which is faster on an H100 and changes a few close choices.
+    The other arguments are those of `msa_attention`.
     """
     with arguments.agreement("select_blocks", layout) as facts:
         index_q, index_k = arguments.autocast("index_q", index_q), arguments.autocast("index_k", index_k)
@@ -138,15 +140,23 @@ def select_blocks(
         if not isinstance(local_blocks, int) or not 1 <= local_blocks <= topk:
             raise ValueError(f"local_blocks is {local_blocks!r}; it must be an int from 1 to topk, {topk}")
         tokens = arguments.locate_tokens("index_q", index_q.shape[:-2], cu_seqlens, block_size, layout)
-        facts |= arguments.describe(tensors) | {"topk": topk, "local_blocks": local_blocks}
-    return run_selection(kernels, index_q, index_k, tokens, topk, local_blocks)
+        facts |= arguments.describe(tensors) | {"topk": topk, "local_blocks": local_blocks, "fp8": fp8}
+    return run_selection(kernels, index_q, index_k, tokens, topk, local_blocks, fp8)
 
 
 def run_selection(
-    backend: Backend, index_q: Tensor, index_k: Tensor, tokens: Tokens, topk: int, local_blocks: int
+    backend: Backend,
+    index_q: Tensor,
+    index_k: Tensor,
+    tokens: Tokens,
+    topk: int,
+    local_blocks: int,
+    fp8: bool = False,
 ) -> Selection:
     with torch.no_grad(), torch.autocast(index_q.device.type, enabled=False):
         all_keys, keys = tokens.gather_index_keys(index_k.detach().flatten(0, -3))
         queries = tokens.placement(index_q.device)
-        indices = backend.select(index_q.detach().flatten(0, -3), queries, all_keys, keys, topk, local_blocks)
+        indices = backend.select(
+            index_q.detach().flatten(0, -3), queries, all_keys, keys, topk, local_blocks, fp8
+        )
     return Selection(indices.view(*index_q.shape[:-1], topk), tokens)

@@ -87,7 +87,7 @@ class IndexLoss:
     index_k: Tensor  # of the whole sequence
     keys: Placement  # of `index_k`
     scale: float
-    divergence: Tensor | None  # [rows, heads.selecting]
+    divergence: Tensor | None  # 0-d float64: the sum over rows and heads
     grads: IndexGrads | None
 
 
@@ -105,6 +105,7 @@ class Backend(Protocol):
         keys: Placement,
         topk: int,
         local_blocks: int,
+        fp8: bool,
     ) -> Tensor:
         """Returns int32 `[rows, index heads, topk]`. `index_k` covers the whole sequence."""
 

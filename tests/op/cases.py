@@ -29,6 +29,7 @@ TRITON_TARGETS = [
     pytest.param(GPU, id="gpu", marks=pytest.mark.gpu),
 ]
 TARGETS = [pytest.param(TORCH, id="torch"), *TRITON_TARGETS]
+GPU_TARGETS = [pytest.param(GPU, id="triton", marks=pytest.mark.gpu)]
 
 
 @dataclass(frozen=True)

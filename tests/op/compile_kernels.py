@@ -11,9 +11,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from msa_dist.kernels import torch as blockwise
-from msa_dist.kernels import triton as kernels
 from msa_dist.kernels.backend import Heads, IndexGrads, IndexLoss, KeyGrads, Keys, Upstream, Work
 from msa_dist.kernels.geometry import Documents
+from msa_dist.kernels.triton import TritonBackend, tuning
 
 
 class AbsentGpu:
@@ -35,19 +35,20 @@ def compile_instead_of_launching(arch):
     return compiled
 
 
-def step(dim, block_size, dense, parts, group=16):
+def step(kernels, dim, block_size, dense, parts, group=16):
     tokens, heads = 2 * block_size, Heads(group, 1, 1)
     rows = Documents([0, tokens], block_size).in_order(torch.device("cpu"))
     q, k = (torch.zeros(tokens, count, dim, dtype=torch.bfloat16) for count in (group, 1))
-    kernels.select(k, rows, k, rows, 16, 1)
-    indices = None if dense else blockwise.select(k, rows, k, rows, 16, 1)
+    for fp8 in {False, tuning.architecture() >= 89}:
+        kernels.select(k, rows, k, rows, 16, 1, fp8)
+    indices = None if dense else blockwise.select(k, rows, k, rows, 16, 1, False)
     plan = kernels.plan(Work(rows, heads, indices, torch.zeros(2, dtype=torch.int64), parts))
     start, grad = rows.start_per_head(1), k.float()
     stream = [Keys(k, k, start, 0, range(1), KeyGrads(grad, grad, start))]
     out, lse = kernels.forward(plan, q, stream, 1.0)
-    index = IndexLoss(k, k, rows, 1.0, grad[..., 0], IndexGrads(grad.sum(), grad, grad))
+    index = IndexLoss(k, k, rows, 1.0, grad.sum(), IndexGrads(grad.sum(), grad, grad))
     kernels.backward(plan, q, lse, stream, 1.0, Upstream(out, out), index)
-    kernels.backward(plan, q, lse, stream, 1.0, None, IndexLoss(k, k, rows, 1.0, grad[..., 0], None))
+    kernels.backward(plan, q, lse, stream, 1.0, None, IndexLoss(k, k, rows, 1.0, grad.sum(), None))
 
 
 if __name__ == "__main__":
@@ -55,7 +56,8 @@ if __name__ == "__main__":
     compiled = compile_instead_of_launching(arch)
     for dense in (False, True):
         for parts in (1, 2):
-            step(dim, block_size, dense, parts)
+            torch.use_deterministic_algorithms(parts == 2)
+            step(TritonBackend(), dim, block_size, dense, parts)
     needs = [
         {
             "name": binary.name,

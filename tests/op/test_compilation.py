@@ -8,7 +8,7 @@ import pytest
 
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 TENSOR_MEMORY_COLUMNS = 512
-KERNELS = {"select", "partial_attention", "dense_attention", "merge", "delta", "gradients", "index_loss"}
+KERNELS = {"select", "partial_attention", "dense_attention", "merge", "statistics", "gradients", "index_loss"}
 USUAL = [(80, 128, 128), (90, 128, 128), (100, 128, 128)]
 OTHERS = [(arch, *sizes) for arch in SHARED_MEMORY_KIB for sizes in ((256, 128), (24, 16))] + [(89, 128, 128)]
 

@@ -73,3 +73,25 @@ def test_from_indices_names_a_bad_entry(blocks, message):
     indices[40, 0] = torch.tensor(blocks)
     with pytest.raises(ValueError, match=f"token 40, head 0.*{message}"):
         Selection.from_indices(indices, block_size=16, cu_seqlens=[0, 20, 60])
+
+
+@every_backend
+def test_fp8_is_exact_on_numbers_that_it_can_hold_at_any_scale(target):
+    case = Case((0, 70, 300), index_key_heads=2, index_dim=32)
+    index_q, index_k = (x.clamp(-15, 15) for x in whole_numbers(case, target))
+    index_q *= 2.0 ** (torch.arange(300, device=target.device) % 25 - 12)[:, None, None]
+    index_k[:70] *= 2.0**-20
+    index_k[86:102, 0] *= 2
+    index_k[70:] *= 2.0**10
+    got = select_blocks(index_q, index_k, fp8=True, backend=target.backend, **case.settings).indices
+    assert torch.equal(got, reference_select(index_q, index_k, **case.settings))
+
+
+@every_backend
+def test_fp8_changes_only_a_few_choices(target):
+    case = Case((0, 400), index_heads=1, index_dim=128)
+    exact, rounded = (
+        select_blocks(*case.inputs(target)[3:], fp8=fp8, backend=target.backend, **case.settings).indices
+        for fp8 in (False, True)
+    )
+    assert 0.92 < (rounded[..., None] == exact[..., None, :]).any(-1).float().mean() < 1

@@ -118,9 +118,7 @@ class _Student:
         log_student = visit.scores(index_q, index_k, index.scale).sub_(visit.queries(self._lse))
         if index.divergence is not None:
             log_ratio = teacher.clamp(min=torch.finfo(self._dtype).tiny).log_().sub_(log_student)
-            visit.add_to_queries(
-                index.divergence, log_ratio.masked_fill_(visit.future, 0).mul_(teacher).sum(-1)
-            )
+            index.divergence.add_(log_ratio.masked_fill_(visit.future, 0).mul_(teacher).sum())
         if index.grads is not None:
             d_scores = log_student.exp_().sub_(teacher).mul_(index.grads.weight * index.scale)
             visit.add_to_queries(index.grads.d_index_q, d_scores @ index_k)

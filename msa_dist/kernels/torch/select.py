@@ -2,17 +2,29 @@ import torch
 from torch import Tensor
 
 from msa_dist.kernels.backend import accumulator_dtype
+from msa_dist.kernels.fp8 import quantize_keys, quantize_queries
 from msa_dist.kernels.geometry import Placement
 
 
 def select(
-    index_q: Tensor, queries: Placement, index_k: Tensor, keys: Placement, topk: int, local_blocks: int
+    index_q: Tensor,
+    queries: Placement,
+    index_k: Tensor,
+    keys: Placement,
+    topk: int,
+    local_blocks: int,
+    fp8: bool,
 ) -> Tensor:
     """Scores one block of queries at a time, so the products' shapes and bits are the same on any layout."""
     documents = queries.documents
     dtype = accumulator_dtype(index_q.dtype)
     heads, key_heads = index_q.shape[1], index_k.shape[1]
-    packed_keys = index_k[keys.order].to(dtype).transpose(0, 1).contiguous()
+    if fp8:
+        index_q, (packed_keys, block_scales) = quantize_queries(index_q), quantize_keys(index_k, keys)
+        packed_keys = packed_keys.to(dtype) * block_scales[keys.own_block[keys.order], :, None]
+    else:
+        packed_keys = index_k[keys.order].to(dtype)
+    packed_keys = packed_keys.transpose(0, 1).contiguous()
 
     slots = torch.arange(topk, dtype=torch.int32, device=index_q.device)
     own_place = (queries.own_block - queries.first_block).masked_fill(queries.own_block < 0, -1)

@@ -10,10 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from msa_dist.kernels.triton.tuning import INTERPRETED
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 # Probabilities are stored and multiplied in float16 at this scale, where small ones would otherwise vanish.
 PROBABILITY_SCALE = tl.constexpr(32768.0)
+_INTERPRETED = tl.constexpr(INTERPRETED)
 
 
 class Rows(NamedTuple):
@@ -37,6 +40,16 @@ class Tasks(NamedTuple):
     blocks: Tensor  # the queries' `Placement.table`
 
 
+class Turns(NamedTuple):
+    """Makes tasks add to a block's gradient in a fixed order.
+
+    Programs start in the order of their tasks, so the one waited for is always running or done.
+    """
+
+    previous: Tensor  # [tasks]: the last earlier task into the same block, or -1
+    done: Tensor  # [programs]
+
+
 class Launch(NamedTuple):
     """The tasks of segments `begin` to `end`. The host knows only a bound on their number."""
 
@@ -45,6 +58,19 @@ class Launch(NamedTuple):
     begin: int
     end: int
     base: int  # the segment whose first edge lies at the start of scratch
+    previous: Tensor | None = None  # of `Turns`, if sums must be the same from run to run
+
+    def new_turns(self) -> Turns | None:
+        return None if self.previous is None else Turns(self.previous, self.previous.new_zeros(self.programs))
+
+
+@triton.jit
+def log2(x):
+    """One instruction, good to 2^-22, where `tl.log2` is a routine of twenty."""
+    if _INTERPRETED:
+        return tl.log2(x)
+    else:
+        return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 
 
 @triton.jit
@@ -75,6 +101,34 @@ def store_tile(tensor, rows, heads, live, tile, dim: tl.constexpr, DIM: tl.const
 @triton.jit
 def add_tile(tensor, rows, heads, live, tile, dim: tl.constexpr, DIM: tl.constexpr):
     tl.atomic_add(addresses(tensor, rows, heads, DIM), tile, tile_mask(live, dim, DIM), sem="relaxed")
+
+
+@triton.jit
+def store_partial(
+    partial, rows, live, tile, first_key, dim: tl.constexpr, DIM: tl.constexpr, SPLIT: tl.constexpr
+):
+    """If a block's keys are `SPLIT` over several launches, the later ones add to the first."""
+    targets = partial + (rows * dim)[:, None] + tl.arange(0, DIM)[None, :]
+    if SPLIT:
+        tile += tl.load(targets, tile_mask(live & (first_key > 0), dim, DIM), other=0.0)
+    tl.store(targets, tile, tile_mask(live, dim, DIM))
+
+
+@triton.jit
+def wait_turn(turns, tasks, begin):
+    if turns is not None:
+        first_task = tl.load(tasks.bounds + 2 * begin)
+        previous = tl.load(turns.previous + first_task + tl.program_id(0)) - first_task
+        if previous >= 0:
+            while tl.atomic_add(turns.done + previous, 0, sem="acquire") == 0:
+                pass
+
+
+@triton.jit
+def end_turn(turns):
+    if turns is not None:
+        tl.debug_barrier()
+        tl.atomic_xchg(turns.done + tl.program_id(0), 1, sem="release")
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,9 @@ from msa_dist.kernels.backend import Keys, Work
 from msa_dist.kernels.geometry import concatenated_ranges, exclusive_cumsum, upload
 from msa_dist.kernels.triton import tuning
 from msa_dist.kernels.triton.access import Launch, Tasks
+
+# Tasks that are sorted into race-free launches together. More make fuller launches.
+_ORDERED_BATCH_TASKS = 1 << 20
 
 
 class Visits(NamedTuple):
@@ -36,6 +40,7 @@ class DensePlan:
 
         # A task is a piece of `_rows` against one block. Tasks of one piece run together and share it in cache.
         self._piece = max(1, min(tuning.TASK_ROWS // work.heads.group, int(documents.lengths.max())))
+        self._pieces_per_document = int(documents.lengths.max()) // self._piece + 2
         self._piece_start = torch.arange(0, queries.tokens, self._piece)
         piece_last = (self._piece_start + self._piece).clamp(max=queries.tokens) - 1
         self._piece_first_block = self._first_block[
@@ -69,8 +74,10 @@ class DensePlan:
         edges = int(tasks.sum()) * self._piece * self.work.heads.selecting
         return max(int(tasks.max()) * self._piece, min(edges, tuning.SCRATCH_BYTES // edge_bytes, 2**30))
 
-    def steps(self, stream: Iterable[Keys], capacity: int) -> Iterator[tuple[Keys, Launch]]:
-        pieces = len(self._piece_start)
+    def steps(self, stream: Iterable[Keys], capacity: int, ordered: bool) -> Iterator[tuple[Keys, Launch]]:
+        """With `ordered`, no two tasks of a launch share queries or keys, so atomic sums cannot race."""
+        pieces, room = len(self._piece_start), capacity // self._piece
+        batch = max(room, _ORDERED_BATCH_TASKS) if ordered else room
         for keys in stream:
             heads, blocks = self.work.heads.served_by(keys.kv_heads), self._blocks(keys.part)
             first = torch.searchsorted(blocks, self._piece_first_block).repeat(len(heads))
@@ -78,14 +85,19 @@ class DensePlan:
             bounds = [0, *counts.cumsum(0).tolist()]
             begin = 0
             while bounds[begin] < bounds[-1]:
-                end = bisect_right(bounds, bounds[begin] + capacity // self._piece) - 1
-                total = bounds[end] - bounds[begin]
-                block = blocks[concatenated_ranges(first[begin:end], counts[begin:end], total)]
+                end = bisect_right(bounds, bounds[begin] + batch) - 1
+                entry = concatenated_ranges(first[begin:end], counts[begin:end], bounds[end] - bounds[begin])
                 head_and_piece = begin + torch.repeat_interleave(counts[begin:end])
-                yield (
-                    keys,
-                    self._launch(heads.start + head_and_piece // pieces, head_and_piece % pieces, block),
-                )
+                head, piece = head_and_piece // pieces, head_and_piece % pieces
+                tasks = torch.stack([heads.start + head, piece, blocks[entry]], dim=1)
+                waves = [tasks]
+                if ordered:
+                    # A piece's blocks are consecutive, as are a block's pieces: take wrapped diagonals.
+                    period = max(int(counts.max()), self._pieces_per_document * len(heads))
+                    wave, order = ((piece * len(heads) + head + entry) % period).sort(stable=True)
+                    waves = list(tasks[order].split(wave.unique_consecutive(return_counts=True)[1].tolist()))
+                for some_tasks in chain.from_iterable(wave.split(room) for wave in waves):
+                    yield keys, self._launch(*some_tasks.unbind(1))
                 begin = end
 
     def _launch(self, head: Tensor, piece: Tensor, block: Tensor) -> Launch:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,57 +14,40 @@ from msa_dist.kernels.triton.access import (
     Launch,
     Rows,
     add_tile,
+    end_turn,
     last_visible_key,
     load_tile,
     read_block,
     read_task,
     rows_of,
-    tile_mask,
+    store_partial,
+    wait_turn,
 )
+from msa_dist.kernels.triton.statistics import load_statistics
 
 
 class QueryGrads(NamedTuple):
     """The query side of the backward. One of `dq` and `partial_dq` is given."""
 
     dout: Rows
-    delta: Tensor  # [rows, query heads]: out . dout
     dq: Rows | None  # float32, added to atomically
     partial_dq: Tensor | None  # [edges, group, dim], to be merged
 
 
-@triton.jit(do_not_specialize=["pairs"])
-def _delta_kernel(
-    out, dout, delta, pairs, heads: tl.constexpr, dim: tl.constexpr, ROWS: tl.constexpr, DIM: tl.constexpr
-):
-    pair = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    live = pair < pairs
-    out_tile = load_tile(out, pair // heads, pair % heads, live, dim, DIM).to(tl.float32)
-    dout_tile = load_tile(dout, pair // heads, pair % heads, live, dim, DIM).to(tl.float32)
-    tl.store(delta + pair, tl.sum(out_tile * dout_tile, axis=1), live)
-
-
-def softmax_delta(out: Rows, dout: Rows) -> Tensor:
-    rows, heads, dim = out.data.shape
-    delta = out.data.new_empty((rows, heads), dtype=torch.float32)
-    _delta_kernel[(triton.cdiv(rows * heads, 32),)](
-        out, dout, delta, rows * heads, heads, dim, ROWS=32, DIM=tuning.padded(dim)
-    )
-    return delta
-
-
-@triton.jit(do_not_specialize=["begin", "end", "base"])
+@triton.jit(do_not_specialize=["begin", "end", "base", "first_key"])
 def _gradients_kernel(
     tasks,
     begin,
     end,
     base,
+    turns,
+    first_key,
     q,
     k,
     v,
     key_start,
-    lse,
+    statistics,
     dout,
-    delta,
     dq,
     partial_dq,
     dk,
@@ -90,7 +72,9 @@ def _gradients_kernel(
         return
     own_start, length, diagonal = read_block(tasks, block, edge_rows, edges)
     kv_head = head // (selecting // kv_heads)
-    keys = tl.program_id(1) * KEYS + tl.arange(0, KEYS)
+    if KEYS == BLOCK:
+        first_key = 0
+    keys = first_key + tl.arange(0, KEYS)
     key_rows = tl.load(key_start + block * kv_heads + kv_head) + keys
     k_tile = load_tile(k, key_rows, kv_head, keys < length, dim, DIM)
     if dout is not None:
@@ -102,6 +86,7 @@ def _gradients_kernel(
     if teacher is not None:
         teacher += place * head_tiles * BLOCK
 
+    # The order of the five products is the one that spills the fewest registers.
     for tile in range(tl.cdiv(edges, EDGES) * head_tiles):
         first_edge = tile // head_tiles * EDGES
         edge = first_edge + tl.arange(0, ROWS) // HEADS
@@ -111,47 +96,48 @@ def _gradients_kernel(
             live &= member < group
         rows = tl.load(edge_rows + edge, live, other=0)
         query_heads = head * group + member
-        statistics = rows.to(tl.int64) * (selecting * group) + query_heads
+        lse, delta, row = load_statistics(statistics, rows, query_heads, live, selecting * group)
         q_tile = load_tile(q, rows, query_heads, live, dim, DIM)
 
         # Scores are [KEYS, ROWS], so that they feed the dK and dV products straight from registers.
         scores = tl.dot(k_tile, tl.trans(q_tile))
+        if dout is not None:
+            dout_tile = load_tile(dout, rows, query_heads, live, dim, DIM)
         if diagonal:
-            visible = keys[:, None] <= last_visible_key(rows, own_start, length)[None, :]
+            visible = keys[:, None] <= last_visible_key(row, own_start, length)[None, :]
             scores = tl.where(visible, scores, -float("inf"))
-        row_lse = tl.load(lse + statistics, live, other=0.0) * LOG2_E
-        probabilities = tl.exp2(scores * (scale * LOG2_E) - row_lse[None, :])
+        # A dead row gets probabilities of one, but its q, dout and delta are zero, so it adds no gradient.
+        probabilities = tl.exp2(scores * (scale * LOG2_E) - lse[None, :])
         if group % HEADS != 0:
             probabilities = tl.where((member < group)[None, :], probabilities, 0.0)
 
-        if teacher is not None:
-            mean = tl.sum(tl.reshape(probabilities, [KEYS, EDGES, HEADS]), axis=2) * (
-                PROBABILITY_SCALE / group
-            )
-            tile_edges = first_edge + tl.arange(0, EDGES)
-            teacher_rows = (tile_edges * head_tiles + tile % head_tiles) * BLOCK
-            tl.store(teacher + teacher_rows[None, :] + keys[:, None], mean, (tile_edges < edges)[None, :])
-
         if dout is not None:
-            # A dead row has probabilities of one, but its q, dout and delta are zero, so it adds nothing.
-            dout_tile = load_tile(dout, rows, query_heads, live, dim, DIM)
             dv_tile = tl.dot(probabilities.to(q_tile.dtype), dout_tile, dv_tile)
-            row_delta = tl.load(delta + statistics, live, other=0.0)
-            d_scores = (probabilities * (tl.dot(v_tile, tl.trans(dout_tile)) - row_delta[None, :])).to(
-                q_tile.dtype
+        if teacher is not None:
+            summed = tl.sum(tl.reshape(probabilities, [KEYS, EDGES, HEADS]), axis=2)
+            tile_edges = first_edge + tl.arange(0, EDGES)
+            targets = (
+                teacher + ((tile_edges * head_tiles + tile % head_tiles) * BLOCK)[None, :] + keys[:, None]
             )
+            tl.store(targets, summed * (PROBABILITY_SCALE / group), (tile_edges < edges)[None, :])
+        if dout is not None:
+            d_probabilities = tl.dot(v_tile, tl.trans(dout_tile))
+            d_scores = (probabilities * (d_probabilities - delta[None, :])).to(q_tile.dtype)
+            dq_tile = tl.trans(tl.dot(tl.trans(k_tile), d_scores)) * scale
             dk_tile = tl.dot(d_scores, q_tile, dk_tile)
-            dq_tile = tl.dot(tl.trans(d_scores), k_tile) * scale
             if partial_dq is None:
                 add_tile(dq, rows, query_heads, live, dq_tile, dim, DIM)
             else:
-                targets = partial_dq + ((edge * group + member) * dim)[:, None] + tl.arange(0, DIM)[None, :]
-                tl.store(targets, dq_tile, tile_mask(live, dim, DIM))
+                store_partial(
+                    partial_dq, edge * group + member, live, dq_tile, first_key, dim, DIM, KEYS < BLOCK
+                )
 
     if dout is not None:
         grad_rows = tl.load(grad_start + block * kv_heads + kv_head) + keys
+        wait_turn(turns, tasks, begin)
         add_tile(dk, grad_rows, kv_head, keys < length, dk_tile * scale, dim, DIM)
         add_tile(dv, grad_rows, kv_head, keys < length, dv_tile, dim, DIM)
+        end_turn(turns)
 
 
 def _heads_per_tile(tiles: tuning.Tiles, group: int) -> int:
@@ -169,7 +155,7 @@ def recompute(
     block_size: int,
     q: Rows,
     keys: Keys,
-    lse: Tensor,
+    statistics: Tensor,
     scale: float,
     grads: QueryGrads | None,
     teacher: Tensor | None,
@@ -182,11 +168,12 @@ def recompute(
         assert keys.grads is not None
         assert keys.grads.dk.stride(2) == keys.grads.dv.stride(2) == 1
         key_grads = rows_of(keys.grads.dk), rows_of(keys.grads.dv), keys.grads.start.contiguous()
-    _gradients_kernel[(launch.programs, block_size // tiles.keys)](
-        launch.tasks, launch.begin, launch.end, launch.base,
-        q, rows_of(keys.k), rows_of(keys.v), keys.start.contiguous(), lse,
-        *(grads or (None, None, None, None)), *key_grads, teacher, scale,
-        heads.group, heads.selecting, heads.kv, dim,
-        BLOCK=block_size, ROWS=tiles.rows, HEADS=_heads_per_tile(tiles, heads.group), KEYS=tiles.keys,
-        DIM=tuning.padded(dim), num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
+    for first_key in range(0, block_size, tiles.keys):
+        _gradients_kernel[(launch.programs,)](
+            launch.tasks, launch.begin, launch.end, launch.base, launch.new_turns(), first_key,
+            q, rows_of(keys.k), rows_of(keys.v), keys.start.contiguous(), statistics,
+            *(grads or (None, None, None)), *key_grads, teacher, scale,
+            heads.group, heads.selecting, heads.kv, dim,
+            BLOCK=block_size, ROWS=tiles.rows, HEADS=_heads_per_tile(tiles, heads.group), KEYS=tiles.keys,
+            DIM=tuning.padded(dim), num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip

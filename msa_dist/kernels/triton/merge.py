@@ -1,5 +1,7 @@
 """Combines the partial results of each query's edges, always in slot order."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,6 +9,15 @@ from torch import Tensor
 from msa_dist.kernels.triton import tuning
 from msa_dist.kernels.triton.access import LN_2, LOG2_E, tile_mask
 from msa_dist.kernels.triton.sparse_plan import Merge, SparsePlan
+
+
+class Partials(NamedTuple):
+    """One result for each edge in scratch."""
+
+    values: Tensor | None  # [edges, group, dim]
+    lse: Tensor | None  # [edges, group], in base 2. Without it, merging is a plain sum.
+    # Each 32 columns are a 4 x 4 grid of pairs, transposed: the order in which a tensor core's threads hold them.
+    interleaved: bool = False
 
 
 @triton.jit(do_not_specialize=["begin", "end", "first_unit", "end_unit", "rows"])
@@ -27,6 +38,7 @@ def _merge_kernel(
     topk: tl.constexpr,
     dim: tl.constexpr,
     accumulate: tl.constexpr,
+    interleaved: tl.constexpr,
     ROWS: tl.constexpr,
     DIM: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -37,23 +49,23 @@ def _merge_kernel(
     live = units < end_unit
     targets = ((units % rows).to(tl.int64) * selecting + units // rows) * group + members
 
-    slots = tl.arange(0, SLOTS)[:, None]
+    slots = tl.arange(0, SLOTS)[None, :]
     first_place = tl.load(bounds + 2 * begin + 1)
-    place = tl.load(places + units[None, :] * topk + slots, live[None, :] & (slots < topk), other=-1)
-    present = (place >= first_place) & (place < tl.load(bounds + 2 * end + 1))  # [SLOTS, ROWS]
-    sources = (place - first_place).to(tl.int64) * group + members[None, :]
+    place = tl.load(places + units[:, None] * topk + slots, live[:, None] & (slots < topk), other=-1)
+    present = (place >= first_place) & (place < tl.load(bounds + 2 * end + 1))  # [ROWS, SLOTS]
+    sources = (place - first_place).to(tl.int64) * group + members[:, None]
     if accumulate:
-        live = tl.max(present.to(tl.int32), axis=0) > 0
+        live = tl.max(present.to(tl.int32), axis=1) > 0
 
     if partial_lse is not None:
         edge_lse = tl.load(partial_lse + sources, present, other=-float("inf"))
-        peak = tl.max(edge_lse, axis=0)
+        peak = tl.max(edge_lse, axis=1)
         if accumulate:
             earlier_lse = tl.load(lse + targets, live, other=-float("inf")) * LOG2_E
             peak = tl.maximum(peak, earlier_lse)
         peak = tl.where(peak == -float("inf"), 0.0, peak)
-        weights = tl.exp2(edge_lse - peak[None, :])
-        total = tl.sum(weights, axis=0)
+        weights = tl.exp2(edge_lse - peak[:, None])
+        total = tl.sum(weights, axis=1)
         if accumulate:
             earlier_weight = tl.exp2(earlier_lse - peak)
             total += earlier_weight
@@ -65,12 +77,17 @@ def _merge_kernel(
             mask = mask & (columns < dim)[None, None, :]
         edge_out = tl.load(partial_out + sources[:, :, None] * dim + columns[None, None, :], mask, other=0.0)
         out_targets, out_mask = out + targets[:, None] * dim + columns[None, :], tile_mask(live, dim, DIM)
+        edge_out = edge_out.to(tl.float32)
+        if partial_lse is not None:
+            edge_out *= weights[:, :, None]
+        merged = tl.sum(edge_out, axis=1)
+        if interleaved:
+            grid = tl.reshape(merged, [ROWS, DIM // 32, 4, 4, 2])
+            merged = tl.reshape(tl.permute(grid, [0, 1, 3, 2, 4]), [ROWS, DIM])
         if partial_lse is None:
-            merged = tl.sum(edge_out.to(tl.float32), axis=0)
             if accumulate:
                 merged += tl.load(out_targets, out_mask)
         else:
-            merged = tl.sum(edge_out.to(tl.float32) * weights[:, :, None], axis=0)
             if accumulate:
                 merged += tl.load(out_targets, out_mask) * earlier_weight[:, None]
             merged *= tl.where(total == 0, 0.0, 1 / total)[:, None]
@@ -86,24 +103,22 @@ def _merge_kernel(
 def merge_partials(
     plan: SparsePlan,
     step: Merge,
-    group: int,
-    partial_out: Tensor | None,
-    partial_lse: Tensor | None,
+    partials: Partials,
     out: Tensor | None,
     lse: Tensor | None,
     accumulate: bool,
 ) -> None:
-    """A softmax merge, or a plain sum without log-sum-exps. `out` and `lse` are contiguous.
+    """`out` and `lse` are contiguous.
 
     With `accumulate` it includes what they hold already, and touches only rows that have an edge in scratch.
     """
     selecting, rows, topk = plan.places.shape
-    dim = 1 if out is None else out.shape[2]
+    group, dim = (1, 1) if partials.values is None else partials.values.shape[1:]
     slots, padded_dim = triton.next_power_of_2(topk), triton.next_power_of_2(dim)
     tiles = tuning.merge(slots, padded_dim)
     _merge_kernel[(triton.cdiv(len(step.units) * group, tiles.rows),)](
         plan.places, plan.tasks.bounds, step.begin, step.end, step.units.start, step.units.stop, rows,
-        partial_out, partial_lse, out, lse,
-        group, selecting, topk, dim, accumulate,
+        partials.values, partials.lse, out, lse,
+        group, selecting, topk, dim, accumulate, partials.interleaved,
         ROWS=tiles.rows, DIM=padded_dim, SLOTS=slots, num_warps=tiles.warps,
     )  # fmt: skip

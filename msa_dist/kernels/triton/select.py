@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from msa_dist.kernels.fp8 import quantize_keys, quantize_queries
 from msa_dist.kernels.geometry import Placement, upload
 from msa_dist.kernels.triton import tuning
 from msa_dist.kernels.triton.access import addresses, load_tile, rows_of
@@ -18,6 +19,7 @@ _LOWEST_SCORE = tl.constexpr(-3.4e38)
 def _select_kernel(
     index_q,
     index_k,
+    block_scales,
     query_blocks,
     indices,
     heads: tl.constexpr,
@@ -32,7 +34,7 @@ def _select_kernel(
 ):
     group: tl.constexpr = heads // key_heads
     tiles: tl.constexpr = (BLOCK * group + ROWS - 1) // ROWS
-    entry = query_blocks + 4 * (tl.program_id(0) // (tiles * key_heads))
+    entry = query_blocks + 5 * (tl.program_id(0) // (tiles * key_heads))
     key_head = tl.program_id(0) // tiles % key_heads
     first_pair = tl.program_id(0) % tiles * ROWS
     length = tl.load(entry + 1)
@@ -52,10 +54,14 @@ def _select_kernel(
     best_scores = tl.where((slots < local_blocks) | (slots >= topk), float("inf"), -float("inf"))
 
     keys = addresses(index_k, tl.load(entry + 3) + tl.arange(0, BLOCK), key_head, DIM)
+    if block_scales is not None:
+        block_scales += tl.load(entry + 4) * key_heads + key_head
     for block in range(place + 1 - local_blocks):
         k = tl.load(keys) if dim == DIM else tl.load(keys, (tl.arange(0, DIM) < dim)[None, :], other=0.0)
         keys += BLOCK * index_k.row_stride
         score = tl.max(tl.dot(q, tl.trans(k)), axis=1)
+        if block_scales is not None:
+            score *= tl.load(block_scales + block * key_heads)
         # A NaN or -inf still fills an empty slot, so that every query gets its full count of blocks.
         score = tl.where(score > _LOWEST_SCORE, score, _LOWEST_SCORE)[:, None]
         lowest = tl.min(best_scores, axis=1)[:, None]
@@ -71,29 +77,40 @@ def _select_kernel(
 
 
 def select(
-    index_q: Tensor, queries: Placement, index_k: Tensor, keys: Placement, topk: int, local_blocks: int
+    index_q: Tensor,
+    queries: Placement,
+    index_k: Tensor,
+    keys: Placement,
+    topk: int,
+    local_blocks: int,
+    fp8: bool,
 ) -> Tensor:
     documents = queries.documents
     rows, heads, dim = index_q.shape
     key_heads, size = index_k.shape[1], documents.block_size
     indices = torch.full((rows, heads, topk), -1, dtype=torch.int32, device=index_q.device)
-    if not torch.equal(keys.start, documents.block_start):
+    block_scales = None
+    if fp8:
+        if tuning.architecture() < 89:
+            raise ValueError("fp8=True needs a GPU of compute capability 8.9 or later; leave it False")
+        index_q, (index_k, block_scales) = quantize_queries(index_q), quantize_keys(index_k, keys)
+    elif not torch.equal(keys.start, documents.block_start):
         # One small copy lets the inner loop walk the keys with no table in between.
         index_k = index_k[keys.order]
 
     # The longest loops start first, so that none is left running alone at the end.
     held = queries.held[documents.block_place[queries.held].argsort(descending=True, stable=True)]
     document_start = documents.bounds[documents.block_document]
-    columns = (queries.start, documents.block_length, documents.block_place, document_start)
+    first_block = torch.arange(documents.blocks) - documents.block_place
+    columns = (queries.start, documents.block_length, documents.block_place, document_start, first_block)
     query_blocks = upload(torch.stack(columns, dim=1)[held], index_q.device)
 
-    with torch.cuda.device_of(index_q):
-        pairs = size * heads // key_heads
-        tiles = tuning.select(size, dim, pairs)
-        _select_kernel[(len(held) * key_heads * triton.cdiv(pairs, tiles.rows),)](
-            rows_of(index_q), rows_of(index_k), query_blocks, indices,
-            heads, key_heads, dim, topk, local_blocks,
-            BLOCK=size, ROWS=tiles.rows, DIM=tuning.padded(dim), SLOTS=max(2, triton.next_power_of_2(topk)),
-            num_warps=tiles.warps, num_stages=tiles.stages,
-        )  # fmt: skip
+    pairs = size * heads // key_heads
+    tiles = tuning.select(size, dim, pairs, fp8)
+    _select_kernel[(len(held) * key_heads * triton.cdiv(pairs, tiles.rows),)](
+        rows_of(index_q), rows_of(index_k), block_scales, query_blocks, indices,
+        heads, key_heads, dim, topk, local_blocks,
+        BLOCK=size, ROWS=tiles.rows, DIM=max(tuning.padded(dim), 32 if fp8 else 16),
+        SLOTS=max(2, triton.next_power_of_2(topk)), num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip
     return indices

@@ -12,10 +12,12 @@ from msa_dist.kernels.triton.access import (
     Rows,
     last_visible_key,
     load_tile,
+    log2,
     read_block,
     read_task,
     tile_mask,
 )
+from msa_dist.kernels.triton.merge import Partials
 
 
 @triton.jit(do_not_specialize=["begin", "end", "base"])
@@ -65,7 +67,7 @@ def _partial_attention_kernel(
         peak = tl.max(scores, axis=1) * scale
         weights = tl.exp2(scores * scale - peak[:, None])
         total = tl.sum(weights, axis=1)
-        tl.store(partial_lse + pairs, peak + tl.log2(total), live)
+        tl.store(partial_lse + pairs, peak + log2(total), live)
         if partial_out is not None:
             out = tl.dot(weights.to(v_tile.dtype), v_tile) * (1 / total)[:, None]
             targets = partial_out + pairs[:, None] * dim + tl.arange(0, DIM)[None, :]
@@ -81,15 +83,14 @@ def partial_attention(
     v: Rows | None,
     key_start: Tensor,
     scale: float,
-    partial_out: Tensor | None,
-    partial_lse: Tensor,
+    partials: Partials,
 ) -> None:
-    """Writes `[edges, group, dim]` outputs, unless `v` is None, and `[edges, group]` log-sum-exps in base 2."""
+    """Without `v` it finds only the log-sum-exps."""
     dim = q.data.shape[2]
     tiles = tuning.forward(block_size, dim)
     _partial_attention_kernel[(launch.programs,)](
         launch.tasks, launch.begin, launch.end, launch.base,
-        q, k, v, key_start, partial_out, partial_lse, scale,
+        q, k, v, key_start, partials.values, partials.lse, scale,
         heads.group, heads.selecting, heads.kv, dim,
         BLOCK=block_size, ROWS=tiles.rows, DIM=tuning.padded(dim),
         num_warps=tiles.warps, num_stages=tiles.stages,

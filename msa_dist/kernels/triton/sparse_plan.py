@@ -7,6 +7,7 @@ are merged.
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -101,8 +102,10 @@ class SparsePlan:
         edge_bounds = torch.searchsorted(sort_keys, segment_keys, out_int32=True)
         used = edge_bounds[-1]
 
-        place_in_run = places - torch.searchsorted(sort_keys, sort_keys, out_int32=True)
-        starts_task = (place_in_run.remainder_(task_edges) == 0) & (places < used)
+        # Cut from each run's end, so that the short task comes first and never waits its turn behind a long one.
+        left_in_run = torch.searchsorted(sort_keys, sort_keys, right=True, out_int32=True) - places
+        starts_task = (left_in_run.roll(1) == 1) | (left_in_run % task_edges == 0)
+        starts_task &= places < used
         firsts = starts_task.nonzero_static(size=bound + 1, fill_value=len(places))[:, 0].int().minimum(used)
         first = firsts[:-1]
         task_keys = sort_keys[first.clamp(max=len(places) - 1)]
@@ -121,8 +124,15 @@ class SparsePlan:
         largest_segment = int(torch.tensor(self._edge_bounds).diff().max())
         return max(1, largest_segment, min(self.edges, budget // edge_bytes))
 
-    def launch(self, begin: int, end: int, base: int) -> Launch:
-        return Launch(self.tasks, self._task_bounds[end] - self._task_bounds[begin], begin, end, base)
+    @cached_property
+    def _previous_tasks(self) -> Tensor:
+        blocks, order = self.tasks.table[:, 1].sort(stable=True)
+        previous = torch.where((blocks == blocks.roll(1)) & (order > order.roll(1)), order.roll(1), -1)
+        return torch.empty_like(blocks).index_copy_(0, order, previous.int())
+
+    def launch(self, begin: int, end: int, base: int, ordered: bool = False) -> Launch:
+        programs = self._task_bounds[end] - self._task_bounds[begin]
+        return Launch(self.tasks, programs, begin, end, base, self._previous_tasks if ordered else None)
 
     def merge(self, begin: int, end: int) -> Merge:
         rows, heads = self.work.queries.rows, self.work.heads.selecting
@@ -136,8 +146,13 @@ class SparsePlan:
             begin, end, range(first_head * rows + first_chunk * self._chunk_rows, last_head * rows + last_row)
         )
 
-    def steps(self, stream: Iterable[Keys], capacity: int) -> Iterator[tuple[Keys, Launch] | Merge]:
-        """Launches the tasks of each `Keys` as it arrives, and merges only when scratch is full."""
+    def steps(
+        self, stream: Iterable[Keys], capacity: int, ordered: bool = False
+    ) -> Iterator[tuple[Keys, Launch] | Merge]:
+        """Launches the tasks of each `Keys` as it arrives, and merges only when scratch is full.
+
+        With `ordered`, sums over tasks are the same from run to run.
+        """
         base = end = 0
         for keys in stream:
             heads = self.work.heads.served_by(keys.kv_heads)
@@ -146,12 +161,13 @@ class SparsePlan:
                 for head in (heads.start, heads.stop)
             )
             while begin < stop:
-                if begin != end or self._edge_bounds[begin + 1] - self._edge_bounds[base] > capacity:
+                adjoins = begin >= end and self._edge_bounds[begin] == self._edge_bounds[end]
+                if not adjoins or self._edge_bounds[begin + 1] - self._edge_bounds[base] > capacity:
                     if end > base:
                         yield self.merge(base, end)
                     base = begin
                 end = min(stop, bisect_right(self._edge_bounds, self._edge_bounds[base] + capacity) - 1)
-                yield keys, self.launch(begin, end, base)
+                yield keys, self.launch(begin, end, base, ordered)
                 begin = end
         if end > base:
             yield self.merge(base, end)

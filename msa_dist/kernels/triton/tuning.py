@@ -31,16 +31,24 @@ def padded(size: int) -> int:
     return max(16, triton.next_power_of_2(size))
 
 
+def architecture() -> int:
+    return 90 if INTERPRETED else triton.runtime.driver.active.get_current_target().arch
+
+
 def _tier(dim: int) -> int:
     """0 where the measured tiles fit in shared memory; each step up halves the room."""
-    arch = 90 if INTERPRETED else triton.runtime.driver.active.get_current_target().arch
-    small_memory = arch not in (80, 90, 100, 103)
+    small_memory = architecture() not in (80, 90, 100, 103)
     return (dim > 128) + small_memory
 
 
-def select(block_size: int, dim: int, rows: int) -> Tiles:
+def _as_measured(dim: int) -> bool:
+    return architecture() == 90 and dim <= 128
+
+
+def select(block_size: int, dim: int, rows: int, fp8: bool) -> Tiles:
     tier = _tier(dim)
-    return Tiles(min(128 >> tier, padded(rows)), block_size, 4, 2 if tier == 0 else 1)
+    tile_rows = min(128 >> tier, padded(rows))
+    return Tiles(tile_rows, block_size, 8 if tile_rows == block_size == 128 else 4, 2 if tier == 0 else 1)
 
 
 def forward(block_size: int, dim: int) -> Tiles:
@@ -51,21 +59,22 @@ def forward(block_size: int, dim: int) -> Tiles:
 def dense_forward(block_size: int, dim: int, rows: int) -> Tiles:
     tier = _tier(dim)
     tile_rows = min(128 >> tier, padded(rows))
-    return Tiles(
-        tile_rows, min(block_size, 64 >> (tier // 2)), 8 if tile_rows == 128 else 4, 3 if tier == 0 else 2
-    )
+    warps = 8 if tile_rows == 128 else 4
+    if _as_measured(dim):
+        # A load through a table gets half the stages, so five make three buffers.
+        return Tiles(tile_rows, block_size, warps, 5)
+    return Tiles(tile_rows, min(block_size, 64 >> (tier // 2)), warps, 3 if tier == 0 else 2)
 
 
 def backward(block_size: int, dim: int) -> Tiles:
     tier = _tier(dim)
     keys = min(block_size, 128 >> tier)
-    return Tiles(64 if tier == 0 else 32, keys, 8 if keys * dim > 64 * 128 else 4, 2)
+    warps = 8 if keys * dim > 64 * 128 else 4
+    return Tiles(64 if tier == 0 else 32, keys, warps, 5 if _as_measured(dim) else 2)
 
 
 def index_loss(block_size: int, dim: int) -> Tiles:
-    tier = _tier(dim)
-    keys = min(block_size, 128 >> tier)
-    return Tiles(64 if tier == 0 else 32, keys, 8 if keys * dim > 64 * 128 else 4, 2)
+    return Tiles(32, min(block_size, 128 >> _tier(dim)), 4, 3)
 
 
 def merge(slots: int, dim: int) -> Tiles:
