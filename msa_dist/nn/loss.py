@@ -18,6 +18,25 @@ def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED_LABEL, reduction="sum")
 
 
+def _chunk_loss(
+    hidden: Tensor, weight: Tensor, targets: Tensor, d_hidden: Tensor | None, d_weight: Tensor | None
+) -> Tensor:
+    """Returns the summed loss of some rows, writes their `d_hidden` and adds to `d_weight`."""
+    labelled = targets != IGNORED_LABEL
+    targets = targets * labelled
+    logits = hidden @ weight.T
+    log_probabilities = logits.log_softmax(-1, dtype=accumulator_dtype(hidden.dtype))
+    log_likelihood = log_probabilities.gather(1, targets)
+    if d_hidden is not None or d_weight is not None:
+        d_logits = torch.exp(log_probabilities, out=logits)
+        d_logits.scatter_(1, targets, log_likelihood.expm1().to(d_logits.dtype))
+        if d_hidden is not None:
+            d_hidden.copy_((d_logits @ weight).where(labelled, 0))
+        if d_weight is not None:
+            d_weight.add_(d_logits.T @ (hidden.where(labelled, 0) / _HEADROOM), alpha=_HEADROOM)
+    return -log_likelihood.where(labelled, 0).sum()
+
+
 class _ChunkedLoss(torch.autograd.Function):
     """Takes each chunk's gradients while its logits exist; the backward only scales them."""
 
@@ -31,20 +50,8 @@ class _ChunkedLoss(torch.autograd.Function):
         step = max(1, LOGITS_AT_ONCE // len(weight))
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
-            labelled = targets[rows, None] != IGNORED_LABEL
-            target = targets[rows, None] * labelled
-            logits = hidden[rows] @ weight.T
-            log_probabilities = logits.log_softmax(-1, dtype=wide)
-            log_likelihood = log_probabilities.gather(1, target)
-            loss -= log_likelihood.where(labelled, 0).sum()
-            if d_hidden is None and d_weight is None:
-                continue
-            d_logits = torch.exp(log_probabilities, out=logits)
-            d_logits.scatter_(1, target, log_likelihood.expm1().to(d_logits.dtype))
-            if d_hidden is not None:
-                d_hidden[rows] = (d_logits @ weight).where(labelled, 0)
-            if d_weight is not None:
-                d_weight.add_(d_logits.T @ (hidden[rows].where(labelled, 0) / _HEADROOM), alpha=_HEADROOM)
+            d_rows = None if d_hidden is None else d_hidden[rows]
+            loss += _chunk_loss(hidden[rows], weight, targets[rows, None], d_rows, d_weight)
         ctx.save_for_backward(d_hidden, d_weight)
         ctx.dtypes = hidden.dtype, weight.dtype
         return loss
