@@ -1,0 +1,1 @@
+"""Measures what sparsity costs a model."""
