@@ -89,7 +89,7 @@ def count(layout: Layout, indices: Tensor) -> dict[str, int]:
 
 
 def measure(tokens: int, block_size: int, topk: int, orders: Sequence[str]) -> dict[str, dict[str, int]]:
-    peers = CountingPeers.of(dist.group.WORLD)
+    peers = CountingPeers.of(None)
     cp = ContextParallel(peers, strategy="ring", node_size=peers.size)
     unequal = [0, *(int(share * tokens) for share in DOCUMENT_ENDS)]
     cases = {

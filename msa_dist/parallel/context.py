@@ -116,8 +116,8 @@ def _find_peers(group: "dist.ProcessGroup | DeviceMesh | Peers | None") -> Peers
         if not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") == "1":
             return Peers(None, 1, range(1), 0)
         _require_process_group()
-        group = dist.group.WORLD
-    elif isinstance(group, DeviceMesh):
+        return Peers.of(None)
+    if isinstance(group, DeviceMesh):
         if group.ndim > 1 and "cp" not in (group.mesh_dim_names or ()):
             raise ValueError(f"group is a mesh of {group.ndim} dimensions; name one 'cp', or pass one")
         group = group.get_group("cp" if group.ndim > 1 else 0)

@@ -42,7 +42,9 @@ class Peers:
     rank: int  # this process, as an index into `members`
 
     @classmethod
-    def of(cls, group: dist.ProcessGroup) -> Self:
+    def of(cls, group: dist.ProcessGroup | None) -> Self:
+        """None is the default group."""
+        group = dist.group.WORLD if group is None else group
         size = dist.get_world_size(group)
         return cls(group, size, range(size), dist.get_rank(group))
 
