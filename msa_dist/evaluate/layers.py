@@ -1,0 +1,74 @@
+"""Watches a sparse forward pass: each layer's KL and recalls, and what its indexer selects."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..nn import LayerTrace
+from .recall import RECALLS, block_masses, recalls, sample_queries
+from .runner import Runner
+from .window import window_indices
+
+MAP_CELLS = 128  # along each side of a selection map, at most
+
+
+class LayerProbe:
+    """An observer for a `Runner`'s calls with `index_loss=True`. It samples `queries` of each document."""
+
+    def __init__(self, runner: Runner, queries: int) -> None:
+        self._runner, self._queries = runner, queries
+        layers = len(runner.settings.pattern)
+        like: dict[str, Any] = {"dtype": torch.float64, "device": runner.device}
+        self._kl = torch.zeros(layers, 2, **like)  # summed over the tokens, and their number
+        self._recalls = torch.zeros(layers, 2 * len(RECALLS) + 1, **like)  # own, the window's, their number
+        self.maps: dict[int, Tensor] = {}  # of the first document, by F layer
+
+    def __call__(self, trace: LayerTrace) -> None:
+        layout, settings = trace.call.layout, self._runner.settings
+        if trace.selection is None:
+            return
+        assert layout is not None
+        assert trace.kl is not None
+        indices = trace.selection.indices
+        positions = layout.positions.masked_fill(~layout.mask, -1).to(indices.device)
+        self._kl[trace.layer, 0] += trace.kl * layout.total_tokens
+        self._kl[trace.layer, 1] += layout.mask.sum().item()
+        if settings.pattern[trace.layer] == "F" and trace.layer not in self.maps:
+            self.maps[trace.layer] = self._map(indices, positions, layout.total_tokens)
+
+        sampled = sample_queries(layout.total_tokens, settings.topk * settings.block_size, self._queries)
+        rows = torch.isin(positions, sampled.to(indices.device)).nonzero().flatten()
+        heads, kv_heads = indices.shape[1], trace.k.shape[1]
+        q = trace.q[rows].unflatten(1, (heads, -1))
+        window = window_indices(positions[rows], heads, settings.topk, settings.block_size)
+        for head in range(heads):
+            k = layout.unshard(trace.k[:, head * kv_heads // heads])
+            masses = block_masses(q[:, head], positions[rows], k, settings.block_size)
+            found = recalls(masses, indices[rows, head]), recalls(masses, window[:, head])
+            self._recalls[trace.layer] += torch.cat([*found, masses.new_ones(len(rows), 1)], dim=1).sum(0)
+
+    def _map(self, indices: Tensor, positions: Tensor, length: int) -> Tensor:
+        """`[cells, cells]`: for a stretch of queries, the share of a stretch of blocks that they selected."""
+        block_size, device = self._runner.settings.block_size, indices.device
+        blocks = -(-length // block_size)
+        width = -(-blocks // MAP_CELLS)
+        cells = -(-blocks // width)
+        cell = (positions // (block_size * width) * cells)[:, None, None] + indices // width
+        counts = cell[(indices >= 0) & (positions >= 0)[:, None, None]].bincount(minlength=cells * cells)
+        queries = (torch.arange(length, device=device) // (block_size * width)).bincount()
+        keys = (torch.arange(blocks, device=device) // width).bincount()
+        return (
+            self._runner.summed(counts).view(cells, cells) / (queries.outer(keys) * indices.shape[1])
+        ).cpu()
+
+    def results(self) -> list[dict[str, Any]]:
+        """A row for each sparse layer, with means over the documents seen. Every rank calls it."""
+        kl, sums = (self._runner.summed(x.clone()).cpu() for x in (self._kl, self._recalls))
+        means = torch.cat([kl[:, :1] / kl[:, 1:], sums[:, :-1] / sums[:, -1:]], dim=1).tolist()
+        names = ("kl", *RECALLS, *(f"window_{name}" for name in RECALLS))
+        return [
+            {"layer": layer, "role": role, **dict(zip(names, means[layer], strict=True))}
+            for layer, role in enumerate(self._runner.settings.pattern)
+            if role != "D"
+        ]

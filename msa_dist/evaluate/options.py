@@ -1,0 +1,95 @@
+"""The options of `msa-dist eval` and `msa-dist search-share`."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..train.recipe import DataRecipe
+
+Baseline = Literal["dense", "window"]
+
+
+@dataclass
+class SetupOptions:
+    """The model, the text and the ranks. All ranks that torchrun starts share each sequence.
+
+    Args:
+        tokenizer: Hub name or folder, or "bytes". Default: the model's.
+        dtype: Of the weights; auto is bfloat16 on GPUs and float32 on the CPU.
+        topk: Blocks that a query attends to. Default: the model's.
+        block_size: Tokens in a block. Default: the model's.
+        index_share: A pattern of F, S and D, or n for an indexer in every n-th layer. Default: the model's.
+        backend: The kernels to use.
+        seq_len: Tokens in a sequence. Default: four times as many as a query sees.
+        sequences: The most sequences to measure. Each is a stretch of one document.
+        concatenate: Lay the documents end to end instead, and attend across them.
+        seed: Of the choice of text and the pass keys.
+        strategy: How the ranks exchange keys and values.
+        head_degree: Above 1, that many ranks split the heads, and the strategy runs across such sets.
+        device: auto is the GPUs if every rank has one of its own, else the CPU.
+    """
+
+    model: str | None = None
+    tokenizer: str | None = None
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    topk: int | None = None
+    block_size: int | None = None
+    index_share: int | str | None = None
+    backend: str = "auto"
+    data: DataRecipe = field(default_factory=DataRecipe)
+    seq_len: int | None = None
+    sequences: int = 8
+    concatenate: bool = False
+    seed: int = 0
+    strategy: Literal["allgather", "ring", "heads", "auto"] = "allgather"
+    head_degree: int = 1
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+
+
+@dataclass
+class PasskeyOptions:
+    """A number hidden in the text, and asked for at its end.
+
+    Args:
+        lengths: Tokens in a prompt. Default: half of seq_len, and seq_len.
+        depths: Where the number stands, from 0 (the start) to 1 (just before the question).
+        trials: Numbers for each length and depth; 0 skips the test.
+    """
+
+    lengths: list[int] | None = None
+    depths: list[float] = field(default_factory=lambda: [0.1, 0.5, 0.9])
+    trials: int = 1
+
+
+@dataclass
+class EvalOptions(SetupOptions):
+    """What to measure.
+
+    Args:
+        output_dir: Gets eval.json and the plots.
+        baselines: What to measure beside sparse attention. Dense is slow at a long context.
+        queries: Of each sequence, how many to sample for the recalls; 0 skips the figures for each layer.
+        metrics: A run's folder or its metrics.jsonl, to plot. This works without a model too.
+        plots: Draw the PNG files.
+    """
+
+    output_dir: str = "runs/eval"
+    baselines: list[Baseline] = field(default_factory=lambda: ["dense", "window"])
+    queries: int = 256
+    passkey: PasskeyOptions = field(default_factory=PasskeyOptions)
+    metrics: str | None = None
+    plots: bool = True
+
+
+@dataclass
+class SearchOptions(SetupOptions):
+    """How far to search.
+
+    Args:
+        indexers: How many to keep. Default: one for every four sparse layers.
+        lazy: Measure a layer again only when it looks the cheapest: much faster, but not always the same.
+        output: A JSON file for the pattern and every step towards it.
+    """
+
+    indexers: int | None = None
+    lazy: bool = False
+    output: str | None = None

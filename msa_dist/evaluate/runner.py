@@ -1,0 +1,58 @@
+"""Runs a converted model on one document at a time, shared among the ranks."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..nn import MSAConfig
+from ..parallel import ContextParallel
+from ..selection import Selection
+from ..train.errors import UserError
+from .window import window_indices
+
+Document = Mapping[str, Tensor]  # input_ids, and perhaps unshifted labels
+
+
+class Runner:
+    """Every rank of `cp` makes the same calls, and gets the same results."""
+
+    def __init__(self, model: Any, cp: ContextParallel) -> None:
+        self.model, self.cp = model.eval(), cp
+        self.settings: MSAConfig = model.model.msa
+        self.device: torch.device = model.device
+
+    def inputs(self, document: Document, attention: str = "sparse") -> dict[str, Any]:
+        """The model's keywords on this rank. `attention` is "sparse", "dense" or "window"."""
+        settings = self.settings
+        layout = self.cp.layout([0, document["input_ids"].numel()], settings.block_size)
+        inputs = layout.shard_batch({name: x.to(self.device) for name, x in document.items()})
+        if attention == "window":
+            positions, heads = inputs["position_ids"][0], settings.index_heads or 1
+            indices = window_indices(positions, heads, settings.topk, settings.block_size)
+            inputs["selection"] = Selection.from_indices(indices, layout=layout)
+        return inputs | {"dense": attention == "dense", "use_cache": False, "index_loss": False}
+
+    @torch.no_grad()
+    def loss(self, documents: Iterable[Document], attention: str = "sparse", **keywords: Any) -> float:
+        """The mean over all labelled tokens. `keywords` go to the model."""
+        total, labelled = torch.zeros((), dtype=torch.float64, device=self.device), 0
+        for document in documents:
+            inputs = self.inputs(document, attention) | keywords
+            total += self.model(**inputs, return_logits=False).lm_loss.double() * inputs["num_items_in_batch"]
+            labelled += inputs["num_items_in_batch"]
+        if not labelled:
+            raise UserError("the sequences have no labelled token: check the data's labels")
+        if not self.summed(total).isfinite():
+            raise UserError(
+                f"the loss with {attention} attention is {total.item()}: check the model's weights"
+            )
+        return total.item() / labelled
+
+    def summed(self, x: Tensor) -> Tensor:
+        """Over the ranks, in place."""
+        if self.cp.degree > 1:
+            dist.all_reduce(x, group=self.cp.group)
+        return x

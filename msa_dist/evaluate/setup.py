@@ -1,0 +1,148 @@
+"""From the command line's options to a model, its ranks and the text to measure it on."""
+
+import sys
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from ..parallel import ContextParallel
+from ..train import model
+from ..train.data import SequenceStream, load_corpus, load_tokenizer
+from ..train.data.packing import Piece
+from ..train.errors import UserError
+from ..train.recipe import ModelRecipe
+from ..train.startup import choose_device, launched_ranks, start_ranks
+from .options import SetupOptions
+from .runner import Document, Runner
+
+FORMAT_VERSION = 1
+
+
+def require_at_least(least: int, **values: int | None) -> None:
+    for name, value in values.items():
+        if value is not None and value < least:
+            raise UserError(f"{name} is {value}; it must be at least {least}")
+
+
+def make_folder(folder: Path) -> Path:
+    """Called before the work, so that no result is lost for want of a place to put it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot write to the folder {folder}: {error.strerror}") from None
+    return folder
+
+
+def _model_recipe(options: SetupOptions) -> ModelRecipe:
+    if options.model is None:
+        raise UserError("name a model: an export, or a hub name or folder")
+    path = Path(options.model)
+    if (path / "recipe.yaml").exists() or (path / "state.json").exists():
+        raise UserError(f"{path} holds a training run: first run msa-dist export {path} FOLDER")
+    if path.is_file():
+        raise UserError(f"{path} is a file: name the folder that holds the model")
+    shared = ("tokenizer", "dtype", "topk", "block_size", "index_share", "backend")
+    return ModelRecipe(path=options.model, **{name: getattr(options, name) for name in shared})
+
+
+class Setup:
+    """Checks the options and reads the text. No weights are read until `start`."""
+
+    def __init__(self, options: SetupOptions) -> None:
+        require_at_least(1, sequences=options.sequences, head_degree=options.head_degree)
+        require_at_least(0, seed=options.seed)
+        self.leads = launched_ranks()[0] == 0
+        if not (self.leads and sys.stderr.isatty()):
+            datasets.disable_progress_bars()
+            transformers.logging.disable_progress_bar()
+        self._options, self._recipe = options, _model_recipe(options)
+        self._config = model.load_config(self._recipe)
+        self.settings = model.msa_settings(self._recipe, self._config)
+        if "F" not in self.settings.pattern:
+            raise UserError("every layer of the model is dense: give an index_share that has an F")
+        reach = self.settings.topk * self.settings.block_size
+        self.seq_len = 4 * reach if options.seq_len is None else options.seq_len
+        if self.seq_len <= reach:
+            raise UserError(
+                f"seq_len is {self.seq_len}, and a query sees topk × block_size = {reach} tokens, so "
+                "attention would never be sparse: raise seq_len, or lower topk or block_size"
+            )
+        self.tokenizer = load_tokenizer(model.tokenizer_name(self._recipe))
+        corpus = load_corpus(options.data, self.tokenizer, self._config.vocab_size)
+        self._stream = SequenceStream(corpus, packing="concatenate", seed=options.seed)
+        self.documents = self._sample()
+
+    def _sample(self) -> list[Document]:
+        """Sequences of the full length only: a short one would pass for a sparse one that lost nothing."""
+        corpus, length, most = self._stream.corpus, self.seq_len, self._options.sequences
+        if self._options.concatenate:
+            sequences = self._stream.sample(min(most, corpus.tokens // length), length)
+        else:
+            # Every long document's first stretch comes before any document's second.
+            order = np.random.RandomState(self._options.seed).permutation(len(corpus))
+            sequences = [
+                [Piece(int(document), start, start + length)]
+                for start in range(0, most * length, length)
+                for document in order[corpus.lengths[order] >= start + length][:most]
+            ][:most]
+        if not sequences:
+            raise UserError(
+                f"the data has no stretch of {length} tokens ({corpus.describe()}): lower seq_len, "
+                "or make longer documents with --data.join_by or --concatenate true"
+            )
+        batches = (self._stream.read([pieces]) for pieces in sequences)
+        return [{name: batch[name] for name in ("input_ids", "labels")} for batch in batches]
+
+    def filler(self, length: int, trial: int) -> Tensor:
+        """`length` tokens of text, which repeats if there is too little."""
+        corpus, parts = self._stream.corpus, []
+        order = cycle(np.random.RandomState([self._options.seed, trial]).permutation(len(corpus)).tolist())
+        while length:
+            document = next(order)
+            parts.append(corpus.read(document, 0, min(length, int(corpus.lengths[document])))[0])
+            length -= len(parts[-1])
+        return torch.from_numpy(np.concatenate(parts))
+
+    def say(self, line: str) -> None:
+        if self.leads:
+            print(line, flush=True)
+
+    def describe(self) -> dict[str, Any]:
+        """What a result was measured on, for its JSON file."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "model": self._options.model,
+            "data": self._options.data.path,
+            "seq_len": self.seq_len,
+            "sequences": len(self.documents),
+            **{name: getattr(self.settings, name) for name in ("pattern", "topk", "block_size")},
+        }
+
+    def start(self) -> Runner:
+        """Meets the other ranks and loads the model."""
+        options, device = self._options, choose_device(self._options.device)
+        if launched_ranks()[1] > 1:
+            start_ranks(device)
+        try:
+            cp = ContextParallel(strategy=options.strategy, head_degree=options.head_degree)
+        except ValueError as error:
+            raise UserError(str(error)) from None
+        if (self.settings.index_heads or 1) % cp.head_degree:
+            raise UserError(
+                f"{cp.head_degree} ranks cannot split the model's {self.settings.index_heads} index heads: "
+                "use the allgather or ring strategy, with a head_degree that divides them"
+            )
+        settings = self.settings
+        self.say(
+            f"{options.model}: layers {settings.pattern}, "
+            f"top {settings.topk} of blocks of {settings.block_size}; "
+            f"{len(self.documents)} × {self.seq_len:,} tokens on {cp.degree} {device.type} rank(s)"
+        )
+        network = model.build_model(self._recipe, self._config, model.weight_dtype(self._recipe, device))
+        return Runner(network.to(device), cp)

@@ -1,0 +1,196 @@
+import json
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from matplotlib.image import imread
+from transformers import ByT5Tokenizer
+
+from msa_dist import convert
+from msa_dist.cli import main
+from msa_dist.evaluate import passkey, plots
+from msa_dist.evaluate.options import SetupOptions
+from msa_dist.evaluate.setup import Setup
+from msa_dist.train.recipe import DataRecipe
+from tests.evaluate.definitions import mean_loss
+from tests.evaluate.test_search import every_candidate_in_every_round
+from tests.nn.models import dense_model, perturb, tokens
+from tests.ranks import free_port
+
+LENGTH = 128
+DOCUMENTS = [tokens(length, seed=length) + 3 for length in (40, 300, 130)]
+# What is measured: the whole stretches of the documents.
+STRETCHES = [DOCUMENTS[1][:128], DOCUMENTS[1][128:256], DOCUMENTS[2][:128]]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return perturb(convert(dense_model(vocab_size=259), topk=2, block_size=16), seed=2).eval()
+
+
+@pytest.fixture(scope="module")
+def inputs(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    for name, saved in (("sparse", model), ("dense", dense_model(vocab_size=259))):
+        saved.save_pretrained(folder / name)
+        ByT5Tokenizer(extra_ids=0).save_pretrained(folder / name)
+    (folder / "data.jsonl").write_text("".join(f'{{"input_ids": {ids.tolist()}}}\n' for ids in DOCUMENTS))
+    (folder / "run").mkdir()
+    (folder / "run/recipe.yaml").touch()
+    return folder
+
+
+def command(name, inputs, *options, model="sparse"):
+    data = ("--data.path", inputs / "data.jsonl", "--data.cache_dir", inputs / "cache")
+    return [str(word) for word in (name, inputs / model, *data, "--device", "cpu", *options)]
+
+
+def evaluate(inputs, folder, *options, model="sparse"):
+    main(command("eval", inputs, "--output_dir", folder, *options, model=model))
+    return json.loads((folder / "eval.json").read_text())
+
+
+def loss_by_hand(model, **keywords):
+    documents = [{"input_ids": ids, "labels": ids} for ids in STRETCHES]
+    return mean_loss(lambda ids: model(ids[None], use_cache=False, **keywords).logits[0], documents)
+
+
+def test_eval_prints_writes_and_plots_its_figures(model, inputs, tmp_path, capsys):
+    report = evaluate(inputs, tmp_path, "--passkey.lengths", "[160, 128]", "--passkey.depths", "[0.5]")
+    perplexity = report["perplexity"]
+    assert (report["seq_len"], report["sequences"]) == (LENGTH, 3)
+    assert perplexity["sparse"] == pytest.approx(math.exp(loss_by_hand(model)), rel=1e-4)
+    assert perplexity["dense"] == pytest.approx(math.exp(loss_by_hand(model, dense=True)), rel=1e-4)
+    assert report["mean"]["kl"] == pytest.approx(model(torch.stack(STRETCHES)).kl.item() / 4, rel=1e-4)
+    assert [(row["length"], row["attention"]) for row in report["passkey"]] == [
+        (length, attention) for length in (128, 160) for attention in ("sparse", "dense", "window")
+    ]
+    printed = capsys.readouterr().out
+    assert f"window: perplexity {perplexity['window']:.4f}" in printed
+    assert f"{report['mean']['score_recall']:.3f}" in printed
+    for name in ("perplexity", "layers", "selection", "passkey"):
+        assert imread(tmp_path / f"{name}.png").std() > 0
+
+    report = evaluate(inputs, tmp_path, "--queries", 0, "--passkey.trials", 0, "--baselines", "[]")
+    assert report["perplexity"] == {"sparse": perplexity["sparse"]}
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["eval.json", "perplexity.png"]
+
+
+def test_passkey_accuracy_is_the_share_of_right_trials(inputs, tmp_path, monkeypatch):
+    prompts = []
+
+    def right_once_when_dense(runner, prompt, attention):
+        prompts.append(tuple(prompt["input_ids"].tolist()))
+        return attention == "dense" and prompts[-1] == prompts[0], 2.0
+
+    monkeypatch.setattr(passkey, "score_answer", right_once_when_dense)
+    options = ("--passkey.lengths", "[1000]", "--passkey.depths", "[0]", "--passkey.trials", 4)
+    rows = evaluate(inputs, tmp_path, *options, "--plots", "false", "--queries", 0)["passkey"]
+    assert {row["attention"]: row["accuracy"] for row in rows} == {"sparse": 0, "dense": 0.25, "window": 0}
+    assert prompts[:4] == prompts[4:8] == prompts[8:]
+    assert [len(prompt) for prompt in set(prompts)] == [1000] * 4  # longer than all the text
+
+
+def test_a_dense_model_is_converted_with_the_settings_given(inputs, tmp_path):
+    settings = ("--topk", 3, "--block_size", 32, "--index_share", 2, "--seq_len", LENGTH)
+    report = evaluate(inputs, tmp_path, *settings, "--plots", "false", "--passkey.trials", 0, model="dense")
+    assert (report["pattern"], report["topk"], report["block_size"]) == ("FSFS", 3, 32)
+    assert report["loss"]["dense"] == pytest.approx(loss_by_hand(dense_model(vocab_size=259)), rel=1e-5)
+
+
+def test_sequences_are_full_and_come_from_as_many_documents_as_they_can(inputs):
+    def sample(**options):
+        data = DataRecipe(path=str(inputs / "data.jsonl"), cache_dir=str(inputs / "cache"))
+        setup = Setup(SetupOptions(model=str(inputs / "sparse"), data=data, **options))
+        return sorted(document["input_ids"][0].tolist() for document in setup.documents)
+
+    assert sample(sequences=2) == sorted(ids[:LENGTH].tolist() for ids in DOCUMENTS[1:])
+    assert [len(ids) for ids in sample(concatenate=True, seq_len=200)] == [200, 200]
+
+
+def test_search_share_finds_the_greedy_pattern(model, inputs, tmp_path, capsys):
+    main(command("search-share", inputs, "--output", tmp_path / "new/search.json"))
+    found = json.loads((tmp_path / "new/search.json").read_text())
+    expected = every_candidate_in_every_round("FFFF", lambda each: loss_by_hand(model, index_share=each), 1)
+    assert [(step["pattern"], pytest.approx(step["loss"], rel=1e-5)) for step in found["steps"]] == expected
+    assert found["pattern"] == "FSSS"
+    assert "--model.index_share FSSS" in capsys.readouterr().out
+
+
+def test_metrics_are_plotted_without_a_model(tmp_path, monkeypatch):
+    rows = [
+        {"step": 1, "phase": "warmup", "loss": 3.0, "kl": 1.0, "grad_norm": None},
+        {"step": 2, "phase": "sparse", "loss": 2.0, "kl": 0.5, "grad_norm": 1.0, "eval_loss": 2.5},
+    ]
+    (tmp_path / "metrics.jsonl").write_text(
+        "".join(json.dumps(row) + "\n" for row in rows) + '{"step": 3, "lo'
+    )
+    drawn, panels = [], plots._panels
+    monkeypatch.setattr(plots, "_panels", lambda count: drawn.append(panels(count)) or drawn[0])
+    main(["eval", "--metrics", str(tmp_path), "--output_dir", str(tmp_path / "plots")])
+    assert imread(tmp_path / "plots/metrics.png").std() > 0
+    assert {line.get_label(): line.get_xydata().tolist() for line in drawn[0][1][0].lines} == {
+        "training": [[1, 3], [2, 2]],
+        "held out": [[2, 2.5]],
+        "end of warm-up": [[1.5, 0], [1.5, 1]],
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "model_name", "options", "message"),
+    [
+        ("eval", "run", [], "first run msa-dist export"),
+        ("eval", "sparse/config.json", [], "is a file"),
+        ("eval", "sparse", ["--seq_len", 32], "would never be sparse"),
+        ("eval", "sparse", ["--seq_len", 400], "no stretch of 400 tokens"),
+        ("eval", "sparse", ["--seq_len", 500, "--concatenate", "true"], "no stretch of 500 tokens"),
+        ("eval", "sparse", ["--sequences", 0], "sequences is 0"),
+        ("eval", "sparse", ["--index_share", "DDDD"], "every layer of the model is dense"),
+        ("eval", "sparse", ["--passkey.lengths", "[50]"], "too short"),
+        ("eval", "sparse", ["--passkey.depths", "[50]"], "from 0 to 1"),
+        ("eval", "sparse", ["--head_degree", 2], "must divide"),
+        ("eval", "sparse", ["--metrics", "data.jsonl"], "holds no metrics"),
+        ("eval", "sparse", ["--metrics", "run"], "cannot be read"),
+        ("eval", "sparse", ["--output_dir", "data.jsonl"], "cannot write"),
+        ("search-share", "sparse", ["--indexers", 5], "from 1 to the 4"),
+        ("search-share", "sparse", ["--output", "run"], "is a folder"),
+    ],
+)
+def test_bad_input_is_refused_before_the_weights_load(
+    inputs, monkeypatch, name, model_name, options, message
+):
+    monkeypatch.chdir(inputs)
+    monkeypatch.delattr("msa_dist.train.model.build_model")
+    with pytest.raises(SystemExit, match=message):
+        main(command(name, inputs, *options, model=model_name))
+
+
+@pytest.mark.slow
+def test_torchrun_reports_what_one_process_does(inputs, tmp_path):
+    options = ("--passkey.lengths", "[150]", "--strategy", "ring")
+    expected = evaluate(inputs, tmp_path / "alone", *options)
+    launcher = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    arguments = command("eval", inputs, *options, "--output_dir", tmp_path)
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "torch.distributed.run", *launcher, "-m", "msa_dist", *arguments],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        text=True,
+    )
+    found = json.loads((tmp_path / "eval.json").read_text())
+    assert printed.count("sparse: perplexity") == 1
+    assert found["loss"] == pytest.approx(expected["loss"], rel=1e-5)
+    assert found["mean"] == pytest.approx(expected["mean"], rel=1e-4)
+    for row, alone in zip(found["passkey"], expected["passkey"], strict=True):
+        assert row == alone | {"loss": pytest.approx(alone["loss"], rel=1e-4)}
+
+
+@pytest.mark.gpu
+def test_the_gpu_reports_what_the_cpu_does(inputs, tmp_path):
+    options = ("--passkey.lengths", "[150]", "--plots", "false", "--dtype", "bfloat16")
+    expected = evaluate(inputs, tmp_path, *options)
+    found = evaluate(inputs, tmp_path, *options, "--device", "cuda")
+    assert found["loss"] == pytest.approx(expected["loss"], rel=0.02)
+    assert found["mean"] == pytest.approx(expected["mean"], rel=0.05)
