@@ -1,0 +1,65 @@
+"""`msa-dist doctor`."""
+
+import argparse
+import os
+import sys
+from itertools import groupby
+
+import torch
+import torch.distributed as dist
+
+from ..doctor import examine, versions
+from ..kernels import BACKENDS
+from ..train.errors import UserError
+from ..train.startup import launched_ranks, start_ranks
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="msa-dist doctor",
+        description="Reports versions and devices, and checks the kernels against the reference. Under "
+        "torchrun it checks every rank, and context parallelism over all of them. Exits with 1 on a failure.",
+    )
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument(
+        "--device", choices=["cuda", "cpu"], default=default_device, help="default: %(default)s"
+    )
+    parser.add_argument("--backend", choices=["auto", *BACKENDS], default="auto")
+    parser.add_argument(
+        "--timeout", type=int, default=300, help="seconds to wait for other ranks (%(default)s)"
+    )
+    options = parser.parse_args(argv)
+
+    def show(*lines: str) -> None:
+        if launched_ranks()[0] == 0:
+            print(*lines, sep="\n", flush=True)
+
+    show(*(f"{name:<19}{version}" for name, version in versions().items()), "")
+    device = _own_device(options.device)
+    start_ranks(device, options.timeout)
+    healthy = True
+    for findings in examine(device, options.backend):
+        healthy &= all(finding.passed for finding in findings)
+        for (passed, detail), alike in groupby(
+            findings, key=lambda finding: (finding.passed, finding.detail)
+        ):
+            first, *others = (finding.rank for finding in alike)
+            ranks = f"ranks {first}-{others[-1]}" if others else f"rank {first}"
+            show(f"{'ok' if passed else 'FAILED':<8}{findings[0].check:<11}{ranks:<13}{detail}")
+    # torchrun ends all ranks when one exits, so none may before the report is out.
+    dist.barrier()
+    dist.destroy_process_group()
+    if not healthy:
+        sys.exit(1)
+
+
+def _own_device(kind: str) -> torch.device:
+    if kind == "cpu":
+        return torch.device("cpu")
+    gpus, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+    if local_rank >= gpus:
+        raise UserError(
+            f"torch sees {gpus} GPU(s) on this node, and none for local rank {local_rank}: "
+            "check the driver and CUDA_VISIBLE_DEVICES, start one rank a GPU, or pass --device cpu"
+        )
+    return torch.device("cuda", local_rank)

@@ -1,0 +1,150 @@
+"""Checks that this installation, its devices and its network compute MSA correctly."""
+
+import platform
+import socket
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import metadata
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from msa_dist import ContextParallel, Layout, msa_attention, select_blocks
+from msa_dist.kernels import load_backend
+from msa_dist.reference import reference_attention, reference_select
+
+_PACKAGES = ("msa-dist", "torch", "triton", "nvidia-cutlass-dsl", "transformers", "deepspeed", "datasets")
+# Two documents with ragged ends, the longer with more blocks than a query may take.
+_CU_SEQLENS = (0, 131, 650)
+_TOPK, _BLOCK_SIZE, _DIM = 3, 128, 128
+_HEADS = {"q": 8, "k": 2, "v": 2, "index_q": 2, "index_k": 1, "out": 8}
+# Relative to float64, and several times what rounding causes.
+_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
+
+
+class Finding(NamedTuple):
+    check: str
+    rank: int
+    passed: bool
+    detail: str
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            found[package] = "not installed"
+    return found | {"CUDA": torch.version.cuda or "not in this build of torch"}
+
+
+def examine(device: torch.device, backend: str) -> Iterator[list[Finding]]:
+    """Collective. Yields every rank's finding for one check after another, up to the first that fails."""
+    checks: dict[str, Callable[[], str]] = {
+        "device": partial(_describe, device),
+        "backend": partial(_chosen_backend, backend, device),
+        "versions": _same_versions,
+        "kernels": partial(_compare, device, backend, None),
+        "all-reduce": partial(_all_reduce, device),
+    }
+    if dist.get_world_size() > 1:
+        for strategy in ("allgather", "ring"):
+            layout = ContextParallel(strategy=strategy).layout(_CU_SEQLENS, _BLOCK_SIZE)
+            checks[strategy] = partial(_compare, device, backend, layout)
+    for name, check in checks.items():
+        try:
+            passed, detail = True, check()
+        except Exception as error:
+            passed, detail = False, f"{type(error).__name__}: {error}"
+        findings = _from_every_rank(Finding(name, dist.get_rank(), passed, detail))
+        yield findings
+        if not all(finding.passed for finding in findings):
+            return
+
+
+def _from_every_rank(value: object) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _describe(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"{socket.gethostname()}: CPU"
+    gpu = torch.cuda.get_device_properties(device)
+    return (
+        f"{socket.gethostname()}: {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, sm_{gpu.major}{gpu.minor}"
+    )
+
+
+def _chosen_backend(name: str, device: torch.device) -> str:
+    """A backend is a package of `kernels`, or an object from one."""
+    backend = load_backend(name, device)
+    return getattr(backend, "__name__", type(backend).__module__).split(".")[2]
+
+
+def _same_versions() -> str:
+    own = versions()
+    first = _from_every_rank(own)[0]
+    if differences := [
+        f"{name} is {own[name]}, on rank 0 {first[name]}" for name in own if own[name] != first[name]
+    ]:
+        raise RuntimeError("; ".join(differences))
+    return "the same on every rank"
+
+
+def _all_reduce(device: torch.device) -> str:
+    ranks = dist.get_world_size()
+    values = torch.full((1 << 20,), dist.get_rank() + 1, device=device)
+    dist.all_reduce(values)
+    if (values != ranks * (ranks + 1) // 2).any():
+        raise RuntimeError("the sum over the ranks is wrong")
+    return f"{dist.get_backend()}, {ranks} rank(s)"
+
+
+def _results(attend: Callable[..., Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The output, the index loss and all five gradients. `tensors["out"]` is the output's gradient."""
+    inputs = {name: x.clone().requires_grad_() for name, x in tensors.items() if name != "out"}
+    out, kl = attend(*inputs.values())
+    gradients = torch.autograd.grad((out * tensors["out"]).sum() + kl, list(inputs.values()))
+    return {"out": out, "kl": kl} | {f"d_{name}": x for name, x in zip(inputs, gradients, strict=True)}
+
+
+def _compare(device: torch.device, backend: str, layout: Layout | None) -> str:
+    """Holds the op against the plain definition, which runs on the CPU."""
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    generator = torch.Generator().manual_seed(0)
+    # Quarters are exact in bf16 and so are their scores in float32: rounding cannot change the selection.
+    tensors = {
+        name: torch.randn(_CU_SEQLENS[-1], heads, _DIM, generator=generator).mul(4).round().double() / 4
+        for name, heads in _HEADS.items()
+    }
+    settings: dict[str, Any] = {"topk": _TOPK, "block_size": _BLOCK_SIZE, "cu_seqlens": _CU_SEQLENS}
+    indices = reference_select(tensors["index_q"], tensors["index_k"], **settings)
+    expected = _results(partial(reference_attention, indices=indices, **settings), tensors)
+
+    local = {name: x.to(device, dtype) for name, x in tensors.items()}
+    if layout is not None:
+        local = {name: layout.shard(x) for name, x in local.items()}
+        settings = {"topk": _TOPK, "layout": layout}
+    selection = select_blocks(local["index_q"], local["index_k"], backend=backend, **settings)
+    found = _results(partial(msa_attention, selection=selection, backend=backend, **settings), local)
+    found = {name: x.detach() for name, x in found.items()} | {"indices": selection.indices}
+    if layout is not None:
+        dist.all_reduce(found["kl"])
+        found = {name: x if name == "kl" else layout.unshard(x) for name, x in found.items()}
+
+    if not torch.equal(found["indices"].cpu(), indices):
+        raise RuntimeError("the selected blocks differ from the reference's")
+    errors = {
+        name: float((found[name].cpu() - x).norm().detach() / x.norm().detach())
+        for name, x in expected.items()
+    }
+    if wrong := [
+        f"{name} by {error:.1e}" for name, error in errors.items() if not error <= _TOLERANCE[dtype]
+    ]:
+        raise RuntimeError(f"results differ from the reference's: {', '.join(wrong)}")
+    return f"selection, output, KL and gradients as the reference's, within {max(errors.values()):.0e}"

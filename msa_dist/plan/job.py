@@ -1,0 +1,131 @@
+"""The sizes that memory and time follow from: the model's, and those of one phase on one rank."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from ..kernels.backend import Heads
+from ..nn import MSAConfig, is_indexer_parameter
+from ..nn.architectures import M3
+from ..parallel.cost import LayerShape, Network, Split, fastest_split
+from ..train import model as models
+from ..train.optimizer import set_trainable
+from ..train.phases import Phase
+from ..train.recipe import ModelRecipe, Recipe
+from .hardware import Cluster
+
+BF16, FP32 = 2, 4
+
+
+class Layer(NamedTuple):
+    role: str  # F, S or D
+    weights: int
+    largest: int  # of its tensors
+    active: int  # weights that a token is multiplied by
+    mlp_width: int  # of all the MLPs and experts that a token passes
+    experts: int  # that a token passes
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    name: str
+    msa: MSAConfig
+    hidden: int
+    vocab: int
+    attention: LayerShape  # of an F layer
+    qk_norm: bool
+    layers: tuple[Layer, ...]
+    weights: int
+    trained: int
+    indexer_weights: int
+
+    @classmethod
+    def of(cls, recipe: ModelRecipe) -> Self:
+        """Builds the trainer's model on the meta device, from its config alone."""
+        config = models.load_config(recipe)
+        msa = models.msa_settings(recipe, config)
+        with torch.device("meta"):
+            network = models.build_model(replace(recipe, path=None), config, torch.bfloat16)
+            if recipe.lora.rank:
+                models.add_lora(network, recipe.lora)
+        set_trainable(network, frozen=False, lora=recipe.lora.rank > 0)
+        weights, layers = dict(network.named_parameters()), network.model.layers
+        head_dim = layers[0].self_attn.head_dim
+        query_heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        index_heads, index_key_heads, index_dim = msa.index_shape(query_heads, kv_heads, head_dim)
+        heads = Heads(query_heads, kv_heads, index_heads)
+        return cls(
+            name=config.model_type,
+            msa=msa,
+            hidden=config.hidden_size,
+            vocab=config.vocab_size,
+            attention=LayerShape(heads, head_dim, index_dim, index_key_heads, msa.topk),
+            qk_norm=layers[0].self_attn.q_norm is not None,
+            layers=tuple(_layer(*pair, config) for pair in zip(msa.pattern, layers, strict=True)),
+            weights=sum(weight.numel() for weight in weights.values()),
+            trained=sum(weight.numel() for weight in weights.values() if weight.requires_grad),
+            indexer_weights=sum(weights[name].numel() for name in weights if is_indexer_parameter(name)),
+        )
+
+    @property
+    def is_m3(self) -> bool:
+        return self.name == M3
+
+
+def _layer(role: str, layer: Any, config: Any) -> Layer:
+    routed = any(weight.dim() == 3 for weight in layer.mlp.parameters())
+    experts = config.num_experts_per_tok if routed else 0
+
+    def active(module: Any) -> int:
+        return sum(x[0].numel() * experts if x.dim() == 3 else x.numel() for x in module.parameters())
+
+    sizes = [weight.numel() for weight in layer.parameters()]
+    mlp_width = active(layer.mlp) // (3 * config.hidden_size)
+    return Layer(role, sum(sizes), max(sizes), active(layer), mlp_width, experts)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One phase of a recipe on a cluster. Every sequence is taken to be one document, which costs most."""
+
+    recipe: Recipe
+    phase: Phase
+    model: ModelShape
+    cluster: Cluster
+
+    @property
+    def sequences(self) -> int:
+        """In a micro-batch."""
+        return min(self.recipe.train.micro_batch_size, math.ceil(self.phase.batch_size / self.phase.groups))
+
+    @property
+    def tokens(self) -> int:
+        """Of a micro-batch, over its context-parallel group."""
+        return self.sequences * self.phase.seq_len
+
+    @property
+    def local_tokens(self) -> float:
+        return self.tokens / self.phase.cp
+
+    @property
+    def trained(self) -> int:
+        return self.model.indexer_weights if self.phase.frozen else self.model.trained
+
+    @cached_property
+    def split(self) -> Split:
+        strategy, cp = self.recipe.parallel.strategy, self.phase.cp
+        if strategy == "auto":
+            network = Network(min(cp, self.cluster.network.node_size))
+            return fastest_split(self.attention("F"), self.tokens, cp, network)
+        return Split(strategy, cp if strategy == "heads" else self.phase.head_degree)
+
+    def is_dense(self, role: str) -> bool:
+        return role == "D" or self.phase.dense
+
+    def attention(self, role: str) -> LayerShape:
+        shape = self.model.attention
+        selects = role == "F" and not self.phase.dense
+        return replace(shape, topk=shape.topk * selects, index_dim=shape.index_dim * (role != "D"))

@@ -1,0 +1,86 @@
+"""The bytes that the op takes on one rank with the Triton backend, besides the tensors that it is given."""
+
+import math
+
+from ..kernels.triton import tuning
+from .job import BF16, FP32, Job
+
+_INDEX = 4
+# The keys, their sorted copy and order, and the sort's own second copy of both.
+_SORTING = 36
+
+
+def _edges(job: Job) -> float:
+    """An edge is one block that one index head of one token selected."""
+    return job.local_tokens * job.model.attention.heads.selecting * job.model.msa.topk
+
+
+def _key_ranks(job: Job) -> int:
+    return job.phase.cp // job.split.head_degree
+
+
+def _has_ring(job: Job) -> bool:
+    return job.split.strategy == "ring" and _key_ranks(job) > 1
+
+
+def key_width(job: Job) -> int:
+    """Of K, once its heads are repeated for ranks that split them."""
+    return math.lcm(job.model.attention.heads.kv, job.split.head_degree) * job.model.attention.head_dim
+
+
+def selection_bytes(job: Job) -> float:
+    """The indices, their copy after a trade of heads, and the plan's place and row of each edge."""
+    return 0 if job.phase.dense else _edges(job) * _INDEX * (3 + (job.split.head_degree > 1))
+
+
+def planning_bytes(job: Job) -> float:
+    return 0 if job.phase.dense else _edges(job) * _SORTING
+
+
+def _scratch(job: Job, role: str) -> float:
+    """The backward's partial query gradients and teacher rows, sized as `SparsePlan.capacity` does."""
+    shape, msa = job.attention(role), job.model.msa
+    teacher = msa.block_size * BF16 * (role != "D")
+    if job.is_dense(role):
+        edges = _edges(job) / msa.topk * job.phase.seq_len / msa.block_size / 2
+        return min(edges * teacher, tuning.SCRATCH_BYTES)
+    partial = shape.heads.group * shape.head_dim * BF16
+    chunk = min(
+        tuning.CHUNK_EDGES_PER_BLOCK * job.phase.seq_len / msa.block_size,
+        job.local_tokens * job.split.head_degree * msa.topk,
+        tuning.MAX_SCRATCH_BYTES / (shape.heads.group * 256),
+    )
+    budget = tuning.MAX_SCRATCH_BYTES if _has_ring(job) else tuning.SCRATCH_BYTES
+    return max(chunk, min(_edges(job), budget / max(partial, teacher))) * (
+        partial + teacher + shape.index_dim * BF16
+    )
+
+
+def _other_ranks_keys(job: Job) -> float:
+    """The buffers in which K and V arrive and their gradients leave."""
+    ranks, head_dim = _key_ranks(job), job.model.attention.head_dim
+    if ranks == 1:
+        return 0
+    if _has_ring(job):
+        per_node = job.split.key_peers_per_node(job.cluster.network.node_size)
+        packs, gradient_packs = (4, 6) if 1 < per_node < ranks else (3, 4)
+        return 2 * job.local_tokens * key_width(job) * (packs * BF16 + gradient_packs * FP32)
+    buffers = min(2, key_width(job) // head_dim // job.split.head_degree)
+    # Part of a group has no reduce-scatter, so it receives all pieces before it sums them.
+    received = FP32 * (job.split.head_degree > 1)
+    return 2 * job.tokens * head_dim * (buffers * (BF16 + FP32) + received + FP32 / ranks)
+
+
+def backward_bytes(job: Job, role: str) -> float:
+    shape, head_degree = job.attention(role), job.split.head_degree
+    heads = shape.heads
+    per_token = FP32 * (2 * heads.query + heads.selecting * shape.index_dim)
+    if not job.phase.frozen:
+        dq = FP32 if job.is_dense(role) or _has_ring(job) else BF16
+        dout = BF16 * (1 + (head_degree > 1))
+        per_token += heads.query * shape.head_dim * (dq + dout) + 2 * key_width(job) * FP32
+    key_heads = (
+        math.lcm(shape.index_key_heads, head_degree) // head_degree if shape.index_key_heads > 1 else 1
+    )
+    index_keys = job.tokens * key_heads * shape.index_dim * (BF16 + FP32)
+    return job.local_tokens * per_token + index_keys + _scratch(job, role) + _other_ranks_keys(job)

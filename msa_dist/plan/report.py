@@ -1,0 +1,83 @@
+"""Plans as text."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from ..train.recipe import MemoryRecipe, Recipe
+from .hardware import GIB, USABLE_MEMORY, Cluster
+from .job import ModelShape
+from .search import Plan
+
+_COLUMNS = ("", "DP", "CP", "strategy", "head_degree", "ZeRO", "saves by", "GiB", "fits")
+_COLUMNS += ("GiB in node", "GiB across", "projected s")
+
+
+def describe(recipe: Recipe, model: ModelShape, cluster: Cluster, gpu: str) -> str:
+    network, pattern = cluster.network, model.msa.pattern
+    layers = ", ".join(f"{pattern.count(role)} {role}" for role in "FSD" if role in pattern)
+    return (
+        f"Model:   {model.name}, {model.weights / 1e6:,.0f}M parameters, layers {layers}\n"
+        f"Step:    {recipe.train.batch_size} × {recipe.train.seq_len:,} tokens\n"
+        f"Cluster: {cluster.nodes} × {network.node_size} {gpu}; a GPU sends "
+        f"{network.inside_node / 1e9:g} GB/s in its node and {network.between_nodes / 1e9:g} across nodes"
+    )
+
+
+def _savings(memory: MemoryRecipe) -> str:
+    used = {
+        "recompute": memory.recompute,
+        "tiles": memory.mlp_tiles > 1,
+        "offload": memory.offload_activations,
+    }
+    return "+".join(name for name in used if used[name]) or "-"
+
+
+def _row(label: str, plan: Plan) -> tuple[object, ...]:
+    job = plan.job
+    return (
+        *(label, job.phase.groups, job.phase.cp, job.recipe.parallel.strategy, job.split.head_degree),
+        *(job.recipe.parallel.zero_stage, _savings(job.recipe.memory)),
+        *(f"{plan.memory.peak / GIB:.1f}", "yes" if plan.fits else "NO"),
+        *(f"{plan.traffic.inside_node / GIB:,.1f}", f"{plan.traffic.between_nodes / GIB:,.1f}"),
+        f"{plan.seconds:.2f}",
+    )
+
+
+def table(plans: dict[str, Plan]) -> str:
+    rows = [_COLUMNS, *([str(cell) for cell in _row(label, plan)] for label, plan in plans.items())]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+
+def explain(plan: Plan) -> str:
+    memory, cluster = plan.memory, plan.job.cluster
+    on_host = memory.host * cluster.network.node_size
+    return (
+        f"Row 1 peaks in {memory.moment}: {memory.state / GIB:.1f} GiB of weights, gradients and optimizer, "
+        f"{memory.kept / GIB:.1f} kept for the backward, {memory.working / GIB:.1f} working.\n"
+        + (f"It offloads {on_host / GIB:,.0f} GiB to each node's host memory.\n" if on_host else "")
+        + f"It computes for {plan.compute_seconds:.2f} s, and sends "
+        f"{plan.attention_traffic.total / GIB:,.1f} GiB for attention "
+        f"and {plan.zero_traffic.total / GIB:,.1f} for ZeRO.\n"
+        f"Figures are for one GPU and one step. A plan fits in {cluster.usable_memory / GIB:.1f} GiB, "
+        f"{USABLE_MEMORY:.0%} of a GPU.\n"
+        "Times are a projection, not a measurement: H100 kernel rates, scaled by datasheet for other GPUs, "
+        "plus bytes over link speed."
+    )
+
+
+def command(plan: Plan, recipe: Recipe, arguments: Sequence[str]) -> str:
+    """The line that runs the plan, given the `arguments` that made `recipe`."""
+    cluster, changes = plan.job.cluster, []
+    given, planned = asdict(recipe), asdict(plan.job.recipe)
+    for section in ("parallel", "memory"):
+        for key, value in planned[section].items():
+            if value != given[section][key]:
+                changes += [f"--{section}.{key}", str(value).lower()]
+    launcher = f"torchrun --nproc-per-node {cluster.network.node_size}"
+    if cluster.nodes > 1:
+        launcher += f' --nnodes {cluster.nodes} --rdzv-backend c10d --rdzv-endpoint "$MASTER_ADDR:29500"'
+    # torchrun reads a script's arguments as templates, in which $$ stands for $.
+    words = [word.replace("$", "$$") for word in ("-m", "msa_dist", "train", *arguments, *changes)]
+    return f"{launcher} {shlex.join(words)}"

@@ -1,0 +1,107 @@
+"""Tries every way to spread a recipe over a cluster."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ..parallel.cost import Traffic, possible_splits
+from ..train.checks import check_against_model, check_recipe
+from ..train.errors import UserError
+from ..train.phases import phases_of
+from ..train.recipe import MemoryRecipe, Recipe
+from .hardware import Cluster
+from .job import Job, ModelShape
+from .memory import Memory, peak_memory
+from .timing import attention_traffic, compute_seconds
+from .zero import zero_traffic
+
+_MLP_TILES = 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Memory is that of the fullest phase; traffic and time are those of one step of the last."""
+
+    job: Job
+    memory: Memory
+    attention_traffic: Traffic
+    zero_traffic: Traffic
+    compute_seconds: float
+
+    @property
+    def traffic(self) -> Traffic:
+        return self.attention_traffic + self.zero_traffic
+
+    @property
+    def seconds(self) -> float:
+        """No transfer is taken to overlap compute."""
+        return self.compute_seconds + self.traffic.seconds(self.job.cluster.network)
+
+    @property
+    def fits(self) -> bool:
+        return self.memory.peak <= self.job.cluster.usable_memory
+
+
+def estimate(recipe: Recipe, model: ModelShape, cluster: Cluster) -> Plan:
+    """Raises what the trainer would, if the recipe cannot run on this cluster."""
+    _check_modelled(recipe)
+    check_recipe(recipe, cluster.world_size)
+    check_against_model(recipe, cluster.world_size, model.msa)
+    jobs = [Job(recipe, phase, model, cluster) for phase in phases_of(recipe, cluster.world_size)]
+    memory, last = max(map(peak_memory, jobs), key=lambda memory: memory.peak), jobs[-1]
+    return Plan(last, memory, attention_traffic(last), zero_traffic(last), compute_seconds(last))
+
+
+def ranked_plans(recipe: Recipe, model: ModelShape, cluster: Cluster) -> list[Plan]:
+    """Those that fit, fastest first, and then the others, smallest first.
+
+    Each saves no more memory than it must, and at least as much as the recipe says.
+    """
+    plans, refusals = [], []
+    for spread in _spreads(recipe, model, cluster.world_size):
+        try:
+            for memory in _savings(recipe.memory):
+                plan = estimate(replace(spread, memory=memory), model, cluster)
+                if plan.fits:
+                    break
+            plans.append(plan)
+        except UserError as error:
+            refusals.append(error)
+    if not plans:
+        raise refusals[0]
+    return sorted(plans, key=_rank)
+
+
+def _rank(plan: Plan) -> tuple[float, ...]:
+    """A ring that sends as much as the all-gather loses to it, by launching more kernels."""
+    return 0 if plan.fits else plan.memory.peak, plan.seconds, plan.job.split.strategy == "ring"
+
+
+def _check_modelled(recipe: Recipe) -> None:
+    for key, value, unknown in [
+        ("parallel.pipeline", 1, recipe.parallel.pipeline > 1),
+        ("model.dtype", "bfloat16", recipe.model.dtype == "float32"),
+        ("model.backend", "auto", recipe.model.backend in ("torch", "flash_msa")),
+    ]:
+        if unknown:
+            raise UserError(f"there is no model of memory and time for this {key}: plan with --{key} {value}")
+
+
+def _spreads(recipe: Recipe, model: ModelShape, world_size: int) -> Iterator[Recipe]:
+    """Without those that leave a group with no sequence."""
+    groups = range(1, max(1, min(world_size, recipe.train.batch_size)) + 1)
+    for cp in (world_size // count for count in groups if world_size % count == 0):
+        for strategy, head_degree in possible_splits(model.attention.heads, cp):
+            settings = {
+                "cp": cp,
+                "strategy": strategy if cp > 1 else "allgather",
+                "head_degree": 1 if strategy == "heads" else head_degree,
+            }
+            for stage in range(recipe.parallel.offload_optimizer, 4):
+                parallel = replace(recipe.parallel, zero_stage=stage, **settings)  # type: ignore[arg-type]
+                yield replace(recipe, parallel=parallel)
+
+
+def _savings(least: MemoryRecipe) -> list[MemoryRecipe]:
+    recomputed = replace(least, recompute=True)
+    tiled = replace(recomputed, mlp_tiles=max(least.mlp_tiles, _MLP_TILES))
+    return [least, recomputed, tiled, replace(tiled, offload_activations=True)]

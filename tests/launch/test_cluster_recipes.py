@@ -1,0 +1,90 @@
+"""The million-token recipes fit their clusters, and run when shrunk."""
+
+import json
+import math
+import re
+from pathlib import Path
+
+import deepspeed  # noqa: F401  (so that the ranks fork from a server that has imported it)
+import pytest
+import transformers
+
+from msa_dist.parallel.cost import Network
+from msa_dist.plan.hardware import GPUS, Cluster
+from msa_dist.plan.job import ModelShape
+from msa_dist.plan.search import estimate, ranked_plans
+from msa_dist.train.model import load_config
+from msa_dist.train.parsing import parse_recipe
+from tests.ranks import run_ranks
+from tests.train.runs import read_metrics, run_each
+
+ROOT = Path(__file__).parents[2]
+RECIPES = ["llama-8b-1m-h100", "llama-8b-1m-b200", "qwen3-8b-1m-h100", "qwen3-8b-1m-b200"]
+
+
+def recipe_file(name):
+    return ROOT / f"launch/recipes/{name}.yaml"
+
+
+def config_folder(name):
+    """Stands in for the hub."""
+    return (
+        ROOT
+        / "tests/plan/configs"
+        / parse_recipe([f"--config={recipe_file(name)}"]).model.path.split("/")[1].lower()
+    )
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_fits_with_room_and_is_nearly_the_fastest_plan(name):
+    recipe = parse_recipe([f"--config={recipe_file(name)}", f"--model.path={config_folder(name)}"])
+    nodes, gpu = int(re.search(r"--nodes (\d+)", recipe_file(name).read_text())[1]), GPUS[name[-4:].upper()]
+    model, cluster = ModelShape.of(recipe.model), Cluster(gpu, nodes, Network(inside_node=gpu.nvlink))
+    plan = estimate(recipe, model, cluster)
+    assert recipe.train.seq_len == load_config(recipe.model).max_position_embeddings == 1_048_576
+    assert plan.memory.peak < 0.7 * gpu.memory
+    assert plan.seconds < 1.05 * ranked_plans(recipe, model, cluster)[0].seconds
+
+
+@pytest.mark.parametrize(
+    "name", [RECIPES[-1], *(pytest.param(x, marks=pytest.mark.slow) for x in RECIPES[:-1])]
+)
+def test_a_shrunken_recipe_trains(name, tmp_path):
+    """Two ranks stand for a node. Only sizes and paths change."""
+    config = json.loads((config_folder(name) / "config.json").read_text())
+    config |= {"vocab_size": 320, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4}
+    config |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    config = transformers.AutoConfig.for_model(**config)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    records = [json.dumps({"text": f"Document {number}. " * 20}) for number in range(20)]
+    (tmp_path / "data.jsonl").write_text("\n".join(records))
+
+    parallel = parse_recipe([f"--config={recipe_file(name)}"]).parallel
+    ranks = parallel.cp // 4
+    changes = {
+        "config": recipe_file(name),
+        "output_dir": tmp_path / "run",
+        "model.path": tmp_path / "model",
+        "model.tokenizer": "bytes",
+        "model.block_size": 16,
+        "model.topk": 2,
+        "data.path": tmp_path / "data.jsonl",
+        "data.cache_dir": tmp_path / "cache",
+        "train.steps": 3,
+        "train.seq_len": 128,
+        "train.batch_size": 1,
+        "warmup.steps": 1,
+        "warmup.seq_len": 64,
+        "warmup.batch_size": ranks,
+        "eval.sequences": 1,
+        "parallel.cp": ranks,
+        "parallel.head_degree": min(parallel.head_degree, 2),
+        "parallel.device": "cpu",
+    }
+    run_ranks(ranks, run_each, [[f"--{key}={value}" for key, value in changes.items()]])
+
+    steps = read_metrics(tmp_path / "run")
+    assert [step["phase"] for step in steps] == ["warmup", "sparse", "sparse"]
+    assert all(0 < step[key] < math.inf for step in steps for key in ("loss", "kl", "grad_norm"))
+    assert steps[-1]["eval_loss"] == pytest.approx(math.log(320), rel=0.05)
+    assert (tmp_path / "run/checkpoints/step-00000003").is_dir()

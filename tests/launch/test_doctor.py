@@ -1,0 +1,75 @@
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from msa_dist import doctor
+from msa_dist.cli import main
+from msa_dist.kernels import torch as torch_backend
+from tests.ranks import run_ranks
+
+CHECKS = ["device", "backend", "versions", "kernels", "all-reduce", "allgather", "ring"]
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    with mock.patch.dict(os.environ):
+        os.environ.pop("MASTER_ADDR", None)
+        yield
+
+
+def with_wrong_dq(*args, backward=torch_backend.backward):
+    dq = backward(*args)
+    return None if dq is None else 1.001 * dq
+
+
+def test_a_healthy_process_reports_versions_and_its_backend(capsys):
+    main(["doctor", "--device", "cpu"])
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["torch", torch.__version__] in lines
+    assert ["ok", "backend", "rank", "0", "torch"] in lines
+    assert [line[1] for line in lines if line[:1] == ["ok"]] == CHECKS[:5]
+
+
+def test_a_wrong_gradient_fails(capsys, monkeypatch):
+    monkeypatch.setattr(torch_backend, "backward", with_wrong_dq)
+    with pytest.raises(SystemExit) as stop:
+        main(["doctor", "--device", "cpu"])
+    assert stop.value.code == 1
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert last.startswith("FAILED  kernels")
+    assert last.endswith("d_q by 1.0e-03")
+
+
+def test_a_missing_gpu_fails(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", str(torch.cuda.device_count()))
+    with pytest.raises(SystemExit, match="none for local rank"):
+        main(["doctor", "--device", "cuda"])
+
+
+def outcomes(device):
+    examined = doctor.examine(torch.device(device), "auto")
+    return {findings[0].check: [finding.passed for finding in findings] for findings in examined}
+
+
+def healthy_then_with_faults_on_rank_1():
+    results = [outcomes("cpu")]
+    faults = {"msa_dist.kernels.torch.backward": with_wrong_dq, "platform.python_version": lambda: "2.7"}
+    for target, fault in faults.items():
+        with mock.patch(target, fault) if dist.get_rank() == 1 else mock.MagicMock():
+            results.append(outcomes("cpu"))
+    return results
+
+
+def test_every_rank_learns_which_rank_is_faulty():
+    for healthy, wrong_kernel, other_version in run_ranks(2, healthy_then_with_faults_on_rank_1):
+        assert healthy == {check: [True, True] for check in CHECKS}
+        assert list(wrong_kernel.items())[-1] == ("kernels", [True, False])
+        assert list(other_version.items())[-1] == ("versions", [True, False])
+
+
+@pytest.mark.gpu
+def test_on_two_nccl_ranks():
+    assert run_ranks(2, outcomes, "cuda:0", backend="nccl")[0] == {check: [True, True] for check in CHECKS}

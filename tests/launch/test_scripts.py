@@ -1,0 +1,156 @@
+"""launch/torchrun.sh with real agents on loopback, and launch/slurm.sbatch with stand-ins for Slurm."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.ranks import free_port
+
+ROOT = Path(__file__).parents[2]
+TORCHRUN, SBATCH = ROOT / "launch/torchrun.sh", ROOT / "launch/slurm.sbatch"
+AWKWARD = ["train", "--output_dir", "a b; $(touch x) `y` 'q' \"r\" $$ ${local_rank} & \\ *", ""]
+
+# Takes the place of msa_dist. Rank 1 dies once, after the ranks have met.
+FAILS_ONCE = """
+import json, os, pathlib, sys
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+total = torch.ones(())
+dist.all_reduce(total)
+if dist.get_rank() == 1 and not os.path.exists("died"):
+    pathlib.Path("died").touch()
+    os._exit(1)
+dist.barrier()
+pathlib.Path(f"rank{dist.get_rank()}.json").write_text(json.dumps([total.item(), sys.argv[1:]]))
+dist.barrier()
+"""
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def two_nodes(arguments, cwd, **popen):
+    environment = os.environ | {
+        "NODES": "2",
+        "GPUS_PER_NODE": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "PYTHON": sys.executable,
+        "PET_LOCAL_ADDR": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "5",
+    }
+    agents = [subprocess.Popen([TORCHRUN, *arguments], cwd=cwd, env=environment, **popen) for _ in range(2)]
+    try:
+        yield agents
+    finally:
+        for agent in agents:
+            agent.terminate()
+            agent.wait()
+
+
+def test_two_nodes_restart_after_a_failure_with_their_arguments_intact(tmp_path):
+    (tmp_path / "msa_dist.py").write_text(FAILS_ONCE)
+    with two_nodes(AWKWARD, tmp_path) as agents:
+        assert [agent.wait(300) for agent in agents] == [0, 0]
+    assert (tmp_path / "died").exists()
+    assert [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1)] == [[2, AWKWARD]] * 2
+
+
+@pytest.mark.slow
+def test_a_killed_trainer_is_restarted_and_resumes(tmp_path):
+    (tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 500)
+    arguments = ["train", "--data.path=text.txt", "--data.cache_dir=cache", "--parallel.device=cpu"]
+    arguments += ["--output_dir=run", "--train.steps=30", "--checkpoint.every=2", "--eval.every=0"]
+    with (tmp_path / "log").open("w") as log, two_nodes(arguments, tmp_path, stderr=log) as agents:
+        wait_until(lambda: any(tmp_path.glob("run/checkpoints/step-*")))
+        (rank,) = Path(f"/proc/{agents[1].pid}/task/{agents[1].pid}/children").read_text().split()
+        os.kill(int(rank), signal.SIGKILL)
+        assert [agent.wait(600) for agent in agents] == [0, 0]
+    assert "Resuming from" in (tmp_path / "log").read_text()
+    lines = (tmp_path / "run/metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines] == list(range(1, 31))
+
+
+@pytest.mark.slow
+def test_the_doctor_checks_two_nodes(tmp_path):
+    with two_nodes(["doctor", "--device=cpu"], tmp_path, stdout=subprocess.PIPE, text=True) as agents:
+        printed = "".join(agent.communicate(timeout=300)[0] for agent in agents)
+        assert [agent.returncode for agent in agents] == [0, 0]
+    assert [line.split()[:4] for line in printed.splitlines()][-1] == ["ok", "ring", "ranks", "0-1"]
+
+
+@pytest.mark.parametrize(("arguments", "cause"), [([], "usage"), (["train"], "set MASTER_ADDR")])
+def test_torchrun_sh_refuses_what_would_hang(arguments, cause):
+    environment = {"PATH": os.environ["PATH"], "NODES": "2", "PYTHON": "false"}
+    result = subprocess.run([TORCHRUN, *arguments], env=environment, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert cause in result.stderr
+
+
+SLURM = {
+    "scontrol": 'if [[ $1 == show ]]; then printf "%s\\n" node7 node8; else echo "$*" >scontrol.log; fi',
+    "srun": 'while [[ $1 == --* ]]; do shift; done; echo $$ >step; exec "$@"',
+    "scancel": 'echo "$*" >scancel.log; kill -TERM "$(<step)"',
+    "python": """printf '%s\\0' "$@" >arguments
+        [[ $STATUS == none ]] || exit "$STATUS"
+        trap 'sleep 0.2; touch saved; exit 1' TERM
+        touch running
+        for _ in {1..600}; do sleep 0.05; done""",
+}
+
+
+def submit(folder, status):
+    """Runs a copy of the script from another folder, as Slurm does."""
+    (folder / "bin").mkdir()
+    for name, body in SLURM.items():
+        (folder / "bin" / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+        (folder / "bin" / name).chmod(0o755)
+    environment = {
+        "PATH": f"{folder / 'bin'}:{os.environ['PATH']}",
+        "SLURM_JOB_ID": "42",
+        "SLURM_JOB_NODELIST": "node[7-8]",
+        "SLURM_JOB_NUM_NODES": "2",
+        "SLURM_CPUS_ON_NODE": "4",
+        "SLURM_SUBMIT_DIR": str(ROOT),
+        "STATUS": str(status),
+    }
+    return subprocess.Popen([shutil.copy(SBATCH, folder), *AWKWARD], cwd=folder, env=environment)
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_slurm_starts_torchrun_and_ends_with_its_status(tmp_path, status):
+    assert submit(tmp_path, status).wait(60) == status
+    words = (tmp_path / "arguments").read_text().split("\0")[:-1]
+    assert {"--nnodes=2", "--rdzv-endpoint=node7:29500", "--rdzv-id=42-0", "--max-restarts=3"} <= set(words)
+    assert words[-len(AWKWARD) :] == [word.replace("$", "$$") for word in AWKWARD]
+    assert not (tmp_path / "scontrol.log").exists()
+
+
+def test_slurm_saves_and_requeues_before_the_time_limit(tmp_path):
+    job = submit(tmp_path, "none")
+    wait_until((tmp_path / "running").exists)
+    job.send_signal(signal.SIGUSR1)
+    job.wait(60)
+    assert (tmp_path / "scancel.log").read_text() == "--signal=TERM 42\n"
+    assert (tmp_path / "scontrol.log").read_text() == "requeue 42\n"
+    assert (tmp_path / "saved").stat().st_mtime_ns <= (tmp_path / "scontrol.log").stat().st_mtime_ns
+
+
+@pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
+def test_shellcheck_finds_nothing():
+    assert subprocess.run(["shellcheck", TORCHRUN, SBATCH]).returncode == 0

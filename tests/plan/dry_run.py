@@ -1,0 +1,217 @@
+"""Runs the real trainer as rank 0 of a GPU job of any size, on the CPU, and measures its memory and traffic.
+
+Every tensor is allocated as on a GPU, those of DeepSpeed and the Triton backend included, but nothing large
+is computed or sent. Its pages are never touched, so a million tokens take seconds and little real memory.
+
+    python -m tests.plan.dry_run "WORLD_SIZE ARGUMENTS_OF_TRAIN" ...
+"""
+
+import contextlib
+import importlib
+import mmap
+import multiprocessing
+import os
+import shlex
+import sys
+import weakref
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_MAP_NORESERVE = 0x4000
+_OVERRIDES = (
+    "--model.dtype=bfloat16",
+    "--model.backend=triton",
+    "--parallel.device=cpu",
+    "--checkpoint.every=0",
+)
+_META = torch.device("meta")
+
+
+def _is_large(tensor):
+    """Integer tables steer the host's code, so only the very large ones are skipped."""
+    return tensor.untyped_storage().nbytes() >= (1 << 19 if tensor.is_floating_point() else 1 << 24)
+
+
+def _tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _on_meta(tensor):
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
+
+
+def _zeros_like(meta):
+    """Zero pages that the system hands out only when they are written."""
+    size = meta.untyped_storage().nbytes()
+    if not _is_large(meta):
+        return torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype).zero_()
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+    return torch.empty(0, dtype=meta.dtype).set_(storage, 0, meta.shape, meta.stride())
+
+
+class Meter(TorchDispatchMode):
+    """Counts the bytes of live tensors, and those that collectives would send round a ring."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.bytes, self.peak, self.sent = {}, 0, 0, 0
+
+    def take_peak_gib(self, _device):
+        peak, self.peak = self.peak, self.bytes
+        return peak / 2**30
+
+    def _track(self, tensor, operation):
+        storage = tensor.untyped_storage()
+        if id(storage) not in self.live:
+            self.live[id(storage)] = storage.nbytes(), operation, tensor.shape, tensor.dtype
+            weakref.finalize(storage, self._free, id(storage))
+            self.bytes += storage.nbytes()
+            self.peak = max(self.peak, self.bytes)
+
+    def _free(self, key):
+        self.bytes -= self.live.pop(key)[0]
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        if operation.namespace == "c10d":
+            return self._communicate(operation, args, kwargs)
+        if kwargs.get("device") == _META or any(x.is_meta for x in _tensors(args)):
+            return operation(*args, **kwargs)
+        on_host = kwargs.pop("pin_memory", False)
+        result = self._compute(operation, args, kwargs)
+        if not (on_host or operation.is_view or operation._schema.is_mutable):
+            for tensor in _tensors(result):
+                self._track(tensor, operation)
+        return result
+
+    def _compute(self, operation, args, kwargs):
+        inputs = _tensors((args, kwargs))
+        needs_values = {torch.Tag.data_dependent_output, torch.Tag.inplace_view} & set(operation.tags)
+        large = any(map(_is_large, inputs))
+        if operation.is_view or needs_values or operation.namespace != "aten":
+            return operation(*args, **kwargs)
+        if operation._schema.is_mutable:
+            if not large:
+                return operation(*args, **kwargs)
+            return kwargs.get("out", args[0]) if operation._schema.returns else None
+        if not large and "device" not in kwargs and not any(x.is_floating_point() for x in inputs):
+            return operation(*args, **kwargs)
+        meta_args, meta_kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
+        shapes = operation(*meta_args, **meta_kwargs | ({"device": _META} if "device" in kwargs else {}))
+        if large or any(map(_is_large, _tensors(shapes))) or "empty" in operation.__name__:
+            return tree_map_only(torch.Tensor, _zeros_like, shapes)
+        return operation(*args, **kwargs)
+
+    def _communicate(self, operation, args, kwargs):
+        group = next(x for x in args if isinstance(x, torch.ScriptObject))
+        ranks, name = dist.ProcessGroup.unbox(group).size(), operation.__name__
+        whole = max((sum(x.nbytes for x in _tensors(argument)) for argument in args), default=0)
+        if "send" in name:
+            self.sent += whole
+        elif any(kind in name for kind in ("gather", "reduce", "alltoall")):
+            self.sent += whole * (ranks - 1) / ranks * (2 if "allreduce" in name else 1)
+        if any(x.untyped_storage().nbytes() >= 1 << 19 for x in _tensors(args)):
+            args = tree_map_only(torch.Tensor, lambda x: x.new_empty(0), args)
+        return operation(*args, **kwargs)
+
+
+class _FusedNorm(torch.autograd.Function):
+    """Allocates what torch's RMSNorm does on a GPU. On the CPU that is composed of float32 steps."""
+
+    @staticmethod
+    def forward(ctx, x, _shape, weight, _eps):
+        ctx.save_for_backward(x, weight, x.new_empty(x.shape[:-1], dtype=torch.float32))
+        return torch.zeros_like(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight, _ = ctx.saved_tensors
+        return torch.zeros_like(x), None, torch.zeros_like(weight), None
+
+
+def _as_on_a_gpu(meter):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    from msa_dist.kernels.triton import TritonBackend
+
+    def select(backend, index_q, queries, *args, select=TritonBackend.select, **kwargs):
+        """The worst case for a ring: a rank wants every earlier block."""
+        indices = select(backend, index_q, queries, *args, **kwargs)
+        with torch.utils._python_dispatch._disable_current_modes():
+            if not _is_large(indices):
+                indices.random_().remainder_((queries.own_block - queries.first_block + 1)[:, None, None])
+        return indices
+
+    def nothing(*args, **kwargs):
+        """Unlike a mock, this keeps no argument alive."""
+
+    def offloads(_tensor):
+        return sys._getframe(1).f_globals["__name__"] == "msa_dist.nn.memory"
+
+    class Stream:
+        __init__ = wait_stream = nothing
+
+    return [
+        mock.patch.object(InterpretedFunction, "run", nothing),
+        mock.patch.object(TritonBackend, "check", nothing),
+        mock.patch.object(TritonBackend, "select", select),
+        mock.patch.object(dist.ProcessGroup, "set_timeout", nothing),
+        mock.patch.object(torch.Tensor, "is_cuda", property(offloads), create=True),
+        mock.patch("torch.nn.functional.rms_norm", _FusedNorm.apply),
+        mock.patch("torch.cuda.Stream", Stream),
+        mock.patch("torch.cuda.current_stream", Stream),
+        mock.patch("torch.cuda.stream", contextlib.nullcontext),
+        mock.patch("msa_dist.train.trainer.peak_memory_gib", meter.take_peak_gib),
+    ]
+
+
+def dry_run(world_size, arguments, meter):
+    """Writes the usual metrics to the recipe's output_dir, and the last step's traffic to sent_bytes.txt."""
+    os.environ.update(RANK="0", WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(min(8, world_size)))
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+    from msa_dist.train import startup, trainer
+    from msa_dist.train.parsing import parse_recipe
+
+    recipe = parse_recipe([*arguments, *_OVERRIDES])
+    run = trainer.Trainer(recipe)
+    startup.start_ranks(run.device)
+    startup.start_deepspeed()
+    step = trainer.Engine.step
+
+    def counted_step(*args, **kwargs):
+        meter.sent = 0
+        results = step(*args, **kwargs)
+        Path(recipe.output_dir, "sent_bytes.txt").write_text(str(meter.sent))
+        return results
+
+    with contextlib.ExitStack() as stack:
+        for patch in (*_as_on_a_gpu(meter), mock.patch.object(trainer.Engine, "step", counted_step), meter):
+            stack.enter_context(patch)
+        run.run()
+
+
+def main():
+    """Each run gets a process of its own, forked after the slow imports."""
+    os.environ.update(TRITON_INTERPRET="1", DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
+    torch.set_num_threads(1)
+    for module in ("deepspeed", "msa_dist.train.trainer", "transformers.models.llama.modeling_llama"):
+        importlib.import_module(module)
+    for world_size, *arguments in map(shlex.split, sys.argv[1:]):
+        process = multiprocessing.get_context("fork").Process(
+            target=dry_run, args=(int(world_size), arguments, Meter())
+        )
+        process.start()
+        process.join()
+        if process.exitcode:
+            sys.exit(f"failed: {arguments}")
+
+
+if __name__ == "__main__":
+    main()

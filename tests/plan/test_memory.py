@@ -1,0 +1,131 @@
+"""The planner's memory and bytes against dry runs of the real trainer, which allocate as a GPU job does.
+
+tests/parallel/test_traffic.py holds each layer's bytes against those that real ranks send.
+"""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from msa_dist.parallel.cost import Network
+from msa_dist.plan.hardware import GIB, GPUS, Cluster
+from msa_dist.plan.job import ModelShape
+from msa_dist.plan.memory import CUBLAS_WORKSPACES
+from msa_dist.plan.search import estimate
+from msa_dist.train.parsing import parse_recipe
+
+ROOT = Path(__file__).parents[2]
+
+
+def model(**config):
+    return "--model.config " + shlex.quote(json.dumps({"head_dim": 128} | config))
+
+
+def recipe(name):
+    return f"--config launch/recipes/{name}.yaml"
+
+
+SMALL = model(
+    model_type="llama",
+    vocab_size=32000,
+    hidden_size=1024,
+    intermediate_size=2816,
+    num_hidden_layers=4,
+    num_attention_heads=16,
+    num_key_value_heads=2,
+)
+SMALL += " --model.index_share FS --model.index_key_heads 1 --model.index_dim 96 --train.seq_len 262144"
+WIDE = "--model.path tests/plan/configs/qwen3-8b/config.json --model.index_share FSSS"
+SAVING = "--memory.recompute true --memory.mlp_tiles 8"
+WEIGHTS = f"{WIDE} --memory.recompute true --train.seq_len 4096"
+FROZEN = "--warmup.steps 2 --warmup.freeze_backbone true"
+# Few enough selected blocks for a dry run to follow them through the ring's plan.
+RING = f"{SMALL} {SAVING} --parallel.strategy ring --model.topk 4"
+M3 = model(
+    model_type="minimax_m3_vl_text",
+    num_hidden_layers=3,
+    num_local_experts=8,
+    mlp_layer_types=["dense", "sparse", "sparse"],
+)
+
+QUICK = {
+    "offload": f"1 {SMALL} --memory.recompute true --memory.mlp_tiles 2 --memory.offload_activations true",
+    "hybrid": f"8 {SMALL} --memory.recompute true --parallel.head_degree 2 --parallel.zero_stage 3",
+}
+FULL = {
+    "llama-64k": f"2 {recipe('llama-64k')} --eval.every 0",
+    "million": f"1 {recipe('million-one-gpu')}",
+    "128k": f"1 {recipe('million-one-gpu')} --train.seq_len 131072",
+    "warm-up": f"2 {recipe('llama-64k')} --eval.every 0 --warmup.steps 2",
+    "all-saved": f"2 {SMALL}",
+    "dense-layers": f"2 {SMALL} {SAVING} --model.index_share DFSD",
+    "frozen": f"2 {SMALL} {FROZEN}",
+    "frozen-recomputed": f"2 {SMALL} {SAVING} {FROZEN}",
+    "lora": f"2 {SMALL} {SAVING} --model.lora.rank 8",
+    "ring": f"4 {RING}",
+    "two-level-ring": f"16 {RING} --train.seq_len 1048576",
+    "accumulation": f"4 {SMALL} {SAVING} --parallel.strategy heads --parallel.cp 2 --train.batch_size 4",
+    "auto": f"8 {SMALL} {SAVING} --parallel.strategy auto --train.seq_len 1048576",
+    **{f"zero-{stage}": f"4 {WEIGHTS} --parallel.zero_stage {stage}" for stage in range(4)},
+    "m3": f"32 {M3} --train.seq_len 1048576 --memory.recompute true --parallel.zero_stage 3",
+    "8b-h100": f"32 {recipe('qwen3-8b-1m-h100')} {WIDE} --train.batch_size 2 --eval.every 0",
+    "8b-b200": f"16 {recipe('qwen3-8b-1m-b200')} {WIDE} --train.batch_size 2 --eval.every 0",
+}
+
+
+def dry_runs(cases, folder):
+    (folder / "text.txt").write_text("All the same to a dry run. " * 10_000)
+    common = [
+        "--data.packing=concatenate",
+        f"--data.path={folder}/text.txt",
+        f"--data.cache_dir={folder}/cache",
+    ]
+    lines = []
+    for name, case in cases.items():
+        ranks, *options = shlex.split(case)
+        # The second step is the first with the optimizer's state.
+        defaults = ["--train.steps=2", "--warmup.steps=0", "--train.batch_size=1", *common]
+        first = 2 * (options[0] == "--config")
+        lines.append([ranks, *options[:first], *defaults, *options[first:], f"--output_dir={folder / name}"])
+    subprocess.run(
+        [sys.executable, "-m", "tests.plan.dry_run", *map(shlex.join, lines)], cwd=ROOT, check=True
+    )
+    return {name: (int(line[0]), folder / name) for name, line in zip(cases, lines, strict=True)}
+
+
+def assert_predicted(ranks, run):
+    recipe = parse_recipe(["--config", str(run / "recipe.yaml")])
+    cluster = Cluster(GPUS["H100"], -(-ranks // 8), Network(min(ranks, 8)))
+    plan = estimate(recipe, ModelShape.of(recipe.model), cluster)
+    steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    peak = max(step["peak_memory_gib"] for step in steps)
+    assert (plan.memory.peak - CUBLAS_WORKSPACES) / GIB == pytest.approx(peak, rel=0.1), run.name
+    sent = float((run / "sent_bytes.txt").read_text())
+    if plan.job.split.strategy == "ring" or plan.job.phase.frozen:  # upper bounds
+        assert sent <= plan.traffic.total, run.name
+    else:
+        assert plan.traffic.total == pytest.approx(sent, rel=0.03), run.name
+
+
+def test_memory_and_bytes_are_those_of_the_trainer(tmp_path):
+    for ranks, run in dry_runs(QUICK, tmp_path).values():
+        assert_predicted(ranks, run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FULL)
+def test_memory_and_bytes_of_every_setting(name, tmp_path):
+    assert_predicted(*dry_runs({name: FULL[name]}, tmp_path)[name])
+
+
+@pytest.mark.slow
+def test_the_benchmark_compares_finished_runs(tmp_path):
+    _, run = dry_runs({"run": FULL["llama-64k"]}, tmp_path)["run"]
+    command = [sys.executable, "benchmarks/plan_memory.py", str(run)]
+    assert "| run | 65,536 | 2 |" in subprocess.check_output(command, cwd=ROOT, text=True)
+    (run / "metrics.jsonl").write_text(json.dumps({"phase": "sparse", "step_s": 1, "peak_memory_gib": 70}))
+    assert subprocess.run(command, cwd=ROOT).returncode == 1

@@ -1,0 +1,153 @@
+"""`msa-dist plan`: its table, its command, and what it refuses."""
+
+import json
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch.distributed.elastic.utils import macros
+from torch.distributed.run import parse_args
+
+from msa_dist.cli import main
+from msa_dist.parallel.cost import Network
+from msa_dist.plan import hardware
+from msa_dist.plan.hardware import GPUS, Cluster
+from msa_dist.plan.job import ModelShape
+from msa_dist.plan.search import estimate, ranked_plans
+from msa_dist.train.parsing import parse_recipe
+from msa_dist.train.recipe import ModelRecipe
+
+CONFIGS = Path(__file__).with_name("configs")
+LLAMA = [f"--model.path={CONFIGS / 'llama-3.1-8b'}", "--warmup.steps=0", "--train.batch_size=1"]
+MILLION = [*LLAMA, "--train.seq_len=1048576"]
+
+
+def cluster(nodes, gpu="H100", **network):
+    return Cluster(GPUS[gpu], nodes, Network(**{"inside_node": GPUS[gpu].nvlink} | network))
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return ModelShape.of(parse_recipe(LLAMA).model)
+
+
+def test_the_printed_command_runs_the_first_row(capsys, llama):
+    awkward = 'runs/it\'s $(touch x) ${local_rank} $$; `y` "z"'
+    main(["plan", "--nodes", "4", *MILLION, "--output_dir", awkward, "--gpu", "h100"])
+    printed = capsys.readouterr().out
+    assert "projection" in printed
+
+    shell = f"torchrun() {{ printf '%s\\0' \"$@\"; }}; MASTER_ADDR=node0; {printed.splitlines()[-1]}"
+    launch = parse_args(subprocess.check_output(["bash", "-c", shell], text=True).split("\0")[:-1])
+    assert (launch.nnodes, launch.nproc_per_node, launch.rdzv_endpoint) == ("4", "8", "node0:29500")
+    command, *arguments = macros.substitute(launch.training_script_args, local_rank="0")
+    assert (launch.module, launch.training_script, command) == (True, "msa_dist", "train")
+
+    recipe = parse_recipe(arguments)
+    assert recipe.output_dir == awkward
+    plan, parallel = estimate(recipe, llama, cluster(4)), recipe.parallel
+    row = next(line.split() for line in printed.splitlines() if line.strip().startswith("1 "))
+    assert row[2:6] == [str(x) for x in (32, parallel.strategy, parallel.head_degree, parallel.zero_stage)]
+    assert (row[7], row[8], row[-1]) == (f"{plan.memory.peak / 2**30:.1f}", "yes", f"{plan.seconds:.2f}")
+
+
+def test_plans_that_fit_come_first_and_the_fastest_of_them_first(llama):
+    plans = ranked_plans(parse_recipe(MILLION), llama, cluster(4))
+    fitting = [plan for plan in plans if plan.fits]
+    assert 0 < len(fitting) < len(plans)
+    assert plans[: len(fitting)] == sorted(fitting, key=lambda plan: plan.seconds)
+    assert plans[0].job.split == ("allgather", 8)
+
+
+def test_memory_is_saved_only_as_far_as_needed(llama):
+    def best(nodes, *more):
+        memory = ranked_plans(parse_recipe([*MILLION, *more]), llama, cluster(nodes))[0].job.recipe.memory
+        return memory.recompute, memory.mlp_tiles, memory.offload_activations
+
+    assert best(4, "--train.seq_len=32768") == (False, 1, False)
+    assert best(4, "--train.seq_len=32768", "--memory.mlp_tiles=2") == (False, 2, False)
+    assert best(4) == (True, 1, False)
+    assert best(1) == (True, 8, True)
+
+
+def test_a_short_warm_up_on_one_gpu_can_be_the_peak(llama):
+    options = [*MILLION, "--memory.recompute=true", "--parallel.zero_stage=3"]
+    warmup = ["--warmup.steps=5", "--warmup.seq_len=131072", "--warmup.cp=1"]
+    alone, both = (estimate(parse_recipe(x), llama, cluster(4)) for x in (options, options + warmup))
+    assert both.memory.peak > 1.5 * alone.memory.peak
+    assert both.seconds == alone.seconds
+
+
+def test_time_follows_the_links_and_the_gpu(llama):
+    recipe = parse_recipe(MILLION)
+    usual, slow = (estimate(recipe, llama, cluster(4, between_nodes=speed)) for speed in (50e9, 25e9))
+    assert slow.seconds - usual.seconds == pytest.approx(usual.traffic.between_nodes / 50e9)
+    assert estimate(recipe, llama, cluster(1)).traffic.between_nodes == 0
+    assert estimate(recipe, llama, cluster(4, "B200")).compute_seconds < usual.compute_seconds / 2
+
+
+def test_arithmetic_is_counted_as_by_the_trainer_s_flop_counter(llama, monkeypatch):
+    """At 1 TFLOP/s, seconds are TFLOPs. The planner also counts the scores that the backward recomputes."""
+    from msa_dist.train import model
+    from msa_dist.train.flops import FlopCounter
+
+    for name in (name for name in vars(hardware) if name.endswith("_TFLOPS")):
+        monkeypatch.setattr(hardware, name, 1)
+    recipe = parse_recipe(MILLION)
+    plan = estimate(recipe, llama, cluster(1))
+    with torch.device("meta"):
+        network = model.build_model(ModelRecipe(), model.load_config(recipe.model), torch.bfloat16)
+    counted = FlopCounter(network, lora=False).step_flops([1048576], plan.job.phase) / 1e12 / 8
+    assert counted < plan.compute_seconds < 1.03 * counted
+
+
+@pytest.mark.parametrize(
+    ("name", "published"), [("llama-3.1-8b", 8_030_261_248), ("qwen3-8b", 8_190_735_360)]
+)
+def test_parameters_are_counted_without_weights(name, published):
+    model = ModelShape.of(ModelRecipe(path=str(CONFIGS / name)))
+    assert model.weights - model.indexer_weights == published
+
+
+def test_a_mixture_of_experts_holds_all_experts_and_computes_with_a_few(tmp_path):
+    config = transformers.AutoConfig.for_model("minimax_m3_vl_text", num_hidden_layers=4)
+    config.save_pretrained(tmp_path)
+    model = ModelShape.of(ModelRecipe(path=str(tmp_path)))
+    expert, layer = 3 * config.hidden_size * config.intermediate_size, model.layers[-1]
+    assert layer.weights - layer.active == expert * (config.num_local_experts - config.num_experts_per_tok)
+    recipe = parse_recipe([f"--model.path={tmp_path}", "--train.seq_len=1048576", "--warmup.steps=0"])
+    best = ranked_plans(recipe, model, cluster(8, "B200"))[0]
+    assert best.fits
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--gpus-per-node 1", "nothing fits"),
+        ("--parallel.pipeline 2", "plan with --parallel.pipeline 1"),
+        ("--model.dtype float32", "plan with --model.dtype bfloat16"),
+        ("--warmup.steps 1 --warmup.cp 3", "warmup.cp 3 needs a multiple of 3 ranks"),
+        ("--train.batch_size 0", "train.batch_size must be at least 1"),
+        ("--nodes 0", "--nodes: invalid positive value"),
+        ("--between-nodes nan", "--between-nodes: invalid positive value"),
+        ("--gpu A10", "invalid choice"),
+        ("--train.seqlen 4", "train.seqlen"),
+    ],
+)
+def test_refusals_name_the_cause(capsys, options, cause):
+    with pytest.raises(SystemExit) as stop:
+        main(
+            ["plan", *MILLION, "--model.config", json.dumps({"num_hidden_layers": 2}), *shlex.split(options)]
+        )
+    assert stop.value.code
+    assert cause in f"{stop.value.code} {capsys.readouterr().err}"
+
+
+def test_a_recipe_for_another_cluster_is_planned_anew(capsys):
+    main(["plan", "--nodes", "3", *MILLION, "--parallel.cp=16"])
+    printed = capsys.readouterr().out
+    assert "cannot run here: parallel.cp 16 needs a multiple of 16 ranks" in printed
+    assert "--parallel.cp 24" in printed.splitlines()[-1]
