@@ -23,7 +23,7 @@ def parse_recipe(argv: Sequence[str]) -> Recipe:
     parser.add_argument("--config", action="config", help="a YAML recipe")
     parser.add_class_arguments(Recipe)
     parsed = parser.parse_args(list(argv))
-    if not (parsed.config or parsed.model.path or parsed.model.config):
+    if not (parsed.config or parsed.model.path or "model_type" in (parsed.model.config or {})):
         parsed = parser.parse_args(["--config", str(DEFAULT_RECIPE), *argv])
     sections = parser.instantiate(parsed)
     return Recipe(**{name: sections[name] for name in Recipe.__dataclass_fields__})

@@ -10,10 +10,11 @@ model:
     num_attention_heads: 8
     num_key_value_heads: 2
     head_dim: 16
-    initializer_range: 0.1
+    initializer_range: 0.2 # uneven attention from the start, for the indexers to learn
   block_size: 16
   topk: 4
   index_heads: 4
+  index_key_heads: 1
   index_dim: 16
 train:
   steps: 20
@@ -21,6 +22,7 @@ train:
   batch_size: 4
   micro_batch_size: 2
   lr: 3.0e-3
+  indexer_lr: 2.0e-2
 warmup:
   steps: 2
 checkpoint:

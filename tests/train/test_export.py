@@ -1,0 +1,141 @@
+import pytest
+import torch
+import transformers
+
+import msa_dist
+from msa_dist.cli import main
+from msa_dist.train.parsing import parse_recipe
+from msa_dist.train.trainer import Trainer
+from tests.ranks import run_ranks
+from tests.train.runs import SPARSITY, options, read_metrics, whole_batch
+
+TOKENS = torch.arange(90)[None] % 27 + 3
+M3 = {
+    "model_type": "minimax_m3_vl_text",
+    "vocab_size": 261,
+    "hidden_size": 32,
+    "intermediate_size": 16,
+    "dense_intermediate_size": 32,
+    "shared_intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "index_n_heads": 2,
+    "index_head_dim": 16,
+    "index_block_size": 16,
+    "index_topk_blocks": 2,
+    "layer_types": ["full_attention", "minimax_m3_sparse"],
+    "bos_token_id": None,
+    "eos_token_id": 1,
+}
+
+
+def train_and_predict(arguments):
+    trainer = Trainer(parse_recipe(arguments))
+    trainer.run()
+    partitioned = all(weight.ds_tensor.numel() < weight.ds_numel for weight in trainer.model.parameters())
+    with torch.no_grad():
+        return trainer.engine.deepspeed(TOKENS).logits, partitioned
+
+
+def exported(run, destination, *more):
+    main(["export", str(run), str(destination), *more])
+    return msa_dist.from_pretrained(destination)
+
+
+@pytest.fixture(scope="module")
+def zero3_run(inputs, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("zero3")
+    changes = {
+        "parallel.zero_stage": 3,
+        "eval.every": 2,
+        "eval.fraction": 0.1,
+        "log.tensorboard": True,
+        "log.peak_tflops": 2,
+    }
+    arguments = options(inputs, folder, changes | {"model.rope": {"rope_type": "yarn", "factor": 4.0}})
+    (logits, partitioned), _ = run_ranks(2, train_and_predict, arguments)
+    assert partitioned
+    return folder, arguments, logits
+
+
+def test_pretrained_weights_go_through_zero3_and_load_again(zero3_run, tmp_path):
+    folder, _, logits = zero3_run
+    model = exported(folder, tmp_path / "export")
+    torch.testing.assert_close(model(TOKENS).logits, logits, rtol=1e-5, atol=1e-5)
+    assert model.config.rope_parameters["original_max_position_embeddings"] == 2048
+    assert model.config.max_position_embeddings == 4 * 2048
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "export")("a")["input_ids"] == [100, 1]
+    assert exported(folder, tmp_path / "small", "--dtype", "bfloat16").dtype == torch.bfloat16
+
+
+def test_held_out_loss_is_that_of_the_export(zero3_run, tmp_path):
+    folder, arguments, _ = zero3_run
+    trainer = Trainer(parse_recipe(arguments))
+    assert set(trainer.held_out.corpus.starts).isdisjoint(trainer.stream.corpus.starts)
+    batch = whole_batch(trainer.held_out, trainer.held_out.sample(8, 64))
+    lines = read_metrics(folder)
+    assert ["eval_loss" in line for line in lines] == [False, True, True]
+    assert lines[-1]["eval_loss"] == pytest.approx(
+        exported(folder, tmp_path)(**batch).lm_loss.item(), rel=1e-5
+    )
+
+
+def test_metrics_reach_tensorboard(zero3_run):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    folder = zero3_run[0]
+    events = EventAccumulator(str(folder / "tensorboard")).Reload()
+    for key in ("loss", "peak_memory_gib", "mfu"):
+        assert [event.step for event in events.Scalars(f"train/{key}")] == [1, 2, 3]
+        assert [event.value for event in events.Scalars(f"train/{key}")] == pytest.approx(
+            read_metrics(folder, key)
+        )
+
+
+def test_export_overwrites_nothing_and_needs_a_checkpoint(zero3_run, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(SystemExit, match="is in use"):
+        main(["export", str(zero3_run[0]), str(tmp_path)])
+    with pytest.raises(SystemExit, match="holds no checkpoint"):
+        main(["export", str(tmp_path), str(tmp_path / "new")])
+
+
+def test_an_export_trains_on_with_fewer_indexers(inputs, zero3_run, tmp_path):
+    first = exported(zero3_run[0], tmp_path / "first")
+    changes = {
+        "model.path": tmp_path / "first",
+        "model.index_share": "FSS",
+        "model.topk": 3,
+        "parallel.zero_stage": 3,
+    }
+    standing_still = {"train.lr": 0, "train.indexer_lr": 0, "train.steps": 1}
+    (logits, _), _ = run_ranks(
+        2, train_and_predict, options(inputs, tmp_path / "run", changes | standing_still)
+    )
+    msa_dist.nn.reconfigure(first, index_share="FSS", topk=3)
+    torch.testing.assert_close(logits, first(TOKENS).logits, rtol=1e-5, atol=1e-5)
+
+
+def test_lora_trains_with_the_indexers_and_is_merged(inputs, tmp_path):
+    lora = {"model.lora.rank": 2, "model.lora.targets": ["q_proj", "down_proj"], "parallel.zero_stage": 3}
+    (logits, _), _ = run_ranks(2, train_and_predict, options(inputs, tmp_path / "run", lora))
+    model = exported(tmp_path / "run", tmp_path / "export")
+    torch.testing.assert_close(model(TOKENS).logits, logits, rtol=1e-4, atol=1e-4)
+    before = msa_dist.convert(transformers.AutoModelForCausalLM.from_pretrained(inputs / "model"), **SPARSITY)
+    for name, weight in before.named_parameters():
+        trains = "indexer" in name or "q_proj" in name or "down_proj" in name
+        assert torch.equal(weight, model.get_parameter(name)) != trains, name
+
+
+@pytest.mark.slow
+def test_a_trained_m3_loads_in_plain_transformers(inputs, tmp_path):
+    own_sparsity = {f"model.{key}": None for key in SPARSITY}
+    changes = own_sparsity | {"model.path": None, "model.config": M3, "parallel.zero_stage": 3}
+    (logits, _), _ = run_ranks(2, train_and_predict, options(inputs, tmp_path / "run", changes))
+    torch.testing.assert_close(exported(tmp_path / "run", tmp_path / "export")(TOKENS).logits, logits)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    torch.testing.assert_close(plain(TOKENS).logits, logits, rtol=1e-4, atol=1e-4)

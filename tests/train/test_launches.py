@@ -1,0 +1,136 @@
+"""The command as users start it: alone, under torchrun, and on two nodes."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from msa_dist.train.checkpoint import newest_checkpoint
+from tests.ranks import free_port, run_ranks
+from tests.train.runs import assert_same_metrics, read_metrics, run_each
+
+ROOT = Path(__file__).parents[2]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+STEPS = 4
+
+
+def tiny(inputs, output_dir, *more):
+    where = [f"--output_dir={output_dir}", f"--data.cache_dir={inputs / 'cache'}", "--parallel.device=cpu"]
+    return ["--config", str(ROOT / "launch/recipes/tiny.yaml"), *where, f"--train.steps={STEPS}", *more]
+
+
+def two_ranks():
+    return [*TORCHRUN, "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+
+
+@contextlib.contextmanager
+def started(launcher, arguments, interface="lo"):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": "1"}
+    process = psutil.Popen([*launcher, "-m", "msa_dist", "train", *arguments], cwd=ROOT, env=environment)
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            for own in [*process.children(recursive=True), process]:
+                own.kill()
+            process.wait()
+
+
+def wait_for_a_step(process, output_dir):
+    metrics = output_dir / "metrics.jsonl"
+    while not (metrics.exists() and metrics.stat().st_size):
+        assert process.poll() is None
+        time.sleep(0.05)
+
+
+@pytest.fixture(scope="module")
+def one_rank(inputs, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one_rank")
+    run_ranks(1, run_each, [tiny(inputs, folder)])
+    return read_metrics(folder)
+
+
+def test_the_tiny_recipe_under_torchrun(inputs, tmp_path, one_rank):
+    with started(two_ranks(), tiny(inputs, tmp_path)) as torchrun:
+        assert torchrun.wait() == 0
+    assert_same_metrics(tmp_path, one_rank)
+    lines = read_metrics(tmp_path)
+    assert [line["phase"] for line in lines] == ["warmup", "warmup", "sparse", "sparse"]
+    assert lines[-1]["loss"] < lines[0]["loss"] - 1
+    assert all(line["tokens"] == 1024 and line["tokens_per_s"] > 0 for line in lines)
+
+
+@pytest.mark.parametrize(
+    "spread",
+    ["--parallel.cp=4 --parallel.zero_stage=3", pytest.param("--parallel.cp=2", marks=pytest.mark.slow)],
+)
+def test_the_tiny_recipe_on_four_ranks(inputs, tmp_path, one_rank, spread):
+    run_ranks(4, run_each, [tiny(inputs, tmp_path, *spread.split())])
+    assert_same_metrics(tmp_path, one_rank)
+
+
+@pytest.mark.slow
+def test_sigterm_without_a_launcher_then_the_same_command(inputs, tmp_path, one_rank):
+    with started([sys.executable], tiny(inputs, tmp_path)) as process:
+        wait_for_a_step(process, tmp_path)
+        process.terminate()
+        assert process.wait() == 128 + signal.SIGTERM
+    assert newest_checkpoint(tmp_path).progress.step < STEPS
+    with started([sys.executable], tiny(inputs, tmp_path)) as process:
+        assert process.wait() == 0
+    assert_same_metrics(tmp_path, one_rank, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
+def test_a_lost_rank_ends_the_job(inputs, tmp_path, fault):
+    with started(
+        two_ranks(), tiny(inputs, tmp_path, "--train.steps=100000", "--parallel.timeout_s=45")
+    ) as torchrun:
+        wait_for_a_step(torchrun, tmp_path)
+        torchrun.children()[-1].send_signal(fault)
+        assert torchrun.wait(timeout=45 if fault == signal.SIGKILL else 150) != 0
+
+
+@pytest.fixture
+def two_nodes():
+    """Two network namespaces with one cable between them."""
+    names = [f"msa{os.getpid()}n{node}" for node in range(2)]
+    if not shutil.which("ip"):
+        pytest.skip("needs the ip command")
+    cable = [f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}"]
+    addresses = [f"-n {name} address add 192.0.2.{node + 1}/24 dev cable" for node, name in enumerate(names)]
+    links = [f"-n {name} link set {link} up" for name in names for link in ("lo", "cable")]
+    try:
+        for command in [*(f"netns add {name}" for name in names), *cable, *addresses, *links]:
+            done = subprocess.run(["ip", *command.split()], capture_output=True, text=True)
+            if done.returncode:
+                pytest.skip(f"needs the right to make network namespaces: {done.stderr.strip()}")
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+@pytest.mark.slow
+def test_two_nodes_give_the_losses_of_one(inputs, tmp_path, one_rank, two_nodes):
+    arguments = tiny(inputs, tmp_path, "--parallel.strategy=ring", "--checkpoint.every=2")
+    with contextlib.ExitStack() as stack:
+        agents = []
+        for node, name in enumerate(two_nodes):
+            meeting = ["--nnodes=2", f"--node-rank={node}", "--nproc-per-node=2", "--master-addr=192.0.2.1"]
+            agents.append(
+                stack.enter_context(
+                    started(["ip", "netns", "exec", name, *TORCHRUN, *meeting], arguments, "cable")
+                )
+            )
+        assert [agent.wait() for agent in agents] == [0, 0]
+    assert_same_metrics(tmp_path, one_rank)
+    assert newest_checkpoint(tmp_path).progress.step == STEPS

@@ -1,0 +1,155 @@
+"""What is decided before a model loads: parsing, refusals, the schedule, the stages and DeepSpeed's config."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
+
+from msa_dist import convert
+from msa_dist.cli import main
+from msa_dist.train import model
+from msa_dist.train.checks import check_recipe
+from msa_dist.train.deepspeed_config import deepspeed_config
+from msa_dist.train.errors import UserError
+from msa_dist.train.flops import FlopCounter
+from msa_dist.train.parsing import parse_recipe
+from msa_dist.train.phases import lr_factor, phases_of
+from msa_dist.train.pipeline_stages import split_layers
+from msa_dist.train.recipe import Recipe, TrainRecipe
+from msa_dist.train.trainer import Trainer
+from tests.train.runs import ARCHITECTURE
+
+ROOT = Path(__file__).parents[2]
+RECIPES = ROOT / "launch/recipes"
+
+
+def test_options_override_the_default_recipe():
+    recipe = parse_recipe(["--train.steps", "7", "--train.lr", "1e-3", "--model.config.hidden_size", "128"])
+    tiny = parse_recipe(["--config", str(RECIPES / "tiny.yaml")])
+    tiny.train.steps, tiny.train.lr, tiny.model.config["hidden_size"] = 7, 0.001, 128
+    assert recipe == tiny
+    assert parse_recipe(["--model.path", "some/model"]).model.config is None
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("train:\n  stepz: 3", "stepz"),
+        ("trian:\n  steps: 3", "trian"),
+        ("parallel:\n  zero_stage: 4", "zero_stage"),
+    ],
+)
+def test_a_mistyped_recipe_is_refused(tmp_path, capsys, text, named):
+    (tmp_path / "recipe.yaml").write_text(text)
+    with pytest.raises(SystemExit) as stop:
+        main(["train", "--config", str(tmp_path / "recipe.yaml")])
+    assert stop.value.code == 2
+    assert named in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--parallel.cp 3", "parallel.cp 3 needs a multiple of 3 ranks, but 8 started"),
+        ("--warmup.cp 16", "warmup.cp 16 needs a multiple of 16 ranks"),
+        ("--parallel.head_degree 3", "must divide parallel.cp 8"),
+        ("--parallel.strategy heads", "8 ranks cannot split the model's 4 index heads"),
+        ("--parallel.strategy auto --parallel.head_degree 2", "chooses parallel.head_degree itself"),
+        ("--parallel.pipeline 2 --parallel.zero_stage 3", "needs parallel.zero_stage 1"),
+        ("--parallel.pipeline 2 --model.index_share FS", "an IndexShare group stays whole"),
+        ("--parallel.pipeline 2 --model.index_share DF --warmup.freeze_backbone true", "nothing to train"),
+        ("--parallel.zero_stage 0 --parallel.offload_optimizer true", "needs parallel.zero_stage 1, 2 or 3"),
+        ("--memory.offload_activations true", "set memory.recompute too"),
+        ("--train.batch_size 0", "train.batch_size must be at least 1"),
+        ("--train.lr .nan", "train.lr must be at least 0 and finite"),
+        ("--model.block_size 100", "block_size is 100"),
+        ("--model.index_share SF", "no F layer comes before it"),
+        ("--model.backend tritn", "tritn"),
+        ("--model.config.hiden_size 8", "a llama config has no hiden_size"),
+        ("--model.config.attention_dropout 0.1", "no attention dropout"),
+        ("--model.rope.factor 4.0", "a factor needs a rope_type"),
+        ("--model.path folder --model.config.model_type llama", "name exactly one model"),
+        ("--data.path missing.jsonl", "missing.jsonl: no such file"),
+        ("--parallel.deepspeed missing.json", "missing.json cannot be read"),
+        ('--parallel.deepspeed {"zero_optimization":{"stage":3}}', "set parallel.zero_stage"),
+        ('--parallel.deepspeed {"fp16":{"enabled":true}}', "set model.dtype"),
+        ('--parallel.deepspeed {"optimizer":{"type":"Lamb"}}', "set train.optimizer"),
+    ],
+)
+def test_an_impossible_recipe_is_refused_before_the_ranks_meet(monkeypatch, options, cause):
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    with pytest.raises(UserError, match=cause):
+        Trainer(parse_recipe(options.split()))
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("tiny", 3), ("llama-64k", 2), ("million-one-gpu", 1)])
+def test_shipped_recipes_are_valid(name, ranks):
+    recipe = parse_recipe(["--config", str(RECIPES / f"{name}.yaml")])
+    check_recipe(recipe, ranks)
+    settings = model.msa_settings(recipe.model, model.load_config(recipe.model))
+    assert settings.topk * settings.block_size < recipe.train.seq_len
+
+
+def test_the_manual_lists_every_key():
+    def keys(section, prefix=""):
+        for name, value in vars(section).items():
+            yield from keys(value, f"{prefix}{name}.") if dataclasses.is_dataclass(value) else [prefix + name]
+
+    manual = (ROOT / "docs/recipes.md").read_text()
+    assert [key for key in keys(Recipe()) if f"`{key}`" not in manual] == []
+
+
+def test_the_users_deepspeed_config_is_merged(tmp_path):
+    users = {
+        "train_batch_size": "auto",
+        "bf16": {"enabled": "auto"},
+        "zero_optimization": {"stage": 1, "reduce_bucket_size": 99},
+    }
+    (tmp_path / "ds.json").write_text(json.dumps(users))
+    config = deepspeed_config(
+        parse_recipe(["--parallel.deepspeed", str(tmp_path / "ds.json")]), torch.bfloat16
+    )
+    assert config["zero_optimization"]["reduce_bucket_size"] == 99
+    assert config["bf16"] == {"enabled": True}
+    assert "train_batch_size" not in config
+
+
+def test_learning_rates_ramp_up_then_fall():
+    train = TrainRecipe(steps=7, ramp_steps=2, schedule="linear", final_lr_ratio=0.2)
+    assert [lr_factor(train, step) for step in range(1, 8)] == pytest.approx([0.5, 1, 1, 0.8, 0.6, 0.4, 0.2])
+    train.schedule = "cosine"
+    assert [lr_factor(train, step, first_step=3) for step in range(3, 8)] == pytest.approx(
+        [0.5, 1, 1, 0.6, 0.2]
+    )
+
+
+@pytest.mark.parametrize(
+    ("pattern", "sizes"),
+    [
+        ("FFFFFF", [2, 2, 2]),
+        ("FSSSFSFS", [4, 4]),
+        ("FSSSSSFF", [6, 2]),
+        ("DDFSDSFD", [2, 4, 2]),
+        ("FDDD", [2, 2]),
+    ],
+)
+def test_stages_are_even_and_keep_groups_whole(pattern, sizes):
+    assert [len(stage) for stage in split_layers(pattern, len(sizes))] == sizes
+
+
+def test_flops_are_those_that_torch_counts_in_a_dense_model():
+    config = transformers.AutoConfig.for_model(**ARCHITECTURE)
+    dense = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    tokens = 64
+    with FlopCounterMode(display=False) as counted:
+        dense(torch.zeros(1, tokens, dtype=torch.long)).logits.sum().backward()
+    hidden_pairs = tokens * (tokens - 1) / 2  # which the eager model computes and then masks
+    masked = 12 * hidden_pairs * config.num_attention_heads * config.head_dim * config.num_hidden_layers
+    flops = FlopCounter(convert(dense, index_share="D"), lora=False).step_flops(
+        [tokens], phases_of(Recipe(), 1)[1]
+    )
+    assert flops == pytest.approx(counted.get_total_flops() - masked, rel=0.01)
