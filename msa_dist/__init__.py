@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from msa_dist.attention import msa_attention
+from msa_dist.flash_msa_api import flash_msa_func, flash_msa_warmup_func
 from msa_dist.parallel import ContextParallel, Layout, context_parallel_mesh
 from msa_dist.selection import Selection, select_blocks
 
@@ -17,6 +18,8 @@ __all__ = [
     "Selection",
     "context_parallel_mesh",
     "convert",
+    "flash_msa_func",
+    "flash_msa_warmup_func",
     "from_pretrained",
     "msa_attention",
     "select_blocks",

@@ -179,7 +179,7 @@ def check_fast_path(kl_weight: float | Tensor | None, kl_out: Tensor | None, ind
             )
     elif not isinstance(kl_weight, int | float):
         raise TypeError(f"kl_weight is a {type(kl_weight).__name__}; it must be a float or a 0-d tensor")
-    elif not math.isfinite(kl_weight):
+    elif not -math.inf < kl_weight < math.inf:
         raise ValueError(f"kl_weight is {kl_weight}; it must be finite")
     if kl_out is None:
         return

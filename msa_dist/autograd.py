@@ -1,5 +1,6 @@
 """The op's forward and backward, written once for every backend and strategy."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from msa_dist.kernels.backend import IndexGrads, IndexLoss, Upstream, accumulator_dtype
 from msa_dist.selection import Schedule
+from msa_dist.tracing import untraced
 
 
 @dataclass(frozen=True)
@@ -45,46 +47,57 @@ def _mean_divergence(call: Call, index: IndexLoss) -> Tensor:
     return (index.divergence / call.kl_terms).to(accumulator_dtype(index.index_q.dtype))
 
 
+def as_rows(tensors: Iterable[Tensor | None]) -> list[Any]:
+    """Both passes take `[tokens, heads, dim]`."""
+    return [None if tensor is None else tensor.flatten(0, -3) for tensor in tensors]
+
+
 class Attention(torch.autograd.Function):
-    """Tensors are `[tokens, heads, dim]`."""
-
     @staticmethod
-    def forward(
-        ctx: Any, call: Call, q: Tensor, k: Tensor, v: Tensor, index_q: Tensor | None, index_k: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        backend, route, plan = call.schedule
-        q, k, v = route.spread_queries(q), route.spread_keys(k), route.spread_keys(v)
-        out, lse = backend.forward(plan, q, route.stream((k, v)), call.softmax_scale)
-        kl = None
-        if index_q is not None and index_k is not None:
-            index_q = route.spread_queries(index_q)
-            if call.kl_weight is None:
-                index = _index_loss(call, index_q, index_k, value=True, weight=None)
-                backend.backward(plan, q, lse, route.stream((k,)), call.softmax_scale, None, index)
-                kl = _mean_divergence(call, index)
-
+    def forward(ctx: Any, call: Call, *inputs: Any) -> tuple[Tensor, Tensor | None]:
+        with torch.autocast(inputs[0].device.type, enabled=False):
+            spread, out, lse, kl = forward_pass(call, *inputs)
         ctx.call = call
         ctx.set_materialize_grads(False)
         trains_attention = any(ctx.needs_input_grad[1:4])
-        ctx.save_for_backward(q, k, v, index_q, index_k, out if trains_attention else None, lse)
-        out = route.collect_queries(out)
+        ctx.save_for_backward(*spread, out if trains_attention else None, lse)
+        out = call.schedule.route.collect_queries(out)
         if not trains_attention and call.kl_weight is None:
             # Spares a frozen backbone's later layers a backward that would end here.
             ctx.mark_non_differentiable(out)
         return out, kl
 
     @staticmethod
+    @untraced
     @once_differentiable
     def backward(ctx: Any, dout: Tensor | None, dkl: Tensor | None) -> tuple[Tensor | None, ...]:
         # Unpacking may recompute a checkpointed forward, which sets autocast for itself.
         saved = ctx.saved_tensors
         with torch.autocast(saved[0].device.type, enabled=False):
-            return None, *_gradients(ctx.call, saved, any(ctx.needs_input_grad[4:]), dout, dkl)
+            return None, *backward_pass(ctx.call, saved, any(ctx.needs_input_grad[4:]), dout, dkl)
 
 
-def _gradients(
-    call: Call, saved: tuple[Any, ...], trains_indexer: bool, dout: Tensor | None, dkl: Tensor | None
+def forward_pass(
+    call: Call, q: Tensor, k: Tensor, v: Tensor, index_q: Tensor | None, index_k: Tensor | None
+) -> tuple[tuple[Tensor | None, ...], Tensor, Tensor, Tensor | None]:
+    """Returns the inputs, the output and the log-sum-exp as the backend holds them, and the index loss."""
+    backend, route, plan = call.schedule
+    q, k, v = route.spread_queries(q), route.spread_keys(k), route.spread_keys(v)
+    out, lse = backend.forward(plan, q, route.stream((k, v)), call.softmax_scale)
+    kl = None
+    if index_q is not None and index_k is not None:
+        index_q = route.spread_queries(index_q)
+        if call.kl_weight is None:
+            index = _index_loss(call, index_q, index_k, value=True, weight=None)
+            backend.backward(plan, q, lse, route.stream((k,)), call.softmax_scale, None, index)
+            kl = _mean_divergence(call, index)
+    return (q, k, v, index_q, index_k), out, lse, kl
+
+
+def backward_pass(
+    call: Call, saved: Sequence[Any], trains_indexer: bool, dout: Tensor | None, dkl: Tensor | None
 ) -> tuple[Tensor | None, ...]:
+    """Returns the five gradients. Without a saved output, those of q, k and v are not wanted."""
     q, k, v, index_q, index_k, out, lse = saved
     backend, route, plan = call.schedule
 

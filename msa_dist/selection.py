@@ -1,6 +1,7 @@
 """Which key blocks each query attends to."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 from msa_dist import arguments
 from msa_dist.kernels import load_backend
 from msa_dist.kernels.backend import Backend, Heads
+from msa_dist.kernels.geometry import DEFAULT_BLOCK_SIZE
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.layout import Layout
 from msa_dist.parallel.route import Route, Tokens
+from msa_dist.tracing import as_graph_value, untraced
 
 
 class Schedule(NamedTuple):
@@ -29,16 +32,32 @@ class Schedule(NamedTuple):
         return cls(backend, route, backend.plan(route.work))
 
 
+class Packing(NamedTuple):
+    """One device's tokens as a compiled graph knows them: not yet read."""
+
+    cu_seqlens: Tensor | None
+    block_size: int
+
+
 class Selection:
     """The blocks chosen for each token and index head. Get one from `select_blocks` or `from_indices`.
 
     It keeps the work lists and the exchange plan made from it, so layers that share it plan nothing.
     """
 
-    def __init__(self, indices: Tensor, tokens: Tokens) -> None:
+    def __init__(self, indices: Tensor, tokens: Tokens | Packing) -> None:
         self._indices = indices
-        self._tokens = tokens
+        self._sharded = isinstance(tokens, Layout)
+        if isinstance(tokens, Packing):
+            self._packing = tokens
+        else:
+            self._packing = Packing(tokens.documents.bounds, tokens.documents.block_size)
+            self._tokens = tokens
         self._schedules: dict[tuple[Backend, Heads], Schedule] = {}
+
+    @cached_property
+    def _tokens(self) -> Tokens:
+        return arguments.locate_tokens("selection", self._indices.shape[:-2], *self._packing, None)
 
     @property
     def indices(self) -> Tensor:
@@ -58,9 +77,10 @@ class Selection:
 
     @property
     def block_size(self) -> int:
-        return self._tokens.documents.block_size
+        return self._packing.block_size
 
     @classmethod
+    @untraced
     def from_indices(
         cls,
         indices: Tensor,
@@ -129,6 +149,51 @@ def select_blocks(
     no gradient. `fp8` scores in scaled e4m3, which is faster on an H100 and changes a few close choices.
     The other arguments are those of `msa_attention`.
     """
+    if not torch.compiler.is_compiling() or layout is not None:
+        return _select(index_q, index_k, topk, block_size, cu_seqlens, layout, local_blocks, fp8, backend)
+    index_q, index_k = arguments.autocast("index_q", index_q), arguments.autocast("index_k", index_k)
+    topk = arguments.DEFAULT_TOPK if topk is None else topk
+    arguments.check_topk(topk)
+    size, bounds = DEFAULT_BLOCK_SIZE if block_size is None else block_size, as_graph_value(cu_seqlens)
+    indices = _select_op(index_q.detach(), index_k.detach(), bounds, topk, size, local_blocks, fp8, backend)
+    # The selection may outlive the graph, and the caller may refill their tensor.
+    return Selection(indices, Packing(bounds.clone() if isinstance(cu_seqlens, Tensor) else bounds, size))
+
+
+@torch.library.custom_op("msa_dist::select", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _select_op(
+    index_q: Tensor,
+    index_k: Tensor,
+    cu_seqlens: Tensor | None,
+    topk: int,
+    block_size: int,
+    local_blocks: int,
+    fp8: bool,
+    backend: str,
+) -> Tensor:
+    with torch.autocast(index_q.device.type, enabled=False):
+        return _select(
+            index_q, index_k, topk, block_size, cu_seqlens, None, local_blocks, fp8, backend
+        )._indices
+
+
+@_select_op.register_fake
+def _(index_q: Tensor, index_k: Tensor, cu_seqlens: Tensor | None, topk: int, *_: object) -> Tensor:
+    return index_q.new_empty((*index_q.shape[:-1], topk), dtype=torch.int32)
+
+
+@untraced
+def _select(
+    index_q: Tensor,
+    index_k: Tensor,
+    topk: int | None,
+    block_size: int | None,
+    cu_seqlens: Sequence[int] | Tensor | None,
+    layout: Layout | None,
+    local_blocks: int,
+    fp8: bool,
+    backend: str,
+) -> Selection:
     with arguments.agreement("select_blocks", layout) as facts:
         index_q, index_k = arguments.autocast("index_q", index_q), arguments.autocast("index_k", index_k)
         kernels = load_backend(backend, index_q.device)

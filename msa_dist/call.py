@@ -1,0 +1,163 @@
+"""From the op's arguments to a checked and planned call."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from msa_dist import arguments
+from msa_dist.autograd import Call
+from msa_dist.kernels import load_backend
+from msa_dist.kernels.backend import Heads, accumulator_dtype
+from msa_dist.parallel.cost import LayerShape
+from msa_dist.parallel.layout import Layout
+from msa_dist.parallel.route import Tokens
+from msa_dist.selection import Schedule, Selection, run_selection
+
+
+class Inputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    index_q: Tensor | None
+    index_k: Tensor | None
+
+
+class Options(NamedTuple):
+    """The keywords of `msa_attention`."""
+
+    topk: int | None
+    block_size: int | None
+    cu_seqlens: Sequence[int] | Tensor | None
+    selection: Selection | None
+    dense: bool
+    layout: Layout | None
+    kl_weight: float | Tensor | None
+    kl_out: Tensor | None
+    softmax_scale: float | None
+    index_scale: float | None
+    backend: str
+
+
+def prepare(inputs: Inputs, options: Options) -> tuple[Call, Inputs]:
+    """Checks everything, then selects and plans. Returns the inputs as autocast has them."""
+    selection, dense = options.selection, options.dense
+    selected = selection._tokens if isinstance(selection, Selection) else None
+    with arguments.agreement("msa_attention", options.layout, selected) as facts:
+        q, _, _, index_q, index_k = inputs = autocast_inputs(inputs)
+        tensors = {name: tensor for name, tensor in inputs._asdict().items() if tensor is not None}
+        kernels = load_backend(options.backend, q.device)
+        arguments.check_tensors(tensors, kernels)
+        topk = check_mode(q, index_q, options.topk, selection, dense)
+        tokens = arguments.locate_tokens(
+            "q", q.shape[:-2], options.cu_seqlens, options.block_size, options.layout, selected
+        )
+        heads = _count_heads(tensors, selection, tokens.head_degree)
+        arguments.check_fast_path(options.kl_weight, options.kl_out, index_q)
+        index_key_heads, index_dim = (1, 0) if index_k is None else index_k.shape[-2:]
+        scales = (
+            arguments.resolve_scale("softmax_scale", options.softmax_scale, q.shape[-1]),
+            arguments.resolve_scale("index_scale", options.index_scale, index_dim or q.shape[-1]),
+        )
+        if options.backend == "flash_msa":
+            _check_flash_msa(tensors, scales, tokens, heads, None if dense else topk, selection)
+        facts |= arguments.describe(tensors) | {
+            "topk": "dense" if dense else topk,
+            # Planning a selection is collective, so all ranks must reuse theirs or none.
+            "selection": selection and f"{selection.index_heads} heads, {len(selection._schedules)} plans",
+            "softmax_scale, index_scale": scales,
+            "kl_weight, kl_out given": (options.kl_weight is not None, options.kl_out is not None),
+            "requires_grad": [
+                name for name in tensors if torch.is_grad_enabled() and tensors[name].requires_grad
+            ],
+        }
+
+    layer = LayerShape(heads, q.shape[-1], index_dim, index_key_heads, 0 if dense else topk, q.element_size())
+    with torch.autocast(q.device.type, enabled=False):
+        if selection is None and not dense:
+            selection = run_selection(
+                kernels, tensors["index_q"], tensors["index_k"], tokens, topk, local_blocks=1
+            )
+        if selection is None:
+            schedule = Schedule.build(kernels, tokens, layer, None, q.device)
+        else:
+            schedule = selection._schedule(kernels, layer)
+    kl_terms = tokens.documents.tokens * heads.selecting
+    weight = copy_weight(options.kl_weight, index_q)
+    return Call(schedule, tokens.distributed, heads.kv, *scales, kl_terms, weight, options.kl_out), inputs
+
+
+def autocast_inputs(inputs: Inputs) -> Inputs:
+    q, k, v, index_q, index_k = inputs
+    if (index_q is None) != (index_k is None):
+        raise ValueError("one of index_q and index_k is None; pass both or neither")
+    if index_q is not None and index_k is not None:
+        index_q, index_k = arguments.autocast("index_q", index_q), arguments.autocast("index_k", index_k)
+    return Inputs(
+        arguments.autocast("q", q), arguments.autocast("k", k), arguments.autocast("v", v), index_q, index_k
+    )
+
+
+def copy_weight(weight: float | Tensor | None, index_q: Tensor | None) -> Tensor | None:
+    """A copy on the device, so that the backward uses the weight as it was at this call."""
+    if weight is None or index_q is None:
+        return None
+    # A product, since `torch.compile` would specialise on a float that fills a tensor.
+    return index_q.new_ones((), dtype=accumulator_dtype(index_q.dtype)).mul_(weight)
+
+
+def check_mode(
+    q: Tensor, index_q: Tensor | None, topk: int | None, selection: Selection | None, dense: bool
+) -> int:
+    """Returns the `topk` in force."""
+    if not isinstance(dense, bool):
+        raise TypeError(f"dense is {dense!r}; it must be True or False")
+    if selection is None:
+        if index_q is None and not dense:
+            raise ValueError("index_q is None, so no blocks can be selected; pass a selection or dense=True")
+        topk = arguments.DEFAULT_TOPK if topk is None else topk
+        arguments.check_topk(topk)
+        return topk
+    if not isinstance(selection, Selection):
+        raise TypeError(
+            f"selection is a {type(selection).__name__}; it must come from select_blocks or from_indices"
+        )
+    if dense:
+        raise ValueError("dense=True attends to every block, but a selection is given; pass one of the two")
+    if selection._indices.device != q.device:
+        raise ValueError(
+            f"selection is on {selection._indices.device} and q on {q.device}; they must be the same"
+        )
+    arguments.check_same("topk", topk, selection.topk, "selection")
+    return selection.topk
+
+
+def _count_heads(tensors: dict[str, Tensor], selection: Selection | None, head_degree: int) -> Heads:
+    selecting, source = None if selection is None else selection.index_heads, "selection"
+    if "index_q" in tensors:
+        arguments.check_queries_and_keys("index_q", tensors["index_q"], "index_k", tensors["index_k"])
+        index_heads = tensors["index_q"].shape[-2]
+        if selecting not in (None, index_heads):
+            raise ValueError(
+                f"index_q has {index_heads} heads and the selection {selecting}; they must be the same"
+            )
+        selecting, source = index_heads, "index_q"
+    return arguments.count_heads(tensors["q"], tensors["k"], tensors["v"], selecting, source, head_degree)
+
+
+def _check_flash_msa(
+    tensors: dict[str, Tensor],
+    scales: tuple[float, float],
+    tokens: Tokens,
+    heads: Heads,
+    topk: int | None,
+    selection: Selection | None,
+) -> None:
+    from msa_dist.kernels.flash_msa import limits
+
+    degree = tokens.cp.degree if isinstance(tokens, Layout) else 1
+    limits.check_tensors(tensors, *scales)
+    limits.check_work(tokens.documents, heads, topk, degree, tokens.head_degree)
+    if selection is not None:
+        limits.check_selection(selection._indices.flatten(0, -3), tokens.placement(tensors["q"].device))

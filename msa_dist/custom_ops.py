@@ -1,0 +1,145 @@
+"""The op as `torch.library` operators, which `torch.compile` puts into a graph whole.
+
+They take plain tensors and keep nothing between calls. Each checks and plans with the eager op's own code
+when it runs, so no length or packing enters the graph.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from msa_dist import arguments
+from msa_dist.autograd import Call, as_rows, backward_pass, forward_pass
+from msa_dist.call import Inputs, Options, autocast_inputs, check_mode, copy_weight, prepare
+from msa_dist.kernels.backend import accumulator_dtype
+from msa_dist.selection import Packing, Selection, select_blocks
+from msa_dist.tracing import as_graph_value
+
+_SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? index_q, Tensor? index_k, Tensor? kl_weight, Tensor? kl_out, "
+    "Tensor? cu_seqlens, Tensor? indices, Tensor? selected_cu_seqlens, "
+    "int? block_size, float? softmax_scale, float? index_scale, str backend"
+)
+_TENSORS = 10
+# The work lists are made on the host, so a CUDA graph would replay stale ones.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+
+
+class _Operands(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    index_q: Tensor | None
+    index_k: Tensor | None
+    kl_weight: Tensor | None
+    kl_out: Tensor | None
+    cu_seqlens: Tensor | None
+    indices: Tensor | None  # None is dense
+    selected_cu_seqlens: Tensor | None
+    block_size: int | None
+    softmax_scale: float | None
+    index_scale: float | None
+    backend: str
+
+    def plan(self) -> Call:
+        selection = None
+        if self.indices is not None and self.block_size is not None:
+            selection = Selection(self.indices, Packing(self.selected_cu_seqlens, self.block_size))
+        options = Options(
+            None, self.block_size, self.cu_seqlens, selection, selection is None, None,
+            self.kl_weight, self.kl_out, self.softmax_scale, self.index_scale, self.backend,
+        )  # fmt: skip
+        return prepare(Inputs(*self[:5]), options)[0]
+
+
+def traced_attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
+    q, k, v, index_q, index_k = autocast_inputs(inputs)
+    selection, block_size = options.selection, options.block_size
+    topk = check_mode(q, index_q, options.topk, selection, options.dense)
+    arguments.check_fast_path(options.kl_weight, options.kl_out, index_q)
+    cu_seqlens = as_graph_value(options.cu_seqlens)
+    if selection is None and not options.dense and index_q is not None and index_k is not None:
+        selection = select_blocks(
+            index_q, index_k, topk=topk, block_size=block_size, cu_seqlens=cu_seqlens, backend=options.backend
+        )
+    indices = selected_cu_seqlens = None
+    if selection is not None:
+        arguments.check_same("block_size", block_size, selection.block_size, "selection")
+        indices, (selected_cu_seqlens, block_size) = selection._indices, selection._packing
+    out, _, kl = _attention(
+        q, k, v, index_q, index_k, copy_weight(options.kl_weight, index_q), options.kl_out,
+        cu_seqlens, indices, selected_cu_seqlens,
+        block_size, options.softmax_scale, options.index_scale, options.backend,
+    )  # fmt: skip
+    return out, kl
+
+
+@torch.library.custom_op(
+    "msa_dist::attention", mutates_args=(), tags=_TAGS, schema=f"({_SCHEMA}) -> (Tensor, Tensor, Tensor?)"
+)
+def _attention(*args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    operands = _Operands(*args)
+    with torch.autocast(operands.q.device.type, enabled=False):
+        _, out, lse, kl = forward_pass(operands.plan(), *as_rows(operands[:5]))
+    return out.contiguous().view(operands.q.shape), lse.contiguous().view(operands.q.shape[:-1]), kl
+
+
+@_attention.register_fake
+def _(*args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    operands = _Operands(*args)
+    q, index_q, kl = operands.q, operands.index_q, None
+    # A graph cannot declare that its backward changes a tensor which it made or shares, so the backward adds
+    # to kl_out unseen. After a change in place, the compiler would hand it a copy.
+    if operands.kl_out is not None and operands.kl_out._version:
+        raise ValueError("kl_out is changed in place under torch.compile; zero it outside, or make a new one")
+    if index_q is not None and operands.kl_weight is None:
+        kl = index_q.new_empty((), dtype=accumulator_dtype(index_q.dtype))
+    return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=accumulator_dtype(q.dtype)), kl
+
+
+@torch.library.custom_op(
+    "msa_dist::attention_backward",
+    mutates_args=(),
+    tags=_TAGS,
+    schema=f"(Tensor? out, Tensor lse, Tensor? dout, Tensor? dkl, bool trains_indexer, {_SCHEMA}) "
+    "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+)
+def _attention_backward(
+    out: Tensor | None, lse: Tensor, dout: Tensor | None, dkl: Tensor | None, trains_indexer: bool, *args: Any
+) -> tuple[Tensor | None, ...]:
+    operands = _Operands(*args)
+    *saved, dout = as_rows((*operands[:5], out, dout))
+    with torch.autocast(lse.device.type, enabled=False):
+        grads = backward_pass(operands.plan(), (*saved, lse.flatten(0, -2)), trains_indexer, dout, dkl)
+    pairs = zip(grads, args[:5], strict=True)
+    return tuple(None if grad is None else grad.contiguous().view(x.shape) for grad, x in pairs)
+
+
+@_attention_backward.register_fake
+def _(
+    out: Tensor | None, lse: Tensor, dout: Tensor | None, dkl: Tensor | None, trains_indexer: bool, *args: Any
+) -> tuple[Tensor | None, ...]:
+    main = out is not None and dout is not None
+    index = trains_indexer and (dkl is not None or _Operands(*args).kl_weight is not None)
+    wanted = (main, main, main, index, index)
+    return tuple(x.new_empty(x.shape) if want else None for x, want in zip(args[:5], wanted, strict=True))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor | None]) -> None:
+    out, lse, _ = output
+    trains_attention = any(ctx.needs_input_grad[:3])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(out if trains_attention else None, lse, *inputs[:_TENSORS])
+    ctx.settings = inputs[_TENSORS:]
+    frozen = not trains_attention and _Operands(*inputs).kl_weight is None
+    ctx.mark_non_differentiable(lse, *([out] if frozen else []))
+
+
+def _differentiate(ctx: Any, dout: Tensor | None, _: None, dkl: Tensor | None) -> tuple[Tensor | None, ...]:
+    out, lse, *tensors = ctx.saved_tensors
+    grads = _attention_backward(out, lse, dout, dkl, any(ctx.needs_input_grad[3:5]), *tensors, *ctx.settings)
+    return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
+
+
+_attention.register_autograd(_differentiate, setup_context=_save)
