@@ -24,6 +24,10 @@ def autocast(name: str, tensor: Tensor) -> Tensor:
     """Casts as autocast does for `scaled_dot_product_attention`."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError(f"{name} is nested or sparse; it must be a plain tensor, packed by cu_seqlens")
+    if tensor.is_meta:
+        raise ValueError(f"{name} is on the meta device; the op needs its values")
     device = tensor.device.type
     if torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(device))
@@ -101,11 +105,22 @@ def count_heads(
     return heads
 
 
-def check_topk(topk: int) -> None:
-    if isinstance(topk, bool) or not isinstance(topk, int):
-        raise TypeError(f"topk is {topk!r}; it must be an int from 1 to {MAX_TOPK}")
-    if not 1 <= topk <= MAX_TOPK:
-        raise ValueError(f"topk is {topk}; it must be from 1 to {MAX_TOPK}")
+def check_count(name: str, count: int, most: int) -> None:
+    if isinstance(count, bool) or not isinstance(count, int):
+        raise TypeError(f"{name} is {count!r}; it must be an int from 1 to {most}")
+    if not 1 <= count <= most:
+        raise ValueError(f"{name} is {count}; it must be from 1 to {most}")
+
+
+def check_flag(name: str, flag: bool) -> None:
+    if not isinstance(flag, bool):
+        raise TypeError(f"{name} is {flag!r}; it must be True or False")
+
+
+def resolve_topk(topk: int | None) -> int:
+    topk = DEFAULT_TOPK if topk is None else topk
+    check_count("topk", topk, MAX_TOPK)
+    return topk
 
 
 def resolve_scale(name: str, scale: float | None, dim: int) -> float:
@@ -139,6 +154,11 @@ def locate_tokens(
     batch, length = (1, *leading_shape)[-2:]
     if cu_seqlens is not None and len(leading_shape) == 2:
         raise ValueError(f"{name} has a batch axis; with cu_seqlens it must be [tokens, heads, dim]")
+
+    try:
+        cu_seqlens = None if cu_seqlens is None else torch.as_tensor(cu_seqlens, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"cu_seqlens must be a sequence or tensor of ints: {error}") from None
 
     tokens, holder = (layout, "layout") if selected is None else (selected, "selection")
     if tokens is None:
@@ -177,7 +197,12 @@ def check_fast_path(kl_weight: float | Tensor | None, kl_out: Tensor | None, ind
                 f"kl_weight has shape {tuple(kl_weight.shape)} and requires_grad={kl_weight.requires_grad}; "
                 "it must be a float or a 0-d tensor that needs no gradient"
             )
-    elif not isinstance(kl_weight, int | float):
+        if kl_weight.is_complex() or (kl_weight.device.type != "cpu" and kl_weight.device != index_q.device):
+            raise ValueError(
+                f"kl_weight is {kl_weight.dtype} on {kl_weight.device}; "
+                f"it must be real, and on {index_q.device} or the CPU"
+            )
+    elif isinstance(kl_weight, bool) or not isinstance(kl_weight, int | float):
         raise TypeError(f"kl_weight is a {type(kl_weight).__name__}; it must be a float or a 0-d tensor")
     elif not -math.inf < kl_weight < math.inf:
         raise ValueError(f"kl_weight is {kl_weight}; it must be finite")

@@ -111,14 +111,11 @@ def check_mode(
     q: Tensor, index_q: Tensor | None, topk: int | None, selection: Selection | None, dense: bool
 ) -> int:
     """Returns the `topk` in force."""
-    if not isinstance(dense, bool):
-        raise TypeError(f"dense is {dense!r}; it must be True or False")
+    arguments.check_flag("dense", dense)
     if selection is None:
         if index_q is None and not dense:
             raise ValueError("index_q is None, so no blocks can be selected; pass a selection or dense=True")
-        topk = arguments.DEFAULT_TOPK if topk is None else topk
-        arguments.check_topk(topk)
-        return topk
+        return arguments.resolve_topk(topk)
     if not isinstance(selection, Selection):
         raise TypeError(
             f"selection is a {type(selection).__name__}; it must come from select_blocks or from_indices"

@@ -14,7 +14,7 @@ from msa_dist.autograd import Call, as_rows, backward_pass, forward_pass
 from msa_dist.call import Inputs, Options, autocast_inputs, check_mode, copy_weight, prepare
 from msa_dist.kernels.backend import accumulator_dtype
 from msa_dist.selection import Packing, Selection, select_blocks
-from msa_dist.tracing import as_graph_value
+from msa_dist.tracing import OPERATOR_TAGS, as_graph_value
 
 _SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? index_q, Tensor? index_k, Tensor? kl_weight, Tensor? kl_out, "
@@ -22,8 +22,6 @@ _SCHEMA = (
     "int? block_size, float? softmax_scale, float? index_scale, str backend"
 )
 _TENSORS = 10
-# The work lists are made on the host, so a CUDA graph would replay stale ones.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 class _Operands(NamedTuple):
@@ -76,7 +74,10 @@ def traced_attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor |
 
 
 @torch.library.custom_op(
-    "msa_dist::attention", mutates_args=(), tags=_TAGS, schema=f"({_SCHEMA}) -> (Tensor, Tensor, Tensor?)"
+    "msa_dist::attention",
+    mutates_args=(),
+    tags=OPERATOR_TAGS,
+    schema=f"({_SCHEMA}) -> (Tensor, Tensor, Tensor?)",
 )
 def _attention(*args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     operands = _Operands(*args)
@@ -91,7 +92,8 @@ def _(*args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     q, index_q, kl = operands.q, operands.index_q, None
     # A graph cannot declare that its backward changes a tensor which it made or shares, so the backward adds
     # to kl_out unseen. After a change in place, the compiler would hand it a copy.
-    if operands.kl_out is not None and operands.kl_out._version:
+    has_backward = any(x is not None and x.requires_grad for x in args[:5])
+    if has_backward and operands.kl_out is not None and operands.kl_out._version:
         raise ValueError("kl_out is changed in place under torch.compile; zero it outside, or make a new one")
     if index_q is not None and operands.kl_weight is None:
         kl = index_q.new_empty((), dtype=accumulator_dtype(index_q.dtype))
@@ -101,7 +103,7 @@ def _(*args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
 @torch.library.custom_op(
     "msa_dist::attention_backward",
     mutates_args=(),
-    tags=_TAGS,
+    tags=OPERATOR_TAGS,
     schema=f"(Tensor? out, Tensor lse, Tensor? dout, Tensor? dkl, bool trains_indexer, {_SCHEMA}) "
     "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
 )

@@ -14,7 +14,7 @@ from msa_dist.kernels.geometry import DEFAULT_BLOCK_SIZE
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.layout import Layout
 from msa_dist.parallel.route import Route, Tokens
-from msa_dist.tracing import as_graph_value, untraced
+from msa_dist.tracing import OPERATOR_TAGS, as_graph_value, untraced
 
 
 class Schedule(NamedTuple):
@@ -102,7 +102,7 @@ class Selection:
             raise ValueError(
                 f"indices has shape {tuple(indices.shape)}; it must be [..., tokens, heads, topk]"
             )
-        arguments.check_topk(indices.shape[-1])
+        arguments.check_count("the last axis of indices", indices.shape[-1], arguments.MAX_TOPK)
         tokens = arguments.locate_tokens("indices", indices.shape[:-2], cu_seqlens, block_size, layout)
         queries = tokens.placement(indices.device)
 
@@ -152,15 +152,14 @@ def select_blocks(
     if not torch.compiler.is_compiling() or layout is not None:
         return _select(index_q, index_k, topk, block_size, cu_seqlens, layout, local_blocks, fp8, backend)
     index_q, index_k = arguments.autocast("index_q", index_q), arguments.autocast("index_k", index_k)
-    topk = arguments.DEFAULT_TOPK if topk is None else topk
-    arguments.check_topk(topk)
+    topk = arguments.resolve_topk(topk)
+    arguments.check_flag("fp8", fp8)
     size, bounds = DEFAULT_BLOCK_SIZE if block_size is None else block_size, as_graph_value(cu_seqlens)
     indices = _select_op(index_q.detach(), index_k.detach(), bounds, topk, size, local_blocks, fp8, backend)
-    # The selection may outlive the graph, and the caller may refill their tensor.
-    return Selection(indices, Packing(bounds.clone() if isinstance(cu_seqlens, Tensor) else bounds, size))
+    return Selection(indices, Packing(bounds, size))
 
 
-@torch.library.custom_op("msa_dist::select", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+@torch.library.custom_op("msa_dist::select", mutates_args=(), tags=OPERATOR_TAGS)
 def _select_op(
     index_q: Tensor,
     index_k: Tensor,
@@ -200,10 +199,9 @@ def _select(
         tensors = {"index_q": index_q, "index_k": index_k}
         arguments.check_tensors(tensors, kernels)
         arguments.check_queries_and_keys("index_q", index_q, "index_k", index_k)
-        topk = arguments.DEFAULT_TOPK if topk is None else topk
-        arguments.check_topk(topk)
-        if not isinstance(local_blocks, int) or not 1 <= local_blocks <= topk:
-            raise ValueError(f"local_blocks is {local_blocks!r}; it must be an int from 1 to topk, {topk}")
+        topk = arguments.resolve_topk(topk)
+        arguments.check_count("local_blocks", local_blocks, topk)
+        arguments.check_flag("fp8", fp8)
         tokens = arguments.locate_tokens("index_q", index_q.shape[:-2], cu_seqlens, block_size, layout)
         facts |= arguments.describe(tensors) | {"topk": topk, "local_blocks": local_blocks, "fp8": fp8}
     return run_selection(kernels, index_q, index_k, tokens, topk, local_blocks, fp8)

@@ -11,6 +11,9 @@ from torch import Tensor
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+# Work lists are made on the host, so a CUDA graph would replay stale ones.
+OPERATOR_TAGS = (torch.Tag.cudagraph_unsafe,)
+
 
 def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """`torch.compiler.disable`, without importing the compiler, and Triton with it, into every program."""
@@ -24,18 +27,24 @@ def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 
 
 def as_graph_value(cu_seqlens: Sequence[int] | Tensor | None) -> Tensor | None:
-    """A graph passes the packing on as a tensor, and only the operators read it, so it is no compile key."""
-    if cu_seqlens is None or isinstance(cu_seqlens, Tensor):
-        return cu_seqlens
-    return _host_tensor(list(cu_seqlens))
+    """A copy on the host. Only the operators read it, so the packing is no compile key."""
+    if cu_seqlens is None:
+        return None
+    return (
+        _host_copy(cu_seqlens, []) if isinstance(cu_seqlens, Tensor) else _host_copy(None, list(cu_seqlens))
+    )
 
 
-@torch.library.custom_op("msa_dist::host_tensor", mutates_args=())
-def _host_tensor(values: Sequence[int]) -> Tensor:
-    """Opaque, so that the compiler can neither specialise on the values nor move them to the GPU."""
-    return torch.tensor(values, device="cpu")
+@torch.library.custom_op("msa_dist::host_copy", mutates_args=(), tags=OPERATOR_TAGS)
+def _host_copy(tensor: Tensor | None, values: Sequence[int]) -> Tensor:
+    """Opaque, so that the compiler neither specialises on the values nor moves them to the GPU."""
+    if tensor is None:
+        return torch.tensor(values, dtype=torch.int64, device="cpu")
+    return tensor.to("cpu", copy=True)
 
 
-@_host_tensor.register_fake
-def _(values: Sequence[int]) -> Tensor:
-    return torch.empty(len(values), dtype=torch.int64, device="cpu")
+@_host_copy.register_fake
+def _(tensor: Tensor | None, values: Sequence[int]) -> Tensor:
+    if tensor is None:
+        return torch.empty(len(values), dtype=torch.int64, device="cpu")
+    return torch.empty_like(tensor, device="cpu")

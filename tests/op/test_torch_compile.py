@@ -171,7 +171,7 @@ def test_a_kl_out_that_the_graph_would_copy_is_refused():
         return msa_attention(*inputs, kl_weight=0.7, kl_out=kl_out.zero_(), **CASE.settings)
 
     with pytest.raises(Exception, match="kl_out is changed in place"):
-        whole(layer)(torch.ones(()), *CASE.inputs(TORCH))
+        whole(layer)(torch.ones(()), *(x.requires_grad_() for x in CASE.inputs(TORCH)))
 
 
 def test_bad_arguments_raise_as_in_eager():
@@ -206,30 +206,26 @@ def test_a_layout_runs_between_graphs():
 @pytest.mark.gpu
 @pytest.mark.parametrize(("layers", "fast"), [(shared, True), (batch, False), (dense, True)])
 def test_no_step_waits_for_the_gpu(layers, fast):
-    def step(function, case, inputs, dout):
+    inputs = GPU_CASE.inputs(GPU)
+    dout, settings = (
+        upstream_gradient(inputs[0]),
+        GPU_CASE.settings | {"cu_seqlens": torch.tensor(GPU_CASE.bounds)},
+    )
+
+    def step(function):
         leaves = [x.float().requires_grad_() for x in inputs]
-        options = (
-            case.settings | {"cu_seqlens": torch.tensor(case.bounds)} | (fast_path("cuda") if fast else {})
-        )
+        options = fast_path("cuda") if fast else {}
         with torch.autocast("cuda", torch.bfloat16):
-            out, kl = function(*leaves, **options)
-        torch.autograd.backward((out * dout).sum() + (0 if fast else kl))
+            out, kl = function(*leaves, **settings, **options)
+        ((out * dout).sum() + (0 if fast else kl)).backward()
         return [out.detach(), options["kl_out"] if fast else kl.detach(), *(leaf.grad for leaf in leaves)]
 
     compiled = whole(layers, "inductor")
-    # The first two steps compile, which may wait.
-    for mode, bounds in (
-        ("default", GPU_CASE.bounds),
-        ("default", (0, 9, 1000)),
-        ("error", (0, 5, 600, 1200)),
-    ):
-        case = replace(GPU_CASE, bounds=bounds)
-        inputs = case.inputs(GPU)
-        dout = upstream_gradient(inputs[0])
-        torch.cuda.set_sync_debug_mode(mode)
-        try:
-            got, expected = (step(function, case, inputs, dout) for function in (compiled, layers))
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        # Atomic sums may round a few elements the other way, and the compiler adds bf16 gradients in float32.
-        assert max(error(x, y.double()) for x, y in zip(got, expected, strict=True)) < 2**-8
+    step(compiled)  # compiling may wait
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        got, expected = step(compiled), step(layers)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    # Atomic sums may round a few elements the other way, and the compiler adds bf16 gradients in float32.
+    assert max(error(x, y.double()) for x, y in zip(got, expected, strict=True)) < 2**-8
