@@ -24,7 +24,9 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--device", choices=["cuda", "cpu"], default=default_device, help="default: %(default)s"
     )
-    parser.add_argument("--backend", choices=["auto", *BACKENDS], default="auto")
+    # Flash-MSA's kernels take neither packed documents nor the strategies that are checked.
+    backends = [name for name in ("auto", *BACKENDS) if name != "flash_msa"]
+    parser.add_argument("--backend", choices=backends, default="auto")
     parser.add_argument(
         "--timeout", type=int, default=300, help="seconds to wait for other ranks (%(default)s)"
     )

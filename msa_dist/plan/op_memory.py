@@ -6,6 +6,7 @@ from ..kernels.triton import tuning
 from .job import BF16, FP32, Job
 
 _INDEX = 4
+_STATISTICS = 16  # what the backward keeps of each row's softmax
 # The keys, their sorted copy and order, and the sort's own second copy of both.
 _SORTING = 36
 
@@ -74,7 +75,7 @@ def _other_ranks_keys(job: Job) -> float:
 def backward_bytes(job: Job, role: str) -> float:
     shape, head_degree = job.attention(role), job.split.head_degree
     heads = shape.heads
-    per_token = FP32 * (2 * heads.query + heads.selecting * shape.index_dim)
+    per_token = _STATISTICS * (heads.query + heads.selecting) + FP32 * heads.selecting * shape.index_dim
     if not job.phase.frozen:
         dq = FP32 if job.is_dense(role) or _has_ring(job) else BF16
         dout = BF16 * (1 + (head_degree > 1))

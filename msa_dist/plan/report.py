@@ -9,8 +9,10 @@ from .hardware import GIB, USABLE_MEMORY, Cluster
 from .job import ModelShape
 from .search import Plan
 
-_COLUMNS = ("", "DP", "CP", "strategy", "head_degree", "ZeRO", "saves by", "GiB", "fits")
-_COLUMNS += ("GiB in node", "GiB across", "projected s")
+_COLUMNS = (
+    *("", "DP", "CP", "strategy", "head_degree", "ZeRO", "saves by"),
+    *("peak GiB", "fits", "sent in node", "sent across", "projected s"),
+)
 
 
 def describe(recipe: Recipe, model: ModelShape, cluster: Cluster, gpu: str) -> str:
@@ -54,16 +56,16 @@ def explain(plan: Plan) -> str:
     memory, cluster = plan.memory, plan.job.cluster
     on_host = memory.host * cluster.network.node_size
     return (
-        f"Row 1 peaks in {memory.moment}: {memory.state / GIB:.1f} GiB of weights, gradients and optimizer, "
+        f"Row 1 peaks in {memory.moment}:\n"
+        f"{memory.state / GIB:.1f} GiB of weights, gradients and optimizer, "
         f"{memory.kept / GIB:.1f} kept for the backward, {memory.working / GIB:.1f} working.\n"
         + (f"It offloads {on_host / GIB:,.0f} GiB to each node's host memory.\n" if on_host else "")
         + f"It computes for {plan.compute_seconds:.2f} s, and sends "
         f"{plan.attention_traffic.total / GIB:,.1f} GiB for attention "
         f"and {plan.zero_traffic.total / GIB:,.1f} for ZeRO.\n"
-        f"Figures are for one GPU and one step. A plan fits in {cluster.usable_memory / GIB:.1f} GiB, "
+        f"Figures are for one GPU and one step, bytes in GiB. A plan fits in {cluster.usable_memory / GIB:.1f} GiB, "
         f"{USABLE_MEMORY:.0%} of a GPU.\n"
-        "Times are a projection, not a measurement: H100 kernel rates, scaled by datasheet for other GPUs, "
-        "plus bytes over link speed."
+        "Times are a projection: H100 kernel rates, scaled by datasheet for other GPUs, and link speeds."
     )
 
 

@@ -7,9 +7,10 @@ import torch.distributed as dist
 
 from msa_dist import doctor
 from msa_dist.cli import main
-from msa_dist.kernels import torch as torch_backend
+from msa_dist.kernels import load_backend
 from tests.ranks import run_ranks
 
+torch_backend = load_backend("torch", torch.device("cpu"))
 CHECKS = ["device", "backend", "versions", "kernels", "all-reduce", "allgather", "ring"]
 
 

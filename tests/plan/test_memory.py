@@ -77,8 +77,8 @@ FULL = {
 }
 
 
-def dry_runs(cases, folder):
-    (folder / "text.txt").write_text("All the same to a dry run. " * 10_000)
+def dry_runs(cases, folder, tokens=4_300_000):
+    (folder / "text.txt").write_text("Any text.\n" * (tokens // 10))
     common = [
         "--data.packing=concatenate",
         f"--data.path={folder}/text.txt",
@@ -102,6 +102,7 @@ def assert_predicted(ranks, run):
     cluster = Cluster(GPUS["H100"], -(-ranks // 8), Network(min(ranks, 8)))
     plan = estimate(recipe, ModelShape.of(recipe.model), cluster)
     steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert steps[-1]["tokens"] == recipe.train.batch_size * plan.job.phase.seq_len, "too little text"
     peak = max(step["peak_memory_gib"] for step in steps)
     assert (plan.memory.peak - CUBLAS_WORKSPACES) / GIB == pytest.approx(peak, rel=0.1), run.name
     sent = float((run / "sent_bytes.txt").read_text())
@@ -112,7 +113,7 @@ def assert_predicted(ranks, run):
 
 
 def test_memory_and_bytes_are_those_of_the_trainer(tmp_path):
-    for ranks, run in dry_runs(QUICK, tmp_path).values():
+    for ranks, run in dry_runs(QUICK, tmp_path, tokens=530_000).values():
         assert_predicted(ranks, run)
 
 
