@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from ..train.errors import UserError
+from msa_dist.train.errors import UserError
 
 COMMANDS = {
     "train": "train a model from a recipe",

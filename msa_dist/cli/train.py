@@ -8,8 +8,8 @@ import warnings
 import torch.distributed as dist
 from tqdm import tqdm
 
-from ..train.parsing import parse_recipe
-from ..train.startup import launched_ranks
+from msa_dist.train.parsing import parse_recipe
+from msa_dist.train.startup import launched_ranks
 
 
 def main(argv: list[str]) -> None:
@@ -18,7 +18,7 @@ def main(argv: list[str]) -> None:
     import datasets
     import transformers
 
-    from ..train.trainer import train
+    from msa_dist.train.trainer import train
 
     leads = launched_ranks()[0] == 0
     log = logging.getLogger("msa_dist.train")

@@ -22,7 +22,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 
-from .errors import UserError
+from msa_dist.train.errors import UserError
 
 FORMAT_VERSION = 1
 _FILE_BYTES = 2**31
@@ -78,7 +78,7 @@ def save_checkpoint(
     save_files: Callable[[Path], object],
     keep: int,
 ) -> Path:
-    """Collective. Each run of `writers` consecutive ranks sees the same `tensors` and shares out the writing."""
+    """Collective. Each run of `writers` consecutive ranks sees the same `tensors`, and shares the writing."""
     root, rank = output_dir / "checkpoints", dist.get_rank()
     scratch, folder = root / _SCRATCH, root / f"step-{progress.step:08d}"
     if rank == 0:

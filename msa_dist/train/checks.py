@@ -6,12 +6,12 @@ import math
 
 import torch
 
-from ..kernels import BACKENDS
-from ..nn import MSAConfig
-from .errors import UserError
-from .phases import phases_of
-from .pipeline_stages import split_layers
-from .recipe import Recipe
+from msa_dist.kernels import BACKENDS
+from msa_dist.nn import MSAConfig
+from msa_dist.train.errors import UserError
+from msa_dist.train.phases import phases_of
+from msa_dist.train.pipeline_stages import split_layers
+from msa_dist.train.recipe import Recipe
 
 _AT_LEAST = {
     "seed": 0,

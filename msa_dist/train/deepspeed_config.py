@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .errors import UserError
-from .recipe import Recipe
+from msa_dist.train.errors import UserError
+from msa_dist.train.recipe import Recipe
 
 # DeepSpeed's default of 5e8 elements would take 2 GB whatever the model's size.
 _BUCKET = 50_000_000
@@ -25,6 +25,7 @@ _FROM_THE_RECIPE = {
     "fp16.enabled": "model.dtype",
     "torch_autocast.enabled": "model.dtype",
     "sequence_parallel_size": "parallel.cp",
+    "tensor_parallel": "parallel.cp or parallel.pipeline",
 }
 
 

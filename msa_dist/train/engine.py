@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .optimizer import build_optimizer, set_trainable
-from .recipe import Recipe
-from .sharding import Shard
-from .startup import initialize
+from msa_dist.train.optimizer import build_optimizer, set_trainable
+from msa_dist.train.recipe import Recipe
+from msa_dist.train.sharding import Shard
+from msa_dist.train.startup import initialize
 
 
 class Engine:
@@ -93,7 +93,7 @@ def loss_shares(shard: Shard, lm_loss: torch.Tensor | None, kl: torch.Tensor | N
 
 
 def poisoned_unless_finite(loss: torch.Tensor) -> torch.Tensor:
-    """An infinite loss can have a finite gradient. This one's is then NaN, which makes every rank skip the step."""
+    """An infinite loss can have a finite gradient. This one's is NaN then, so every rank skips the step."""
     return loss * torch.where(loss.detach().isfinite(), 1.0, math.nan)
 
 

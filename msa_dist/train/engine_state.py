@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .engine import Engine
+from msa_dist.train.engine import Engine
 
 WEIGHTS = "weights"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -55,7 +55,7 @@ def load_weights(model: torch.nn.Module, read: Read) -> None:
 
 @torch.no_grad()
 def load_optimizer_state(engine: Engine, read: Read, steps: int) -> None:
-    """The float32 weights and, after `steps` updates, the moments, for which the optimizer must have made room."""
+    """The float32 weights, and the moments after `steps` updates, for which the optimizer must have room."""
     kinds = _kinds(engine, steps)
     for name, parameter in engine.parameters.items():
         if parameter.requires_grad:
@@ -67,7 +67,7 @@ def load_optimizer_state(engine: Engine, read: Read, steps: int) -> None:
 
 
 def _kinds(engine: Engine, steps: int) -> list[str]:
-    """What each weight that trains has, after this many updates; it is then within reach of `_get` and `_set`."""
+    """What a trained weight has after this many updates, brought within reach of `_get` and `_set`."""
     if not steps:
         return [WEIGHTS]
     if engine.recipe.parallel.zero_stage in (1, 2):

@@ -7,13 +7,13 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
-from ..nn import convert
-from .checkpoint import Checkpoint, newest_checkpoint
-from .data import load_tokenizer
-from .engine_state import load_weights
-from .errors import UserError
-from .model import add_lora
-from .recipe import LoraRecipe
+from msa_dist.nn import convert
+from msa_dist.train.checkpoint import Checkpoint, newest_checkpoint
+from msa_dist.train.data import load_tokenizer
+from msa_dist.train.engine_state import load_weights
+from msa_dist.train.errors import UserError
+from msa_dist.train.model import add_lora
+from msa_dist.train.recipe import LoraRecipe
 
 
 def export(source: Path, destination: Path, *, dtype: str | None = None) -> int:

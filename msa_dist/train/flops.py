@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..nn import is_indexer_parameter
-from .optimizer import full_shape
-from .phases import Phase
+from msa_dist.nn import is_indexer_parameter
+from msa_dist.train.optimizer import full_shape
+from msa_dist.train.phases import Phase
 
 _DENSE_BF16_TFLOPS = (
     ("H100 PCIe", 756.0),
@@ -37,7 +37,7 @@ class FlopCounter:
             if is_indexer_parameter(name):
                 self._indexer_weights += shape.numel()
             elif len(shape) == 3:  # a stack of experts
-                self._weights += shape[1:].numel() * config.num_experts_per_tok
+                self._weights += shape.numel() / shape[0] * config.num_experts_per_tok
             else:
                 self._weights += shape.numel()
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from ..nn import (
+from msa_dist.nn import (
     MSAConfig,
     convert,
     from_pretrained,
@@ -19,10 +19,11 @@ from ..nn import (
     reconfigure,
     tile_mlp,
 )
-from ..nn.architectures import check_config, checkpoint_settings
-from ..nn.conversion import resolve_settings
-from .errors import UserError
-from .recipe import LoraRecipe, MemoryRecipe, ModelRecipe
+from msa_dist.nn.architectures import M3_WITH_VISION, check_config, checkpoint_settings
+from msa_dist.nn.conversion import resolve_settings
+from msa_dist.nn.loading import _load_whole as load_whole
+from msa_dist.train.errors import UserError
+from msa_dist.train.recipe import LoraRecipe, MemoryRecipe, ModelRecipe
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,7 @@ def load_config(model: ModelRecipe) -> Any:
             unknown = [key for key in changes if not hasattr(known, key) and key not in _OPTIONAL_CONFIG_KEYS]
         else:
             config = transformers.AutoConfig.from_pretrained(model.path, trust_remote_code=False)
+            config = config.text_config if config.model_type == M3_WITH_VISION else config
             unknown = [key for key in changes if not hasattr(config, key)]
             config.update(changes)
     if unknown:
@@ -135,19 +137,26 @@ def build_model(
     are, so that they do not depend on the ZeRO stage or the world size.
     """
     converted = bool(checkpoint_settings(config))
-    causal_lm = transformers.AutoModelForCausalLM
     if not is_pretrained(model):
-        network = causal_lm.from_config(config, dtype=dtype)
+        network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     else:
-        load = from_pretrained if converted else causal_lm.from_pretrained
-        # Loading under zero.Init draws random numbers, which must not change those of the indexers.
+        # Loading under zero.Init draws random numbers, which must not change those drawn afterwards.
         with _partitioned_loading(zero3), torch.random.fork_rng(devices=[]):
             try:
-                network = load(model.path, config=config, dtype=dtype, use_safetensors=True)
-            except OSError as error:
+                network = _load_weights(str(model.path), config, dtype)
+            except (OSError, ValueError) as error:
                 raise UserError(f"model.path: {error}") from error
     convert(network, backend=model.backend, **_shapes(model), **({} if converted else _changeable(model)))
     return reconfigure(network, **_changeable(model))
+
+
+def _load_weights(path: str, config: Any, dtype: torch.dtype) -> Any:
+    if not checkpoint_settings(config):
+        return load_whole(transformers.AutoModelForCausalLM, path, {"config": config, "dtype": dtype})
+    stored = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+    if stored.model_type == M3_WITH_VISION:
+        stored.text_config, config = config, stored
+    return from_pretrained(path, config=config, dtype=dtype)
 
 
 @contextlib.contextmanager

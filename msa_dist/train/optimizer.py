@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..nn import is_indexer_parameter
-from .recipe import TrainRecipe
+from msa_dist.nn import is_indexer_parameter
+from msa_dist.train.recipe import TrainRecipe
 
 
 def set_trainable(model: torch.nn.Module, *, frozen: bool, lora: bool) -> None:

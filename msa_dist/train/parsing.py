@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser
 
-from .recipe import Recipe
+from msa_dist.train.recipe import Recipe
 
 DEFAULT_RECIPE = Path(__file__).with_name("tiny.yaml")
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from .recipe import Recipe, TrainRecipe
+from msa_dist.train.recipe import Recipe, TrainRecipe
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .errors import UserError
+from msa_dist.train.errors import UserError
 
 
 def split_layers(pattern: str, stages: int) -> list[range]:

@@ -34,7 +34,7 @@ class ModelRecipe:
         index_heads: Index heads; each makes its own selection.
         index_key_heads: Index key heads.
         index_dim: Size of an index head.
-        index_share: A pattern of F, S and D repeated over the layers, or n for an indexer in every n-th layer.
+        index_share: A pattern of F, S and D repeated over the layers, or the layers to an indexer.
         index_loss_weight: Weight of the index loss.
         backend: The kernels to use.
     """
@@ -62,7 +62,7 @@ class DataRecipe:
     Args:
         path: Text, JSONL or Parquet files, or folders of them. Default: Python's standard-library source.
         include: Which files of a folder to read.
-        text_key: The field that holds a record's text. A record without it needs input_ids, and may have labels.
+        text_key: The field that holds a record's text, unless the record has input_ids.
         join_by: Records with the same value in this field form one document. Text files have "folder".
         min_tokens: Shorter documents are dropped.
         max_tokens: Longer documents are dropped.
@@ -105,6 +105,7 @@ class TrainRecipe:
         betas: AdamW's.
         weight_decay: Of the matrices; norms and biases get none.
         clip: Largest gradient norm; 0 turns clipping off.
+        deterministic: Use torch's deterministic algorithms, and with them ours: the same bits in every run.
     """
 
     steps: int = 1000
@@ -120,6 +121,7 @@ class TrainRecipe:
     betas: tuple[float, float] = (0.9, 0.95)
     weight_decay: float = 0.0
     clip: float = 1.0
+    deterministic: bool = False
 
 
 @dataclass

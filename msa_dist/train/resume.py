@@ -1,14 +1,16 @@
-"""Decides whether a run can go on from the newest checkpoint in its folder."""
+"""What makes a run the same run: as the checkpoint in its folder, and on every rank."""
 
 import dataclasses
 import json
 from pathlib import Path
 from typing import Any
 
-from .checkpoint import Checkpoint, newest_checkpoint
-from .data import Corpus
-from .errors import UserError
-from .recipe import Recipe
+import torch.distributed as dist
+
+from msa_dist.train.checkpoint import Checkpoint, newest_checkpoint
+from msa_dist.train.data import Corpus
+from msa_dist.train.errors import UserError
+from msa_dist.train.recipe import Recipe
 
 # These may change between launches, as may all of `parallel`, `memory`, the batches and the schedule.
 _FREE = ("model.path", "model.tokenizer", "model.dtype", "model.backend", "model.index_loss_weight")
@@ -36,3 +38,18 @@ def checkpoint_to_resume(output_dir: Path, identity: dict[str, Any]) -> Checkpoi
             "output_dir. To go on from those weights, export them and name the export in model.path"
         )
     return checkpoint
+
+
+def check_ranks_agree(recipe: Recipe, identity: dict[str, Any], step: int) -> None:
+    """Collective. Nodes that differ here would wait for one another, or train on mismatched shards."""
+    own = identity | {"the step to resume from": step, "eval.every": recipe.eval.every}
+    for section in ("train", "warmup", "parallel", "memory", "checkpoint"):
+        own |= {f"{section}.{key}": value for key, value in vars(getattr(recipe, section)).items()}
+    views: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(views, own)
+    for rank, view in enumerate(views):
+        for key in (key for key in own if view[key] != views[0][key]):
+            raise UserError(
+                f"{key} is {views[0][key]} on rank 0 but {view[key]} on rank {rank}: "
+                "all nodes need the same recipe and data, and an output_dir that they share"
+            )

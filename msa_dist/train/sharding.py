@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..kernels.geometry import DEFAULT_BLOCK_SIZE
-from ..nn.packing import Packing
-from ..parallel import ContextParallel
+from msa_dist.kernels.geometry import DEFAULT_BLOCK_SIZE
+from msa_dist.nn.packing import Packing
+from msa_dist.parallel import ContextParallel
 
 Batch = Mapping[str, Any]
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .errors import UserError
+from msa_dist.train.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +54,12 @@ def start_ranks(device: torch.device, timeout_s: int = 1800) -> None:
             timeout=timedelta(seconds=timeout_s),
             **({} if "MASTER_ADDR" in os.environ else alone),
         )
+
+
+def make_deterministic() -> None:
+    """Before the first product on a GPU, since cuBLAS reads its setting then."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
 
 
 def start_deepspeed() -> None:

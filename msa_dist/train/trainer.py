@@ -15,21 +15,27 @@ import torch
 import torch.distributed as dist
 import yaml
 
-from . import engine_state, model, pipeline_stages
-from .batches import deal, load_streams
-from .checkpoint import Progress, save_checkpoint
-from .checks import check_against_model, check_device, check_recipe
-from .data import load_tokenizer
-from .deepspeed_config import deepspeed_config
-from .engine import Engine
-from .errors import UserError
-from .flops import FlopCounter, peak_tflops
-from .metrics import MONITORS, Reporter, peak_memory_gib
-from .phases import Phase, lr_factor, phases_of
-from .recipe import Recipe
-from .resume import checkpoint_to_resume, run_identity
-from .sharding import Sharder
-from .startup import choose_device, launched_ranks, start_deepspeed, start_ranks
+from msa_dist.train import engine_state, model, pipeline_stages
+from msa_dist.train.batches import deal, load_streams
+from msa_dist.train.checkpoint import Progress, save_checkpoint
+from msa_dist.train.checks import check_against_model, check_device, check_recipe
+from msa_dist.train.data import load_tokenizer
+from msa_dist.train.deepspeed_config import deepspeed_config
+from msa_dist.train.engine import Engine
+from msa_dist.train.errors import UserError
+from msa_dist.train.flops import FlopCounter, peak_tflops
+from msa_dist.train.metrics import MONITORS, Reporter, peak_memory_gib
+from msa_dist.train.phases import Phase, lr_factor, phases_of
+from msa_dist.train.recipe import Recipe
+from msa_dist.train.resume import check_ranks_agree, checkpoint_to_resume, run_identity
+from msa_dist.train.sharding import Sharder
+from msa_dist.train.startup import (
+    choose_device,
+    launched_ranks,
+    make_deterministic,
+    start_deepspeed,
+    start_ranks,
+)
 
 log = logging.getLogger(__name__)
 
@@ -70,13 +76,19 @@ class Trainer:
         self._skipped_in_a_row = 0
 
     def run(self) -> bool:
+        try:
+            self.output_dir.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"output_dir cannot be made: {error}") from None
         start_ranks(self.device, self.recipe.parallel.timeout_s)
-        self._check_ranks_agree()
+        check_ranks_agree(self.recipe, self.identity, self.progress.step)
         if self.progress.step >= self.recipe.train.steps:
             log.info(
                 "%s is at step %d already: raise train.steps to go on", self.output_dir, self.progress.step
             )
             return True
+        if self.recipe.train.deterministic:
+            make_deterministic()
         start_deepspeed()
         self._build_model()
         self.engine = self._new_engine(self.progress.frozen)
@@ -90,16 +102,6 @@ class Trainer:
             signal.signal(signal.SIGTERM, previous)
             if self.reporter:
                 self.reporter.close()
-
-    def _check_ranks_agree(self) -> None:
-        views: list[Any] = [None] * self.world_size
-        dist.all_gather_object(views, {**self.identity, "the step to resume from": self.progress.step})
-        for rank, view in enumerate(views):
-            for key in (key for key in view if view[key] != views[0][key]):
-                raise UserError(
-                    f"{key} is {views[0][key]} on rank 0 but {view[key]} on rank {rank}: "
-                    "all nodes need the same recipe and data, and an output_dir that they share"
-                )
 
     def _build_model(self) -> None:
         recipe = self.recipe
@@ -131,12 +133,11 @@ class Trainer:
     def _new_engine(self, frozen: bool) -> Engine:
         if len(self.stages) == 1:
             return Engine(self.model, self.recipe, self.deepspeed_config, frozen=frozen)
-        from .pipeline import PipelineEngine
+        from msa_dist.train.pipeline import PipelineEngine
 
         return PipelineEngine(self.model, self.recipe, self.deepspeed_config, frozen=frozen)
 
     def _start_reporting(self) -> Reporter:
-        self.output_dir.mkdir(parents=True, exist_ok=True)
         plain = json.loads(json.dumps(dataclasses.asdict(self.recipe)))
         (self.output_dir / "recipe.yaml").write_text(yaml.safe_dump(plain, sort_keys=False), encoding="utf-8")
         if not self.recipe.checkpoint.every:

@@ -65,7 +65,7 @@ def parquet(**columns):
         {"a.parquet": parquet(text=[None, *TEXTS])},
         {
             "a.txt": "\ufefffirst\r\nline two",
-            "b/c.txt": TEXTS[1],
+            "b/c.TXT": TEXTS[1],
             "c.jsonl": jsonl({"text": TEXTS[2]}),
             "d.txt": "",
             ".git/e.txt": "x",

@@ -1,3 +1,7 @@
+import importlib.machinery
+import sys
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -139,3 +143,52 @@ def test_a_trained_m3_loads_in_plain_transformers(inputs, tmp_path):
     torch.testing.assert_close(exported(tmp_path / "run", tmp_path / "export")(TOKENS).logits, logits)
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
     torch.testing.assert_close(plain(TOKENS).logits, logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_text_model_of_a_multimodal_m3_trains(inputs, tmp_path):
+    vision = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.MiniMaxM3VLConfig(text_config=M3, vision_config=vision, projector_hidden_size=16)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "m3")
+    changes = {f"model.{key}": None for key in SPARSITY} | {"model.path": tmp_path / "m3"}
+    standing_still = {"train.lr": 0, "train.indexer_lr": 0, "train.steps": 1, "parallel.zero_stage": 3}
+    run_ranks(2, train_and_predict, options(inputs, tmp_path / "run", changes | standing_still))
+    expected = msa_dist.from_pretrained(tmp_path / "m3")(TOKENS).logits
+    torch.testing.assert_close(exported(tmp_path / "run", tmp_path / "export")(TOKENS).logits, expected)
+
+
+def log_to_a_stand_in_for_wandb(arguments):
+    wandb = mock.Mock(__spec__=importlib.machinery.ModuleSpec("wandb", None))
+    with mock.patch.dict(sys.modules, wandb=wandb):
+        Trainer(parse_recipe(arguments)).run()
+    losses = [(call.kwargs["step"], call.args[0].get("train/loss")) for call in wandb.log.call_args_list]
+    return wandb.init.call_args.kwargs["project"], [pair for pair in losses if pair[1]]
+
+
+def test_metrics_reach_wandb(inputs, tmp_path):
+    arguments = options(
+        inputs, tmp_path, {"log.wandb": "long", "train.steps": 2, "train.deterministic": True}
+    )
+    [(project, losses)] = run_ranks(1, log_to_a_stand_in_for_wandb, arguments)
+    assert (project, losses) == ("long", list(enumerate(read_metrics(tmp_path, "loss"), start=1)))
+
+
+@pytest.mark.slow
+def test_smollm2_goes_through_zero3_with_its_own_tokenizer(inputs, tmp_path):
+    (tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 20)
+    changes = {
+        "model.path": "HuggingFaceTB/SmolLM2-135M",
+        "model.tokenizer": None,
+        "model.index_heads": None,
+        "data.path": tmp_path / "text.txt",
+        "parallel.zero_stage": 3,
+        "train.batch_size": 1,
+        "train.steps": 2,
+        "train.lr": 1e-3,
+        "train.indexer_lr": 1e-3,
+    }
+    (logits, partitioned), _ = run_ranks(2, train_and_predict, options(inputs, tmp_path / "run", changes))
+    assert partitioned
+    assert read_metrics(tmp_path / "run", "loss")[0] < 2  # random weights would give about 11
+    model = exported(tmp_path / "run", tmp_path / "export")
+    torch.testing.assert_close(model(TOKENS).logits, logits, rtol=1e-4, atol=1e-4)

@@ -11,8 +11,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch.distributed as dist
 
 from msa_dist.train.checkpoint import newest_checkpoint
+from msa_dist.train.errors import UserError
 from tests.ranks import free_port, run_ranks
 from tests.train.runs import assert_same_metrics, read_metrics, run_each
 
@@ -134,3 +136,13 @@ def test_two_nodes_give_the_losses_of_one(inputs, tmp_path, one_rank, two_nodes)
         assert [agent.wait() for agent in agents] == [0, 0]
     assert_same_metrics(tmp_path, one_rank)
     assert newest_checkpoint(tmp_path).progress.step == STEPS
+
+
+def start_with_other_steps(arguments):
+    with pytest.raises(UserError, match=r"train.steps is 5 on rank 0 but 6 on rank 1"):
+        run_each([[*arguments, f"--train.steps={5 + dist.get_rank()}"]])
+    return True
+
+
+def test_ranks_with_different_recipes_all_say_so(inputs, tmp_path):
+    assert run_ranks(2, start_with_other_steps, tiny(inputs, tmp_path)) == [True, True]

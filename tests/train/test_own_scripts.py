@@ -15,6 +15,7 @@ import transformers
 
 from msa_dist import convert
 from msa_dist.train import Sharder, initialize
+from msa_dist.train.startup import start_ranks
 from tests.ranks import free_port, run_ranks
 from tests.train.runs import SPARSITY
 
@@ -38,6 +39,7 @@ LABELLED = {"unequal": [60, 0, 5, 39], "three tokens": [0, 0, 0, 3], "none": [0,
 
 
 def sgd_steps(inputs, cases):
+    start_ranks(torch.device("cpu"))
     results = []
     for labelled, zero, cp, parts in cases:
         model = converted(inputs)

@@ -1,4 +1,4 @@
-"""What is decided before a model loads: parsing, refusals, the schedule, the stages and DeepSpeed's config."""
+"""What is decided before a model loads: parsing, refusals, schedules, stages and DeepSpeed's config."""
 
 import dataclasses
 import json

@@ -1,7 +1,7 @@
 """Files become records, records documents, and documents packed sequences."""
 
-from .corpus import Corpus, load_corpus
-from .packing import SequenceStream
-from .tokens import load_tokenizer
+from msa_dist.train.data.corpus import Corpus, load_corpus
+from msa_dist.train.data.packing import SequenceStream
+from msa_dist.train.data.tokens import load_tokenizer
 
 __all__ = ["Corpus", "SequenceStream", "load_corpus", "load_tokenizer"]

@@ -1,15 +1,18 @@
 """Documents over the table of tokenized records. Only lengths are in memory; tokens are read on demand."""
 
+import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
 import datasets
 import numpy as np
 
-from ..errors import UserError
-from ..recipe import DataRecipe
-from .files import find_files, standard_library_files
-from .tokens import tokenize_files
+from msa_dist.train.data.files import find_files, standard_library_files
+from msa_dist.train.data.tokens import tokenize_files
+from msa_dist.train.errors import UserError
+from msa_dist.train.recipe import DataRecipe
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -61,11 +64,12 @@ class Corpus:
 
 
 def load_corpus(data: DataRecipe, tokenizer: Any, vocab_size: int) -> Corpus:
-    """Tokenizes the recipe's files, or finds them in the cache. Ranks may call it at once: one does the work."""
+    """Tokenizes the files, or finds them in the cache. Ranks may call it at once: one does the work."""
     files = standard_library_files() if data.path is None else find_files(data.path, data.include)
     source = data.path or "the standard library"
     if not files:
         raise UserError("data.path names no file")
+    log.info("Reading %d file(s) of %s; they are tokenized once, then cached", len(files), source)
     table = tokenize_files(files, data, tokenizer, vocab_size).with_format("arrow")
     record_lengths = table.data.column("length").to_numpy()
     rows = np.flatnonzero(record_lengths)

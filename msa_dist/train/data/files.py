@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from ..errors import UserError
+from msa_dist.train.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,9 @@ def _folder_files(folder: Path, include: Sequence[str]) -> list[Path]:
         for file in sorted(folder.rglob("*"))
         if file.is_file() and not any(part.startswith(".") for part in file.relative_to(folder).parts)
     ]
-    files = [file for file in visible if any(file.match(pattern) for pattern in include)]
+    files = [
+        file for file in visible if any(Path(str(file).lower()).match(pattern.lower()) for pattern in include)
+    ]
     if not files:
         raise UserError(f"{folder} has no file like {', '.join(include)}: name yours in data.include")
     if others := sorted(set(visible) - set(files)):

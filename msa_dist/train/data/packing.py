@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .corpus import Corpus
+from msa_dist.train.data.corpus import Corpus
 
 
 class Piece(NamedTuple):
@@ -30,18 +30,20 @@ class _Pass:
         permute = np.arange if seed is None else np.random.RandomState(seed).permutation
         self.documents = permute(len(lengths))
         self.edges = np.concatenate([[0], lengths[self.documents].cumsum()])
-        self.cuts = np.array(self._cut(seq_len, whole))
+        even_cuts = np.append(np.arange(0, self.edges[-1], seq_len), self.edges[-1])
+        self.cuts = self._cut_between_documents(seq_len) if whole else even_cuts
         last = len(self.cuts) - 2  # the one that may be short stays last
         self.order = np.append(permute(last), last)
         self.ends = np.diff(self.cuts)[self.order].cumsum()
 
-    def _cut(self, seq_len: int, whole: bool) -> list[int]:
-        cuts, total = [0], int(self.edges[-1])
-        while cuts[-1] < total:
-            cut = min(cuts[-1] + seq_len, total)
-            edge = int(self.edges[self.edges.searchsorted(cut, side="right") - 1]) if whole else cut
-            cuts.append(edge if edge > cuts[-1] else cut)
-        return cuts
+    def _cut_between_documents(self, seq_len: int) -> np.ndarray:
+        """Only a document that is longer than a sequence is cut."""
+        cuts = [0]
+        while cuts[-1] < self.edges[-1]:
+            full = cuts[-1] + seq_len
+            edge = self.edges[self.edges.searchsorted(full, side="right") - 1]
+            cuts.append(edge if edge > cuts[-1] else full)
+        return np.array(cuts)
 
     def sequence_at(self, offset: int) -> tuple[Pieces, int]:
         """The sequence that holds this token of the pass, and the offset after it."""

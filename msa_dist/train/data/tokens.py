@@ -10,10 +10,10 @@ import numpy as np
 import transformers
 from datasets.fingerprint import Hasher
 
-from ...nn.packing import IGNORED_LABEL
-from ..errors import UserError
-from ..recipe import DataRecipe
-from .files import Record, read_records
+from msa_dist.nn.packing import IGNORED_LABEL
+from msa_dist.train.data.files import Record, read_records
+from msa_dist.train.errors import UserError
+from msa_dist.train.recipe import DataRecipe
 
 _CACHE_VERSION = 1  # raise it when the same files would give other rows
 _RECORDS_AT_ONCE = 64
