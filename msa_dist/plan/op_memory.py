@@ -49,9 +49,9 @@ def _scratch(job: Job, role: str) -> float:
     chunk = min(
         tuning.CHUNK_EDGES_PER_BLOCK * job.phase.seq_len / msa.block_size,
         job.local_tokens * job.split.head_degree * msa.topk,
-        tuning.MAX_SCRATCH_BYTES / (shape.heads.group * 256),
+        tuning.MAX_CHUNK_BYTES / (shape.heads.group * 256),
     )
-    budget = tuning.MAX_SCRATCH_BYTES if _has_ring(job) else tuning.SCRATCH_BYTES
+    budget = tuning.RING_SCRATCH_BYTES if _has_ring(job) else tuning.SCRATCH_BYTES
     return max(chunk, min(_edges(job), budget / max(partial, teacher))) * (
         partial + teacher + shape.index_dim * BF16
     )

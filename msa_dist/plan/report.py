@@ -63,8 +63,8 @@ def explain(plan: Plan) -> str:
         + f"It computes for {plan.compute_seconds:.2f} s, and sends "
         f"{plan.attention_traffic.total / GIB:,.1f} GiB for attention "
         f"and {plan.zero_traffic.total / GIB:,.1f} for ZeRO.\n"
-        f"Figures are for one GPU and one step, bytes in GiB. A plan fits in {cluster.usable_memory / GIB:.1f} GiB, "
-        f"{USABLE_MEMORY:.0%} of a GPU.\n"
+        f"Figures are for one GPU and one step, bytes in GiB. "
+        f"A plan fits in {cluster.usable_memory / GIB:.1f} GiB, {USABLE_MEMORY:.0%} of a GPU.\n"
         "Times are a projection: H100 kernel rates, scaled by datasheet for other GPUs, and link speeds."
     )
 
