@@ -1,7 +1,8 @@
 """The boundary between the op and a set of kernels.
 
 A backend sees some queries and a stream of key blocks. One device sends one `Keys` with everything,
-the all-gather one per KV head, the ring one per hop; the backend cannot tell them apart. It must have
+the all-gather one per KV head, the ring one per hop; the backend cannot tell them apart. They come in the
+order of their parts, then heads, and only a part after the first may be left out. A backend must have
 queued all its work on a `Keys` before it asks for the next, because the sender then moves the buffers on.
 """
 
@@ -13,6 +14,10 @@ import torch
 from torch import Tensor
 
 from msa_dist.kernels.geometry import Placement
+
+# FP8 scales put the largest magnitude just below 2^FP8_EXPONENT; e4m3 reaches 448.
+FP8_EXPONENT = 8
+FP8_MAX_SHIFT = 100
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -107,7 +112,11 @@ class Backend(Protocol):
         local_blocks: int,
         fp8: bool,
     ) -> Tensor:
-        """Returns int32 `[rows, index heads, topk]`. `index_k` covers the whole sequence."""
+        """Returns int32 `[rows, index heads, topk]`. `index_k` covers the whole sequence.
+
+        With `fp8`, each query and each block of keys is scaled by its own power of two and rounded to e4m3.
+        Neither scale depends on what else a rank holds, so every layout selects the same.
+        """
 
     def plan(self, work: Work) -> Any:
         """Schedules the work once, for every forward and backward that shares the selection."""

@@ -5,7 +5,7 @@ granularity, so none costs a wait for the device.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -74,6 +74,7 @@ class Placement:
     start: Tensor  # host [blocks]: the block's first row, or -1 if it is not in this buffer
     rows: int
     device: torch.device
+    _starts: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def held(self) -> Tensor:
@@ -126,7 +127,9 @@ class Placement:
 
     def start_per_head(self, heads: int) -> Tensor:
         """Device `[blocks, heads]`: the `Keys.start` of a buffer that holds all heads of these blocks."""
-        return self.table[:, :1].repeat(1, heads)
+        if heads not in self._starts:
+            self._starts[heads] = self.table[:, :1].repeat(1, heads)
+        return self._starts[heads]
 
     def selected_blocks(self, indices: Tensor) -> Tensor:
         """Renumbers a selection `[rows, heads, topk]` through the packed sequence; -1 stays -1."""

@@ -1,6 +1,7 @@
 """Runs the op and the reference on the same random inputs, and compares them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import pytest
@@ -18,18 +19,37 @@ class Target(NamedTuple):
     device: str
     dtype: torch.dtype
 
+    def fit(self, case):
+        """The case, stretched to the sizes that the Hopper kernels take if they are the target."""
+        if self.backend != "cute":
+            return case
+        return replace(
+            case,
+            bounds=tuple(bound * 128 // case.block_size for bound in case.bounds),
+            heads=case.index_heads * min(max(case.heads // case.index_heads, 3), 64),
+            dim=128,
+            index_dim=128,
+            block_size=128,
+            topk=min(case.topk, 16),
+        )
+
 
 TORCH = Target("torch", "cpu", torch.float32)
 INTERPRETER = Target("triton", "cpu", torch.float32)
 GPU = Target("triton", "cuda", torch.bfloat16)
+CUTE = Target("cute", "cuda", torch.bfloat16)
 
+hopper = pytest.mark.skipif(
+    not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0) and find_spec("cutlass")),
+    reason="needs an H100 or H200 and CuTe DSL",
+)
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton compiles where there is a GPU")
-TRITON_TARGETS = [
-    pytest.param(INTERPRETER, id="interpreter", marks=interpreted),
-    pytest.param(GPU, id="gpu", marks=pytest.mark.gpu),
+GPU_TARGETS = [
+    pytest.param(GPU, id="triton", marks=pytest.mark.gpu),
+    pytest.param(CUTE, id="cute", marks=[pytest.mark.gpu, hopper]),
 ]
+TRITON_TARGETS = [pytest.param(INTERPRETER, id="interpreter", marks=interpreted), *GPU_TARGETS]
 TARGETS = [pytest.param(TORCH, id="torch"), *TRITON_TARGETS]
-GPU_TARGETS = [pytest.param(GPU, id="triton", marks=pytest.mark.gpu)]
 
 
 @dataclass(frozen=True)
@@ -109,6 +129,7 @@ def each_tokens_kl(inputs, dtype, options):
 
 def check(target, case, inputs=None, dense=False, fast=False, **scales):
     """Compares under the op's own selection, which `test_selection` holds against the reference's."""
+    case = target.fit(case)
     inputs = inputs or case.inputs(target)
     got = run_op(target, inputs, fast, dense=dense, **case.settings, **scales)
     indices = None if dense else select_blocks(*inputs[3:], backend=target.backend, **case.settings).indices

@@ -1,4 +1,4 @@
-"""Compiles every kernel that a step launches for one GPU architecture, with no GPU, and prints what each needs.
+"""Compiles every kernel that a step launches for one architecture, with no GPU, and prints its needs.
 
 python -m tests.op.compile_kernels ARCH HEAD_SIZE BLOCK_SIZE
 """

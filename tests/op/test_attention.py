@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from msa_dist import Selection, msa_attention, select_blocks
 from msa_dist.reference import reference_attention
 from tests.op.cases import (
+    CUTE,
     GPU,
     INTERPRETER,
     TARGETS,
@@ -20,6 +21,7 @@ from tests.op.cases import (
     check,
     differentiate,
     error,
+    hopper,
     interpreted,
     run_op,
     upstream_gradient,
@@ -30,6 +32,7 @@ sparse_and_dense = pytest.mark.parametrize("dense", [False, True], ids=["sparse"
 
 PACKED = Case(bounds=(0, 70, 70, 71, 150))
 SHAPES = {
+    "twelve-heads-a-group": Case((0, 70), heads=24),
     "m3": Case((0, 400), heads=32, kv_heads=2, index_heads=2, dim=128, index_dim=128, block_size=128, topk=2),
     "three-heads-a-group": Case((0, 140), heads=6, kv_heads=2, index_key_heads=2, dim=64, block_size=32),
     "seven-heads-odd-sizes": Case((0, 90), heads=7, index_heads=1, dim=24, index_dim=10),
@@ -79,6 +82,7 @@ def test_given_scales(target):
         TORCH._replace(dtype=torch.bfloat16),
         pytest.param(INTERPRETER._replace(dtype=torch.float16), marks=interpreted),
         pytest.param(GPU._replace(dtype=torch.float16), marks=pytest.mark.gpu),
+        pytest.param(CUTE._replace(dtype=torch.float16), marks=[pytest.mark.gpu, hopper]),
         pytest.param(GPU._replace(backend="torch", dtype=torch.float32), marks=pytest.mark.gpu),
     ],
     ids=lambda target: "-".join(map(str, target)),
@@ -110,7 +114,7 @@ def test_random_shapes_and_packings(seed):
 
 @every_backend
 def test_a_packed_document_equals_itself_alone(target):
-    case = Case((0, 781, 781, 2048), heads=2, index_heads=1, block_size=128)
+    case = target.fit(Case((0, 781, 781, 2048), heads=2, index_heads=1, block_size=128))
     inputs = case.inputs(target)
     packed, _ = msa_attention(*inputs, backend=target.backend, kl_weight=0.0, **case.settings)
     for rows in (slice(0, 781), slice(781, 2048)):
@@ -122,16 +126,19 @@ def test_a_packed_document_equals_itself_alone(target):
 
 @every_backend
 def test_a_batch_with_any_strides(target):
-    case = Case((0, 60, 120))
+    case = target.fit(Case((0, 60, 120)))
     inputs = case.inputs(target)
-    q, k, v, index_q, index_k = (x.unflatten(0, (2, 60)) for x in inputs)
+    q, k, v, index_q, index_k = (x.unflatten(0, (2, -1)) for x in inputs)
     strided = [
         q.transpose(1, 2).contiguous().transpose(1, 2),
         k.mT.contiguous().mT,
         v.repeat(1, 1, 2, 1)[:, :, :1],
     ]
     got = run_op(
-        target, [*strided, index_q, index_k.repeat_interleave(2, -1)[..., ::2]], topk=3, block_size=16
+        target,
+        [*strided, index_q, index_k.repeat_interleave(2, -1)[..., ::2]],
+        topk=3,
+        block_size=case.block_size,
     )
     got = {name: value if name == "kl" else value.flatten(0, 1) for name, value in got.items()}
     indices = select_blocks(*inputs[3:], backend=target.backend, **case.settings).indices
@@ -141,20 +148,21 @@ def test_a_batch_with_any_strides(target):
 @every_backend
 @sparse_and_dense
 def test_later_tokens_do_not_move_earlier_outputs_by_a_bit(target, dense):
-    case = Case()
+    case = target.fit(Case())
     inputs = case.inputs(target)
+    cut = 6 * case.block_size + 5
     changed = [
-        torch.cat([old[:101], new[101:]]) for old, new in zip(inputs, case.inputs(target, 5), strict=True)
+        torch.cat([old[:cut], new[cut:]]) for old, new in zip(inputs, case.inputs(target, 5), strict=True)
     ]
     options = {"backend": target.backend, "dense": dense, "kl_weight": 1.0, **case.settings}
     before, after = msa_attention(*inputs, **options)[0], msa_attention(*changed, **options)[0]
-    assert torch.equal(before[:101], after[:101])
-    assert not torch.equal(before[101:], after[101:])
+    assert torch.equal(before[:cut], after[:cut])
+    assert not torch.equal(before[cut:], after[cut:])
 
 
 @every_backend
 def test_equal_scores_give_the_same_gradients_under_recomputation(target):
-    case = Case((0, 100))
+    case = target.fit(Case((0, 100)))
     inputs = case.inputs(target)
     inputs[4] = torch.ones_like(inputs[4])
 
@@ -165,19 +173,20 @@ def test_equal_scores_give_the_same_gradients_under_recomputation(target):
     again = differentiate(recomputed, inputs, backend=target.backend, **case.settings)
     # Atomic sums on the GPU may round a few elements the other way.
     for name in ("out", "kl", "dq", "dk", "dv", "dindex_k"):
-        assert error(again[name], plain[name].double()) <= (1e-3 if target is GPU else 0), name
+        assert error(again[name], plain[name].double()) <= (1e-3 if target.device == "cuda" else 0), name
 
 
 @every_backend
 @sparse_and_dense
 def test_scores_in_the_hundreds(target, dense):
-    inputs = [x * scale for x, scale in zip(PACKED.inputs(target), (12, 12, 1, 12, 12), strict=True)]
-    got = run_op(target, inputs, dense=dense, **PACKED.settings)
+    case = target.fit(PACKED)
+    inputs = [x * scale for x, scale in zip(case.inputs(target), (12, 12, 1, 12, 12), strict=True)]
+    got = run_op(target, inputs, dense=dense, **case.settings)
     assert all(value.isfinite().all() for value in got.values())
-    exact = run_op(TORCH, [x.double() for x in inputs], dense=dense, **PACKED.settings)
+    exact = run_op(TORCH, [x.double() for x in inputs], dense=dense, **case.settings)
     # Rounding a score of 500 in float32 moves its probability by 3e-5.
     assert max(error(got[name], exact[name]) for name in ("out", "kl", "dv")) < (
-        1e-2 if target is GPU else 1e-4
+        1e-2 if target.device == "cuda" else 1e-4
     )
 
 
@@ -185,22 +194,23 @@ def test_scores_in_the_hundreds(target, dense):
 @sparse_and_dense
 @pytest.mark.parametrize("poisoned", range(5), ids=["q", "k", "v", "index_q", "index_k"])
 def test_a_nan_stays_in_its_document(target, dense, poisoned):
-    case = Case((0, 21, 81, 100))
+    case = target.fit(Case((0, 21, 81, 100)))
     inputs = case.inputs(target)
-    inputs[poisoned][[21, 80]] = torch.nan
+    _, start, end, _ = case.bounds
+    inputs[poisoned][[start, end - 1]] = torch.nan
     got = run_op(target, inputs, fast=True, dense=dense, **case.settings)
     del got["kl"]
-    assert all(value[:21].isfinite().all() and value[81:].isfinite().all() for value in got.values())
+    assert all(value[:start].isfinite().all() and value[end:].isfinite().all() for value in got.values())
     assert any(value.isnan().any() for value in got.values())
 
 
 @every_backend
 def test_a_selection_with_unused_slots_and_no_own_block(target):
-    case = Case((0, 100))
+    case = target.fit(Case((0, 100)))
     inputs = case.inputs(target)
     indices = select_blocks(*inputs[3:], backend=target.backend, **case.settings).indices
-    indices[40::2, 0, 2] = indices[50:, 1, 0] = -1
-    selection = Selection.from_indices(indices.flip(-1), block_size=16)
+    indices[2 * case.block_size :: 2, 0, 2] = indices[3 * case.block_size :, 1, 0] = -1
+    selection = Selection.from_indices(indices.flip(-1), block_size=case.block_size)
     assert_matches_reference(
         run_op(target, inputs, selection=selection), inputs, indices=indices, **case.settings
     )
@@ -208,10 +218,11 @@ def test_a_selection_with_unused_slots_and_no_own_block(target):
 
 @every_backend
 def test_a_token_that_selects_nothing_gives_zeros(target):
-    inputs = Case((0, 40)).inputs(target)
-    indices = torch.tensor([0, -1, -1], device=target.device).repeat(40, 2, 1)
+    case = target.fit(Case((0, 40)))
+    inputs = case.inputs(target)
+    indices = torch.tensor([0, -1, -1], device=target.device).repeat(case.bounds[-1], 2, 1)
     indices[7] = -1
-    got = run_op(target, inputs, selection=Selection.from_indices(indices, block_size=16))
+    got = run_op(target, inputs, selection=Selection.from_indices(indices, block_size=case.block_size))
     assert all(value.isfinite().all() for value in got.values())
     assert not any(got[name][7].any() for name in ("out", "dq", "dindex_q"))
 
@@ -231,7 +242,7 @@ def test_nothing_is_read_from_fresh_buffers(target, dense, monkeypatch):
 
 @every_backend
 def test_layers_that_share_a_selection_both_teach_its_indexer(target):
-    case = Case((0, 80))
+    case = target.fit(Case((0, 80)))
     first, second = case.inputs(target), case.inputs(target, seed=3)
     index = [x.clone().requires_grad_() for x in first[3:]]
     selection = select_blocks(*index, backend=target.backend, **case.settings)
@@ -242,13 +253,13 @@ def test_layers_that_share_a_selection_both_teach_its_indexer(target):
         main = [x.double() for x in layer[:3]]
         reference_attention(*main, *exact, indices=selection.indices, **case.settings)[1].backward()
     for got, expected in zip(index, exact, strict=True):
-        assert error(got.grad, expected.grad) < (1e-2 if target is GPU else 1e-5)
+        assert error(got.grad, expected.grad) < (1e-2 if target.device == "cuda" else 1e-5)
 
 
 @every_backend
 @sparse_and_dense
 def test_without_an_indexer_there_is_no_index_loss(target, dense):
-    case = replace(PACKED, index_heads=1)
+    case = target.fit(replace(PACKED, index_heads=1))
     inputs = case.inputs(target)
     options = (
         {"dense": True}
@@ -262,7 +273,7 @@ def test_without_an_indexer_there_is_no_index_loss(target, dense):
     assert kl is None
     assert torch.equal(out, expected["out"])
     for name, leaf in zip(("dq", "dk", "dv"), main, strict=True):
-        assert error(leaf.grad, expected[name].double()) < (1e-3 if target is GPU else 1e-6)
+        assert error(leaf.grad, expected[name].double()) < (1e-3 if target.device == "cuda" else 1e-6)
 
 
 def test_each_loss_reaches_only_its_own_inputs():

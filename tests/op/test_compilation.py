@@ -13,21 +13,30 @@ USUAL = [(80, 128, 128), (90, 128, 128), (100, 128, 128)]
 OTHERS = [(arch, *sizes) for arch in SHARED_MEMORY_KIB for sizes in ((256, 128), (24, 16))] + [(89, 128, 128)]
 
 
-@pytest.mark.parametrize(
-    ("arch", "dim", "block_size"), USUAL + [pytest.param(*case, marks=pytest.mark.slow) for case in OTHERS]
-)
-def test_every_kernel_compiles_and_fits(arch, dim, block_size):
-    # Another process, since this one has defined the kernels for the interpreter.
+def build(module, *arguments):
+    """In another process, since this one has defined the kernels for the interpreter."""
     result = subprocess.run(
-        [sys.executable, "-m", "tests.op.compile_kernels", str(arch), str(dim), str(block_size)],
-        env={**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""},
+        [sys.executable, "-m", f"tests.op.{module}", *map(str, arguments)],
+        env={**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "CUTE_DSL_ARCH": "sm_90a"},
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    kernels = json.loads(result.stdout)
-    assert {kernel["name"] for kernel in kernels} == {f"_{name}_kernel" for name in KERNELS}
+    return json.loads(result.stdout)
+
+
+def test_the_hopper_kernels_compile():
+    assert set(build("compile_cute")) == {"select", "forward", "backward", "index_loss"}
+
+
+@pytest.mark.parametrize(
+    ("arch", "dim", "block_size"), USUAL + [pytest.param(*case, marks=pytest.mark.slow) for case in OTHERS]
+)
+def test_every_kernel_compiles_and_fits(arch, dim, block_size):
+    kernels = build("compile_kernels", arch, dim, block_size)
+    names = KERNELS | ({"quantize_queries", "quantize_keys"} if arch >= 89 else set())
+    assert {kernel["name"] for kernel in kernels} == {f"_{name}_kernel" for name in names}
     for kernel in kernels:
         assert kernel["cubin"] > 0
         assert kernel["shared"] <= SHARED_MEMORY_KIB[arch] * 1024, kernel

@@ -40,7 +40,8 @@ def test_no_two_dense_tasks_of_a_launch_add_to_the_same_place(bounds):
     stream = [Keys(None, None, None, 0, range(1))]
 
     def launches(ordered):
-        return [launch.tasks.table.tolist() for _, launch in plan.steps(stream, plan.capacity(1), ordered)]
+        for _, (tasks, programs, begin, *_) in plan.steps(stream, plan.capacity(1), ordered):
+            yield tasks.table[tasks.bounds[begin, 0] :][:programs].tolist()
 
     for tasks in launches(ordered=True):
         queries = [(head, row) for head, _, first, edges, _ in tasks for row in range(first, first + edges)]

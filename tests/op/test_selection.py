@@ -22,9 +22,11 @@ def whole_numbers(case, target):
         (Case((0, 1031), index_heads=4, index_dim=128, block_size=128, topk=4), 1),
         (Case((0, 100), topk=2), 2),
         (Case((0, 100), topk=64), 1),
+        (Case((0, 30, 350), index_heads=1, topk=16), 1),
     ],
 )
 def test_selects_as_the_reference(target, case, local_blocks):
+    case = target.fit(case)
     index = whole_numbers(case, target)
     got = select_blocks(*index, local_blocks=local_blocks, backend=target.backend, **case.settings).indices
     assert got.dtype == torch.int32
@@ -33,21 +35,21 @@ def test_selects_as_the_reference(target, case, local_blocks):
 
 @every_backend
 def test_index_heads_choose_apart(target):
-    index_q, index_k = (torch.zeros_like(x) for x in Case((0, 96)).inputs(target)[3:])
+    case = target.fit(Case((0, 96), topk=2))
+    index_q, index_k = (torch.zeros_like(x) for x in case.inputs(target)[3:])
     index_q[:, 0, 0] = index_q[:, 1, 1] = 1
-    index_k[20, 0, 0] = index_k[50, 0, 1] = 1
-    indices = select_blocks(index_q, index_k, topk=2, block_size=16, backend=target.backend).indices
+    index_k[case.block_size + 4, 0, 0] = index_k[3 * case.block_size + 2, 0, 1] = 1
+    indices = select_blocks(index_q, index_k, backend=target.backend, **case.settings).indices
     assert indices[-1].tolist() == [[1, 5], [3, 5]]
 
 
 @every_backend
 @pytest.mark.parametrize("score", [0.0, -torch.inf, torch.nan])
 def test_equal_scores_take_the_lowest_blocks(target, score):
-    index_q, index_k = Case((0, 96)).inputs(target)[3:]
-    selection = select_blocks(
-        index_q.fill_(1), index_k.fill_(score), topk=3, block_size=16, backend=target.backend
-    )
-    assert selection.indices[[0, 16, 95], 0].tolist() == [[0, -1, -1], [0, 1, -1], [0, 1, 5]]
+    case = target.fit(Case((0, 96)))
+    index_q, index_k = case.inputs(target)[3:]
+    selection = select_blocks(index_q.fill_(1), index_k.fill_(score), backend=target.backend, **case.settings)
+    assert selection.indices[[0, case.block_size, -1], 0].tolist() == [[0, -1, -1], [0, 1, -1], [0, 1, 5]]
 
 
 def test_a_batch_keeps_its_axes_and_the_defaults_are_top_16_of_128():
@@ -77,19 +79,20 @@ def test_from_indices_names_a_bad_entry(blocks, message):
 
 @every_backend
 def test_fp8_is_exact_on_numbers_that_it_can_hold_at_any_scale(target):
-    case = Case((0, 70, 300), index_key_heads=2, index_dim=32)
+    case = target.fit(Case((0, 70, 300), index_key_heads=2, index_dim=32))
     index_q, index_k = (x.clamp(-15, 15) for x in whole_numbers(case, target))
-    index_q *= 2.0 ** (torch.arange(300, device=target.device) % 25 - 12)[:, None, None]
-    index_k[:70] *= 2.0**-20
-    index_k[86:102, 0] *= 2
-    index_k[70:] *= 2.0**10
+    index_q *= 2.0 ** (torch.arange(len(index_q), device=target.device) % 25 - 12)[:, None, None]
+    first, second = index_k.tensor_split([case.bounds[1]])
+    first *= 2.0**-20
+    second *= 2.0**10
+    second[case.block_size : 2 * case.block_size, 0] *= 2
     got = select_blocks(index_q, index_k, fp8=True, backend=target.backend, **case.settings).indices
     assert torch.equal(got, reference_select(index_q, index_k, **case.settings))
 
 
 @every_backend
 def test_fp8_changes_only_a_few_choices(target):
-    case = Case((0, 400), index_heads=1, index_dim=128)
+    case = target.fit(Case((0, 400), index_heads=1, index_dim=128))
     exact, rounded = (
         select_blocks(*case.inputs(target)[3:], fp8=fp8, backend=target.backend, **case.settings).indices
         for fp8 in (False, True)

@@ -1,9 +1,21 @@
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import accumulator_dtype
-from msa_dist.kernels.fp8 import quantize_keys, quantize_queries
+from msa_dist.kernels.backend import FP8_EXPONENT, FP8_MAX_SHIFT, accumulator_dtype
 from msa_dist.kernels.geometry import Placement
+
+
+def _round_to_fp8(tensor: Tensor, magnitudes: Tensor) -> Tensor:
+    shifts = (FP8_EXPONENT - magnitudes.frexp().exponent).clamp(-FP8_MAX_SHIFT, FP8_MAX_SHIFT)
+    scales = ((shifts + 127) << 23).view(torch.float32)[..., None]
+    return (tensor * scales).to(torch.float8_e4m3fn).float() / scales
+
+
+def _fp8_inputs(index_q: Tensor, packed_keys: Tensor, block: Tensor) -> tuple[Tensor, Tensor]:
+    magnitudes = packed_keys.abs().amax(-1).float()
+    blocks = block.long()[:, None].expand_as(magnitudes)
+    largest = torch.zeros_like(magnitudes).scatter_reduce_(0, blocks, magnitudes, "amax").gather(0, blocks)
+    return _round_to_fp8(index_q, index_q.abs().amax(-1).float()), _round_to_fp8(packed_keys, largest)
 
 
 def select(
@@ -19,12 +31,10 @@ def select(
     documents = queries.documents
     dtype = accumulator_dtype(index_q.dtype)
     heads, key_heads = index_q.shape[1], index_k.shape[1]
+    packed_keys = index_k[keys.order]
     if fp8:
-        index_q, (packed_keys, block_scales) = quantize_queries(index_q), quantize_keys(index_k, keys)
-        packed_keys = packed_keys.to(dtype) * block_scales[keys.own_block[keys.order], :, None]
-    else:
-        packed_keys = index_k[keys.order].to(dtype)
-    packed_keys = packed_keys.transpose(0, 1).contiguous()
+        index_q, packed_keys = _fp8_inputs(index_q, packed_keys, keys.own_block[keys.order])
+    packed_keys = packed_keys.to(dtype).transpose(0, 1).contiguous()
 
     slots = torch.arange(topk, dtype=torch.int32, device=index_q.device)
     own_place = (queries.own_block - queries.first_block).masked_fill(queries.own_block < 0, -1)

@@ -35,7 +35,7 @@ class Plan:
         documents = work.queries.documents
         self._place = documents.block_place.tolist()
         self._length = documents.block_length.tolist()
-        # (part, head) -> [(blocks, the query rows that read them)]. Dense rows are views, so this stays linear.
+        # (part, head) -> [(blocks, the query rows that read them)]. Dense rows are views: linear memory.
         self._readers: dict[tuple[int, int], list[tuple[list[int], Tensor]]] = defaultdict(list)
         if work.indices is None:
             self._add_every_visible_block()

@@ -6,6 +6,7 @@ so that a program loads the block once and streams queries past it.
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -27,9 +28,17 @@ class Rows(NamedTuple):
     head_stride: int
 
 
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if that lets kernels read its rows 16 bytes at a time."""
+    offsets = (tensor.data_ptr(), tensor.stride(0) * tensor.itemsize, tensor.stride(1) * tensor.itemsize)
+    misaligned = tensor.shape[2] * tensor.itemsize % 16 == 0 and any(offset % 16 for offset in offsets)
+    if misaligned or tensor.stride(2) != 1:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor
+
+
 def rows_of(tensor: Tensor) -> Rows:
-    if tensor.stride(2) != 1:
-        tensor = tensor.contiguous()
+    tensor = aligned(tensor)
     return Rows(tensor, tensor.stride(0), tensor.stride(1))
 
 
@@ -133,7 +142,7 @@ def end_turn(turns):
 
 @triton.jit
 def read_task(tasks, begin, end, base):
-    """This program's head, block, query rows, number of edges (0 for a spare program) and place in scratch."""
+    """This program's head, block, query rows, edges (0 for a spare program) and place in scratch."""
     task = tl.load(tasks.bounds + 2 * begin) + tl.program_id(0)
     live = task < tl.load(tasks.bounds + 2 * end)
     entry = tasks.table + 5 * task.to(tl.int64)

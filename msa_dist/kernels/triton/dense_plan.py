@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -38,7 +38,7 @@ class DensePlan:
         self._first_reader = exclusive_cumsum(held_length)
         self._reader_end = self._held_end[last_block]
 
-        # A task is a piece of `_rows` against one block. Tasks of one piece run together and share it in cache.
+        # A task is a piece of `_rows` against one block. A piece's tasks run together and share its cache.
         self._piece = max(1, min(tuning.TASK_ROWS // work.heads.group, int(documents.lengths.max())))
         self._pieces_per_document = int(documents.lengths.max()) // self._piece + 2
         self._piece_start = torch.arange(0, queries.tokens, self._piece)
@@ -90,22 +90,23 @@ class DensePlan:
                 head_and_piece = begin + torch.repeat_interleave(counts[begin:end])
                 head, piece = head_and_piece // pieces, head_and_piece % pieces
                 tasks = torch.stack([heads.start + head, piece, blocks[entry]], dim=1)
-                waves = [tasks]
+                sizes = [len(tasks)]
                 if ordered:
                     # A piece's blocks are consecutive, as are a block's pieces: take wrapped diagonals.
                     period = max(int(counts.max()), self._pieces_per_document * len(heads))
                     wave, order = ((piece * len(heads) + head + entry) % period).sort(stable=True)
-                    waves = list(tasks[order].split(wave.unique_consecutive(return_counts=True)[1].tolist()))
-                for some_tasks in chain.from_iterable(wave.split(room) for wave in waves):
-                    yield keys, self._launch(*some_tasks.unbind(1))
+                    tasks, waves = tasks[order], wave.unique_consecutive(return_counts=True)[1].tolist()
+                    sizes = [min(room, size - done) for size in waves for done in range(0, size, room)]
+                yield from ((keys, launch) for launch in self._launches(tasks, sizes))
                 begin = end
 
-    def _launch(self, head: Tensor, piece: Tensor, block: Tensor) -> Launch:
-        queries, start = self.work.queries, self._piece_start[piece]
-        first = self._first_reader[block].maximum(start)
-        edges = (self._reader_end[block].minimum(start + self._piece) - first).clamp(min=0)
-        table = upload(
-            torch.stack([head, block, first, edges, exclusive_cumsum(edges)], dim=1), queries.device
-        )
-        bounds = upload(torch.tensor([[0, 0], [len(block), 0]]), queries.device)
-        return Launch(Tasks(table, self._rows, bounds, queries.table), len(block), begin=0, end=1, base=0)
+    def _launches(self, tasks: Tensor, sizes: list[int]) -> Iterator[Launch]:
+        queries, (head, piece, block) = self.work.queries, tasks.unbind(1)
+        first = self._first_reader[block].maximum(self._piece_start[piece])
+        edges = (self._reader_end[block].minimum(self._piece_start[piece] + self._piece) - first).clamp(min=0)
+        counts = torch.tensor(sizes)
+        place = concatenated_ranges(torch.zeros_like(counts), counts, len(tasks)) * self._piece
+        table = upload(torch.stack([head, block, first, edges, place], dim=1), queries.device)
+        bounds = upload(torch.tensor([[bound, 0] for bound in accumulate(sizes, initial=0)]), queries.device)
+        uploaded = Tasks(table, self._rows, bounds, queries.table)
+        return (Launch(uploaded, size, number, number + 1, number) for number, size in enumerate(sizes))

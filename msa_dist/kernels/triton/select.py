@@ -1,18 +1,20 @@
 """Scores every earlier block for a tile of queries, keeping the best in registers."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from msa_dist.kernels.fp8 import quantize_keys, quantize_queries
 from msa_dist.kernels.geometry import Placement, upload
 from msa_dist.kernels.triton import tuning
-from msa_dist.kernels.triton.access import addresses, load_tile, rows_of
+from msa_dist.kernels.triton.access import addresses, aligned, load_tile, rows_of
+from msa_dist.kernels.triton.quantize import quantize_keys, quantize_queries
 
 # Marks an unused slot. It sorts after every block and is the first to be replaced.
-_EMPTY = tl.constexpr(1 << 30)
-_LOWEST_SCORE = tl.constexpr(-3.4e38)
+EMPTY_SLOT = tl.constexpr(1 << 30)
+LOWEST_SCORE = tl.constexpr(-3.4e38)
 
 
 @triton.jit
@@ -50,7 +52,7 @@ def _select_kernel(
 
     # The first slots hold the local blocks. They, and the slots past topk, can never be the lowest.
     slots = tl.arange(0, SLOTS)[None, :] + tl.zeros([ROWS, SLOTS], tl.int32)
-    best_blocks = tl.where((slots < local_blocks) & (slots <= place), place - slots, _EMPTY + slots)
+    best_blocks = tl.where((slots < local_blocks) & (slots <= place), place - slots, EMPTY_SLOT + slots)
     best_scores = tl.where((slots < local_blocks) | (slots >= topk), float("inf"), -float("inf"))
 
     keys = addresses(index_k, tl.load(entry + 3) + tl.arange(0, BLOCK), key_head, DIM)
@@ -63,7 +65,7 @@ def _select_kernel(
         if block_scales is not None:
             score *= tl.load(block_scales + block * key_heads)
         # A NaN or -inf still fills an empty slot, so that every query gets its full count of blocks.
-        score = tl.where(score > _LOWEST_SCORE, score, _LOWEST_SCORE)[:, None]
+        score = tl.where(score > LOWEST_SCORE, score, LOWEST_SCORE)[:, None]
         lowest = tl.min(best_scores, axis=1)[:, None]
         # Ties go to the lower block: the highest of the equally bad leaves, and only for a better score.
         leaving = tl.max(tl.where(best_scores == lowest, best_blocks, -1), axis=1)[:, None]
@@ -73,30 +75,31 @@ def _select_kernel(
 
     best_blocks = tl.sort(best_blocks, dim=1)
     targets = indices + ((rows.to(tl.int64) * heads + query_heads) * topk)[:, None] + slots
-    tl.store(targets, tl.where(best_blocks >= _EMPTY, -1, best_blocks), live[:, None] & (slots < topk))
+    tl.store(targets, tl.where(best_blocks >= EMPTY_SLOT, -1, best_blocks), live[:, None] & (slots < topk))
 
 
-def select(
-    index_q: Tensor,
-    queries: Placement,
-    index_k: Tensor,
-    keys: Placement,
-    topk: int,
-    local_blocks: int,
-    fp8: bool,
-) -> Tensor:
-    documents = queries.documents
-    rows, heads, dim = index_q.shape
-    key_heads, size = index_k.shape[1], documents.block_size
-    indices = torch.full((rows, heads, topk), -1, dtype=torch.int32, device=index_q.device)
+class SelectionInputs(NamedTuple):
+    index_q: Tensor
+    index_k: Tensor  # in packed order, so that the inner loop walks it with no table in between
+    block_scales: Tensor | None  # [blocks, key heads], in FP8
+
+
+def prepare_inputs(index_q: Tensor, index_k: Tensor, keys: Placement, fp8: bool) -> SelectionInputs:
     block_scales = None
     if fp8:
         if tuning.architecture() < 89:
             raise ValueError("fp8=True needs a GPU of compute capability 8.9 or later; leave it False")
         index_q, (index_k, block_scales) = quantize_queries(index_q), quantize_keys(index_k, keys)
-    elif not torch.equal(keys.start, documents.block_start):
-        # One small copy lets the inner loop walk the keys with no table in between.
+    elif not torch.equal(keys.start, keys.documents.block_start):
         index_k = index_k[keys.order]
+    return SelectionInputs(aligned(index_q), aligned(index_k), block_scales)
+
+
+def select(inputs: SelectionInputs, queries: Placement, local_blocks: int, indices: Tensor) -> None:
+    """Fills `indices`, which holds -1."""
+    index_q, index_k, block_scales = inputs
+    documents, (_, heads, topk) = queries.documents, indices.shape
+    (_, key_heads, dim), size = index_k.shape, documents.block_size
 
     # The longest loops start first, so that none is left running alone at the end.
     held = queries.held[documents.block_place[queries.held].argsort(descending=True, stable=True)]
@@ -106,11 +109,10 @@ def select(
     query_blocks = upload(torch.stack(columns, dim=1)[held], index_q.device)
 
     pairs = size * heads // key_heads
-    tiles = tuning.select(size, dim, pairs, fp8)
+    tiles = tuning.select(size, dim, pairs)
     _select_kernel[(len(held) * key_heads * triton.cdiv(pairs, tiles.rows),)](
         rows_of(index_q), rows_of(index_k), block_scales, query_blocks, indices,
         heads, key_heads, dim, topk, local_blocks,
-        BLOCK=size, ROWS=tiles.rows, DIM=max(tuning.padded(dim), 32 if fp8 else 16),
+        BLOCK=size, ROWS=tiles.rows, DIM=max(tuning.padded(dim), 32 // index_q.itemsize),
         SLOTS=max(2, triton.next_power_of_2(topk)), num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
-    return indices

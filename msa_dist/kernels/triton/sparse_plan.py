@@ -1,13 +1,14 @@
 """Turns a selection inside out: from each query's blocks to each block's queries.
 
 Edges are sorted by (part, selecting head, chunk of queries, block). A *segment* is one (part, head, chunk).
-Each edge's partial result takes its sorted place in a scratch buffer, which holds a run of segments until they
-are merged.
+Each edge's partial result takes its sorted place in a scratch buffer, which holds a run of segments until
+they are merged.
 """
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -17,8 +18,6 @@ from msa_dist.kernels.backend import Keys, Work
 from msa_dist.kernels.geometry import Placement, upload
 from msa_dist.kernels.triton import tuning
 from msa_dist.kernels.triton.access import Launch, Tasks
-
-_MIN_CHUNK_ROWS = 1024
 
 
 class Merge(NamedTuple):
@@ -32,9 +31,9 @@ class Merge(NamedTuple):
 def _chunk_rows(work: Work, topk: int) -> int:
     """Longer chunks make longer tasks; shorter ones need less scratch and keep their queries in cache."""
     visible_blocks = int(work.queries.documents.block_place.max()) + 1
-    rows = max(_MIN_CHUNK_ROWS, tuning.CHUNK_EDGES_PER_BLOCK * visible_blocks // topk)
+    rows = max(tuning.MIN_CHUNK_ROWS, tuning.CHUNK_EDGES_PER_BLOCK * visible_blocks // topk)
     typical_edge_bytes = work.heads.group * 256
-    return max(1, min(rows, work.queries.rows, tuning.MAX_SCRATCH_BYTES // (topk * typical_edge_bytes)))
+    return max(1, min(rows, work.queries.rows, tuning.MAX_CHUNK_BYTES // (topk * typical_edge_bytes)))
 
 
 def _visible_blocks(queries: Placement, chunk_rows: int, chunks: int) -> Tensor:
@@ -77,7 +76,7 @@ class SparsePlan:
         self.tasks = self._cut_tasks(sort_keys, places, edge_rows, task_edges, int(bounds[-1, 0]))
 
         if work.parts > 1:
-            # How edges fall into parts has no useful bound. The exchange has already waited for the selection.
+            # How edges fall into parts has no useful bound. The exchange has already waited for the device.
             bounds = self.tasks.bounds.cpu()
         self._task_bounds, self._edge_bounds = bounds.T.tolist()
 
@@ -102,7 +101,7 @@ class SparsePlan:
         edge_bounds = torch.searchsorted(sort_keys, segment_keys, out_int32=True)
         used = edge_bounds[-1]
 
-        # Cut from each run's end, so that the short task comes first and never waits its turn behind a long one.
+        # Cut from each run's end, so the short task comes first and never waits its turn behind a long one.
         left_in_run = torch.searchsorted(sort_keys, sort_keys, right=True, out_int32=True) - places
         starts_task = (left_in_run.roll(1) == 1) | (left_in_run % task_edges == 0)
         starts_task &= places < used
@@ -120,8 +119,8 @@ class SparsePlan:
 
     def capacity(self, edge_bytes: int) -> int:
         """The edges that scratch should hold."""
-        budget = tuning.SCRATCH_BYTES if self.work.parts == 1 else tuning.MAX_SCRATCH_BYTES
-        largest_segment = int(torch.tensor(self._edge_bounds).diff().max())
+        budget = tuning.SCRATCH_BYTES if self.work.parts == 1 else tuning.RING_SCRATCH_BYTES
+        largest_segment = max(end - begin for begin, end in pairwise(self._edge_bounds))
         return max(1, largest_segment, min(self.edges, budget // edge_bytes))
 
     @cached_property
@@ -160,14 +159,14 @@ class SparsePlan:
                 (keys.part * self.work.heads.selecting + head) * self._chunks
                 for head in (heads.start, heads.stop)
             )
+            in_order = begin >= end and self._edge_bounds[begin] == self._edge_bounds[end]
+            assert in_order, "keys that some query selected were skipped or came out of order"
             while begin < stop:
-                adjoins = begin >= end and self._edge_bounds[begin] == self._edge_bounds[end]
-                if not adjoins or self._edge_bounds[begin + 1] - self._edge_bounds[base] > capacity:
-                    if end > base:
-                        yield self.merge(base, end)
+                if self._edge_bounds[begin + 1] - self._edge_bounds[base] > capacity:
+                    yield self.merge(base, end)
                     base = begin
                 end = min(stop, bisect_right(self._edge_bounds, self._edge_bounds[base] + capacity) - 1)
                 yield keys, self.launch(begin, end, base, ordered)
                 begin = end
-        if end > base:
-            yield self.merge(base, end)
+        assert self._edge_bounds[end] == self.edges, "keys that some query selected never came"
+        yield self.merge(base, end)

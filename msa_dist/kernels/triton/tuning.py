@@ -12,11 +12,13 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 # Query rows (edges x heads) in one task: enough to pay for loading its keys and adding its dK and dV.
 TASK_ROWS = 4096
 # A chunk of queries is sized to bring about this many edges to each block that it can see.
-CHUNK_EDGES_PER_BLOCK = 256
+CHUNK_EDGES_PER_BLOCK = 128
+MIN_CHUNK_ROWS = 1024
 # Partial results wait in a buffer of this size, or of one chunk if that is larger, to be merged.
 SCRATCH_BYTES = 1 << 30
-# The most that one chunk may need. A ring always takes this much, to merge several hops at once.
-MAX_SCRATCH_BYTES = 4 << 30
+MAX_CHUNK_BYTES = 7 << 29
+# A ring's buffer holds several hops, because each further merge of a row passes it through float32 memory.
+RING_SCRATCH_BYTES = 9 << 30
 
 
 class Tiles(NamedTuple):
@@ -45,7 +47,7 @@ def _as_measured(dim: int) -> bool:
     return architecture() == 90 and dim <= 128
 
 
-def select(block_size: int, dim: int, rows: int, fp8: bool) -> Tiles:
+def select(block_size: int, dim: int, rows: int) -> Tiles:
     tier = _tier(dim)
     tile_rows = min(128 >> tier, padded(rows))
     return Tiles(tile_rows, block_size, 8 if tile_rows == block_size == 128 else 4, 2 if tier == 0 else 1)

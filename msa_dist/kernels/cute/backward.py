@@ -1,0 +1,208 @@
+"""Attention's gradients and the indexer's teacher."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import BFloat16, Float32, Int32, Int64, cute
+from torch import Tensor
+
+from msa_dist.kernels.backend import Heads, Keys
+from msa_dist.kernels.cute import feed, launch, mma, pipeline, ptx
+from msa_dist.kernels.cute import gradient_tiles as tiles
+from msa_dist.kernels.cute.feed import Inputs
+from msa_dist.kernels.cute.gradient_tiles import KeyGrads, Reader, Tile
+from msa_dist.kernels.cute.launch import Strided, TaskList
+from msa_dist.kernels.cute.mma import ROWS
+from msa_dist.kernels.cute.pipeline import BLOCK, DIM
+from msa_dist.kernels.triton.access import LOG2_E, PROBABILITY_SCALE, Launch, Rows, aligned
+from msa_dist.kernels.triton.gradients import QueryGrads
+
+
+@dataclass(frozen=True)
+class Shape(tiles.Shape):
+    teaches: bool
+    adds_dq: bool  # atomically in float32, rather than as partials
+
+    keys, queries = feed.rings(key_tensors=2, key_stages=1, tile_bytes=tiles.STAGE_BYTES, tile_stages=3)
+
+    @property
+    def head_sums(self) -> int:
+        """`[edges, rows]`, one where the row is a head of the edge: the tensor cores sum the heads."""
+        return self.d_scores_end
+
+    @property
+    def teacher_columns(self) -> int:
+        return -(-self.tile_edges // 8) * 8
+
+
+class Outputs(NamedTuple):
+    dq: Strided  # interleaved
+    key_grads: KeyGrads
+    teacher: Int64
+
+
+def _fill_head_sums(shape: Shape, memory: Int32, warp_group: Int32, thread: Int32) -> None:
+    one = 0x3F80 if shape.dtype is BFloat16 else 0x3C00
+    edge, piece = ptx.divide(warp_group * ptx.WARP_GROUP + thread, 8)
+    owners = [ptx.divide(8 * piece + row, shape.group)[0] for row in range(8)]
+    bits = [Int32((owner == edge) & (edge < shape.tile_edges)) * one for owner in owners]
+    words = [low | high << 16 for low, high in zip(bits[::2], bits[1::2], strict=True)]
+    ptx.store_shared(
+        memory + mma.swizzled(edge, piece, 0), shape.head_sums, words, edge < shape.teacher_columns
+    )
+    ptx.publish_to_tensor_cores()
+
+
+def _store_teacher(shape: Shape, reader: Reader, tile: Tile, teacher: Int64, sums: Any) -> None:
+    first_edge = tile.number * shape.tile_edges
+    live_edges = cutlass.min(tile.task.edges - first_edge, shape.tile_edges) - reader.lane.column
+    address = ptx.element(teacher, tile.task.place + first_edge + reader.lane.column, 2 * BLOCK)
+    address = ptx.element(address, reader.key, 2)
+    for entry in range(shape.teacher_columns // 2):
+        edge, key = mma.entry_column(entry), entry // 2 % 2 * 8
+        mean = sums[entry] * (PROBABILITY_SCALE.value / shape.group)
+        ptx.store_float16(address, 2 * (edge * BLOCK + key), mean, live_edges > edge)
+
+
+def _add_dq(shape: Shape, reader: Reader, tile: Tile, target: Strided, dq: Any, scale: Float32) -> None:
+    for half in range(2):
+        tile_row = reader.lane.row + 8 * half
+        # A dead row adds its zeros to the tile's first.
+        tile_row = ptx.choose(tile_row < feed.live_rows(shape, tile.task, tile.number), tile_row, 0)
+        row = ptx.load_shared(
+            tile.buffer + 4 * tile_row, feed.STATISTICS + tiles.ROW * feed.STATISTIC_BYTES, Int32, 1
+        )
+        head = tile.task.head * shape.group + ptx.divide(tile_row, shape.group)[1]
+        address = ptx.element(target.address(row, head), reader.half * (DIM // 2) + 4 * reader.lane.column)
+        values = [dq[entry] * scale for entry in mma.row_entries(DIM // 2, half)]
+        for first in range(0, len(values), 4):
+            ptx.add(address, first // 8 * 128 + first % 8 * 4, values[first : first + 4])
+
+
+def _differentiate(
+    shape: Shape, outputs: Outputs, reader: Reader, tile: Tile, dk: Any, dv: Any, scale: Float32
+) -> None:
+    """A dead row gets probabilities of one, but its q, dout and delta are zero, so it adds no gradient."""
+    dtype = shape.dtype
+    scores, d_probabilities = (tiles.start_scores(shape, reader, tile, number) for number in range(2))
+    mma.finish_products(still_running=1)
+    tiles.mask_future(reader, tile, scores)
+    probabilities, scale_base_2 = [], scale * LOG2_E.value
+    for eighth in range(8):
+        lse = tiles.statistic(reader, tile, tiles.LSE, eighth)
+        probabilities += [ptx.exp2(scores[4 * eighth + n] * scale_base_2 - lse[n % 2]) for n in range(4)]
+
+    mma.finish_products()
+    d_scores = []
+    for eighth in range(8):
+        delta = tiles.statistic(reader, tile, tiles.DELTA, eighth)
+        entries = range(4 * eighth, 4 * eighth + 4)
+        d_scores += mma.packed(
+            [probabilities[n] * (d_probabilities[n] - delta[n % 2]) for n in entries], dtype
+        )
+
+    weights, sums = (
+        mma.registers(dtype, mma.packed(probabilities, dtype)),
+        mma.accumulator(shape.teacher_columns),
+    )
+    if shape.teaches:
+        mma.start_product(
+            sums, weights, mma.shared(dtype, reader.memory + shape.head_sums, shape.teacher_columns, ROWS)
+        )
+    dout = mma.shared(dtype, tile.buffer + feed.TILE_BYTES, ROWS, DIM, transposed=True)
+    mma.start_product(dv, weights, dout, accumulate=True)
+    dq = tiles.start_dq_and_dk(shape, reader, tile, d_scores, dk)
+
+    mma.finish_products(still_running=1)
+    if shape.teaches:
+        _store_teacher(shape, reader, tile, outputs.teacher, sums)
+    if shape.adds_dq:
+        _add_dq(shape, reader, tile, outputs.dq, dq, scale)
+    else:
+        tiles.store_partial_dq(shape, reader, tile, outputs.dq.start, dq, scale)
+    mma.finish_products()
+
+
+@cute.jit
+def _compute(
+    shape: cutlass.Constexpr, tasks: TaskList, outputs: Outputs, reader: Reader, scale: Float32
+) -> None:
+    taken, use = Int32(0), Int32(0)
+    task, keys = feed.next_task(shape, reader.memory, taken)
+    while task.edges > 0:
+        dk, dv = mma.accumulator(DIM), mma.accumulator(DIM)
+        dk.fill(0.0)
+        dv.fill(0.0)
+        for number in cutlass.range(feed.tiles_of(shape, task), unroll=1):
+            tile = Tile(task, number, use, shape.queries.wait_full(reader.memory, use), keys)
+            _differentiate(shape, outputs, reader, tile, dk, dv, scale)
+            shape.queries.release(reader.memory, use, reader.lane)
+            use += 1
+        # The next task's keys arrive while this one's gradients leave.
+        shape.keys.release(reader.memory, taken, reader.lane)
+        tiles.add_key_grads(shape, tasks, reader, task, outputs.key_grads, [(dk, scale), (dv, 1.0)])
+        taken += 1
+        task, keys = feed.next_task(shape, reader.memory, taken)
+
+
+@cute.kernel
+def backward_kernel(
+    shape: cutlass.Constexpr, tasks: TaskList, inputs: Inputs, outputs: Outputs, scale: Float32
+) -> None:
+    memory, warp_group, thread = pipeline.enter()
+    _fill_head_sums(shape, memory, warp_group, thread)
+    feed.init_barriers(shape, memory, warp_group, thread)
+    if warp_group == 0:
+        cute.arch.setmaxregister_decrease(40)
+        feed.load_tasks(shape, memory, tasks, inputs, thread)
+    else:
+        cute.arch.setmaxregister_increase(232)
+        _compute(shape, tasks, outputs, Reader(memory, warp_group - 1, thread), scale)
+
+
+@cute.jit
+def _entry(shape: cutlass.Constexpr, programs: Int32, stream: CUstream, arguments: tuple) -> None:
+    shared_bytes = shape.head_sums + shape.teacher_columns * mma.SLAB_BYTES
+    pipeline.launch_grid(backward_kernel(shape, *arguments), programs, shape.readers, shared_bytes, stream)
+
+
+def recompute(
+    work: Launch,
+    heads: Heads,
+    block_size: int,
+    q: Rows,
+    keys: Keys,
+    statistics: Tensor,
+    scale: float,
+    grads: QueryGrads,
+    teacher: Tensor | None,
+) -> None:
+    dq = grads.partial_dq if grads.dq is None else grads.dq.data
+    assert keys.grads is not None
+    assert dq is not None
+    turns = work.new_turns()
+    shape = Shape(
+        launch.DTYPES[q.data.dtype], heads.group, heads.selecting, heads.kv,
+        ordered=turns is not None, teaches=teacher is not None, adds_dq=grads.dq is not None,
+    )  # fmt: skip
+    k, v, start, grad_start = (
+        aligned(keys.k),
+        aligned(keys.v),
+        keys.start.contiguous(),
+        keys.grads.start.contiguous(),
+    )
+    inputs = Inputs(
+        launch.strided(k, v),
+        launch.address(start),
+        launch.strided(q.data, grads.dout.data),
+        None,
+        launch.address(statistics),
+    )
+    key_grads = KeyGrads(
+        launch.strided(keys.grads.dk, keys.grads.dv),
+        *map(launch.address, (grad_start, *(turns or (None, None)))),
+    )
+    outputs = Outputs(*launch.strided(dq), key_grads, launch.address(teacher))
+    launch.run_tasks(_entry, shape, work, inputs, outputs, Float32(scale))

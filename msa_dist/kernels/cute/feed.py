@@ -1,0 +1,243 @@
+"""The loading warp group of the kernels that work through tasks.
+
+The grid is persistent. Each program's loader takes the next task by ticket, copies its K and V, describes it
+to the computing warp groups, and gathers its queries a tile at a time. The gather uses 16-byte copies, which
+take any strides and any number of heads with no tensor map.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import cutlass
+from cutlass import Boolean, Int32, Int64, cute
+
+from msa_dist.kernels.cute import mma, ptx
+from msa_dist.kernels.cute.launch import Strided, TaskList
+from msa_dist.kernels.cute.pipeline import BLOCK, DIM, Ring, copy_block
+
+BLOCK_BYTES = 2 * BLOCK * DIM
+TILE_BYTES = 2 * mma.ROWS * DIM
+# After two tiles come their log-sum-exps, their deltas, and twice their row numbers.
+STATISTICS = 2 * TILE_BYTES
+STATISTIC_BYTES = 4 * mma.ROWS
+_LOADER_BARRIER = 1
+_TASK_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a kernel is compiled for, and where that puts things in shared memory."""
+
+    dtype: Any
+    group: int
+    selecting: int
+    kv_heads: int
+
+    readers: ClassVar[int]  # warp groups that compute
+    tile_readers: ClassVar[int]  # how many of them read each tile
+    keys: ClassVar[Ring]
+    queries: ClassVar[Ring]
+    # The first KiB holds the rings' barriers, task descriptions and tickets.
+    tasks: ClassVar[int] = 256
+    tickets: ClassVar[int] = 384
+
+    @property
+    def tile_edges(self) -> int:
+        return mma.ROWS // self.group
+
+
+def rings(key_tensors: int, key_stages: int, tile_bytes: int, tile_stages: int) -> tuple[Ring, Ring]:
+    keys = Ring(1024, key_tensors * BLOCK_BYTES, key_stages, barriers=0)
+    return keys, Ring(keys.end, tile_bytes, tile_stages, barriers=64)
+
+
+class Inputs(NamedTuple):
+    """A tile is `queries`, then the `teacher`, then the `statistics`, as far as a kernel has them."""
+
+    keys: tuple[Strided, ...]
+    key_start: Int64
+    queries: tuple[Strided, ...]
+    teacher: Int64 | None = None
+    statistics: Int64 | None = None
+
+
+class Task(NamedTuple):
+    number: Int32
+    edges: Int32  # 0 when no task is left
+    first_edge: Int32
+    place: Int32
+    head: Int32
+    block: Int32
+    length: Int32
+    own_start: Int32  # the block's first query row if one of its own queries may be among the edges, else -1
+
+
+@cute.jit
+def init_barriers(shape: cutlass.Constexpr, memory: Int32, warp_group: Int32, thread: Int32) -> None:
+    if (warp_group | thread) == 0:
+        shape.keys.init(memory, ptx.WARP_GROUP + 1, 4 * shape.readers)
+        shape.queries.init(memory, ptx.WARP_GROUP, 4 * shape.tile_readers)
+    cute.arch.sync_threads()
+
+
+def kv_head(shape: Shape, task: Task) -> Int32:
+    return ptx.divide(task.head, shape.selecting // shape.kv_heads)[0]
+
+
+def block_address(shape: Shape, tensor: Strided, starts: Int64, task: Task) -> Int64:
+    head = kv_head(shape, task)
+    return tensor.address(ptx.load(ptx.element(starts, task.block * shape.kv_heads + head)), head)
+
+
+def tiles_of(shape: Shape, task: Task) -> Int32:
+    return ptx.divide(task.edges + (shape.tile_edges - 1), shape.tile_edges)[0]
+
+
+def live_rows(shape: Shape, task: Task, tile: Int32) -> Int32:
+    return cutlass.min(task.edges - tile * shape.tile_edges, shape.tile_edges) * shape.group
+
+
+def query_row(shape: Shape, tasks: TaskList, task: Task, tile: Int32, tile_row: Int32) -> Int32:
+    """A dead row of the tile gets the task's last query."""
+    edge = cutlass.min(tile * shape.tile_edges + ptx.divide(tile_row, shape.group)[0], task.edges - 1)
+    return ptx.load(ptx.element(tasks.rows, task.first_edge + edge))
+
+
+def last_visible_key(task: Task, row: Int32) -> Int32:
+    offset = row - task.own_start
+    return ptx.choose((offset >= 0) & (offset < task.length), offset, task.length - 1)
+
+
+def next_task(shape: Shape, memory: Int32, taken: Int32) -> tuple[Task, Int32]:
+    """For a computing warp group: waits for its next task, and returns it with its keys' address."""
+    keys = shape.keys.wait_full(memory, taken)
+    address = memory + shape.keys.stage(taken) * _TASK_BYTES
+    fields = [ptx.load_shared(address, shape.tasks + offset, Int32, 4) for offset in (0, 16)]
+    return Task(*(cute.arch.make_warp_uniform(field) for field in (*fields[0], *fields[1]))), keys
+
+
+def _announce(shape: Shape, memory: Int32, taken: Int32, task: Task, thread: Int32) -> None:
+    address = memory + shape.keys.stage(taken) * _TASK_BYTES
+    ptx.store_shared(address, shape.tasks, task[:4], thread == 0)
+    ptx.store_shared(address, shape.tasks + 16, task[4:], thread == 0)
+    ptx.arrive(shape.keys.full(memory, taken), thread == 0)
+
+
+def _read_task(tasks: TaskList, number: Int32) -> Task:
+    entry = ptx.element(tasks.table, number, 20)
+    head, block, first_edge, edges, place = (ptx.load(entry, 4 * column) for column in range(5))
+    place -= ptx.load(ptx.element(tasks.bounds, tasks.base, 8), 4)
+    own_start, length = (ptx.load(ptx.element(tasks.blocks, block, 12), offset) for offset in (0, 4))
+    first, last = (ptx.load(ptx.element(tasks.rows, edge)) for edge in (first_edge, first_edge + edges - 1))
+    diagonal: Boolean = (first < own_start + length) & (cutlass.max(first, last) >= own_start)
+    return Task(number, edges, first_edge, place, head, block, length, ptx.choose(diagonal, own_start, -1))
+
+
+def _copy_keys(shape: Shape, memory: Int32, inputs: Inputs, taken: Int32, task: Task, thread: Int32) -> None:
+    sources = [block_address(shape, tensor, inputs.key_start, task) for tensor in inputs.keys]
+    target = shape.keys.wait_empty(memory, taken)
+    for number, (tensor, source) in enumerate(zip(inputs.keys, sources, strict=True)):
+        copy_block(target + number * BLOCK_BYTES, source, tensor.row_bytes, task.length, thread)
+    ptx.arrive_when_copied(shape.keys.full(memory, taken))
+    _announce(shape, memory, taken, task, thread)
+
+
+def _copy_queries(
+    shape: Shape,
+    memory: Int32,
+    tasks: TaskList,
+    inputs: Inputs,
+    use: Int32,
+    task: Task,
+    tile: Int32,
+    thread: Int32,
+) -> None:
+    """Each thread copies the same 16 bytes of eight consecutive rows, which are few edges' heads."""
+    first_row, piece = (thread >> 4) * 8, thread & 15
+    run = math.gcd(shape.group, 8)
+    rows = [query_row(shape, tasks, task, tile, first_row + step) for step in range(0, 8, run)]
+    statistics_row = None if inputs.statistics is None else query_row(shape, tasks, task, tile, thread & 63)
+    live = live_rows(shape, task, tile)
+    buffer = shape.queries.wait_empty(memory, use)
+
+    def copy(number: int, step: int, source: Int64) -> None:
+        target = buffer + first_row * mma.SLAB_BYTES + mma.swizzled(step, piece, mma.ROWS)
+        ptx.copy_async(target, number * TILE_BYTES, source, first_row + step // run * run < live)
+
+    for step, row in zip(range(0, 8, run), rows, strict=True):
+        head = task.head * shape.group + ptx.divide(first_row + step, shape.group)[1]
+        for number, tensor in enumerate(inputs.queries):
+            source = ptx.element(tensor.address(row, head), piece, 16)
+            for member in range(run):
+                copy(number, step + member, source)
+                source += tensor.head_bytes
+
+    if inputs.teacher is not None:
+        source = ptx.element(inputs.teacher, task.place + tile * mma.ROWS + first_row, 2 * BLOCK)
+        for step in range(8):
+            copy(len(inputs.queries), step, ptx.element(source, piece, 16) + step * 2 * BLOCK)
+
+    if statistics_row is not None:
+        tile_row, field = thread & 63, thread >> 6
+        head = task.head * shape.group + ptx.divide(tile_row, shape.group)[1]
+        source = ptx.element(inputs.statistics, statistics_row, 16 * shape.group * shape.selecting)
+        source = ptx.element(source, 4 * head + field)
+        # The row number is stored twice, so both halves of the warp group can copy alike.
+        for pair in range(2):
+            offset = STATISTICS + 2 * pair * STATISTIC_BYTES
+            ptx.copy_async(buffer + 4 * thread, offset, source + 8 * pair, tile_row < live, size=4)
+    ptx.arrive_when_copied(shape.queries.full(memory, use))
+
+
+@cute.jit
+def _draw_task(tasks: TaskList) -> Int32:
+    """The next task that has edges, or -1."""
+    first, end = (
+        ptx.load(ptx.element(tasks.bounds, tasks.begin, 8)),
+        ptx.load(ptx.element(tasks.bounds, tasks.end, 8)),
+    )
+    number, edges = Int32(0), Int32(0)
+    while edges == 0:
+        number = first + ptx.take_ticket(tasks.counter)
+        if number < end:
+            edges = ptx.load(ptx.element(tasks.table, number, 20), 12)
+        else:
+            number, edges = Int32(-1), Int32(1)
+    return number
+
+
+@cute.jit
+def _agree_on_task(
+    shape: cutlass.Constexpr, memory: Int32, tasks: TaskList, taken: Int32, thread: Int32
+) -> Int32:
+    # Two slots, so that the next number cannot overwrite one that a slow warp has yet to read.
+    slot = memory + 4 * (taken & 1)
+    if thread == 0:
+        ptx.store_shared(slot, shape.tickets, [_draw_task(tasks)])
+    cute.arch.barrier(barrier_id=_LOADER_BARRIER, number_of_threads=ptx.WARP_GROUP)
+    return cute.arch.make_warp_uniform(ptx.load_shared(slot, shape.tickets, Int32, 1))
+
+
+@cute.jit
+def load_tasks(
+    shape: cutlass.Constexpr, memory: Int32, tasks: TaskList, inputs: Inputs, thread: Int32
+) -> None:
+    taken, use = Int32(0), Int32(0)
+    number = _agree_on_task(shape, memory, tasks, taken, thread)
+    while number >= 0:
+        task = _read_task(tasks, number)
+        _copy_keys(shape, memory, inputs, taken, task, thread)
+        for tile in cutlass.range(tiles_of(shape, task), unroll=1):
+            _copy_queries(shape, memory, tasks, inputs, use, task, tile, thread)
+            use += 1
+        taken += 1
+        number = _agree_on_task(shape, memory, tasks, taken, thread)
+    _finish(shape, memory, taken, thread)
+
+
+def _finish(shape: Shape, memory: Int32, taken: Int32, thread: Int32) -> None:
+    shape.keys.wait_empty(memory, taken)
+    _announce(shape, memory, taken, Task(*[Int32(0)] * len(Task._fields)), thread)
+    ptx.arrive(shape.keys.full(memory, taken))
+    ptx.finish_copies()

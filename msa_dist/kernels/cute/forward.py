@@ -1,0 +1,143 @@
+"""Attention of each edge to its one block. Three warp groups take tiles in turn, so one's softmax hides
+behind the others' products."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, cute
+from torch import Tensor
+
+from msa_dist.kernels.backend import Heads
+from msa_dist.kernels.cute import feed, launch, mma, pipeline, ptx
+from msa_dist.kernels.cute.feed import Inputs, Task
+from msa_dist.kernels.cute.launch import TaskList
+from msa_dist.kernels.cute.pipeline import BLOCK, DIM
+from msa_dist.kernels.triton.access import LOG2_E, Launch, Rows
+from msa_dist.kernels.triton.merge import Partials
+
+
+@dataclass(frozen=True)
+class Shape(feed.Shape):
+    readers, tile_readers = 3, 1
+    keys, queries = feed.rings(key_tensors=2, key_stages=2, tile_bytes=feed.TILE_BYTES, tile_stages=6)
+
+
+class Outputs(NamedTuple):
+    values: Int64
+    lse: Int64
+
+
+def _mask(shape: Shape, tasks: TaskList, task: Task, tile: Int32, lane: mma.Lane, scores: Any) -> None:
+    for half in range(2):
+        row = feed.query_row(shape, tasks, task, tile, lane.row + 8 * half)
+        last = feed.last_visible_key(task, row) - lane.column
+        for entry in mma.row_entries(BLOCK, half):
+            scores[entry] = ptx.choose(last >= mma.entry_column(entry), scores[entry], -Float32.inf)
+
+
+def _attend(
+    shape: Shape,
+    outputs: Outputs,
+    task: Task,
+    tile: Int32,
+    lane: mma.Lane,
+    scores: Any,
+    v: Int32,
+    scale: Float32,
+) -> None:
+    halves = [mma.row_entries(BLOCK, half) for half in range(2)]
+    peaks = [
+        ptx.reduce_row(cute.arch.fmax, [scores[entry] for entry in entries]) * scale for entries in halves
+    ]
+    weights = [ptx.exp2(scores[entry] * scale - peaks[entry // 2 % 2]) for entry in range(BLOCK // 2)]
+    sums = [ptx.reduce(operator.add, [weights[entry] for entry in entries]) for entries in halves]
+    out = mma.accumulator(DIM)
+    probabilities = mma.registers(shape.dtype, mma.packed(weights, shape.dtype))
+    mma.start_product(out, probabilities, mma.shared(shape.dtype, v, BLOCK, DIM, transposed=True))
+
+    first_pair = Int64(task.place + tile * shape.tile_edges) * shape.group
+    pairs = [first_pair + Int64(lane.row + 8 * half) for half in range(2)]
+    live = [lane.row + 8 * half < feed.live_rows(shape, task, tile) for half in range(2)]
+    totals = [ptx.reduce_row(operator.add, [value]) for value in sums]
+    for half in range(2):
+        lse = peaks[half] + ptx.log2(totals[half])
+        ptx.store(outputs.lse + pairs[half] * 4, 0, [lse], live[half] & (lane.column == 0))
+    mma.finish_products()
+    for half in range(2):
+        inverse = cute.arch.rcp_approx(totals[half])
+        values = [out[entry] * inverse for entry in mma.row_entries(DIM, half)]
+        mma.store_interleaved(outputs.values + pairs[half] * (2 * DIM), lane, values, shape.dtype, live[half])
+
+
+@cute.jit
+def _compute(
+    shape: cutlass.Constexpr,
+    memory: Int32,
+    tasks: TaskList,
+    outputs: Outputs,
+    scale: Float32,
+    reader: Int32,
+    lane: mma.Lane,
+) -> None:
+    # Tiles are numbered through all tasks, and this warp group takes every third.
+    taken, first_use, use = Int32(0), Int32(0), reader
+    task, keys = feed.next_task(shape, memory, taken)
+    while task.edges > 0:
+        end_use = first_use + feed.tiles_of(shape, task)
+        while use < end_use:
+            q = shape.queries.wait_full(memory, use)
+            scores = mma.accumulator(BLOCK)
+            mma.start_product(
+                scores, mma.shared(shape.dtype, q, mma.ROWS, DIM), mma.shared(shape.dtype, keys, BLOCK, DIM)
+            )
+            mma.finish_products()
+            shape.queries.release(memory, use, lane)
+            if task.own_start >= 0:
+                _mask(shape, tasks, task, use - first_use, lane, scores)
+            _attend(shape, outputs, task, use - first_use, lane, scores, keys + feed.BLOCK_BYTES, scale)
+            use += shape.readers
+        shape.keys.release(memory, taken, lane)
+        first_use = end_use
+        taken += 1
+        task, keys = feed.next_task(shape, memory, taken)
+
+
+@cute.kernel
+def forward_kernel(
+    shape: cutlass.Constexpr, tasks: TaskList, inputs: Inputs, outputs: Outputs, scale: Float32
+) -> None:
+    memory, warp_group, thread = pipeline.enter()
+    feed.init_barriers(shape, memory, warp_group, thread)
+    if warp_group == 0:
+        cute.arch.setmaxregister_decrease(56)
+        feed.load_tasks(shape, memory, tasks, inputs, thread)
+    else:
+        cute.arch.setmaxregister_increase(152)
+        _compute(shape, memory, tasks, outputs, scale, warp_group - 1, mma.lane_of(thread))
+
+
+@cute.jit
+def _entry(shape: cutlass.Constexpr, programs: Int32, stream: CUstream, arguments: tuple) -> None:
+    pipeline.launch_grid(
+        forward_kernel(shape, *arguments), programs, shape.readers, shape.queries.end, stream
+    )
+
+
+def partial_attention(
+    work: Launch,
+    heads: Heads,
+    block_size: int,
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    key_start: Tensor,
+    scale: float,
+    partials: Partials,
+) -> None:
+    shape = Shape(launch.DTYPES[q.data.dtype], heads.group, heads.selecting, heads.kv)
+    inputs = Inputs(launch.strided(k.data, v.data), launch.address(key_start), launch.strided(q.data))
+    outputs = Outputs(launch.address(partials.values), launch.address(partials.lse))
+    launch.run_tasks(_entry, shape, work, inputs, outputs, Float32(scale * LOG2_E.value))

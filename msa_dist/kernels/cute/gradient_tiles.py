@@ -1,0 +1,161 @@
+"""What attention's backward and the index loss share.
+
+Each of two warp groups keeps the gradient of half a block's keys in registers. Scores are `[keys, rows]`,
+so dS feeds that product from registers. It also goes through shared memory, for each to make half of dQ.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+
+from msa_dist.kernels.cute import feed, mma, ptx
+from msa_dist.kernels.cute.feed import STATISTIC_BYTES, STATISTICS, Task
+from msa_dist.kernels.cute.launch import Strided, TaskList
+from msa_dist.kernels.cute.mma import ROWS, SLAB_BYTES
+from msa_dist.kernels.cute.pipeline import BLOCK, DIM
+
+STAGE_BYTES = STATISTICS + 4 * STATISTIC_BYTES
+LSE, DELTA, ROW = range(3)
+_READERS_BARRIER = 2
+_D_SCORES_BYTES = 2 * BLOCK * ROWS
+_HALF = BLOCK // 2
+
+
+@dataclass(frozen=True)
+class Shape(feed.Shape):
+    ordered: bool
+
+    readers = tile_readers = 2
+
+    @property
+    def d_scores_end(self) -> int:
+        """Two buffers follow the queries, as a warp group may write one while the other is still read."""
+        return self.queries.end + 2 * _D_SCORES_BYTES
+
+
+class KeyGrads(NamedTuple):
+    tensors: tuple[Strided, ...]
+    start: Int64
+    previous: Int64  # and `done`: the `Turns`
+    done: Int64
+
+
+class Reader(NamedTuple):
+    """A computing thread."""
+
+    memory: Int32
+    half: Int32  # its warp group: which keys it has, and which columns of dQ
+    thread: Int32
+
+    @property
+    def lane(self) -> mma.Lane:
+        return mma.lane_of(self.thread)
+
+    @property
+    def key(self) -> Int32:
+        return self.half * _HALF + self.lane.row
+
+
+class Tile(NamedTuple):
+    task: Task
+    number: Int32  # within the task
+    use: Int32  # of the queries' ring
+    buffer: Int32
+    keys: Int32
+
+
+def statistic(reader: Reader, tile: Tile, field: int, eighth: int) -> Any:
+    """Of the two query rows that are this thread's columns in one eighth of the scores."""
+    offset = STATISTICS + field * STATISTIC_BYTES + 32 * eighth
+    return ptx.load_shared(
+        tile.buffer + 4 * reader.lane.column, offset, Int32 if field == ROW else Float32, 2
+    )
+
+
+def start_scores(shape: Shape, reader: Reader, tile: Tile, number: int = 0) -> Any:
+    """The product of the `number`th key tensor and query tensor."""
+    keys = tile.keys + number * feed.BLOCK_BYTES + reader.half * (_HALF * SLAB_BYTES)
+    queries = mma.shared(shape.dtype, tile.buffer + number * feed.TILE_BYTES, ROWS, DIM)
+    scores = mma.accumulator(ROWS)
+    mma.start_product(scores, mma.shared(shape.dtype, keys, _HALF, DIM, BLOCK), queries)
+    return scores
+
+
+def _mask(reader: Reader, tile: Tile, scores: Any) -> None:
+    for eighth in range(8):
+        rows = statistic(reader, tile, ROW, eighth)
+        for entry in range(4):
+            visible = reader.key + entry // 2 * 8 <= feed.last_visible_key(tile.task, rows[entry % 2])
+            scores[4 * eighth + entry] = ptx.choose(visible, scores[4 * eighth + entry], -Float32.inf)
+
+
+@cute.jit
+def mask_future(reader: Reader, tile: Tile, scores: Any) -> None:
+    if tile.task.own_start >= 0:
+        _mask(reader, tile, scores)
+
+
+def start_dq_and_dk(shape: Shape, reader: Reader, tile: Tile, d_scores: Sequence[Int32], dk: Any) -> Any:
+    """Returns this warp group's half of dQ, which finishes first so that it can leave during the other."""
+    buffer = reader.memory + shape.queries.end + (tile.use & 1) * _D_SCORES_BYTES
+    key = reader.half * _HALF + (reader.thread >> 5) * 16 + (reader.thread & 15)
+    for quarter in range(4):
+        piece = 2 * quarter + (reader.thread >> 4 & 1)
+        ptx.store_matrices(buffer + mma.swizzled(key, piece, 0), d_scores[4 * quarter : 4 * quarter + 4])
+    ptx.publish_to_tensor_cores()
+    cute.arch.barrier(barrier_id=_READERS_BARRIER, number_of_threads=2 * ptx.WARP_GROUP)
+
+    dq, dtype = mma.accumulator(DIM // 2), shape.dtype
+    columns = mma.shared(
+        dtype, tile.keys + reader.half * (BLOCK * SLAB_BYTES), BLOCK, DIM // 2, transposed=True
+    )
+    mma.start_product(dq, mma.shared(dtype, buffer, BLOCK, ROWS, transposed=True), columns)
+    queries = mma.shared(dtype, tile.buffer, ROWS, DIM, transposed=True)
+    mma.start_product(dk, mma.registers(dtype, d_scores), queries, accumulate=True)
+    return dq
+
+
+def store_partial_dq(
+    shape: Shape, reader: Reader, tile: Tile, partials: Int64, dq: Any, scale: Float32
+) -> None:
+    first_pair = Int64(tile.task.place + tile.number * shape.tile_edges) * shape.group
+    for half in range(2):
+        tile_row = reader.lane.row + 8 * half
+        address = ptx.element(partials + (first_pair + Int64(tile_row)) * (2 * DIM), reader.half, DIM)
+        values = [dq[entry] * scale for entry in mma.row_entries(DIM // 2, half)]
+        live = tile_row < feed.live_rows(shape, tile.task, tile.number)
+        mma.store_interleaved(address, reader.lane, values, shape.dtype, live)
+
+
+def _add_to_keys(
+    shape: Shape, reader: Reader, task: Task, targets: KeyGrads, grads: Sequence[tuple[Any, Any]]
+) -> None:
+    for tensor, (grad, scale) in zip(targets.tensors, grads, strict=True):
+        block = ptx.element(feed.block_address(shape, tensor, targets.start, task), reader.lane.column)
+        for half in range(2):
+            # Keys past the block's end add their zeros to its last.
+            address = block + Int64(cutlass.min(reader.key + 8 * half, task.length - 1)) * tensor.row_bytes
+            for first in mma.row_entries(DIM, half)[::2]:
+                ptx.add(address, 4 * mma.entry_column(first), [grad[first] * scale, grad[first + 1] * scale])
+
+
+@cute.jit
+def add_key_grads(
+    shape: cutlass.Constexpr, tasks: TaskList, reader: Reader, task: Task, targets: KeyGrads, grads: Any
+) -> None:
+    """`grads` has an accumulator and its scale for each target."""
+    if cutlass.const_expr(shape.ordered):
+        first_task = ptx.load(ptx.element(tasks.bounds, tasks.begin, 8))
+        previous = ptx.load(ptx.element(targets.previous, task.number)) - first_task
+        done = Int32(previous < 0)
+        while done == 0:
+            done = ptx.load_acquire(ptx.element(targets.done, previous))
+        cute.arch.sync_warp()
+    _add_to_keys(shape, reader, task, targets, grads)
+    if cutlass.const_expr(shape.ordered):
+        cute.arch.barrier(barrier_id=_READERS_BARRIER, number_of_threads=2 * ptx.WARP_GROUP)
+        flag = ptx.element(targets.done, task.number - first_task)
+        ptx.store_release(flag, Int32(1), (reader.half | reader.thread) == 0)

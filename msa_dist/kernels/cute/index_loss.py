@@ -1,0 +1,150 @@
+"""The sparse index loss and its gradient: the backward's pipeline with one head an edge and no values."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import BFloat16, Float32, Int32, Int64, cute
+from torch import Tensor
+
+from msa_dist.kernels.backend import IndexLoss
+from msa_dist.kernels.cute import feed, launch, mma, pipeline, ptx
+from msa_dist.kernels.cute import gradient_tiles as tiles
+from msa_dist.kernels.cute.feed import Inputs
+from msa_dist.kernels.cute.gradient_tiles import KeyGrads, Reader, Tile
+from msa_dist.kernels.cute.launch import TaskList
+from msa_dist.kernels.cute.pipeline import DIM
+from msa_dist.kernels.triton.access import LN_2, LOG2_E, PROBABILITY_SCALE, Launch, aligned
+
+_WARPS = 8
+_LOG2_PROBABILITY_SCALE = int(PROBABILITY_SCALE.value).bit_length() - 1
+
+
+@dataclass(frozen=True)
+class Shape(tiles.Shape):
+    measures: bool  # the divergence, besides its gradient
+
+    keys, queries = feed.rings(key_tensors=1, key_stages=2, tile_bytes=tiles.STAGE_BYTES, tile_stages=3)
+
+
+class Outputs(NamedTuple):
+    weight: Int64
+    partial_dq: Int64
+    key_grads: KeyGrads
+    divergences: Int64  # [programs, _WARPS]
+
+
+def _load_teacher(reader: Reader, tile: Tile) -> list[Float32]:
+    """It lies as `[edges, keys]`, and comes in the order of the scores' entries."""
+    lane = reader.thread & 31
+    piece = reader.half * 8 + (reader.thread >> 5) * 2 + (lane >> 3 & 1)
+    address = tile.buffer + mma.swizzled((lane >> 4) * 8 + (lane & 7), piece, mma.ROWS)
+    offsets = (feed.TILE_BYTES + 16 * quarter * mma.SLAB_BYTES for quarter in range(4))
+    words = [word for offset in offsets for word in ptx.load_matrices_transposed(address, offset)]
+    return [value for word in words for value in ptx.unpack_float16(word)]
+
+
+def _learn(
+    shape: Shape, outputs: Outputs, reader: Reader, tile: Tile, dk: Any, scale: Float32, grad_scale: Float32
+) -> Float32:
+    """Returns this thread's share of the divergence. Probabilities carry `PROBABILITY_SCALE`."""
+    scores = tiles.start_scores(shape, reader, tile)
+    teacher = _load_teacher(reader, tile)
+    mma.finish_products()
+    tiles.mask_future(reader, tile, scores)
+    log_student = []
+    for eighth in range(8):
+        shifts = [_LOG2_PROBABILITY_SCALE - lse for lse in tiles.statistic(reader, tile, tiles.LSE, eighth)]
+        log_student += [scores[4 * eighth + n] * (scale * LOG2_E.value) + shifts[n % 2] for n in range(4)]
+    pairs = list(zip(teacher, log_student, strict=True))
+    d_scores = mma.packed([ptx.exp2(student) - target for target, student in pairs], shape.dtype)
+    dq = tiles.start_dq_and_dk(shape, reader, tile, d_scores, dk)
+
+    terms = [Float32(0.0)]
+    if shape.measures:
+        terms = [
+            ptx.choose(target != 0, target * (ptx.log2(target) - student), 0.0) for target, student in pairs
+        ]
+    divergence = ptx.reduce(operator.add, terms)
+    mma.finish_products(still_running=1)
+    tiles.store_partial_dq(shape, reader, tile, outputs.partial_dq, dq, grad_scale)
+    mma.finish_products()
+    return divergence
+
+
+def _store_divergence(
+    tasks: TaskList, reader: Reader, task: feed.Task, divergences: Int64, share: Float32
+) -> None:
+    total = cute.arch.warp_reduction(share, operator.add) * (LN_2.value / PROBABILITY_SCALE.value)
+    program = task.number - ptx.load(ptx.element(tasks.bounds, tasks.begin, 8))
+    warp = reader.half * 4 + (reader.thread >> 5)
+    ptx.store(ptx.element(divergences, program * _WARPS + warp), 0, [total], reader.lane.leads_warp)
+
+
+@cute.jit
+def _compute(
+    shape: cutlass.Constexpr, tasks: TaskList, outputs: Outputs, reader: Reader, scale: Float32
+) -> None:
+    grad_scale = ptx.load(outputs.weight, dtype=Float32) * scale * (1 / PROBABILITY_SCALE.value)
+    taken, use = Int32(0), Int32(0)
+    task, keys = feed.next_task(shape, reader.memory, taken)
+    while task.edges > 0:
+        dk, divergence = mma.accumulator(DIM), Float32(0.0)
+        dk.fill(0.0)
+        for number in cutlass.range(feed.tiles_of(shape, task), unroll=1):
+            tile = Tile(task, number, use, shape.queries.wait_full(reader.memory, use), keys)
+            divergence += _learn(shape, outputs, reader, tile, dk, scale, grad_scale)
+            shape.queries.release(reader.memory, use, reader.lane)
+            use += 1
+        shape.keys.release(reader.memory, taken, reader.lane)
+        tiles.add_key_grads(shape, tasks, reader, task, outputs.key_grads, [(dk, grad_scale)])
+        if cutlass.const_expr(shape.measures):
+            _store_divergence(tasks, reader, task, outputs.divergences, divergence)
+        taken += 1
+        task, keys = feed.next_task(shape, reader.memory, taken)
+
+
+@cute.kernel
+def index_loss_kernel(
+    shape: cutlass.Constexpr, tasks: TaskList, inputs: Inputs, outputs: Outputs, scale: Float32
+) -> None:
+    memory, warp_group, thread = pipeline.enter()
+    feed.init_barriers(shape, memory, warp_group, thread)
+    if warp_group == 0:
+        cute.arch.setmaxregister_decrease(72)
+        feed.load_tasks(shape, memory, tasks, inputs, thread)
+    else:
+        cute.arch.setmaxregister_increase(216)
+        _compute(shape, tasks, outputs, Reader(memory, warp_group - 1, thread), scale)
+
+
+@cute.jit
+def _entry(shape: cutlass.Constexpr, programs: Int32, stream: CUstream, arguments: tuple) -> None:
+    pipeline.launch_grid(
+        index_loss_kernel(shape, *arguments), programs, shape.readers, shape.d_scores_end, stream
+    )
+
+
+def learn(work: Launch, index: IndexLoss, statistics: Tensor, teacher: Tensor, partial_dq: Tensor) -> None:
+    assert index.grads is not None
+    index_q, index_k, turns = aligned(index.index_q), aligned(index.index_k), work.new_turns()
+    measures = index.divergence is not None
+    shape = Shape(
+        BFloat16, 1, index_q.shape[1], index_k.shape[1], ordered=turns is not None, measures=measures
+    )
+    start = launch.address(index.keys.start_per_head(shape.kv_heads))
+    divergences = statistics.new_zeros(work.programs, _WARPS) if measures else None
+    inputs = Inputs(
+        launch.strided(index_k), start, launch.strided(index_q), *map(launch.address, (teacher, statistics))
+    )
+    key_grads = KeyGrads(
+        launch.strided(index.grads.d_index_k), start, *map(launch.address, turns or (None, None))
+    )
+    outputs = Outputs(
+        *map(launch.address, (index.grads.weight, partial_dq)), key_grads, launch.address(divergences)
+    )
+    launch.run_tasks(_entry, shape, work, inputs, outputs, Float32(index.scale))
+    if index.divergence is not None and divergences is not None:
+        index.divergence.add_(divergences.sum())

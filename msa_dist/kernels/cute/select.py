@@ -1,0 +1,240 @@
+"""Selection. Three warp groups keep 64 queries each in registers and share one stream of key blocks."""
+
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, NamedTuple
+
+import cutlass
+import torch
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Float32, Int32, Int64, cute
+from torch import Tensor
+
+from msa_dist.kernels.cute import launch, mma, pipeline, ptx
+from msa_dist.kernels.cute.launch import Strided
+from msa_dist.kernels.cute.pipeline import BLOCK, DIM, Ring
+from msa_dist.kernels.geometry import Placement, concatenated_ranges, exclusive_cumsum, upload
+from msa_dist.kernels.triton.select import EMPTY_SLOT, LOWEST_SCORE, SelectionInputs
+
+MAX_TOPK = 16
+_READERS = 3
+_SLOTS = MAX_TOPK // 4  # of a row, in each of the four threads that share it
+# A program's entry: its document's first token and first block, then four numbers for each warp group.
+_ENTRY = 2 + 4 * _READERS
+
+
+@dataclass(frozen=True)
+class Shape:
+    dtype: Any
+    heads: int
+    key_heads: int
+    topk: int
+    local_blocks: int
+
+    @property
+    def fp8(self) -> bool:
+        return self.dtype.width == 8
+
+    @property
+    def row_bytes(self) -> int:
+        return DIM * self.dtype.width // 8
+
+    @property
+    def keys(self) -> Ring:
+        return Ring(1024, BLOCK * self.row_bytes, 6, barriers=0)
+
+
+class Arguments(NamedTuple):
+    index_q: Strided
+    index_k: Strided
+    block_scales: Int64
+    table: Int64
+    indices: Int64
+
+
+class _Best(NamedTuple):
+    """`[2, _SLOTS]`, for a thread's two rows. Scores descend through the four threads that share a row."""
+
+    scores: Any
+    blocks: Any
+
+
+def _program(shape: Shape, arguments: Arguments) -> tuple[Int64, Int32, Int32]:
+    """Its table entry, its key head, and the blocks to score for its first warp group, which has the most."""
+    number, key_head = ptx.divide(cute.arch.block_idx()[0], shape.key_heads)
+    entry = ptx.element(arguments.table, number, 4 * _ENTRY)
+    return entry, key_head, cute.arch.make_warp_uniform(ptx.load(entry, 20)) + (1 - shape.local_blocks)
+
+
+def _locate_rows(shape: Shape, entry: Int64, key_head: Int32, lane: mma.Lane) -> list[tuple[Any, Any, Any]]:
+    """The query row, index head and liveness of this thread's two rows."""
+    group = shape.heads // shape.key_heads
+    first_row, pairs, first_pair = (ptx.load(entry, 4 * column) for column in range(3))
+    located = []
+    for half in range(2):
+        pair = first_pair + lane.row + 8 * half
+        token, member = ptx.divide(ptx.choose(pair < pairs, pair, 0), group)
+        located.append((first_row + token, key_head * group + member, pair < pairs))
+    return located
+
+
+def _load_queries(
+    shape: Shape, arguments: Arguments, rows: list[tuple[Any, Any, Any]], lane: mma.Lane
+) -> Any:
+    starts = [ptx.element(arguments.index_q.address(row, head), lane.column, 2) for row, head, _ in rows]
+    return mma.registers(
+        shape.dtype, [ptx.load(start, offset) for offset in range(0, shape.row_bytes, 16) for start in starts]
+    )
+
+
+def _start_best(shape: Shape, place: Int32, lane: mma.Lane) -> _Best:
+    """The local blocks, and the slots that a smaller topk leaves over, stay in front with infinite scores."""
+    best = _Best(cute.make_rmem_tensor((2, _SLOTS), Float32), cute.make_rmem_tensor((2, _SLOTS), Int32))
+    for half, number in product(range(2), range(_SLOTS)):
+        slot = (lane.column >> 1) * _SLOTS + number
+        local = (slot < shape.local_blocks) & (slot <= place)
+        best.blocks[half, number] = ptx.choose(local, place - slot, EMPTY_SLOT.value)
+        fixed = slot < MAX_TOPK - shape.topk + shape.local_blocks
+        best.scores[half, number] = ptx.choose(fixed, Float32(Float32.inf), -Float32.inf)
+    return best
+
+
+def _admit(best: _Best, scores: list[Float32], block: Int32, lane: mma.Lane) -> None:
+    """Inserts behind every equal score, so that ties go to the lower block."""
+    for half, score in enumerate(scores):
+        ahead_score, ahead_block = (
+            cute.arch.shuffle_sync_up(field[half, _SLOTS - 1], 1, mask_and_clamp=0) for field in best
+        )
+        ahead_score = ptx.choose(lane.column == 0, Float32(Float32.inf), ahead_score)
+        for number in range(_SLOTS):
+            old_score, old_block = best.scores[half, number], best.blocks[half, number]
+            arriving = ptx.choose(score > ahead_score, ahead_block, block)
+            best.blocks[half, number] = ptx.choose(score > old_score, arriving, old_block)
+            best.scores[half, number] = cute.arch.fmax(old_score, cute.arch.fmin(score, ahead_score))
+            ahead_score, ahead_block = old_score, old_block
+
+
+@cute.jit
+def _consider(best: _Best, peaks: Any, scale: Any, block: Int32, eligible: Boolean, lane: mma.Lane) -> None:
+    """`peaks` are this thread's own maxima of the block, for its two rows."""
+    # A NaN or -inf still fills an empty slot, so that every query gets its full count of blocks.
+    first = cute.arch.fmax(ptx.reduce_row(cute.arch.fmax, [peaks[0]]) * scale, LOWEST_SCORE.value)
+    second = cute.arch.fmax(ptx.reduce_row(cute.arch.fmax, [peaks[1]]) * scale, LOWEST_SCORE.value)
+    improves = (first > best.scores[0, _SLOTS - 1]) | (second > best.scores[1, _SLOTS - 1])
+    # Far into a document, most blocks improve on none of a warp's sixteen rows.
+    if cute.arch.vote_any_sync(improves & eligible):
+        _admit(best, [first, second], block, lane)
+
+
+def _find_peaks(scores: Any, peaks: Any) -> None:
+    for half in range(2):
+        peaks[half] = ptx.reduce(cute.arch.fmax, [scores[entry] for entry in mma.row_entries(BLOCK, half)])
+
+
+def _store_ascending(
+    shape: Shape, arguments: Arguments, rows: list[tuple[Any, Any, Any]], best: _Best
+) -> None:
+    for half, (row, head, live) in enumerate(rows):
+        own = [best.blocks[half, number] for number in range(_SLOTS)]
+        every = own + [
+            cute.arch.shuffle_sync_bfly(block, distance) for distance in (1, 2, 3) for block in own
+        ]
+        address = ptx.element(
+            ptx.element(arguments.indices, row, 4 * shape.heads * shape.topk), head * shape.topk
+        )
+        for block in own:
+            rank = sum(Int32(other < block) for other in every)
+            ptx.store(ptx.element(address, rank), 0, [block], live & (block < EMPTY_SLOT.value))
+
+
+@cute.jit
+def _compute(
+    shape: cutlass.Constexpr, memory: Int32, arguments: Arguments, reader: Int32, lane: mma.Lane
+) -> None:
+    entry, key_head, blocks = _program(shape, arguments)
+    scales = ptx.element(arguments.block_scales, ptx.load(entry, 4) * shape.key_heads + key_head)
+    own_entry = ptx.element(entry + 8, reader, 16)
+    place = cute.arch.make_warp_uniform(ptx.load(own_entry, 12))
+    q = _load_queries(shape, arguments, _locate_rows(shape, own_entry, key_head, lane), lane)
+    best = _start_best(shape, place, lane)
+    candidates = place + (1 - shape.local_blocks)
+    peaks, scale = cute.make_rmem_tensor(2, Float32), Float32(1.0)
+    peaks.fill(0.0)
+    for block in cutlass.range(blocks, unroll=1):
+        scores = mma.accumulator(BLOCK)
+        mma.start_product(scores, q, mma.shared(shape.dtype, shape.keys.wait_full(memory, block), BLOCK, DIM))
+        # The block before is ranked while the tensor cores score this one.
+        _consider(best, peaks, scale, block - 1, (block > 0) & (block <= candidates), lane)
+        if cutlass.const_expr(shape.fp8):
+            scale = ptx.load(ptx.element(scales, block, 4 * shape.key_heads), dtype=Float32)
+        mma.finish_products()
+        shape.keys.release(memory, block, lane)
+        _find_peaks(scores, peaks)
+    _consider(best, peaks, scale, blocks - 1, (blocks > 0) & (blocks <= candidates), lane)
+    _store_ascending(shape, arguments, _locate_rows(shape, own_entry, key_head, lane), best)
+
+
+@cute.jit
+def _load(shape: cutlass.Constexpr, memory: Int32, arguments: Arguments, thread: Int32) -> None:
+    entry, key_head, blocks = _program(shape, arguments)
+    first_token, index_k = ptx.load(entry), arguments.index_k
+    for block in cutlass.range(blocks, unroll=1):
+        source = index_k.address(first_token + block * BLOCK, key_head)
+        pipeline.copy_block(
+            shape.keys.wait_empty(memory, block), source, index_k.row_bytes, None, thread, shape.row_bytes
+        )
+        ptx.arrive_when_copied(shape.keys.full(memory, block))
+    ptx.finish_copies()
+
+
+@cute.kernel
+def select_kernel(shape: cutlass.Constexpr, arguments: Arguments) -> None:
+    memory, warp_group, thread = pipeline.enter()
+    if (warp_group | thread) == 0:
+        shape.keys.init(memory, ptx.WARP_GROUP, 4 * _READERS)
+    cute.arch.sync_threads()
+    if warp_group == 0:
+        cute.arch.setmaxregister_decrease(56)
+        _load(shape, memory, arguments, thread)
+    else:
+        cute.arch.setmaxregister_increase(152)
+        _compute(shape, memory, arguments, warp_group - 1, mma.lane_of(thread))
+
+
+@cute.jit
+def _entry(shape: cutlass.Constexpr, programs: Int32, stream: CUstream, arguments: Arguments) -> None:
+    pipeline.launch_grid(select_kernel(shape, arguments), programs, _READERS, shape.keys.end, stream)
+
+
+def program_table(queries: Placement, group: int) -> Tensor:
+    """Host `[programs, _ENTRY]`, longest first. Each has three tiles of one document, the latest first.
+
+    A tile is its block's first row, the block's (token, head) pairs, its first pair and the block's place.
+    """
+    documents, held = queries.documents, queries.held.flip(0)
+    pairs = documents.block_length * group
+    counts = (pairs[held] + mma.ROWS - 1) // mma.ROWS
+    block = held.repeat_interleave(counts)
+    first_pair = concatenated_ranges(torch.zeros_like(counts), counts, len(block)) * mma.ROWS
+    _, tiles = documents.block_document[block].unique_consecutive(return_counts=True)
+    programs = (tiles + _READERS - 1) // _READERS
+    seats = concatenated_ranges(exclusive_cumsum(programs) * _READERS, tiles, len(block))
+
+    place = documents.block_place[block]
+    seated = torch.zeros(int(programs.sum()) * _READERS, 4, dtype=torch.int64)
+    seated[seats] = torch.stack([queries.start[block], pairs[block], first_pair, place], dim=1)
+    first_block = (block - place)[seats % _READERS == 0]
+    document = torch.stack([documents.block_start[first_block], first_block], dim=1)
+    table = torch.cat([document, seated.view(-1, 4 * _READERS)], dim=1)
+    return table[table[:, 5].argsort(descending=True, stable=True)]
+
+
+def select(inputs: SelectionInputs, queries: Placement, local_blocks: int, indices: Tensor) -> None:
+    index_q, index_k, block_scales = inputs
+    _, heads, topk = indices.shape
+    shape = Shape(launch.DTYPES[index_q.dtype], heads, index_k.shape[1], topk, local_blocks)
+    table = upload(program_table(queries, heads // shape.key_heads), indices.device)
+    arguments = Arguments(
+        *launch.strided(index_q, index_k), *map(launch.address, (block_scales, table, indices))
+    )
+    launch.run(_entry, shape, len(table) * shape.key_heads, arguments)

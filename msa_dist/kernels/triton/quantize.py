@@ -1,0 +1,79 @@
+"""Index queries and keys in e4m3, scaled as `Backend.select` describes."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from msa_dist.kernels.backend import FP8_EXPONENT, FP8_MAX_SHIFT
+from msa_dist.kernels.geometry import Placement, upload
+from msa_dist.kernels.triton import tuning
+from msa_dist.kernels.triton.access import load_tile, rows_of, store_tile
+
+_QUERY_ROWS = 32
+_EXPONENT = tl.constexpr(FP8_EXPONENT)
+_MAX_SHIFT = tl.constexpr(FP8_MAX_SHIFT)
+
+
+@triton.jit
+def _scale(magnitude):
+    shift = _EXPONENT + 126 - (magnitude.to(tl.int32, bitcast=True) >> 23)
+    return ((tl.minimum(tl.maximum(shift, -_MAX_SHIFT), _MAX_SHIFT) + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _quantize_queries_kernel(
+    source, target, pairs, heads: tl.constexpr, dim: tl.constexpr, ROWS: tl.constexpr, DIM: tl.constexpr
+):
+    pair = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    tile = load_tile(source, pair // heads, pair % heads, pair < pairs, dim, DIM).to(tl.float32)
+    tile *= _scale(tl.max(tl.abs(tile), axis=1))[:, None]
+    store_tile(target, pair // heads, pair % heads, pair < pairs, tile, dim, DIM)
+
+
+@triton.jit
+def _quantize_keys_kernel(
+    source,
+    target,
+    blocks,
+    packed_start,
+    inverse_scales,
+    heads: tl.constexpr,
+    dim: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DIM: tl.constexpr,
+):
+    block, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    keys = tl.arange(0, BLOCK)
+    live = keys < tl.load(blocks + 3 * block + 1)
+    tile = load_tile(source, tl.load(blocks + 3 * block) + keys, head, live, dim, DIM).to(tl.float32)
+    scale = _scale(tl.max(tl.abs(tile)))
+    store_tile(target, tl.load(packed_start + block) + keys, head, live, tile * scale, dim, DIM)
+    tl.store(inverse_scales + tl.program_id(0), 1 / scale)
+
+
+def quantize_queries(index_q: Tensor) -> Tensor:
+    rows, heads, dim = index_q.shape
+    quantized = index_q.new_empty(index_q.shape, dtype=torch.float8_e4m3fn)
+    _quantize_queries_kernel[(triton.cdiv(rows * heads, _QUERY_ROWS),)](
+        rows_of(index_q),
+        rows_of(quantized),
+        rows * heads,
+        heads,
+        dim,
+        ROWS=_QUERY_ROWS,
+        DIM=tuning.padded(dim),
+    )
+    return quantized
+
+
+def quantize_keys(index_k: Tensor, keys: Placement) -> tuple[Tensor, Tensor]:
+    """Returns the keys in packed order, and `[blocks, heads]` factors that undo their scales."""
+    documents, (_, heads, dim) = keys.documents, index_k.shape
+    quantized = index_k.new_empty((documents.tokens, heads, dim), dtype=torch.float8_e4m3fn)
+    inverse_scales = index_k.new_empty((documents.blocks, heads), dtype=torch.float32)
+    _quantize_keys_kernel[(inverse_scales.numel(),)](
+        rows_of(index_k), rows_of(quantized), keys.table, upload(documents.block_start, keys.device),
+        inverse_scales, heads, dim, BLOCK=documents.block_size, DIM=tuning.padded(dim),
+    )  # fmt: skip
+    return quantized, inverse_scales

@@ -1,0 +1,37 @@
+"""Compiles every CuTe kernel that a step launches, with no GPU, and prints their names.
+
+python -m tests.op.compile_cute
+"""
+
+import json
+
+import torch
+import triton
+from cuda.bindings.driver import CUstream
+from cutlass import Int32, cute
+
+from msa_dist.kernels.cute import CuteBackend, launch
+from tests.op.compile_kernels import AbsentGpu, step
+
+
+def compile_instead_of_launching():
+    compiled = {}
+
+    def build(entry, shape, programs, arguments):
+        if shape not in compiled:
+            compiled[shape] = cute.compile(
+                entry, shape, Int32(1), CUstream(0), arguments, options=launch.OPTIONS
+            )
+
+    triton.runtime.driver.set_active(AbsentGpu(90))
+    triton.JITFunction.run = lambda *args, **options: None
+    launch.run, launch.multiprocessors = build, lambda: 1
+    return compiled
+
+
+if __name__ == "__main__":
+    compiled = compile_instead_of_launching()
+    for group, dense, ordered in ((16, False, False), (16, True, False), (7, False, True)):
+        torch.use_deterministic_algorithms(ordered)
+        step(CuteBackend(strict=True), 128, 128, dense, parts=1, group=group)
+    print(json.dumps([type(shape).__module__.rpartition(".")[2] for shape in compiled]))
