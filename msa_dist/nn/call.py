@@ -13,6 +13,7 @@ from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.rope import Rope
 from msa_dist.parallel import Layout
 from msa_dist.selection import Selection, select_blocks
+from msa_dist.tracing import untraced
 
 Index = tuple[Tensor, Tensor]  # index_q, index_k
 
@@ -89,6 +90,7 @@ class MSACall:
         self._index: dict[int, Index] = {}
         self._kl: Tensor | None = None
 
+    @untraced  # in a compiled backward, the hook that collects the index loss would run before the op
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, index: Index | None) -> Tensor:
         """Runs one layer on `[batch, tokens, heads, dim]`; `index` comes from an F layer's indexer."""
         first_run = self._enter(layer)

@@ -1,5 +1,6 @@
 """Loads a model that was saved after `convert`, or a MiniMax-M3 checkpoint."""
 
+import importlib.util
 import os
 from typing import Any
 
@@ -16,6 +17,8 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, backend: str = "a
 
     `options` go to transformers' `from_pretrained`. Only safetensors are read, and no code from the folder.
     """
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError("from_pretrained needs transformers: pip install 'msa-dist[models]'")
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, AutoConfig
 
     hub = {name: options[name] for name in _HUB_OPTIONS if name in options}

@@ -3,21 +3,18 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch.profiler import ProfilerActivity, profile
 
 from msa_dist import ContextParallel, convert
 from msa_dist.nn import loss, recompute_layers, tile_mlp
+from tests import memory
 from tests.nn.models import assert_same_tensors, dense_model, gradients, tokens
 from tests.ranks import run_ranks
 
 
 def peak_bytes(model, **batch):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        model(**batch).loss.backward()
+    peak = memory.peak_bytes(lambda: model(**batch).loss.backward())
     model.zero_grad()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return int(torch.tensor([event.nbytes() for event in events]).cumsum(0).max())
+    return peak
 
 
 def small_model(**overrides):
