@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
+from msa_dist.kernels.torch.select import _fp8_inputs as fp8_inputs
 from msa_dist.nn.call import Index, MSACall
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.packing import Packing
@@ -69,6 +70,7 @@ class Decode:
         sparse = not self._dense and self.config.pattern[layer] != "D"
         if index is not None:
             self._chosen = []
+            index = self._as_scored(index[0], index_k[0])
         slots = torch.arange(total, device=q.device)
         step = max(1, _SCORES_AT_ONCE // (rows * heads * total))
         outputs = []
@@ -79,7 +81,7 @@ class Decode:
             visible = ((slots <= own) & self._real[:, None, None, :]) | (slots == own)
             if sparse:
                 if index is not None:
-                    self._chosen.append(self._choose(index[0][:, queries], index_k[0], visible, own))
+                    self._chosen.append(self._choose(index[0][:, queries], index[1], visible, own))
                 chosen = self._chosen[chunk]
                 visible = visible & chosen.gather(
                     -1, self._block[:, None, None].expand(*chosen.shape[:3], -1)
@@ -89,6 +91,16 @@ class Decode:
                 F.scaled_dot_product_attention(q[:, queries].transpose(1, 2), k, v, visible, enable_gqa=True)
             )
         return torch.cat(outputs, dim=2).transpose(1, 2)
+
+    def _as_scored(self, index_q: Tensor, index_k: Tensor) -> Index:
+        """Rounds as the prompt's selection did. A block that competes is complete, so its scale is final."""
+        if not self.config.index_fp8:
+            return index_q, index_k
+        rows, total = self._real.shape
+        keys = index_k.transpose(1, 2).where(self._real[:, :, None, None], 0).flatten(0, 1)
+        block = self._block + total * torch.arange(rows, device=keys.device)[:, None]
+        index_q, keys = fp8_inputs(index_q, keys, block.flatten())
+        return index_q, keys.unflatten(0, (rows, total)).transpose(1, 2)
 
     def _choose(self, index_q: Tensor, index_k: Tensor, visible: Tensor, own: Tensor) -> Tensor:
         """Boolean `[batch, index heads, queries, blocks]`; blocks after the query's own may be set too."""

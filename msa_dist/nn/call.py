@@ -191,6 +191,7 @@ class MSACall:
                 local_blocks=self.config.local_blocks,
                 cu_seqlens=self.cu_seqlens,
                 layout=self.layout,
+                fp8=self.config.index_fp8,
                 backend=self.config.backend,
             )
         return self._selections[source]

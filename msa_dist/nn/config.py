@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import cycle, islice
 from typing import Any, Self
 
-from msa_dist.arguments import DEFAULT_TOPK, MAX_DIM, MAX_TOPK
+from msa_dist.arguments import DEFAULT_TOPK, MAX_DIM, MAX_TOPK, check_flag
 from msa_dist.kernels import BACKENDS
 from msa_dist.kernels.geometry import BLOCK_SIZES, DEFAULT_BLOCK_SIZE
 
@@ -54,6 +54,7 @@ class MSAConfig:
     index_key_heads: int | None = None
     index_dim: int | None = None
     index_loss_weight: float = 1.0
+    index_fp8: bool = False
     backend: str = "auto"
 
     def __post_init__(self) -> None:
@@ -68,6 +69,7 @@ class MSAConfig:
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 1):
                 raise ValueError(f"{name} is {value!r}; it must be a positive integer")
+        check_flag("index_fp8", self.index_fp8)
         if self.backend not in ("auto", *BACKENDS):
             raise ValueError(f"backend is {self.backend!r}; it must be 'auto' or one of {BACKENDS}")
         if not self.index_loss_weight >= 0:

@@ -27,6 +27,7 @@ def convert(
     index_dim: int | None = None,
     index_share: IndexShare | None = None,
     index_loss_weight: float | None = None,
+    index_fp8: bool | None = None,
     backend: str = "auto",
 ) -> Model:
     """Gives a Llama, Mistral, Qwen2, Qwen3 or MiniMax-M3 text model sparse attention, and returns it.
@@ -35,6 +36,7 @@ def convert(
     are top 16 of blocks of 128, an indexer in every layer with a query and a key head for each KV head,
     and a weight of 1 on the index loss. `index_share` is a string of F (has an indexer), S (shares the
     last one) and D (dense), repeated over the layers; or the layers per indexer; or a list for all layers.
+    `index_fp8`, off by default, selects with `select_blocks(fp8=True)`.
     """
     check_model(model)
     settings = resolve_settings(
@@ -46,6 +48,7 @@ def convert(
         index_key_heads=index_key_heads,
         index_dim=index_dim,
         index_loss_weight=index_loss_weight,
+        index_fp8=index_fp8,
     )
     settings = replace(settings, backend=backend)
     if not hasattr(model.base_model, "msa"):
@@ -61,10 +64,16 @@ def reconfigure(
     block_size: int | None = None,
     index_share: IndexShare | None = None,
     index_loss_weight: float | None = None,
+    index_fp8: bool | None = None,
 ) -> Model:
     """Changes a converted model's settings. A layer that stops being F loses its indexer for good."""
     backbone = converted_backbone(model)
-    changes: dict[str, Any] = {"topk": topk, "block_size": block_size, "index_loss_weight": index_loss_weight}
+    changes: dict[str, Any] = {
+        "topk": topk,
+        "block_size": block_size,
+        "index_loss_weight": index_loss_weight,
+        "index_fp8": index_fp8,
+    }
     settings = replace(backbone.msa, **{name: value for name, value in changes.items() if value is not None})
     _apply(backbone, settings if index_share is None else settings.with_index_share(index_share))
     return model
@@ -91,7 +100,7 @@ def resolve_settings(config: Any, index_share: IndexShare | None = None, **given
             raise ValueError(
                 f"{'index_share' if name == 'pattern' else name} is {given[name]!r}, but the checkpoint has "
                 f"{fixed[name]!r}: leave it None. msa_dist.nn.reconfigure changes topk, block_size, "
-                "index_share and index_loss_weight afterwards"
+                "index_share, index_loss_weight and index_fp8 afterwards"
             )
     settings = MSAConfig(**{"pattern": own_pattern(config), **fixed, **given})
     if len(settings.pattern) != config.num_hidden_layers:

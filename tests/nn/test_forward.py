@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 
-from msa_dist import Selection, convert
+from msa_dist import Selection, convert, select_blocks
 from msa_dist.nn import is_indexer_parameter, recompute_layers, reconfigure, tile_mlp
 from tests.nn.models import (
     BLOCK,
@@ -188,6 +188,18 @@ def test_one_call_can_try_another_pattern():
     assert_same_tensors(tried, by_definition(model, PACKED["input_ids"], LENGTHS)[0])
     with pytest.raises(ValueError, match=r"layer 1 is F .* no indexer"):
         model(**PACKED, index_share="F")
+
+
+def test_index_fp8_selects_in_fp8():
+    model, traces = sparse_model(), []
+    for fp8 in (False, True):
+        reconfigure(model, index_fp8=fp8)(**PACKED, observer=traces.append)
+        assert model.config.msa["index_fp8"] is fp8
+    plain, rounded = traces[0], traces[4]
+    settings = {"topk": 2, "block_size": BLOCK, "cu_seqlens": rounded.call.cu_seqlens}
+    expected = select_blocks(rounded.index_q, rounded.index_k, fp8=True, **settings)
+    assert torch.equal(rounded.selection.indices, expected.indices)
+    assert not torch.equal(rounded.selection.indices, plain.selection.indices)
 
 
 def test_a_fixed_selection_replaces_the_indexers_choice():

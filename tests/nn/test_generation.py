@@ -33,11 +33,11 @@ def test_the_cache_changes_no_token(model_type, pattern, beams):
     assert torch.equal(alone, cached.sequences[1:, 11:])
 
 
-@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize(("dense", "fp8"), [(False, False), (True, False), (False, True)])
 @torch.no_grad()
-def test_many_tokens_continue_a_cache(dense, monkeypatch):
+def test_many_tokens_continue_a_cache(dense, fp8, monkeypatch):
     monkeypatch.setattr(cache, "_SCORES_AT_ONCE", 10_000)
-    model, ids = sparse_model(index_share="FSF", index_heads=4).eval(), tokens(2, 100)
+    model, ids = sparse_model(index_share="FSF", index_heads=4, index_fp8=fp8).eval(), tokens(2, 100)
     mask = torch.ones_like(ids)
     mask[0, 25:40], mask[1, :7] = 0, 0
     past = model(ids[:, :30], attention_mask=mask[:, :30], dense=dense).past_key_values
