@@ -49,18 +49,17 @@ def _moments(job: Job, zero: ZeroMemory) -> Iterator[Memory]:
     state = zero.resident + zero.gathered
     head = model.vocab * model.hidden * (job.trained == model.weights)
 
-    last_norm = tokens * model.hidden * (_norm_saves(job) + BF16)
+    # The head's input and, unless the backbone is frozen, its gradient and what the last norm saves.
+    last = hidden if job.phase.frozen else 2 * hidden + tokens * model.hidden * _norm_saves(job)
     logits = min(tokens * model.vocab, LOGITS_AT_ONCE)
     # Beside logits and log-probabilities: first a float32 copy of the logits, then the weight's gradient.
     chunk = logits * (BF16 + FP32) + max(logits * FP32, head * BF16)
     earlier = (zero.backward + zero.gradients) * accumulates
     kept = shared + sum(waiting)
-    yield Memory("the loss", state + earlier, kept, last_norm + hidden + chunk + head * FP32, host)
+    yield Memory("the loss", state + earlier, kept, last + chunk + head * FP32, host)
     state += zero.backward
     summing = head * max(zero.reducing, FP32 + BF16)
-    yield Memory(
-        "the loss", state + zero.gradients * accumulates, kept, last_norm + 2 * hidden + summing, host
-    )
+    yield Memory("the loss", state + zero.gradients * accumulates, kept, last + hidden + summing, host)
 
     done = model.vocab * model.hidden
     for number, layer in reversed(list(enumerate(model.layers))):
