@@ -9,12 +9,17 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -ra
 # Tests in one file share their launches of ranks.
 WORKERS := --numprocesses $(JOBS) --dist loadfile
+# Those that lean hardest on torch, Triton and transformers.
+DEPENDENT_TESTS := $(addprefix tests/, \
+	op/test_compilation.py op/test_deterministic.py op/test_selection.py op/test_torch_compile.py \
+	parallel/test_agreement.py nn/test_conversion.py nn/test_generation.py nn/test_trainers.py \
+	train/test_export.py train/test_own_scripts.py)
 
-.PHONY: demo test test-slow test-gpu test-install lint format
+.PHONY: demo test test-slow test-gpu test-install test-oldest test-newest test-dependent lint format
 
 demo: $(VENV)/train.installed
-	GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
-		-m msa_dist train --config launch/recipes/tiny.yaml --output_dir runs/demo
+	OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --standalone --local-addr 127.0.0.1 \
+		--nproc-per-node 2 -m msa_dist train --config launch/recipes/tiny.yaml --output_dir runs/demo
 
 test: $(VENV)/dev.installed
 	$(PYTEST) $(WORKERS) -m "not slow and not gpu"
@@ -27,6 +32,15 @@ test-gpu: $(VENV)/dev.installed
 
 test-install:
 	PYTHON=$(PYTHON) TORCH='$(TORCH)' .ci/test-install
+
+test-oldest:
+	$(MAKE) test-dependent VENV=.venv-oldest TORCH=torch==2.11.0 PINS=transformers==5.17.0
+
+test-newest:
+	$(MAKE) test-dependent VENV=.venv-newest TORCH=torch
+
+test-dependent: $(VENV)/dev.installed
+	$(PYTEST) $(WORKERS) -m "not slow and not gpu" $(DEPENDENT_TESTS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
@@ -45,5 +59,5 @@ $(VENV)/torch.installed:
 	touch $@
 
 $(VENV)/%.installed: $(VENV)/torch.installed pyproject.toml
-	$(BIN)/pip install --editable '.[$*]'
+	$(BIN)/pip install $(PINS) --editable '.[$*]'
 	touch $@
