@@ -1,13 +1,13 @@
 """`msa-dist eval`."""
 
-from ..evaluate.options import EvalOptions
-from ..evaluate.parsing import parse_options
+from msa_dist.evaluate.options import EvalOptions
+from msa_dist.evaluate.parsing import parse_options
 
 
 def main(argv: list[str]) -> None:
     description = "Measures sparse attention beside dense attention and a sliding window of as many blocks."
     options = parse_options(EvalOptions, "eval", description, argv)
 
-    from ..evaluate.report import evaluate
+    from msa_dist.evaluate.report import evaluate
 
     evaluate(options)

@@ -4,9 +4,9 @@ import json
 import math
 from pathlib import Path
 
-from ..evaluate.options import SearchOptions
-from ..evaluate.parsing import parse_options
-from ..train.errors import UserError
+from msa_dist.evaluate.options import SearchOptions
+from msa_dist.evaluate.parsing import parse_options
+from msa_dist.train.errors import UserError
 
 
 def main(argv: list[str]) -> None:
@@ -15,8 +15,8 @@ def main(argv: list[str]) -> None:
     )
     options = parse_options(SearchOptions, "search-share", description, argv)
 
-    from ..evaluate.search import greedy_search
-    from ..evaluate.setup import Setup, make_folder
+    from msa_dist.evaluate.search import greedy_search
+    from msa_dist.evaluate.setup import Setup, make_folder
 
     setup = Setup(options)
     start = setup.settings.pattern

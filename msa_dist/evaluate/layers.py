@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..nn import LayerTrace
-from .recall import RECALLS, block_masses, recalls, sample_queries
-from .runner import Runner
-from .window import window_indices
+from msa_dist.evaluate.recall import RECALLS, block_masses, recalls, sample_queries
+from msa_dist.evaluate.runner import Runner
+from msa_dist.evaluate.window import window_indices
+from msa_dist.nn import LayerTrace
 
 MAP_CELLS = 128  # along each side of a selection map, at most
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..train.recipe import DataRecipe
+from msa_dist.train.recipe import DataRecipe
 
 Baseline = Literal["dense", "window"]
 

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from jsonargparse import ArgumentParser
 
-from ..train.recipe import DataRecipe
-from .options import SetupOptions
+from msa_dist.evaluate.options import SetupOptions
+from msa_dist.train.recipe import DataRecipe
 
 Options = TypeVar("Options", bound=SetupOptions)
 

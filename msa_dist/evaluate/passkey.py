@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..nn.packing import IGNORED_LABEL
-from ..train.errors import UserError
-from .runner import Document, Runner
+from msa_dist.evaluate.runner import Document, Runner
+from msa_dist.nn.packing import IGNORED_LABEL
+from msa_dist.train.errors import UserError
 
 NEEDLE = "\nThe pass key is {key}. Remember it. {key} is the pass key.\n"
 QUESTION = "\nWhat is the pass key? The pass key is"

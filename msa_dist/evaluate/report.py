@@ -7,14 +7,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ..train.errors import UserError
-from ..train.startup import launched_ranks
-from .layers import LayerProbe
-from .options import EvalOptions
-from .passkey import passkey_prompt, passkey_test
-from .recall import RECALLS
-from .runner import Runner
-from .setup import Setup, make_folder, require_at_least
+from msa_dist.evaluate.layers import LayerProbe
+from msa_dist.evaluate.options import EvalOptions
+from msa_dist.evaluate.passkey import passkey_prompt, passkey_test
+from msa_dist.evaluate.recall import RECALLS
+from msa_dist.evaluate.runner import Runner
+from msa_dist.evaluate.setup import Setup, make_folder, require_at_least
+from msa_dist.train.errors import UserError
+from msa_dist.train.startup import launched_ranks
 
 _COLUMNS = ("kl", *RECALLS, "window_score_recall")
 _SHORTEST_PROMPT = 128  # has room for the pass key and the question, even in bytes
@@ -26,7 +26,7 @@ def evaluate(options: EvalOptions) -> None:
         raise UserError("plots need matplotlib: pip install 'msa-dist[plot]', or pass --plots false")
     folder = Path(options.output_dir)
     if options.metrics and launched_ranks()[0] == 0:
-        from .plots import plot_metrics, read_metrics
+        from msa_dist.evaluate.plots import plot_metrics, read_metrics
 
         plot_metrics(read_metrics(Path(options.metrics)), make_folder(folder) / "metrics.png")
         print(f"Wrote {folder / 'metrics.png'}")
@@ -54,7 +54,7 @@ def evaluate(options: EvalOptions) -> None:
     if lengths:
         record(_passkey(setup, runner, options, lengths, attentions))
     if setup.leads and options.plots:
-        from .plots import plot_report
+        from msa_dist.evaluate.plots import plot_report
 
         plot_report(report, probe.maps, folder)
     setup.say(f"Wrote eval.json{' and the plots' if options.plots else ''} to {folder}")

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..nn import MSAConfig
-from ..parallel import ContextParallel
-from ..selection import Selection
-from ..train.errors import UserError
-from .window import window_indices
+from msa_dist.evaluate.window import window_indices
+from msa_dist.nn import MSAConfig
+from msa_dist.parallel import ContextParallel
+from msa_dist.selection import Selection
+from msa_dist.train.errors import UserError
 
 Document = Mapping[str, Tensor]  # input_ids, and perhaps unshifted labels
 

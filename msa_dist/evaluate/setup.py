@@ -1,6 +1,7 @@
 """From the command line's options to a model, its ranks and the text to measure it on."""
 
 import sys
+from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,15 @@ import torch
 import transformers
 from torch import Tensor
 
-from ..parallel import ContextParallel
-from ..train import model
-from ..train.data import SequenceStream, load_corpus, load_tokenizer
-from ..train.data.packing import Piece
-from ..train.errors import UserError
-from ..train.recipe import ModelRecipe
-from ..train.startup import choose_device, launched_ranks, start_ranks
-from .options import SetupOptions
-from .runner import Document, Runner
+from msa_dist.evaluate.options import SetupOptions
+from msa_dist.evaluate.runner import Document, Runner
+from msa_dist.parallel import ContextParallel
+from msa_dist.train import model
+from msa_dist.train.data import SequenceStream, load_corpus, load_tokenizer
+from msa_dist.train.data.packing import Piece, Pieces
+from msa_dist.train.errors import UserError
+from msa_dist.train.recipe import ModelRecipe
+from msa_dist.train.startup import choose_device, launched_ranks, start_ranks
 
 FORMAT_VERSION = 1
 
@@ -82,7 +83,7 @@ class Setup:
         """Sequences of the full length only: a short one would pass for a sparse one that lost nothing."""
         corpus, length, most = self._stream.corpus, self.seq_len, self._options.sequences
         if self._options.concatenate:
-            sequences = self._stream.sample(min(most, corpus.tokens // length), length)
+            sequences: Sequence[Pieces] = self._stream.sample(min(most, corpus.tokens // length), length)
         else:
             # Every long document's first stretch comes before any document's second.
             order = np.random.RandomState(self._options.seed).permutation(len(corpus))
