@@ -116,7 +116,10 @@ def _shapes(model: ModelRecipe) -> dict[str, Any]:
 
 def _changeable(model: ModelRecipe) -> dict[str, Any]:
     """The settings in which a recipe may differ from an already converted model."""
-    return {name: getattr(model, name) for name in ("topk", "block_size", "index_share", "index_loss_weight")}
+    return {
+        name: getattr(model, name)
+        for name in ("topk", "block_size", "index_share", "index_loss_weight", "index_fp8")
+    }
 
 
 def msa_settings(model: ModelRecipe, config: Any) -> MSAConfig:

@@ -36,6 +36,7 @@ class ModelRecipe:
         index_dim: Size of an index head.
         index_share: A pattern of F, S and D repeated over the layers, or the layers to an indexer.
         index_loss_weight: Weight of the index loss.
+        index_fp8: Score the blocks in FP8.
         backend: The kernels to use.
     """
 
@@ -51,6 +52,7 @@ class ModelRecipe:
     index_dim: int | None = None
     index_share: int | str | list[str] | None = None
     index_loss_weight: float | None = None
+    index_fp8: bool | None = None
     backend: str = "auto"
     lora: LoraRecipe = field(default_factory=LoraRecipe)
 

@@ -13,7 +13,14 @@ from msa_dist.train.errors import UserError
 from msa_dist.train.recipe import Recipe
 
 # These may change between launches, as may all of `parallel`, `memory`, the batches and the schedule.
-_FREE = ("model.path", "model.tokenizer", "model.dtype", "model.backend", "model.index_loss_weight")
+_FREE = (
+    "model.path",
+    "model.tokenizer",
+    "model.dtype",
+    "model.backend",
+    "model.index_loss_weight",
+    "model.index_fp8",
+)
 
 
 def run_identity(recipe: Recipe, corpus: Corpus) -> dict[str, Any]:

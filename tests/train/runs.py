@@ -85,10 +85,10 @@ def read_metrics(output_dir, key=None):
 def assert_same_metrics(output_dir, expected, rtol=1e-5):
     lines = read_metrics(output_dir)
     assert [line["step"] for line in lines] == list(range(1, len(expected) + 1))
-    for key in ("loss", "kl", "grad_norm"):
+    for key in ("loss", "kl", "grad_norm", "eval_loss", "eval_kl"):
         torch.testing.assert_close(
-            [line[key] for line in lines],
-            [line[key] for line in expected],
+            [line.get(key, 0.0) for line in lines],
+            [line.get(key, 0.0) for line in expected],
             rtol=rtol,
             atol=0,
             msg=lambda text, key=key: f"{key}: {text}",
@@ -107,7 +107,9 @@ class PlainRun:
     def __init__(self, arguments):
         recipe = parse_recipe([*arguments, "--parallel.cp=1", "--warmup.cp=1", "--parallel.pipeline=1"])
         train, warmup, stream = recipe.train, recipe.warmup, Trainer(recipe).stream
-        self.model = convert(transformers.AutoModelForCausalLM.from_pretrained(recipe.model.path), **SPARSITY)
+        rounded = torch.bfloat16 if recipe.model.dtype == "bfloat16" else torch.float32
+        dense_model = transformers.AutoModelForCausalLM.from_pretrained(recipe.model.path, dtype=rounded)
+        self.model = convert(dense_model, **SPARSITY).float()
         weights = dict(self.model.train().named_parameters())
         self.initial = {name: weight.detach().clone() for name, weight in weights.items()}
         self.metrics, position, optimizer = [], 0, None

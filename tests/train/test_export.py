@@ -8,6 +8,8 @@ import transformers
 
 import msa_dist
 from msa_dist.cli import main
+from msa_dist.train.errors import UserError
+from msa_dist.train.model import build_model, load_config
 from msa_dist.train.parsing import parse_recipe
 from msa_dist.train.trainer import Trainer
 from tests.ranks import run_ranks
@@ -114,13 +116,14 @@ def test_an_export_trains_on_with_fewer_indexers(inputs, zero3_run, tmp_path):
         "model.path": tmp_path / "first",
         "model.index_share": "FSS",
         "model.topk": 3,
+        "model.index_fp8": True,
         "parallel.zero_stage": 3,
     }
     standing_still = {"train.lr": 0, "train.indexer_lr": 0, "train.steps": 1}
     (logits, _), _ = run_ranks(
         2, train_and_predict, options(inputs, tmp_path / "run", changes | standing_still)
     )
-    msa_dist.nn.reconfigure(first, index_share="FSS", topk=3)
+    msa_dist.nn.reconfigure(first, index_share="FSS", topk=3, index_fp8=True)
     torch.testing.assert_close(logits, first(TOKENS).logits, rtol=1e-5, atol=1e-5)
 
 
@@ -192,3 +195,9 @@ def test_smollm2_goes_through_zero3_with_its_own_tokenizer(inputs, tmp_path):
     assert read_metrics(tmp_path / "run", "loss")[0] < 2  # random weights would give about 11
     model = exported(tmp_path / "run", tmp_path / "export")
     torch.testing.assert_close(model(TOKENS).logits, logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_pretrained_model_with_missing_weights_is_refused(inputs, tmp_path):
+    recipe = parse_recipe(options(inputs, tmp_path, {"model.config": {"num_hidden_layers": 4}}))
+    with pytest.raises(UserError, match="lacks 9 of the model's weights"):
+        build_model(recipe.model, load_config(recipe.model), torch.float32)

@@ -71,7 +71,11 @@ def test_the_tiny_recipe_under_torchrun(inputs, tmp_path, one_rank):
 
 @pytest.mark.parametrize(
     "spread",
-    ["--parallel.cp=4 --parallel.zero_stage=3", pytest.param("--parallel.cp=2", marks=pytest.mark.slow)],
+    [
+        "--parallel.cp=4 --parallel.zero_stage=3",
+        pytest.param("--parallel.cp=2", marks=pytest.mark.slow),
+        pytest.param("--parallel.pipeline=2", marks=pytest.mark.slow),
+    ],
 )
 def test_the_tiny_recipe_on_four_ranks(inputs, tmp_path, one_rank, spread):
     run_ranks(4, run_each, [tiny(inputs, tmp_path, *spread.split())])

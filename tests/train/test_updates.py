@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from tests.ranks import run_ranks
-from tests.train.runs import PlainRun, assert_same_metrics, options, run_each
+from tests.train.runs import PlainRun, assert_same_metrics, options, read_metrics, run_each
 
 RANKS = 4
 BATCH = {"train.batch_size": 8}
@@ -87,3 +87,32 @@ def test_frozen_warmup_at_another_length_and_degree(inputs, tmp_path, stages):
     phases = {"train.micro_batch_size": 1, "warmup.cp": 1, "parallel.cp": 2}
     cases = {f"zero{zero}": phases | {"parallel.zero_stage": zero} for zero in stages}
     check(inputs, tmp_path, FROZEN_WARMUP | {"train.batch_size": 3}, cases, ranks=2)
+
+
+@pytest.mark.slow
+def test_bf16_updates_have_the_right_size(inputs, tmp_path):
+    """DeepSpeed has other optimizers for bf16. A wrong factor or a lost micro-batch is far beyond 10%."""
+    common = BATCH | {"model.dtype": "bfloat16", "train.steps": 1}
+    cases = {f"zero{zero}": spread(zero, 2, 2) for zero in range(4)}
+    cases["offload"] = spread(1, 2, 2) | {"parallel.offload_optimizer": True}
+    cases["pipeline"] = spread(1, 2, 2, pipeline=2)
+    runs = [options(inputs, tmp_path / name, common | case) for name, case in cases.items()]
+    run_ranks(RANKS, run_each, runs)
+    plain = PlainRun(options(inputs, tmp_path / "plain", common))
+    for name in cases:
+        assert_same_metrics(tmp_path / name, plain.metrics, rtol=0.02)
+        plain.assert_same_updates(tmp_path / name, rtol=0.1)
+
+
+@pytest.mark.slow
+def test_three_stages_with_lora_and_held_out_loss(inputs, tmp_path):
+    """The pipeline is stopped and resumed after its frozen warm-up; one rank runs through."""
+    common = FROZEN_WARMUP | {"model.lora.rank": 2, "model.index_share": "F", "train.micro_batch_size": 1}
+    common |= {"eval.every": 1, "eval.fraction": 0.2}
+    piped = [
+        options(inputs, tmp_path / "piped", common | {"parallel.pipeline": 3, "train.steps": last})
+        for last in (2, 3)
+    ]
+    run_ranks(3, run_each, piped)
+    run_ranks(1, run_each, [options(inputs, tmp_path / "alone", common)])
+    assert_same_metrics(tmp_path / "piped", read_metrics(tmp_path / "alone"))
