@@ -1,21 +1,19 @@
 """Times each context-parallel rank's step in turn on one GPU, beside the same work unsharded.
 
-    python benchmarks/rank_balance.py --output benchmarks/results/rank_balance.json
+    python -m benchmarks.rank_balance --output benchmarks/results/rank_balance.json
 
 A step is selecting, planning, forward and backward with `kl_weight`, at MiniMax-M3's heads in bf16, through
 the public op. Only the transport is a stand-in: it fills what a rank would receive with standard normal
-values, as the inputs are, and the time for that is left out. Gaps in which the GPU waits for the host count.
+values, as the inputs are, and the time for that is left out. Times are sums of kernels' own times, so gaps
+in which the GPU waits for the host do not count.
 """
 
 import argparse
-import gc
 import json
 import random
-import time
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -23,6 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.clocks import KernelClock
 from msa_dist import ContextParallel, msa_attention, select_blocks
 from msa_dist.kernels.backend import Heads
 from msa_dist.parallel.cost import LayerShape
@@ -41,46 +40,20 @@ def long_tailed(tokens: int, seed: int = 0) -> list[int]:
     return list(accumulate(lengths))
 
 
-class Stopwatch:
-    """Shares out the device's time among labels, without waiting for it in between."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._cuda = device.type == "cuda"
-        self._marks: list[tuple[str, Any]] = []
-        self.label = "idle"
-
-    def switch(self, label: str) -> None:
-        self.label = label
-        mark = torch.cuda.Event(enable_timing=True) if self._cuda else time.perf_counter()
-        if isinstance(mark, torch.cuda.Event):
-            mark.record()
-        self._marks.append((label, mark))
-
-    def take_milliseconds(self) -> dict[str, float]:
-        self.switch("idle")
-        if self._cuda:
-            torch.cuda.synchronize()
-        totals: dict[str, float] = defaultdict(float)
-        for (label, start), (_, end) in pairwise(self._marks):
-            totals[label] += start.elapsed_time(end) if self._cuda else 1000 * (end - start)
-        self._marks.clear()
-        return {phase: totals[phase] for phase in PHASES}
-
-
 @dataclass(frozen=True)
 class StandInPeers(Peers):
     """Plays the other ranks. The ring's bitmaps are their real ones, once every rank has had a turn."""
 
     noise: Tensor
     bitmaps: dict[int, Tensor]
-    watch: Stopwatch
+    clock: KernelClock
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfer:
-        label = self.watch.label
-        self.watch.switch("transport")
+        label = self.clock.label
+        self.clock.switch("transport")
         for _, buffer in receives:
             buffer.view(-1).copy_(self.noise[: buffer.numel()])
-        self.watch.switch(label)
+        self.clock.switch(label)
         return Transfer((), (sends, receives))
 
     def all_gather(self, whole: Tensor, local: Tensor) -> Transfer:
@@ -99,8 +72,8 @@ class StandInPeers(Peers):
 
 class Bench:
     def __init__(self, options: argparse.Namespace) -> None:
-        self.options, self.device = options, torch.device(options.device)
-        self.watch = Stopwatch(self.device)
+        self.options, self.device = options, torch.device("cuda")
+        self.clock = KernelClock()
         self.noise = self.normal(2 * HEADS.kv * options.tokens * options.dim)
 
     def normal(self, *shape: int) -> Tensor:
@@ -111,32 +84,34 @@ class Bench:
         counts = heads.query, heads.kv, heads.kv, heads.selecting, 1, heads.query
         return [self.normal(rows, count, self.options.dim) for count in counts]
 
-    def step(self, tensors: list[Tensor], **where: Any) -> dict[str, float]:
+    def step(self, tensors: list[Tensor], turn: int, **where: Any) -> None:
         inputs = [tensor.detach().requires_grad_() for tensor in tensors[:5]]
-        self.watch.switch("select")
+        self.clock.switch((turn, "select"))
         selection = select_blocks(inputs[3], inputs[4], topk=self.options.topk, **where)
-        self.watch.switch("forward")
+        self.clock.switch((turn, "forward"))
         out, _ = msa_attention(*inputs, selection=selection, kl_weight=1.0)
-        self.watch.switch("backward")
+        self.clock.switch((turn, "backward"))
         torch.autograd.grad(out, inputs, tensors[5])
-        return self.watch.take_milliseconds()
 
-    def best_step(self, tensors: list[Tensor], **where: Any) -> dict[str, float]:
-        """The first run also compiles, allocates, and builds the tables that a model's layers share."""
-        runs = [self.step(tensors, **where) for _ in range(self.options.repeats)]
-        return min(runs, key=lambda run: sum(run.values()))
+    def turns(self, tensors: list[Tensor], wheres: list[dict[str, Any]]) -> list[dict[str, float]]:
+        self.step(tensors, 0, **wheres[0])  # warms the GPU up
+        with self.clock.measure() as times:
+            for turn, where in enumerate(wheres):
+                self.step(tensors, turn, **where)
+        return [{phase: sum(times[turn, phase].values()) for phase in PHASES} for turn in range(len(wheres))]
 
     def unsharded(self, cu_seqlens: list[int]) -> dict[str, float]:
-        one_kv_head = Heads(*(count // HEADS.kv for count in HEADS))
-        where = {"cu_seqlens": cu_seqlens, "block_size": self.options.block_size}
-        runs = [self.best_step(self.inputs(cu_seqlens[-1], one_kv_head), **where) for _ in range(HEADS.kv)]
+        tensors = self.inputs(cu_seqlens[-1], Heads(*(count // HEADS.kv for count in HEADS)))
+        runs = self.turns(
+            tensors, [{"cu_seqlens": cu_seqlens, "block_size": self.options.block_size}] * HEADS.kv
+        )
         return {phase: sum(run[phase] for run in runs) for phase in PHASES}
 
     def sharded(self, cu_seqlens: list[int], degree: int, strategy: str) -> list[dict[str, float]]:
         bitmaps: dict[int, Tensor] = {}
         layouts = []
         for rank in range(degree):
-            peers = StandInPeers(None, degree, range(degree), rank, self.noise, bitmaps, self.watch)
+            peers = StandInPeers(None, degree, range(degree), rank, self.noise, bitmaps, self.clock)
             cp = ContextParallel(peers, strategy=strategy, node_size=NODE_SIZE)
             layouts.append(cp.layout(cu_seqlens, self.options.block_size))
         tensors = self.inputs(layouts[0].local_tokens, HEADS)
@@ -144,8 +119,7 @@ class Bench:
             for layout in layouts:
                 indices = select_blocks(tensors[3], tensors[4], topk=self.options.topk, layout=layout).indices
                 layout.route(LayerShape(HEADS, self.options.dim), indices, indices.device)
-            self.watch.take_milliseconds()
-        return [self.best_step(tensors, layout=layout) for layout in layouts]
+        return self.turns(tensors, [{"layout": layout} for layout in layouts])
 
 
 def show(phases: dict[str, float]) -> str:
@@ -163,19 +137,16 @@ def main() -> None:
     parser.add_argument("--dim", type=int, default=128)
     parser.add_argument("--block-size", type=int, default=128)
     parser.add_argument("--topk", type=int, default=16)
-    parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--device", default="cuda")
     options = parser.parse_args()
     options.output.parent.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
-    gc.freeze()  # keeps the collector's pauses short
     bench = Bench(options)
 
     runs: list[dict[str, Any]] = []
     report = {
-        "device": torch.cuda.get_device_name() if bench.device.type == "cuda" else "cpu",
+        "device": torch.cuda.get_device_name(),
         "torch": torch.__version__,
-        **{name: getattr(options, name) for name in ("tokens", "dim", "block_size", "topk", "repeats")},
+        **{name: getattr(options, name) for name in ("tokens", "dim", "block_size", "topk")},
         "heads": HEADS,
         "runs": runs,
     }

@@ -3,7 +3,6 @@
 output_dir: runs/smollm2
 model:
   path: HuggingFaceTB/SmolLM2-135M
-  dtype: bfloat16
   block_size: 32
   topk: 16
 data:

@@ -1,0 +1,221 @@
+"""Times one layer's training step beside Flash-MSA and cuDNN's dense attention.
+
+    python -m benchmarks.step --output benchmarks/results/step.json
+    python -m benchmarks.step_report benchmarks/results/step.json docs/images/step-time.png
+
+A step is selection, forward, backward and the index loss's gradient, on one bf16 sequence with heads of 128,
+one index key head, block 128 and top 16. It needs an 80 GB GPU and `pip install flash-msa`.
+"""
+
+import argparse
+import gc
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from benchmarks.clocks import KernelClock, elapsed_ms
+from msa_dist import Selection, msa_attention, select_blocks
+from msa_dist.kernels import load_backend
+from msa_dist.kernels.backend import Heads, Work
+from msa_dist.kernels.geometry import Documents
+
+DIM = BLOCK = 128
+TOPK = 16
+
+
+class Shape(NamedTuple):
+    tokens: int
+    heads: int
+    kv_heads: int  # and index heads
+
+
+SHAPES = {
+    "8K": Shape(8192, 64, 4),
+    "32K": Shape(32768, 64, 4),
+    "A": Shape(131072, 64, 4),
+    "B": Shape(131072, 32, 8),
+    "C": Shape(1048576, 16, 1),
+}
+# More points for the plot, without peers. Like C, the long ones are one of M3's four KV heads.
+SWEEP = {
+    "16K": Shape(16384, 64, 4),
+    "64K": Shape(65536, 64, 4),
+    "256K": Shape(262144, 16, 1),
+    "512K": Shape(524288, 16, 1),
+}
+
+
+def make_inputs(shape: Shape, concentrated: bool = False) -> list[Tensor]:
+    """q, k, v, index_q, index_k and the output's gradient. Standard normal inputs select diffusely."""
+    torch.manual_seed(0)
+    counts = shape.heads, shape.kv_heads, shape.kv_heads, shape.kv_heads, 1, shape.heads
+    tensors = [
+        torch.randn(1, shape.tokens, count, DIM, device="cuda", dtype=torch.bfloat16) for count in counts
+    ]
+    if concentrated:
+        # As trained indexers do: every query wants block 0, and runs of 256 neighbours mostly agree.
+        index_q, index_k = tensors[3:5]
+        index_q.mul_(0.2).add_(torch.randn_like(index_q[:, ::256]).repeat_interleave(256, dim=1))
+        index_q[..., 0], index_k[..., 0], index_k[:, 0, :, 0] = 4, 0, 32
+    return [tensor.requires_grad_() for tensor in tensors[:5]] + tensors[5:]
+
+
+def our_step(tensors: list[Tensor], kl_weight: float | None = 1.0, **options: Any) -> None:
+    out, kl = msa_attention(*tensors[:5], kl_weight=kl_weight, **options)
+    outputs, grads = ([out], tensors[5:]) if kl is None else ([out, kl], [tensors[5], None])
+    torch.autograd.grad(outputs, tensors[:5], grads)
+
+
+def flash_msa_step(tensors: list[Tensor]) -> None:
+    from flash_msa import flash_msa_func
+
+    q, k, v, index_q, index_k, dout = tensors
+    out, kl = flash_msa_func(index_q, index_k, q, k, v, TOPK * BLOCK, DIM**-0.5)
+    torch.autograd.grad([out, kl], tensors[:5], [dout, torch.ones_like(kl)])
+
+
+def flash_msa_inputs(shape: Shape, concentrated: bool) -> list[Tensor]:
+    """In its own layouts, so that it pays for no copy."""
+    *inputs, dout = make_inputs(shape, concentrated)
+    return [x.detach().transpose(1, 2).contiguous().requires_grad_() for x in inputs] + [dout.flatten(2)]
+
+
+def cudnn_step(tensors: list[Tensor]) -> None:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        out = scaled_dot_product_attention(
+            *(x.transpose(1, 2) for x in tensors[:3]), is_causal=True, enable_gqa=True
+        )
+    torch.autograd.grad(out, tensors[:3], tensors[5].transpose(1, 2))
+
+
+def deterministic_step(tensors: list[Tensor], **options: Any) -> None:
+    torch.use_deterministic_algorithms(True)
+    our_step(tensors, **options)
+    torch.use_deterministic_algorithms(False)
+
+
+def measure(step: Callable[[list[Tensor]], object], inputs: Callable[[], list[Tensor]]) -> dict[str, float]:
+    """Peak memory counts the inputs, the output and the gradients."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    before, tensors = torch.cuda.memory_allocated(), inputs()
+    step(tensors)
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    milliseconds = elapsed_ms(partial(step, tensors))
+    return {"ms": milliseconds, "peak_gib": (torch.cuda.max_memory_allocated() - before) / 2**30}
+
+
+def select(tensors: list[Tensor], fp8: bool = False) -> Selection:
+    return select_blocks(tensors[3], tensors[4], fp8=fp8)
+
+
+def measure_sharing(shape: Shape) -> dict[str, float]:
+    """An IndexShare S layer, and the two things that it skips."""
+    tensors = make_inputs(shape)
+    selection, device = select(tensors), tensors[0].device
+    rows = Documents([0, shape.tokens], BLOCK).in_order(device)
+    heads = Heads(shape.heads, shape.kv_heads, shape.kv_heads)
+    work = Work(rows, heads, selection.indices[0], torch.zeros_like(rows.start), parts=1)
+    our_step(tensors, selection=selection)
+    return {
+        "select_ms": elapsed_ms(partial(select, tensors)),
+        "plan_ms": elapsed_ms(partial(load_backend("auto", device).plan, work), seconds=0.1),
+        "shared_step_ms": elapsed_ms(partial(our_step, tensors, selection=selection)),
+    }
+
+
+def measure_fp8(shape: Shape) -> dict[str, float]:
+    tensors = make_inputs(shape)
+    exact, rounded = select(tensors).indices, select(tensors, fp8=True).indices
+    kept = (exact[..., None] == rounded[..., None, :]).any(-1)[exact >= 0]
+    times = {f"{name}_ms": elapsed_ms(partial(select, tensors, name == "fp8")) for name in ("bf16", "fp8")}
+    return times | {"blocks_kept": kept.float().mean().item()}
+
+
+def measure_ceilings() -> dict[str, float]:
+    matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    source = torch.randn(1 << 29, device="cuda")
+    return {
+        "tflops": 2 * 8192**3 / elapsed_ms(lambda: matrix @ matrix, seconds=1.0) / 1e9,
+        "copy_tb_per_s": 2 * source.nbytes / elapsed_ms(source.clone) / 1e9,
+    }
+
+
+def by_stage_kernel(times: dict[str, float]) -> dict[str, float]:
+    """Our kernels by their short names, and all of torch's as one."""
+    short: dict[str, float] = defaultdict(float)
+    for name, milliseconds in times.items():
+        ours = re.match(r"(?:kernel_cutlass)?_([a-z_]+?)_kernel", name)
+        short[ours[1] if ours else "torch"] += milliseconds
+    return short
+
+
+def measure_kernels(shape: Shape) -> dict[str, dict[str, float]]:
+    tensors, clock = make_inputs(shape), KernelClock()
+    with clock.measure() as times:
+        clock.switch("select")
+        selection = select(tensors)
+        clock.switch("forward")
+        out, _ = msa_attention(*tensors[:5], selection=selection, kl_weight=1.0)
+        clock.switch("backward")
+        torch.autograd.grad(out, tensors[:5], tensors[5])
+    return {str(label): by_stage_kernel(kernels) for label, kernels in times.items()}
+
+
+def experiments(peers: list[str]) -> dict[str, Callable[[], Any]]:
+    runs: dict[str, Callable[[], Any]] = {"ceilings": measure_ceilings}
+
+    def add(name: str, step: Callable[..., object], shape: Shape, concentrated: bool = False) -> None:
+        inputs = flash_msa_inputs if step is flash_msa_step else make_inputs
+        runs[name] = partial(measure, step, partial(inputs, shape, concentrated))
+
+    for name, shape in (SHAPES | SWEEP).items():
+        add(f"{name}/auto", our_step, shape)
+        if name in SHAPES:
+            add(f"{name}/triton", partial(our_step, backend="triton"), shape)
+        if "cudnn" in peers and shape.tokens <= 131072:
+            add(f"{name}/cudnn", cudnn_step, shape)
+    for name in "ABC":
+        add(f"{name}/auto/concentrated", our_step, SHAPES[name], concentrated=True)
+    add("A/true-kl", partial(our_step, kl_weight=None), SHAPES["A"])
+    add("A/deterministic", deterministic_step, SHAPES["A"])
+    add("32K/warm-up", partial(our_step, dense=True), SHAPES["32K"])
+    add("32K/warm-up/deterministic", partial(deterministic_step, dense=True), SHAPES["32K"])
+    runs["A/fp8"] = partial(measure_fp8, SHAPES["A"])
+    runs["C/sharing"] = partial(measure_sharing, SHAPES["C"])
+    if "flash-msa" in peers:
+        for name, shape in SHAPES.items():
+            add(f"{name}/flash-msa", flash_msa_step, shape)
+            if name in "ABC":
+                add(f"{name}/flash-msa/concentrated", flash_msa_step, shape, concentrated=True)
+    return runs | {f"{name}/kernels": partial(measure_kernels, SHAPES[name]) for name in "ABC"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--peers", nargs="*", default=["cudnn", "flash-msa"], choices=["cudnn", "flash-msa"])
+    options = parser.parse_args()
+    packages = ["torch", "triton", "nvidia-cutlass-dsl", *({"flash-msa"} & set(options.peers))]
+    report = {"device": torch.cuda.get_device_name(), "versions": {name: version(name) for name in packages}}
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    for name, run in experiments(options.peers).items():
+        report[name] = run()
+        if not name.endswith("kernels"):
+            print(name, {key: round(value, 3) for key, value in report[name].items()}, flush=True)
+        options.output.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
