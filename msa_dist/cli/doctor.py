@@ -8,10 +8,10 @@ from itertools import groupby
 import torch
 import torch.distributed as dist
 
-from ..doctor import examine, versions
-from ..kernels import BACKENDS
-from ..train.errors import UserError
-from ..train.startup import launched_ranks, start_ranks
+from msa_dist.doctor import examine, versions
+from msa_dist.kernels import BACKENDS
+from msa_dist.train.errors import UserError
+from msa_dist.train.startup import launched_ranks, start_ranks
 
 
 def main(argv: list[str]) -> None:

@@ -4,9 +4,9 @@ import argparse
 import math
 from collections.abc import Callable
 
-from ..parallel.cost import Network
-from ..plan.hardware import GIB, GPUS, Cluster
-from ..train.errors import UserError
+from msa_dist.parallel.cost import Network
+from msa_dist.plan.hardware import GIB, GPUS, Cluster
+from msa_dist.train.errors import UserError
 
 
 def _positive(kind: type) -> Callable[[str], float]:
@@ -52,13 +52,13 @@ def main(argv: list[str]) -> None:
         gpu, options.nodes, Network(options.gpus_per_node, inside_node, options.between_nodes * 1e9)
     )
 
-    from ..train.parsing import parse_recipe
+    from msa_dist.train.parsing import parse_recipe
 
     recipe = parse_recipe(arguments)
 
-    from ..plan import report
-    from ..plan.job import ModelShape
-    from ..plan.search import estimate, ranked_plans
+    from msa_dist.plan import report
+    from msa_dist.plan.job import ModelShape
+    from msa_dist.plan.search import estimate, ranked_plans
 
     model = ModelShape.of(recipe.model)
     plans = ranked_plans(recipe, model, cluster)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..parallel.cost import Network
+from msa_dist.parallel.cost import Network
 
 GIB = 2**30
 

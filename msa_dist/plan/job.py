@@ -7,15 +7,15 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from ..kernels.backend import Heads
-from ..nn import MSAConfig, is_indexer_parameter
-from ..nn.architectures import M3
-from ..parallel.cost import LayerShape, Network, Split, fastest_split
-from ..train import model as models
-from ..train.optimizer import set_trainable
-from ..train.phases import Phase
-from ..train.recipe import ModelRecipe, Recipe
-from .hardware import Cluster
+from msa_dist.kernels.backend import Heads
+from msa_dist.nn import MSAConfig, is_indexer_parameter
+from msa_dist.nn.architectures import M3
+from msa_dist.parallel.cost import LayerShape, Network, Split, fastest_split
+from msa_dist.plan.hardware import Cluster
+from msa_dist.train import model as models
+from msa_dist.train.optimizer import set_trainable
+from msa_dist.train.phases import Phase
+from msa_dist.train.recipe import ModelRecipe, Recipe
 
 BF16, FP32 = 2, 4
 

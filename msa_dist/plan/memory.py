@@ -6,11 +6,11 @@ tests/plan/test_memory.py holds this against the real trainer, so change the two
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..nn.loss import LOGITS_AT_ONCE
-from ..train.model import is_pretrained
-from . import op_memory
-from .job import BF16, FP32, Job, Layer
-from .zero import ZeroMemory, zero_memory
+from msa_dist.nn.loss import LOGITS_AT_ONCE
+from msa_dist.plan import op_memory
+from msa_dist.plan.job import BF16, FP32, Job, Layer
+from msa_dist.plan.zero import ZeroMemory, zero_memory
+from msa_dist.train.model import is_pretrained
 
 CUBLAS_WORKSPACES = 64 << 20
 

@@ -2,8 +2,8 @@
 
 import math
 
-from ..kernels.triton import tuning
-from .job import BF16, FP32, Job
+from msa_dist.kernels.triton import tuning
+from msa_dist.plan.job import BF16, FP32, Job
 
 _INDEX = 4
 _STATISTICS = 16  # what the backward keeps of each row's softmax

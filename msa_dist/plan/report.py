@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from ..train.recipe import MemoryRecipe, Recipe
-from .hardware import GIB, USABLE_MEMORY, Cluster
-from .job import ModelShape
-from .search import Plan
+from msa_dist.plan.hardware import GIB, USABLE_MEMORY, Cluster
+from msa_dist.plan.job import ModelShape
+from msa_dist.plan.search import Plan
+from msa_dist.train.recipe import MemoryRecipe, Recipe
 
 _COLUMNS = (
     *("", "DP", "CP", "strategy", "head_degree", "ZeRO", "saves by"),

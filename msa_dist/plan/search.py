@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..parallel.cost import Traffic, possible_splits
-from ..train.checks import check_against_model, check_recipe
-from ..train.errors import UserError
-from ..train.phases import phases_of
-from ..train.recipe import MemoryRecipe, Recipe
-from .hardware import Cluster
-from .job import Job, ModelShape
-from .memory import Memory, peak_memory
-from .timing import attention_traffic, compute_seconds
-from .zero import zero_traffic
+from msa_dist.parallel.cost import Traffic, possible_splits
+from msa_dist.plan.hardware import Cluster
+from msa_dist.plan.job import Job, ModelShape
+from msa_dist.plan.memory import Memory, peak_memory
+from msa_dist.plan.timing import attention_traffic, compute_seconds
+from msa_dist.plan.zero import zero_traffic
+from msa_dist.train.checks import check_against_model, check_recipe
+from msa_dist.train.errors import UserError
+from msa_dist.train.phases import phases_of
+from msa_dist.train.recipe import MemoryRecipe, Recipe
 
 _MLP_TILES = 8
 

@@ -1,8 +1,8 @@
 """The bytes that one rank sends in a step, and a projection of the time that it computes."""
 
-from ..parallel.cost import Traffic, layer_traffic
-from . import hardware
-from .job import Job, Layer
+from msa_dist.parallel.cost import Traffic, layer_traffic
+from msa_dist.plan import hardware
+from msa_dist.plan.job import Job, Layer
 
 
 def attention_traffic(job: Job) -> Traffic:

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..parallel.cost import Traffic, relayed
-from ..train.deepspeed_config import deepspeed_config
-from .job import BF16, FP32, Job
+from msa_dist.parallel.cost import Traffic, relayed
+from msa_dist.plan.job import BF16, FP32, Job
+from msa_dist.train.deepspeed_config import deepspeed_config
 
 # DeepSpeed's defaults for stage3_max_live_parameters and sub_group_size.
 _MOST_GATHERED = _MOST_UPDATED = 1e9
