@@ -1,6 +1,6 @@
 """Converts SmolLM2-135M with the msa-dist commands, and measures it on held-out code and prose.
 
-python benchmarks/conversion_quality.py runs/quality --output benchmarks/results/conversion_quality.json
+python -m benchmarks.conversion_quality runs/quality --output benchmarks/results/conversion_quality.json
 
 The text is the running Python's own: source files, and the language reference in pydoc_data. The same command
 goes on after the last stage that finished.

@@ -1,6 +1,6 @@
 """Prints the planner's peak memory and step time beside those of finished runs.
 
-python benchmarks/plan_memory.py runs/million-one-gpu runs/llama-64k:2
+python -m benchmarks.plan_memory runs/million-one-gpu runs/llama-64k:2
 
 A run is a trainer's output_dir, followed by its number of ranks if that is not its parallel.cp, or 1.
 Exits with an error if a prediction of memory is more than 15% off.

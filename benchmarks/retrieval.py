@@ -1,6 +1,6 @@
 """Trains a two-layer model from scratch to look up facts that a sliding window cannot reach.
 
-python benchmarks/retrieval.py --output benchmarks/results/retrieval.json
+python -m benchmarks.retrieval --output benchmarks/results/retrieval.json
 
 A sequence lists facts, each a value and then its key, and after a gap asks for every key's value. The first
 layer has to move each value onto its key and the second has to fetch it, so with IndexShare the lookup is

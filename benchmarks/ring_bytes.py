@@ -1,6 +1,6 @@
 """Counts the bytes that the ring hands to the transport, beside the least that a ring could send.
 
-torchrun --nproc-per-node 8 benchmarks/ring_bytes.py
+torchrun --nproc-per-node 8 -m benchmarks.ring_bytes
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Times whole optimizer steps of one recipe on one device: with MSA, and unconverted with cuDNN attention.
 
-    python benchmarks/sparse_against_dense_training.py --config launch/recipes/million-one-gpu.yaml \
-        --train.seq_len 131072 --train.steps 4 --memory.mlp_tiles 1
+    python -m benchmarks.sparse_against_dense_training --config launch/recipes/million-one-gpu.yaml \
+        --train.seq_len 131072 --train.steps 3 --memory.mlp_tiles 1 --output_dir runs/128k
 
 Both sides have the same data, optimizer, DeepSpeed config and recomputation. The first step is not timed.
 """
@@ -12,6 +12,7 @@ import statistics
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -21,17 +22,18 @@ from msa_dist.train import initialize
 from msa_dist.train.metrics import peak_memory_gib
 from msa_dist.train.optimizer import build_optimizer
 from msa_dist.train.parsing import parse_recipe
+from msa_dist.train.recipe import Recipe
 from msa_dist.train.trainer import Trainer
 
 
-def sparse_steps(recipe):
+def sparse_steps(recipe: Recipe) -> list[dict[str, Any]]:
     trainer = Trainer(recipe)
     trainer.run()
     trainer.engine.close()  # or its memory would count against the dense side
     return [json.loads(line) for line in Path(recipe.output_dir, "metrics.jsonl").read_text().splitlines()]
 
 
-def dense_steps(recipe):
+def dense_steps(recipe: Recipe) -> list[dict[str, Any]]:
     setup = Trainer(recipe)
     torch.manual_seed(recipe.seed)
     model = transformers.AutoModelForCausalLM.from_config(
@@ -60,9 +62,9 @@ def dense_steps(recipe):
     return steps
 
 
-def main():
+def main() -> None:
     same_work = ["--warmup.steps=0", "--train.batch_size=1", "--data.packing=concatenate"]
-    no_extras = ["--checkpoint.every=0", "--eval.every=0", "--output_dir=runs/sparse-against-dense"]
+    no_extras = ["--checkpoint.every=0", "--eval.every=0"]
     recipe = parse_recipe([*sys.argv[1:], *same_work, *no_extras])
     seconds = {}
     for name, run in {"MSA": sparse_steps, "dense": dense_steps}.items():

@@ -1,10 +1,9 @@
 """Times one layer's training step beside Flash-MSA and cuDNN's dense attention.
 
     python -m benchmarks.step --output benchmarks/results/step.json
-    python -m benchmarks.step_report benchmarks/results/step.json docs/images/step-time.png
 
 A step is selection, forward, backward and the index loss's gradient, on one bf16 sequence with heads of 128,
-one index key head, block 128 and top 16. It needs an 80 GB GPU and `pip install flash-msa`.
+one index key head, block 128 and top 16. It needs an 80 GB GPU and the 'cute' and 'flash-msa' extras.
 """
 
 import argparse
@@ -206,11 +205,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--peers", nargs="*", default=["cudnn", "flash-msa"], choices=["cudnn", "flash-msa"])
+    parser.add_argument("--only", default="", help="a regular expression that picks runs, such as ^A/")
     options = parser.parse_args()
     packages = ["torch", "triton", "nvidia-cutlass-dsl", *({"flash-msa"} & set(options.peers))]
     report = {"device": torch.cuda.get_device_name(), "versions": {name: version(name) for name in packages}}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     for name, run in experiments(options.peers).items():
+        if not re.search(options.only, name):
+            continue
         report[name] = run()
         if not name.endswith("kernels"):
             print(name, {key: round(value, 3) for key, value in report[name].items()}, flush=True)
