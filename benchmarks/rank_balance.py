@@ -1,6 +1,6 @@
 """Times each context-parallel rank's step in turn on one GPU, beside the same work unsharded.
 
-    python -m benchmarks.rank_balance --output benchmarks/results/rank_balance.json
+    python -m benchmarks.rank_balance --output benchmarks/results/ranks.json
 
 A step is selecting, planning, forward and backward with `kl_weight`, at MiniMax-M3's heads in bf16, through
 the public op. Only the transport is a stand-in: it fills what a rank would receive with standard normal

@@ -1,58 +1,60 @@
 #!/usr/bin/env bash
 # Takes the manual's GPU figures on one 80 GB GPU: benchmarks/run.sh [PART ...], by default all parts.
-# Figures and logs go to $RESULTS. A part that fails does not stop the others.
+# Figures and logs go to $RESULTS. A command that fails does not stop the others.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-python}
 results=${RESULTS:-benchmarks/results}
 export PYTHONUNBUFFERED=1
+status=0
 
-step() {
-    "$python" -m benchmarks.step --output "$results/step.json" &&
-        "$python" -m benchmarks.step_report "$results/step.json" "$results/step-time.png"
-}
-
-ranks() {
-    "$python" -m benchmarks.rank_balance --output "$results/rank_balance.json" &&
-        "$python" -m benchmarks.projected_scaling "$results/rank_balance.json" "$results/projected-scaling.png"
+logged() {
+    "$@" 2>&1 | tee -a "$results/$part.log" || status=1
 }
 
 training() {
     local runs million=(--config launch/recipes/million-one-gpu.yaml --checkpoint.every 0)
     runs=$(mktemp -d)
-    "$python" -m msa_dist train "${million[@]}" --output_dir "$runs/1m"
-    "$python" -m benchmarks.sparse_against_dense_training "${million[@]}" --output_dir "$runs/128k" \
+    logged "$python" -m msa_dist train "${million[@]}" --output_dir "$runs/1m"
+    logged "$python" -m benchmarks.sparse_against_dense_training "${million[@]}" --output_dir "$runs/128k" \
         --train.seq_len 131072 --train.steps 3 --memory.mlp_tiles 1
-    "$python" -m torch.distributed.run --master-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.shared_gpu_rank \
-        train --config launch/recipes/llama-64k.yaml --model.backend triton --checkpoint.every 0 \
-        --output_dir "$runs/64k"
+    logged "$python" -m torch.distributed.run --master-addr 127.0.0.1 --nproc-per-node 2 \
+        -m benchmarks.shared_gpu_rank train --config launch/recipes/llama-64k.yaml --model.backend triton \
+        --checkpoint.every 0 --output_dir "$runs/64k"
     for run in 1m 128k 64k; do
-        cp "$runs/$run/metrics.jsonl" "$results/training-$run.jsonl"
+        logged cp "$runs/$run/metrics.jsonl" "$results/training-$run.jsonl"
     done
-    "$python" -m benchmarks.plan_memory "$runs/1m" "$runs/128k" "$runs/64k"
-}
-
-retrieval() {
-    "$python" -m benchmarks.retrieval --output "$results/retrieval.json"
-}
-
-memcheck() {
-    # Without torch's cache every tensor is an allocation of its own, whose ends the sanitizer knows.
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --report-api-errors no \
-        --error-exitcode 1 "$python" -m pytest -m gpu tests/op/test_attention.py::test_packed_documents
+    logged "$python" -m benchmarks.plan_memory "$runs/1m" "$runs/128k" "$runs/64k"
 }
 
 parts=(step ranks training retrieval memcheck)
+(($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
         echo "$0: there is no part '$part'; choose from: ${parts[*]}" >&2
         exit 2
     fi
 done
-(($#)) || set -- "${parts[@]}"
 mkdir -p "$results"
-status=0
 for part; do
-    "$part" 2>&1 | tee "$results/$part.log" || status=1
+    : > "$results/$part.log"
+    case $part in
+        step)
+            logged "$python" -m benchmarks.step --output "$results/step.json"
+            logged "$python" -m benchmarks.step_report "$results/step.json" "$results/step-time.png"
+            ;;
+        ranks)
+            logged "$python" -m benchmarks.rank_balance --output "$results/ranks.json"
+            logged "$python" -m benchmarks.projected_scaling "$results/ranks.json" "$results/projected-scaling.png"
+            ;;
+        training) training ;;
+        retrieval) logged "$python" -m benchmarks.retrieval --output "$results/retrieval.json" ;;
+        memcheck)
+            # Without torch's cache every tensor is an allocation of its own, whose ends the sanitizer knows.
+            logged env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+                compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
+                "$python" -m pytest -m gpu tests/op/test_attention.py::test_packed_documents
+            ;;
+    esac
 done
 exit $status

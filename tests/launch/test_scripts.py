@@ -153,4 +153,5 @@ def test_slurm_saves_and_requeues_before_the_time_limit(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
 def test_shellcheck_finds_nothing():
-    assert subprocess.run(["shellcheck", TORCHRUN, SBATCH]).returncode == 0
+    others = [ROOT / name for name in ("benchmarks/run.sh", ".ci/run", ".ci/test-install")]
+    assert subprocess.run(["shellcheck", TORCHRUN, SBATCH, *others]).returncode == 0
