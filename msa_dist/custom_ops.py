@@ -13,7 +13,7 @@ from msa_dist import arguments
 from msa_dist.autograd import Call, as_rows, backward_pass, forward_pass
 from msa_dist.call import Inputs, Options, autocast_inputs, check_mode, copy_weight, prepare
 from msa_dist.kernels.backend import accumulator_dtype
-from msa_dist.selection import Packing, Selection, select_blocks
+from msa_dist.selection import Blocking, Selection, select_blocks
 from msa_dist.tracing import OPERATOR_TAGS, as_graph_value
 
 _SCHEMA = (
@@ -43,7 +43,7 @@ class _Operands(NamedTuple):
     def plan(self) -> Call:
         selection = None
         if self.indices is not None and self.block_size is not None:
-            selection = Selection(self.indices, Packing(self.selected_cu_seqlens, self.block_size))
+            selection = Selection(self.indices, Blocking(self.selected_cu_seqlens, self.block_size))
         options = Options(
             None, self.block_size, self.cu_seqlens, selection, selection is None, None,
             self.kl_weight, self.kl_out, self.softmax_scale, self.index_scale, self.backend,
@@ -64,7 +64,7 @@ def traced_attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor |
     indices = selected_cu_seqlens = None
     if selection is not None:
         arguments.check_same("block_size", block_size, selection.block_size, "selection")
-        indices, (selected_cu_seqlens, block_size) = selection._indices, selection._packing
+        indices, (selected_cu_seqlens, block_size) = selection._indices, selection._blocking
     out, _, kl = _attention(
         q, k, v, index_q, index_k, copy_weight(options.kl_weight, index_q), options.kl_out,
         cu_seqlens, indices, selected_cu_seqlens,

@@ -62,7 +62,7 @@ def reference_attention(
     index_scale: float | None = None,
     mean: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the output and the index loss, or its term for each token and head. `indices` is a selection."""
+    """The output and the index loss: with `mean=False`, its term for each token and index head."""
     if indices is None and not dense:
         indices = reference_select(index_q, index_k, topk=topk, block_size=block_size, cu_seqlens=cu_seqlens)
     index_heads = index_q.shape[1]

@@ -32,7 +32,7 @@ class Schedule(NamedTuple):
         return cls(backend, route, backend.plan(route.work))
 
 
-class Packing(NamedTuple):
+class Blocking(NamedTuple):
     """One device's tokens as a compiled graph knows them: not yet read."""
 
     cu_seqlens: Tensor | None
@@ -45,19 +45,19 @@ class Selection:
     It keeps the work lists and the exchange plan made from it, so layers that share it plan nothing.
     """
 
-    def __init__(self, indices: Tensor, tokens: Tokens | Packing) -> None:
+    def __init__(self, indices: Tensor, tokens: Tokens | Blocking) -> None:
         self._indices = indices
         self._sharded = isinstance(tokens, Layout)
-        if isinstance(tokens, Packing):
-            self._packing = tokens
+        if isinstance(tokens, Blocking):
+            self._blocking = tokens
         else:
-            self._packing = Packing(tokens.documents.bounds, tokens.documents.block_size)
+            self._blocking = Blocking(tokens.documents.bounds, tokens.documents.block_size)
             self._tokens = tokens
         self._schedules: dict[tuple[Backend, Heads], Schedule] = {}
 
     @cached_property
     def _tokens(self) -> Tokens:
-        return arguments.locate_tokens("selection", self._indices.shape[:-2], *self._packing, None)
+        return arguments.locate_tokens("selection", self._indices.shape[:-2], *self._blocking, None)
 
     @property
     def indices(self) -> Tensor:
@@ -77,7 +77,7 @@ class Selection:
 
     @property
     def block_size(self) -> int:
-        return self._packing.block_size
+        return self._blocking.block_size
 
     @classmethod
     @untraced
@@ -156,7 +156,7 @@ def select_blocks(
     arguments.check_flag("fp8", fp8)
     size, bounds = DEFAULT_BLOCK_SIZE if block_size is None else block_size, as_graph_value(cu_seqlens)
     indices = _select_op(index_q.detach(), index_k.detach(), bounds, topk, size, local_blocks, fp8, backend)
-    return Selection(indices, Packing(bounds, size))
+    return Selection(indices, Blocking(bounds, size))
 
 
 @torch.library.custom_op("msa_dist::select", mutates_args=(), tags=OPERATOR_TAGS)

@@ -28,10 +28,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1]).command
     try:
-        importlib.import_module(f".{command.replace('-', '_')}", __name__).main(arguments[1:])
+        importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(arguments[1:])
     except UserError as error:
         sys.exit(f"msa-dist {command}: {error}")
     except ModuleNotFoundError as error:
         if error.name not in _TRAIN_EXTRA:
             raise
-        sys.exit(f"msa-dist {command} needs {error.name}: pip install 'msa-dist[train]'")
+        sys.exit(f"msa-dist {command} needs {error.name}: install msa-dist's 'train' extra")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from msa_dist.evaluate.runner import Document, Runner
-from msa_dist.nn.packing import IGNORED_LABEL
+from msa_dist.parallel.layout import IGNORED_LABEL
 from msa_dist.train.errors import UserError
 
 NEEDLE = "\nThe pass key is {key}. Remember it. {key} is the pass key.\n"

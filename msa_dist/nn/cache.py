@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from msa_dist.kernels.torch.select import _fp8_inputs as fp8_inputs
+from msa_dist.kernels.torch.select import fp8_inputs
 from msa_dist.nn.call import Index, MSACall
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.packing import Packing

@@ -18,7 +18,7 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, backend: str = "a
     `options` go to transformers' `from_pretrained`. Only safetensors are read, and no code from the folder.
     """
     if importlib.util.find_spec("transformers") is None:
-        raise ImportError("from_pretrained needs transformers: pip install 'msa-dist[models]'")
+        raise ImportError("from_pretrained needs transformers: install msa-dist's 'models' extra")
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, AutoConfig
 
     hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
@@ -45,12 +45,12 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, backend: str = "a
 
     # transformers builds the model and fills it in one call, so the indexers must come with the constructor.
     members = {"__init__": construct, "__module__": model_class.__module__}
-    model = _load_whole(type(model_class.__name__, (model_class,), members), name_or_folder, options)
+    model = load_whole(type(model_class.__name__, (model_class,), members), name_or_folder, options)
     model.__class__ = model_class
     return model
 
 
-def _load_whole(model_class: Any, name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> Any:
+def load_whole(model_class: Any, name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> Any:
     """transformers only warns of a missing weight, and fills it with random numbers."""
     model, report = model_class.from_pretrained(
         name_or_folder, **{**options, "use_safetensors": True, "output_loading_info": True}
@@ -67,7 +67,7 @@ def _m3_text_model(name_or_folder: str | os.PathLike[str], options: dict[str, An
     """Only the multimodal class knows the names in a multimodal checkpoint, so that one reads it."""
     from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MiniMaxM3VLConfig, MiniMaxM3VLForCausalLM
 
-    whole = _load_whole(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[MiniMaxM3VLConfig], name_or_folder, options)
+    whole = load_whole(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[MiniMaxM3VLConfig], name_or_folder, options)
     with torch.device("meta"):
         model = MiniMaxM3VLForCausalLM(whole.model.language_model.config)
     model.model, model.lm_head = whole.model.language_model, whole.lm_head

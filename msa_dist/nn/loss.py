@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from msa_dist.kernels.backend import accumulator_dtype
-from msa_dist.nn.packing import IGNORED_LABEL
+from msa_dist.parallel.layout import IGNORED_LABEL
 
 LOGITS_AT_ONCE = 2**28  # 1 GiB in float32
 _HEADROOM = 64  # a chunk's summed gradient could overflow float16, and no loss scale reaches it

@@ -13,8 +13,9 @@ from msa_dist.nn.cache import Decode, Prefill, cached_tokens
 from msa_dist.nn.call import LayerTrace, MSACall
 from msa_dist.nn.config import IndexShare
 from msa_dist.nn.loss import chunked_summed_loss, summed_loss
-from msa_dist.nn.packing import IGNORED_LABEL, Packing, padding_mask
+from msa_dist.nn.packing import Packing, padding_mask
 from msa_dist.parallel import Layout
+from msa_dist.parallel.layout import IGNORED_LABEL
 from msa_dist.selection import Selection
 
 # transformers renamed it within the versions that we support.

@@ -6,9 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from msa_dist.parallel import Layout
-
-IGNORED_LABEL = -100
+from msa_dist.parallel.layout import IGNORED_LABEL, Layout
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from msa_dist.nn import (
 )
 from msa_dist.nn.architectures import M3_WITH_VISION, check_config, checkpoint_settings
 from msa_dist.nn.conversion import resolve_settings
-from msa_dist.nn.loading import _load_whole as load_whole
+from msa_dist.nn.loading import load_whole
 from msa_dist.train.errors import UserError
 from msa_dist.train.recipe import LoraRecipe, MemoryRecipe, ModelRecipe
 

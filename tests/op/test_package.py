@@ -2,7 +2,6 @@
 
 import ast
 import importlib.util
-import re
 import subprocess
 import sys
 import tomllib
@@ -53,7 +52,7 @@ def run_python(program):
 
 def names_extra(message, extra):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    return extra in project["optional-dependencies"] and re.search(rf"\[{extra}\]|'{extra}' extra", message)
+    return extra in project["optional-dependencies"] and f"'{extra}' extra" in message
 
 
 def test_the_op_loads_nothing_optional():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 # Most of these lie below its public interface, so no other release will do.
 VERSION = "0.1.1"
-_INSTALL = "pip install 'msa-dist[flash-msa]'"
+_INSTALL = "install msa-dist's 'flash-msa' extra"
 
 
 class EntryPoints(NamedTuple):

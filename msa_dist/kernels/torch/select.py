@@ -11,7 +11,7 @@ def _round_to_fp8(tensor: Tensor, magnitudes: Tensor) -> Tensor:
     return (tensor * scales).to(torch.float8_e4m3fn).float() / scales
 
 
-def _fp8_inputs(index_q: Tensor, packed_keys: Tensor, block: Tensor) -> tuple[Tensor, Tensor]:
+def fp8_inputs(index_q: Tensor, packed_keys: Tensor, block: Tensor) -> tuple[Tensor, Tensor]:
     magnitudes = packed_keys.abs().amax(-1).float()
     blocks = block.long()[:, None].expand_as(magnitudes)
     largest = torch.zeros_like(magnitudes).scatter_reduce_(0, blocks, magnitudes, "amax").gather(0, blocks)
@@ -33,7 +33,7 @@ def select(
     heads, key_heads = index_q.shape[1], index_k.shape[1]
     packed_keys = index_k[keys.order]
     if fp8:
-        index_q, packed_keys = _fp8_inputs(index_q, packed_keys, keys.own_block[keys.order])
+        index_q, packed_keys = fp8_inputs(index_q, packed_keys, keys.own_block[keys.order])
     packed_keys = packed_keys.to(dtype).transpose(0, 1).contiguous()
 
     slots = torch.arange(topk, dtype=torch.int32, device=index_q.device)

@@ -10,7 +10,7 @@ import numpy as np
 import transformers
 from datasets.fingerprint import Hasher
 
-from msa_dist.nn.packing import IGNORED_LABEL
+from msa_dist.parallel.layout import IGNORED_LABEL
 from msa_dist.train.data.files import Record, read_records
 from msa_dist.train.errors import UserError
 from msa_dist.train.recipe import DataRecipe
