@@ -204,5 +204,5 @@ def recompute(
         launch.strided(keys.grads.dk, keys.grads.dv),
         *map(launch.address, (grad_start, *(turns or (None, None)))),
     )
-    outputs = Outputs(*launch.strided(dq), key_grads, launch.address(teacher))
+    outputs = Outputs(launch.strided(dq)[0], key_grads, launch.address(teacher))
     launch.run_tasks(_entry, shape, work, inputs, outputs, Float32(scale))

@@ -143,7 +143,7 @@ def learn(work: Launch, index: IndexLoss, statistics: Tensor, teacher: Tensor, p
         launch.strided(index.grads.d_index_k), start, *map(launch.address, turns or (None, None))
     )
     outputs = Outputs(
-        *map(launch.address, (index.grads.weight, partial_dq)), key_grads, launch.address(divergences)
+        launch.address(index.grads.weight), launch.address(partial_dq), key_grads, launch.address(divergences)
     )
     launch.run_tasks(_entry, shape, work, inputs, outputs, Float32(index.scale))
     if index.divergence is not None and divergences is not None:

@@ -78,6 +78,7 @@ def multiprocessors() -> int:
 def run_tasks(entry: Callable[..., None], shape: Any, work: Launch, *arguments: Any) -> None:
     """On a persistent grid, with a `TaskList` in front of the arguments."""
     counter = work.tasks.table.new_zeros(1)
+    table, rows, bounds, blocks = map(address, work.tasks)
     segments = Int32(work.begin), Int32(work.end), Int32(work.base)
-    tasks = TaskList(*map(address, work.tasks), *segments, address(counter))
+    tasks = TaskList(table, rows, bounds, blocks, *segments, address(counter))
     run(entry, shape, min(work.programs, multiprocessors()), (tasks, *arguments))
