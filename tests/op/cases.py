@@ -52,6 +52,10 @@ TRITON_TARGETS = [pytest.param(INTERPRETER, id="interpreter", marks=interpreted)
 TARGETS = [pytest.param(TORCH, id="torch"), *TRITON_TARGETS]
 
 
+def large(*values):
+    return pytest.param(*values, marks=pytest.mark.slow_to_interpret)
+
+
 @dataclass(frozen=True)
 class Case:
     bounds: tuple = (0, 150)

@@ -23,6 +23,7 @@ from tests.op.cases import (
     error,
     hopper,
     interpreted,
+    large,
     run_op,
     upstream_gradient,
 )
@@ -42,6 +43,7 @@ SHAPES = {
     "more-heads-than-a-tile": Case((0, 40), heads=72, index_heads=1, topk=2),
     "largest-heads": Case((0, 300), heads=2, index_heads=1, dim=256, index_dim=256, block_size=128, topk=2),
 }
+LARGE_SHAPES = ("m3", "more-heads-than-a-tile", "largest-heads")
 
 
 @every_backend
@@ -53,19 +55,19 @@ def test_packed_documents(target, dense, fast):
 
 @every_backend
 @sparse_and_dense
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", [large(name) if name in LARGE_SHAPES else name for name in SHAPES])
 def test_shapes(target, shape, dense):
     check(target, SHAPES[shape], dense=dense, fast=True)
 
 
 @every_backend
-@pytest.mark.parametrize("length", [1, 127, 129, 1031])
+@pytest.mark.parametrize("length", [1, 127, 129, large(1031)])
 def test_ragged_lengths(target, length):
     check(target, Case((0, length), block_size=128), fast=True)
 
 
 @every_backend
-@pytest.mark.parametrize("topk", [1, 64])
+@pytest.mark.parametrize("topk", [1, large(64)])
 def test_extreme_topk(target, topk):
     check(target, Case((0, 60), topk=topk), fast=True)
 
@@ -113,6 +115,7 @@ def test_random_shapes_and_packings(seed):
 
 
 @every_backend
+@pytest.mark.slow_to_interpret
 def test_a_packed_document_equals_itself_alone(target):
     case = target.fit(Case((0, 781, 781, 2048), heads=2, index_heads=1, block_size=128))
     inputs = case.inputs(target)
@@ -161,6 +164,7 @@ def test_later_tokens_do_not_move_earlier_outputs_by_a_bit(target, dense):
 
 
 @every_backend
+@pytest.mark.slow_to_interpret
 def test_equal_scores_give_the_same_gradients_under_recomputation(target):
     case = target.fit(Case((0, 100)))
     inputs = case.inputs(target)

@@ -9,8 +9,12 @@ import pytest
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 TENSOR_MEMORY_COLUMNS = 512
 KERNELS = {"select", "partial_attention", "dense_attention", "merge", "statistics", "gradients", "index_loss"}
-USUAL = [(80, 128, 128), (90, 128, 128), (100, 128, 128)]
-OTHERS = [(arch, *sizes) for arch in SHARED_MEMORY_KIB for sizes in ((256, 128), (24, 16))] + [(89, 128, 128)]
+SIZES = [(128, 128), (256, 128), (24, 16)]  # of a head and of a block
+BUILDS = [
+    pytest.param(arch, *sizes, marks=() if (arch, sizes) == (90, SIZES[0]) else pytest.mark.slow)
+    for arch in SHARED_MEMORY_KIB
+    for sizes in SIZES
+]
 
 
 def build(module, *arguments):
@@ -30,9 +34,7 @@ def test_the_hopper_kernels_compile():
     assert set(build("compile_cute")) == {"select", "forward", "backward", "index_loss"}
 
 
-@pytest.mark.parametrize(
-    ("arch", "dim", "block_size"), USUAL + [pytest.param(*case, marks=pytest.mark.slow) for case in OTHERS]
-)
+@pytest.mark.parametrize(("arch", "dim", "block_size"), BUILDS)
 def test_every_kernel_compiles_and_fits(arch, dim, block_size):
     kernels = build("compile_kernels", arch, dim, block_size)
     names = KERNELS | ({"quantize_queries", "quantize_keys"} if arch >= 89 else set())

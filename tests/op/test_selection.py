@@ -3,7 +3,7 @@ import torch
 
 from msa_dist import Selection, select_blocks
 from msa_dist.reference import reference_select
-from tests.op.cases import TARGETS, Case
+from tests.op.cases import TARGETS, Case, large
 
 every_backend = pytest.mark.parametrize("target", TARGETS)
 
@@ -21,7 +21,7 @@ def whole_numbers(case, target):
         (Case((0, 300), index_heads=6, index_key_heads=2, index_dim=10, topk=5), 2),
         (Case((0, 1031), index_heads=4, index_dim=128, block_size=128, topk=4), 1),
         (Case((0, 100), topk=2), 2),
-        (Case((0, 100), topk=64), 1),
+        large(Case((0, 100), topk=64), 1),
         (Case((0, 30, 350), index_heads=1, topk=16), 1),
     ],
 )

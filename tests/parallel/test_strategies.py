@@ -52,7 +52,9 @@ def check_strategies(modes_each, seed):
         assert_same(results, run_whole(case, case.inputs()), (case, cp))
 
 
-@pytest.mark.parametrize(("degree", "modes_each"), [(2, 6), (3, 6), (4, 6), (8, 2)])
+@pytest.mark.parametrize(
+    ("degree", "modes_each"), [(2, 6), (3, 6), (4, 6), pytest.param(8, 2, marks=pytest.mark.slow)]
+)
 def test_strategies_match_the_reference_and_one_process(degree, modes_each):
     run_ranks(degree, check_strategies, modes_each, degree)
 

@@ -112,6 +112,7 @@ def assert_predicted(ranks, run):
         assert plan.traffic.total == pytest.approx(sent, rel=0.03), run.name
 
 
+@pytest.mark.slow
 def test_memory_and_bytes_are_those_of_the_trainer(tmp_path):
     for ranks, run in dry_runs(QUICK, tmp_path, tokens=530_000).values():
         assert_predicted(ranks, run)

@@ -111,6 +111,7 @@ def run_until_killed(arguments, victim, forwards, during_save, countdown):
     trainer.run()
 
 
+@pytest.mark.slow
 def test_ten_kills_at_random_moments(inputs, tmp_path):
     common = ADAMW | layout(2, 2) | {"train.steps": 14, "train.batch_size": 1, "train.schedule": "cosine"}
     killed = options(inputs, tmp_path / "killed", common | {"checkpoint.every": 1, "checkpoint.keep": 1})
