@@ -1,9 +1,5 @@
 import os
 
-# Triton's interpreter multiplies with numpy, whose AVX2 kernels round a row by its place in the tile.
-# Tensor cores do not, and tests compare bits. numpy reads this when torch imports it.
-os.environ["OPENBLAS_CORETYPE"] = "Sandybridge"
-
 import pytest
 import torch
 

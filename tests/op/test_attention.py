@@ -2,8 +2,10 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -116,7 +118,10 @@ def test_random_shapes_and_packings(seed):
 
 @every_backend
 @pytest.mark.slow_to_interpret
-def test_a_packed_document_equals_itself_alone(target):
+def test_a_packed_document_equals_itself_alone(target, monkeypatch):
+    # The interpreter multiplies with numpy. Some BLAS kernels round a row by its place in the tile, which
+    # tensor cores do not, and einsum uses no BLAS.
+    monkeypatch.setattr("numpy.matmul", partial(np.einsum, "ik,kj->ij"))
     case = target.fit(Case((0, 781, 781, 2048), heads=2, index_heads=1, block_size=128))
     inputs = case.inputs(target)
     packed, _ = msa_attention(*inputs, backend=target.backend, kl_weight=0.0, **case.settings)
