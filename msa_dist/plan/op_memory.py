@@ -38,23 +38,35 @@ def planning_bytes(job: Job) -> float:
     return 0 if job.phase.dense else _edges(job) * _SORTING
 
 
-def _scratch(job: Job, role: str) -> float:
-    """The backward's partial query gradients and teacher rows, sized as `SparsePlan.capacity` does."""
+def _capacity(job: Job, role: str) -> float:
+    """The edges that scratch holds, as in `SparsePlan.capacity`."""
     shape, msa = job.attention(role), job.model.msa
-    teacher = msa.block_size * BF16 * (role != "D")
-    if job.is_dense(role):
-        edges = _edges(job) / msa.topk * job.phase.seq_len / msa.block_size / 2
-        return min(edges * teacher, tuning.SCRATCH_BYTES)
-    partial = shape.heads.group * shape.head_dim * BF16
     chunk = min(
         tuning.CHUNK_EDGES_PER_BLOCK * job.phase.seq_len / msa.block_size,
         job.local_tokens * job.split.head_degree * msa.topk,
         tuning.MAX_CHUNK_BYTES / (shape.heads.group * 256),
     )
     budget = tuning.RING_SCRATCH_BYTES if _has_ring(job) else tuning.SCRATCH_BYTES
-    return max(chunk, min(_edges(job), budget / max(partial, teacher))) * (
-        partial + teacher + shape.index_dim * BF16
-    )
+    edge_bytes = max(shape.heads.group * shape.head_dim, msa.block_size) * BF16
+    return max(chunk, min(_edges(job), budget / edge_bytes))
+
+
+def _scratch(job: Job, role: str) -> float:
+    """The backward's partial query gradients and teacher rows."""
+    shape, msa = job.attention(role), job.model.msa
+    teacher = msa.block_size * BF16 * (role != "D")
+    if job.is_dense(role):
+        edges = _edges(job) / msa.topk * job.phase.seq_len / msa.block_size / 2
+        return min(edges * teacher, tuning.SCRATCH_BYTES)
+    partial = shape.heads.group * shape.head_dim * BF16
+    return _capacity(job, role) * (partial + teacher + shape.index_dim * BF16)
+
+
+def _query_gradient(job: Job, role: str) -> int:
+    """The bytes of one element. A ring that merges more than once keeps a float32 sum beside the result."""
+    if job.is_dense(role):
+        return FP32
+    return BF16 + FP32 * (_has_ring(job) and _capacity(job, role) < _edges(job))
 
 
 def _other_ranks_keys(job: Job) -> float:
@@ -77,7 +89,7 @@ def backward_bytes(job: Job, role: str) -> float:
     heads = shape.heads
     per_token = _STATISTICS * (heads.query + heads.selecting) + FP32 * heads.selecting * shape.index_dim
     if not job.phase.frozen:
-        dq = FP32 if job.is_dense(role) or _has_ring(job) else BF16
+        dq = _query_gradient(job, role)
         dout = BF16 * (1 + (head_degree > 1))
         per_token += heads.query * shape.head_dim * (dq + dout) + 2 * key_width(job) * FP32
     key_heads = (
