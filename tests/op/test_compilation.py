@@ -3,8 +3,12 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
+
+from msa_dist.kernels.triton import TritonBackend
 
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 TENSOR_MEMORY_COLUMNS = 512
@@ -14,6 +18,7 @@ BUILDS = [
     pytest.param(arch, *sizes, marks=() if (arch, sizes) == (90, SIZES[0]) else pytest.mark.slow)
     for arch in SHARED_MEMORY_KIB
     for sizes in SIZES
+    if (arch, sizes[0]) != (89, 256)
 ]
 
 
@@ -43,3 +48,11 @@ def test_every_kernel_compiles_and_fits(arch, dim, block_size):
         assert kernel["cubin"] > 0
         assert kernel["shared"] <= SHARED_MEMORY_KIB[arch] * 1024, kernel
         assert kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, kernel
+
+
+def test_heads_too_large_for_shared_memory_are_refused(monkeypatch):
+    monkeypatch.setattr("msa_dist.kernels.triton.tuning.INTERPRETED", False)
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: (8, 9))
+    TritonBackend().check("q", mock.Mock(dtype=torch.bfloat16, shape=(4, 1, 128)))
+    with pytest.raises(ValueError, match="shared memory holds at most 128"):
+        TritonBackend().check("q", mock.Mock(dtype=torch.bfloat16, shape=(4, 1, 256)))

@@ -33,10 +33,15 @@ class TritonBackend:
                 f"{name} is {tensor.dtype}; the GPU kernels need bfloat16 or float16. "
                 "Cast it or use autocast; backend='torch' takes any float, slowly"
             )
-        elif torch.cuda.get_device_capability(tensor.device) < (8, 0):
+        elif (capability := torch.cuda.get_device_capability(tensor.device)) < (8, 0):
             raise ValueError(
                 f"{name} is on a {torch.cuda.get_device_name(tensor.device)}; the GPU kernels need compute "
                 "capability 8.0 or later. backend='torch' runs anywhere, slowly"
+            )
+        elif tensor.shape[-1] > 128 and capability not in tuning.LARGE_SHARED_MEMORY:
+            raise ValueError(
+                f"{name} has heads of size {tensor.shape[-1]}, and this GPU's shared memory holds at most "
+                "128: use an A100, H100 or B200, or backend='torch', which is slow"
             )
 
     def select(

@@ -9,6 +9,8 @@ import triton
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
+# The compute capabilities with at least an A100's.
+LARGE_SHARED_MEMORY = ((8, 0), (9, 0), (10, 0), (10, 3))
 # Query rows (edges x heads) in one task: enough to pay for loading its keys and adding its dK and dV.
 TASK_ROWS = 4096
 # A chunk of queries is sized to bring about this many edges to each block that it can see.
@@ -38,9 +40,8 @@ def architecture() -> int:
 
 
 def _tier(dim: int) -> int:
-    """0 where the measured tiles fit in shared memory; each step up halves the room."""
-    small_memory = architecture() not in (80, 90, 100, 103)
-    return (dim > 128) + small_memory
+    """0 where the measured tiles fit in shared memory, and 1 where there is half the room."""
+    return int(dim > 128 or divmod(architecture(), 10) not in LARGE_SHARED_MEMORY)
 
 
 def _as_measured(dim: int) -> bool:
@@ -65,14 +66,15 @@ def dense_forward(block_size: int, dim: int, rows: int) -> Tiles:
     if _as_measured(dim):
         # A load through a table gets half the stages, so five make three buffers.
         return Tiles(tile_rows, block_size, warps, 5)
-    return Tiles(tile_rows, min(block_size, 64 >> (tier // 2)), warps, 3 if tier == 0 else 2)
+    return Tiles(tile_rows, min(block_size, 64), warps, 3 if tier == 0 else 2)
 
 
 def backward(block_size: int, dim: int) -> Tiles:
     tier = _tier(dim)
     keys = min(block_size, 128 >> tier)
     warps = 8 if keys * dim > 64 * 128 else 4
-    return Tiles(64 if tier == 0 else 32, keys, warps, 5 if _as_measured(dim) else 2)
+    stages = 1 if architecture() == 80 and dim > 128 else 2
+    return Tiles(64 >> tier, keys, warps, 5 if _as_measured(dim) else stages)
 
 
 def index_loss(block_size: int, dim: int) -> Tiles:
