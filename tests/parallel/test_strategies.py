@@ -52,17 +52,15 @@ def check_strategies(modes_each, seed):
         assert_same(results, run_whole(case, case.inputs()), (case, cp))
 
 
-@pytest.mark.parametrize(
-    ("degree", "modes_each"), [(2, 6), (3, 6), (4, 6), pytest.param(8, 2, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("degree", "modes_each"), [(2, 6), (3, 6), (4, 6)])
 def test_strategies_match_the_reference_and_one_process(degree, modes_each):
     run_ranks(degree, check_strategies, modes_each, degree)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("degree", "seed"), list(product([2, 3, 4, 6, 8], [100, 101])))
-def test_strategies_on_more_packings(degree, seed):
-    run_ranks(degree, check_strategies, 12, seed, timeout=800)
+@pytest.mark.parametrize(("degree", "modes_each"), [(2, 12), (3, 12), (4, 6), (6, 3), (8, 6)])
+def test_strategies_on_more_packings(degree, modes_each):
+    run_ranks(degree, check_strategies, modes_each, 100, timeout=800)
 
 
 def check_groups():

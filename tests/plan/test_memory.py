@@ -5,6 +5,7 @@ tests/parallel/test_traffic.py holds each layer's bytes against those that real 
 
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,8 @@ from msa_dist.plan.job import ModelShape
 from msa_dist.plan.memory import CUBLAS_WORKSPACES
 from msa_dist.plan.search import estimate
 from msa_dist.train.parsing import parse_recipe
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
 
 ROOT = Path(__file__).parents[2]
 
@@ -52,11 +55,9 @@ M3 = model(
     mlp_layer_types=["dense", "sparse", "sparse"],
 )
 
-QUICK = {
+CASES = {
     "offload": f"1 {SMALL} --memory.recompute true --memory.mlp_tiles 2 --memory.offload_activations true",
     "hybrid": f"8 {SMALL} --memory.recompute true --parallel.head_degree 2 --parallel.zero_stage 3",
-}
-FULL = {
     "llama-64k": f"2 {recipe('llama-64k')} --eval.every 0",
     "million": f"1 {recipe('million-one-gpu')}",
     "128k": f"1 {recipe('million-one-gpu')} --train.seq_len 131072",
@@ -77,8 +78,8 @@ FULL = {
 }
 
 
-def dry_runs(cases, folder, tokens=4_300_000):
-    (folder / "text.txt").write_text("Any text.\n" * (tokens // 10))
+def dry_runs(cases, folder):
+    (folder / "text.txt").write_text("Any text.\n" * 430_000)
     common = [
         "--data.packing=concatenate",
         f"--data.path={folder}/text.txt",
@@ -112,21 +113,19 @@ def assert_predicted(ranks, run):
         assert plan.traffic.total == pytest.approx(sent, rel=0.03), run.name
 
 
-@pytest.mark.slow
-def test_memory_and_bytes_are_those_of_the_trainer(tmp_path):
-    for ranks, run in dry_runs(QUICK, tmp_path, tokens=530_000).values():
-        assert_predicted(ranks, run)
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """All in one launch, which imports and tokenizes once."""
+    return dry_runs(CASES, tmp_path_factory.mktemp("dry"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", FULL)
-def test_memory_and_bytes_of_every_setting(name, tmp_path):
-    assert_predicted(*dry_runs({name: FULL[name]}, tmp_path)[name])
+@pytest.mark.parametrize("name", CASES)
+def test_memory_and_bytes_are_those_of_the_trainer(runs, name):
+    assert_predicted(*runs[name])
 
 
-@pytest.mark.slow
-def test_the_benchmark_compares_finished_runs(tmp_path):
-    _, run = dry_runs({"run": FULL["llama-64k"]}, tmp_path)["run"]
+def test_the_benchmark_compares_finished_runs(runs, tmp_path):
+    run = shutil.copytree(runs["llama-64k"][1], tmp_path / "run")
     command = [sys.executable, "benchmarks/plan_memory.py", str(run)]
     assert "| run | 65,536 | 2 |" in subprocess.check_output(command, cwd=ROOT, text=True)
     (run / "metrics.jsonl").write_text(json.dumps({"phase": "sparse", "step_s": 1, "peak_memory_gib": 70}))
