@@ -78,7 +78,7 @@ def search(folder: Path) -> dict[str, Any]:
     result = folder / "search.json"
     data = ("--data.path", folder / "text/warm-up.jsonl", "--sequences", 1)
     goal = ("--indexers", INDEXERS, "--lazy", "true", "--output", result)
-    # A quarter of the length and of the blocks, since the search takes over a hundred passes.
+    # A quarter of the length and of the blocks, since the search takes a pass for every candidate.
     run(result, "search-share", MODEL, "--seq_len", 512, "--topk", 4, "--block_size", 32, *data, *goal)
     return json.loads(result.read_text())
 

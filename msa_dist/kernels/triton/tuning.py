@@ -9,7 +9,7 @@ import triton
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-# The compute capabilities with at least an A100's.
+# The compute capabilities with at least as much shared memory as an A100.
 LARGE_SHARED_MEMORY = ((8, 0), (9, 0), (10, 0), (10, 3))
 # Query rows (edges x heads) in one task: enough to pay for loading its keys and adding its dK and dV.
 TASK_ROWS = 4096
@@ -73,7 +73,7 @@ def backward(block_size: int, dim: int) -> Tiles:
     tier = _tier(dim)
     keys = min(block_size, 128 >> tier)
     warps = 8 if keys * dim > 64 * 128 else 4
-    stages = 1 if architecture() == 80 and dim > 128 else 2
+    stages = 1 if architecture() == 80 and dim > 128 else 2  # two would pass an A100's 163 KiB
     return Tiles(64 >> tier, keys, warps, 5 if _as_measured(dim) else stages)
 
 
