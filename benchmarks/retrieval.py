@@ -4,13 +4,15 @@ python -m benchmarks.retrieval --output benchmarks/results/retrieval.json
 
 A sequence lists facts, each a value and then its key, and after a gap asks for every key's value. The first
 layer has to move each value onto its key and the second has to fetch it, so with IndexShare the lookup is
-done by the layer that has no indexer. Four variants train side by side on the same batches.
+done by the layer that has no indexer. Four variants train side by side from the same weights: a dense
+warm-up on ever longer sequences, then a fixed number of steps at the full length with their own attention.
 """
 
 import argparse
 import json
 import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from itertools import count
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -27,9 +29,8 @@ PATTERNS = {"dense": "DD", "msa": "FF", "index_share": "FS", "window": "FS"}
 HIDDEN, HEADS, KV_HEADS, HEAD_DIM, ROTATED = 128, 2, 1, 64, 16
 VALUES = 64
 FILLER = VALUES
-# Dense warm-up on short sequences, then sparse training: (share of the run at its end, length, dense).
-# A length of None is the full one.
-CURRICULUM = ((0.25, 16, True), (0.35, 64, True), (0.45, 256, True), (0.5, None, True), (1.0, None, False))
+# The warm-up starts at this length, and doubles it whenever the running accuracy passes `MASTERED`.
+FIRST_LENGTH, MASTERED = 16, 0.95
 
 
 def sample(rows: int, length: int, keys: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -64,25 +65,25 @@ class Model(nn.Module):
                 MSAttention(self.config, layer, HIDDEN, HEADS, KV_HEADS, HEAD_DIM, bias=True, qk_norm=True)
             )
         nn.init.normal_(self.embedding.weight, std=0.1, generator=torch.manual_seed(options.seed))
-        self._calls: dict[torch.Size, dict[str, Any]] = {}
+        self._calls: dict[tuple[torch.Size, bool], dict[str, Any]] = {}
 
-    def _call_options(self, tokens: Tensor) -> dict[str, Any]:
-        if tokens.shape not in self._calls:
+    def _call_options(self, tokens: Tensor, dense: bool) -> dict[str, Any]:
+        if (tokens.shape, dense) not in self._calls:
             rows, length = tokens.shape
             positions = torch.arange(length, device=tokens.device).expand(rows, -1)
             cu_seqlens = torch.arange(rows + 1) * length
             options = {"rope": Rope.at(positions, ROTATED, 100.0, torch.float32), "cu_seqlens": cu_seqlens}
-            if self.variant == "window":
+            if self.variant == "window" and not dense:
                 topk, block_size = self.config.topk, self.config.block_size
                 indices = window_indices(positions.flatten(), KV_HEADS, topk, block_size)
                 window = Selection.from_indices(indices, block_size=block_size, cu_seqlens=cu_seqlens)
                 options |= {"selection": window, "index_loss": False}
-            self._calls[tokens.shape] = options
-        return self._calls[tokens.shape]
+            self._calls[tokens.shape, dense] = options
+        return self._calls[tokens.shape, dense]
 
     def forward(self, tokens: Tensor, *, dense: bool = False) -> tuple[Tensor, Tensor | None]:
-        """The logits at the questions, and the index loss. The window is never dense."""
-        call = MSACall(self.config, dense=dense and self.variant != "window", **self._call_options(tokens))
+        """The logits at the questions, and the index loss."""
+        call = MSACall(self.config, dense=dense, **self._call_options(tokens, dense))
         with torch.autocast("cuda", torch.bfloat16, enabled=tokens.is_cuda):
             hidden = self.embedding(tokens)
             for layer in self.layers:
@@ -95,12 +96,13 @@ def accuracy(logits: Tensor, answers: Tensor) -> float:
     return (logits.argmax(-1) == answers).float().mean().item()
 
 
-def train(variant: str, options: argparse.Namespace, deadline: float) -> dict[str, Any]:
+def train(variant: str, options: argparse.Namespace) -> dict[str, Any]:
     torch.set_num_threads(1)
     torch.manual_seed(options.seed)
     model = Model(variant, options).to(options.device)
     optimizer = torch.optim.AdamW(model.parameters(), options.lr, (0.9, 0.95), weight_decay=0.0, fused=True)
-    generator = torch.Generator(options.device)
+    generator = torch.Generator(options.device).manual_seed(options.seed)
+    started, steps = time.time(), count(1)
 
     def run_batch(length: int, dense: bool) -> tuple[Tensor, Tensor, Tensor]:
         tokens, answers = sample(options.tokens // length, length, model.keys, generator)
@@ -108,27 +110,25 @@ def train(variant: str, options: argparse.Namespace, deadline: float) -> dict[st
         loss = F.cross_entropy(logits.flatten(0, 1), answers.flatten())
         return (loss if kl is None else loss + kl), logits, answers
 
-    # Compiles the kernels, so that the time left can be shared out.
-    for _, length, dense in CURRICULUM:
-        run_batch(length or options.length, dense)[0].backward()
-    generator.manual_seed(options.seed)
-    started, log, steps, sparse_steps = time.time(), [], 0, 0
-    seconds = max(deadline - started, 1.0)
-    while (done := max(steps / options.steps, (time.time() - started) / seconds)) < 1:
-        length, dense = next(stage[1:] for stage in CURRICULUM if done < stage[0])
-        length = length or options.length
-        dense = variant == "dense" or (dense and variant != "window")
-        optimizer.param_groups[0]["lr"] = options.lr * min((steps + 1) / 10, 1, 4 * (1 - done))
+    def learn(length: int, dense: bool, rate: float = 1.0) -> float:
+        step = next(steps)
+        optimizer.param_groups[0]["lr"] = options.lr * min(step / 20, rate)
         optimizer.zero_grad()
         loss, logits, answers = run_batch(length, dense)
         loss.backward()
         optimizer.step()
-        steps, sparse_steps = steps + 1, sparse_steps + (not dense)
-        if steps % options.log_every == 0:
-            log.append(
-                {"step": steps, "length": length, "dense": dense, "accuracy": accuracy(logits, answers)}
-            )
-            print(f"{variant} {time.time() - started:.0f} s {log[-1]}", flush=True)
+        right = accuracy(logits, answers)
+        if step % options.log_every == 0:
+            print(f"{variant} step {step}, {time.time() - started:.0f} s: {right:.3f} at {length}", flush=True)
+        return right
+
+    length, running, warmup_steps = FIRST_LENGTH, 0.0, 0
+    while length <= options.length and warmup_steps < options.max_warmup_steps:
+        running, warmup_steps = 0.8 * running + 0.2 * learn(length, dense=True), warmup_steps + 1
+        if running > MASTERED:
+            length, running = 2 * length, 0.0
+    for step in range(options.steps):
+        learn(options.length, dense=False, rate=1 - step / options.steps)
 
     generator.manual_seed(options.seed + 1)
     with torch.no_grad():
@@ -136,11 +136,9 @@ def train(variant: str, options: argparse.Namespace, deadline: float) -> dict[st
     return {
         "accuracy": sum(tests) / len(tests),
         "questions": options.test_batches * options.tokens // 4,
-        "steps": steps,
-        "sparse_steps": sparse_steps,
+        "warmup_steps": warmup_steps,
         "seconds": time.time() - started,
         "device": torch.cuda.get_device_name() if options.device == "cuda" else "cpu",
-        "log": log,
     }
 
 
@@ -151,11 +149,11 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--block-size", type=int, default=16)
     parser.add_argument("--topk", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=16384, help="in a step")
-    parser.add_argument("--steps", type=int, default=1200)
-    parser.add_argument("--seconds", type=float, default=80, help="the curriculum speeds up to end by then")
-    parser.add_argument("--lr", type=float, default=3e-3)
+    parser.add_argument("--max-warmup-steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=400, help="after the warm-up")
+    parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--log-every", type=int, default=40)
+    parser.add_argument("--log-every", type=int, default=100)
     parser.add_argument("--test-batches", type=int, default=8)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--output", type=Path, help="a JSON file")
@@ -169,13 +167,12 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    deadline = time.time() + options.seconds
     report = {"options": vars(options) | {"output": None}, "chance": 1 / VALUES, "variants": {}}
     with ProcessPoolExecutor(len(options.variants), get_context("spawn")) as pool:
-        runs = {pool.submit(train, variant, options, deadline): variant for variant in options.variants}
+        runs = {pool.submit(train, variant, options): variant for variant in options.variants}
         for run in as_completed(runs):
-            result = report["variants"][runs[run]] = run.result()
-            print(runs[run], {name: value for name, value in result.items() if name != "log"}, flush=True)
+            report["variants"][runs[run]] = run.result()
+            print(runs[run], run.result(), flush=True)
             if options.output:
                 options.output.parent.mkdir(parents=True, exist_ok=True)
                 options.output.write_text(json.dumps(report, indent=1) + "\n")
