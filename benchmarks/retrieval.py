@@ -119,7 +119,9 @@ def train(variant: str, options: argparse.Namespace) -> dict[str, Any]:
         optimizer.step()
         right = accuracy(logits, answers)
         if step % options.log_every == 0:
-            print(f"{variant} step {step}, {time.time() - started:.0f} s: {right:.3f} at {length}", flush=True)
+            print(
+                f"{variant} step {step}, {time.time() - started:.0f} s: {right:.3f} at {length}", flush=True
+            )
         return right
 
     length, running, warmup_steps = FIRST_LENGTH, 0.0, 0

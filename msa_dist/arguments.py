@@ -11,7 +11,7 @@ from torch import Tensor
 from msa_dist.kernels.backend import Backend, Heads
 from msa_dist.kernels.geometry import DEFAULT_BLOCK_SIZE, Documents
 from msa_dist.parallel.layout import Layout
-from msa_dist.parallel.route import Tokens, WholeSequence
+from msa_dist.parallel.route import Tokens, whole_sequence
 
 DEFAULT_TOPK = 16
 MAX_TOPK = 64
@@ -163,8 +163,8 @@ def locate_tokens(
     tokens, holder = (layout, "layout") if selected is None else (selected, "selection")
     if tokens is None:
         bounds = torch.arange(batch + 1) * length if cu_seqlens is None else cu_seqlens
-        documents = Documents(bounds, DEFAULT_BLOCK_SIZE if block_size is None else block_size)
-        tokens, holder = WholeSequence(documents), "cu_seqlens"
+        tokens = whole_sequence(bounds, DEFAULT_BLOCK_SIZE if block_size is None else block_size)
+        documents, holder = tokens.documents, "cu_seqlens"
     else:
         documents = tokens.documents
         check_same("block_size", block_size, documents.block_size, holder)

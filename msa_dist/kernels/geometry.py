@@ -4,15 +4,17 @@ Blocks are numbered through the whole packed sequence. Every table is built on t
 granularity, so none costs a wait for the device.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 BLOCK_SIZES = (16, 32, 64, 128)
 DEFAULT_BLOCK_SIZE = 128
+Table = TypeVar("Table")
 
 
 def exclusive_cumsum(counts: Tensor) -> Tensor:
@@ -31,21 +33,26 @@ def upload(table: Tensor, device: torch.device) -> Tensor:
     return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table.to(device)
 
 
+def check_packing(cu_seqlens: Sequence[int] | Tensor, block_size: int) -> Tensor:
+    if not isinstance(block_size, int) or block_size not in BLOCK_SIZES:
+        raise ValueError(f"block_size is {block_size!r}; it must be one of {BLOCK_SIZES}")
+    bounds = torch.as_tensor(cu_seqlens, device="cpu")
+    if bounds.dim() != 1 or len(bounds) < 2:
+        raise ValueError(f"cu_seqlens has shape {tuple(bounds.shape)}; it must be [documents + 1]")
+    if bounds.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"cu_seqlens holds {bounds.dtype}; it must hold int32 or int64")
+    if bounds[0] != 0 or bounds[-1] <= 0 or (bounds.diff() < 0).any():
+        raise ValueError(
+            f"cu_seqlens is {bounds}; it must start at 0, never decrease and end at the number of tokens"
+        )
+    return bounds
+
+
 class Documents:
     """A packed sequence, each document cut into blocks from its own first token."""
 
     def __init__(self, cu_seqlens: Sequence[int] | Tensor, block_size: int) -> None:
-        if not isinstance(block_size, int) or block_size not in BLOCK_SIZES:
-            raise ValueError(f"block_size is {block_size!r}; it must be one of {BLOCK_SIZES}")
-        bounds = torch.as_tensor(cu_seqlens, device="cpu")
-        if bounds.dim() != 1 or len(bounds) < 2:
-            raise ValueError(f"cu_seqlens has shape {tuple(bounds.shape)}; it must be [documents + 1]")
-        if bounds.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"cu_seqlens holds {bounds.dtype}; it must hold int32 or int64")
-        if bounds[0] != 0 or bounds[-1] <= 0 or (bounds.diff() < 0).any():
-            raise ValueError(
-                f"cu_seqlens is {bounds}; it must start at 0, never decrease and end at the number of tokens"
-            )
+        bounds = check_packing(cu_seqlens, block_size)
         self.bounds = bounds.to(torch.int64, copy=True)
         self.block_size = block_size
         self.tokens = int(bounds[-1])
@@ -74,7 +81,13 @@ class Placement:
     start: Tensor  # host [blocks]: the block's first row, or -1 if it is not in this buffer
     rows: int
     device: torch.device
-    _starts: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
+    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def derived(self, make: Callable[..., Table], *arguments: Hashable) -> Table:
+        """`make(self, *arguments)`, made once: every layer of a model asks for the same tables."""
+        if (make, arguments) not in self._derived:
+            self._derived[make, arguments] = make(self, *arguments)
+        return self._derived[make, arguments]
 
     @cached_property
     def held(self) -> Tensor:
@@ -127,9 +140,10 @@ class Placement:
 
     def start_per_head(self, heads: int) -> Tensor:
         """Device `[blocks, heads]`: the `Keys.start` of a buffer that holds all heads of these blocks."""
-        if heads not in self._starts:
-            self._starts[heads] = self.table[:, :1].repeat(1, heads)
-        return self._starts[heads]
+        return self.derived(Placement._repeat_starts, heads)
+
+    def _repeat_starts(self, heads: int) -> Tensor:
+        return self.table[:, :1].repeat(1, heads)
 
     def selected_blocks(self, indices: Tensor) -> Tensor:
         """Renumbers a selection `[rows, heads, topk]` through the packed sequence; -1 stays -1."""

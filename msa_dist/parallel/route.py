@@ -1,13 +1,14 @@
 """What the op asks of a strategy, and the answer on one device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from msa_dist.kernels.backend import Heads, Keys, Work
-from msa_dist.kernels.geometry import Documents, Placement
+from msa_dist.kernels.geometry import Documents, Placement, check_packing
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.key_source import LocalKeys
 
@@ -89,15 +90,28 @@ class WholeSequence:
     def __init__(self, documents: Documents) -> None:
         self.documents = documents
         self.local_tokens = documents.tokens
-        self._placements: dict[torch.device, Placement] = {}
+        self._placements: dict[Hashable, Placement] = {}
 
     def placement(self, device: torch.device) -> Placement:
-        if device not in self._placements:
-            self._placements[device] = self.documents.in_order(device)
-        return self._placements[device]
+        # Its tables are ready only for the stream that made them.
+        key = torch.cuda.current_stream(device) if device.type == "cuda" else device
+        if key not in self._placements:
+            self._placements[key] = self.documents.in_order(device)
+        return self._placements[key]
 
     def gather_index_keys(self, index_k: Tensor) -> tuple[Tensor, Placement]:
         return index_k, self.placement(index_k.device)
 
     def route(self, layer: LayerShape, indices: Tensor | None, device: torch.device) -> Route:
         return LocalRoute(self.placement(device), layer.heads, indices)
+
+
+def whole_sequence(cu_seqlens: Tensor, block_size: int) -> WholeSequence:
+    """The latest packings keep their tables, which take as long to make as a short sequence's kernels."""
+    bounds = check_packing(cu_seqlens, block_size)
+    return _recent_sequence(tuple(bounds.tolist()), block_size, torch.is_inference_mode_enabled())
+
+
+@lru_cache(maxsize=4)
+def _recent_sequence(bounds: tuple[int, ...], block_size: int, inference_mode: bool) -> WholeSequence:
+    return WholeSequence(Documents(bounds, block_size))

@@ -42,9 +42,8 @@ def _capacity(job: Job, role: str) -> float:
     """The edges that scratch holds, as in `SparsePlan.capacity`."""
     shape, msa = job.attention(role), job.model.msa
     chunk = min(
-        tuning.CHUNK_EDGES_PER_BLOCK * job.phase.seq_len / msa.block_size,
+        tuning.chunk_edges(job.phase.seq_len // msa.block_size, shape.heads.group),
         job.local_tokens * job.split.head_degree * msa.topk,
-        tuning.MAX_CHUNK_BYTES / (shape.heads.group * 256),
     )
     budget = tuning.RING_SCRATCH_BYTES if _has_ring(job) else tuning.SCRATCH_BYTES
     edge_bytes = max(shape.heads.group * shape.head_dim, msa.block_size) * BF16

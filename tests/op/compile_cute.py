@@ -7,8 +7,6 @@ import json
 
 import torch
 import triton
-from cuda.bindings.driver import CUstream
-from cutlass import Int32, cute
 
 from msa_dist.kernels.cute import CuteBackend, launch
 from tests.op.compile_kernels import AbsentGpu, step
@@ -19,13 +17,11 @@ def compile_instead_of_launching():
 
     def build(entry, shape, programs, arguments):
         if shape not in compiled:
-            compiled[shape] = cute.compile(
-                entry, shape, Int32(1), CUstream(0), arguments, options=launch.OPTIONS
-            )
+            compiled[shape] = launch.compile_kernel(entry, shape, arguments)
 
     triton.runtime.driver.set_active(AbsentGpu(90))
     triton.JITFunction.run = lambda *args, **options: None
-    launch.run, launch.multiprocessors = build, lambda: 1
+    launch.run, launch.multiprocessors = build, lambda device: 1
     return compiled
 
 

@@ -14,7 +14,7 @@ from tests.op.cases import KL_WEIGHT, TRITON_TARGETS, Case, assert_matches_refer
 @pytest.mark.parametrize("scratch_bytes", [1, 1 << 30], ids=["many-merges", "one-merge"])
 def test_parts_add_up_to_the_whole(target, scratch_bytes, monkeypatch):
     monkeypatch.setattr("msa_dist.kernels.triton.tuning.RING_SCRATCH_BYTES", scratch_bytes)
-    monkeypatch.setattr("msa_dist.kernels.triton.tuning.MIN_CHUNK_ROWS", 1)
+    monkeypatch.setattr("msa_dist.kernels.triton.tuning.SCRATCH_BYTES", 1)
     monkeypatch.setattr("msa_dist.kernels.triton.tuning.CHUNK_EDGES_PER_BLOCK", 32)
     case = target.fit(Case((0, 20, 110), kv_heads=2))
     q, k, v, index_q, index_k = inputs = case.inputs(target)

@@ -205,4 +205,4 @@ def recompute(
         *map(launch.address, (grad_start, *(turns or (None, None)))),
     )
     outputs = Outputs(launch.strided(dq)[0], key_grads, launch.address(teacher))
-    launch.run_tasks(_entry, shape, work, inputs, outputs, Float32(scale))
+    launch.run_tasks(_entry, shape, work, inputs, outputs, float(scale))

@@ -127,7 +127,7 @@ def _announce(shape: Shape, memory: Int32, taken: Int32, task: Task, thread: Int
 def _read_task(tasks: TaskList, number: Int32) -> Task:
     entry = ptx.element(tasks.table, number, 20)
     head, block, first_edge, edges, place = (ptx.load(entry, 4 * column) for column in range(5))
-    place -= ptx.load(ptx.element(tasks.bounds, tasks.base, 8), 4)
+    place -= ptx.load(tasks.base, 4)
     own_start, length = (ptx.load(ptx.element(tasks.blocks, block, 12), offset) for offset in (0, 4))
     first, last = (ptx.load(ptx.element(tasks.rows, edge)) for edge in (first_edge, first_edge + edges - 1))
     diagonal: Boolean = (first < own_start + length) & (cutlass.max(first, last) >= own_start)
@@ -193,10 +193,7 @@ def _copy_queries(
 @cute.jit
 def _draw_task(tasks: TaskList) -> Int32:
     """The next task that has edges, or -1."""
-    first, end = (
-        ptx.load(ptx.element(tasks.bounds, tasks.begin, 8)),
-        ptx.load(ptx.element(tasks.bounds, tasks.end, 8)),
-    )
+    first, end = ptx.load(tasks.begin), ptx.load(tasks.end)
     number, edges = Int32(0), Int32(0)
     while edges == 0:
         number = first + ptx.take_ticket(tasks.counter)

@@ -140,4 +140,4 @@ def partial_attention(
     shape = Shape(launch.DTYPES[q.data.dtype], heads.group, heads.selecting, heads.kv)
     inputs = Inputs(launch.strided(k.data, v.data), launch.address(key_start), launch.strided(q.data))
     outputs = Outputs(launch.address(partials.values), launch.address(partials.lse))
-    launch.run_tasks(_entry, shape, work, inputs, outputs, Float32(scale * LOG2_E.value))
+    launch.run_tasks(_entry, shape, work, inputs, outputs, scale * LOG2_E.value)

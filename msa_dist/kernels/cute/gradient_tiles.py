@@ -148,7 +148,7 @@ def add_key_grads(
 ) -> None:
     """`grads` has an accumulator and its scale for each target."""
     if cutlass.const_expr(shape.ordered):
-        first_task = ptx.load(ptx.element(tasks.bounds, tasks.begin, 8))
+        first_task = ptx.load(tasks.begin)
         previous = ptx.load(ptx.element(targets.previous, task.number)) - first_task
         done = Int32(previous < 0)
         while done == 0:

@@ -78,7 +78,7 @@ def _store_divergence(
     tasks: TaskList, reader: Reader, task: feed.Task, divergences: Int64, share: Float32
 ) -> None:
     total = cute.arch.warp_reduction(share, operator.add) * (LN_2.value / PROBABILITY_SCALE.value)
-    program = task.number - ptx.load(ptx.element(tasks.bounds, tasks.begin, 8))
+    program = task.number - ptx.load(tasks.begin)
     warp = reader.half * 4 + (reader.thread >> 5)
     ptx.store(ptx.element(divergences, program * _WARPS + warp), 0, [total], reader.lane.leads_warp)
 
@@ -145,6 +145,6 @@ def learn(work: Launch, index: IndexLoss, statistics: Tensor, teacher: Tensor, p
     outputs = Outputs(
         launch.address(index.grads.weight), launch.address(partial_dq), key_grads, launch.address(divergences)
     )
-    launch.run_tasks(_entry, shape, work, inputs, outputs, Float32(index.scale))
+    launch.run_tasks(_entry, shape, work, inputs, outputs, float(index.scale))
     if index.divergence is not None and divergences is not None:
         index.divergence.add_(divergences.sum())

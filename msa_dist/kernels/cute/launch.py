@@ -1,22 +1,26 @@
-"""Hands torch tensors to CuTe kernels as addresses and strides, so that no size is a compile key."""
+"""Hands torch tensors to CuTe kernels as addresses and strides, so that no size is a compile key.
 
+A kernel's arguments are nested tuples of Python ints and floats, which it sees as Int64 and Float32.
+"""
+
+import ctypes
+import struct
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings.driver import CUstream
-from cutlass import BFloat16, Float8E4M3FN, Float16, Int32, Int64, cute
+from cutlass import BFloat16, Float8E4M3FN, Float16, Float32, Int32, Int64, cute
 from torch import Tensor
 
 from msa_dist.kernels.triton.access import Launch
 
-OPTIONS = "--gpu-arch sm_90a"
 DTYPES = {torch.bfloat16: BFloat16, torch.float16: Float16, torch.float8_e4m3fn: Float8E4M3FN}
 
 
-def address(tensor: Tensor | None) -> Int64:
-    return Int64(0 if tensor is None else tensor.data_ptr())
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 class Strided(NamedTuple):
@@ -32,14 +36,7 @@ class Strided(NamedTuple):
 
 def strided(*tensors: Tensor) -> tuple[Strided, ...]:
     """The caller keeps the tensors alive until their kernel is queued."""
-    return tuple(
-        Strided(
-            address(tensor),
-            Int64(tensor.stride(0) * tensor.itemsize),
-            Int64(tensor.stride(1) * tensor.itemsize),
-        )
-        for tensor in tensors
-    )
+    return tuple(Strided(x.data_ptr(), x.stride(0) * x.itemsize, x.stride(1) * x.itemsize) for x in tensors)
 
 
 class TaskList(NamedTuple):
@@ -47,12 +44,42 @@ class TaskList(NamedTuple):
 
     table: Int64
     rows: Int64
-    bounds: Int64
     blocks: Int64
-    begin: Int32
-    end: Int32
-    base: Int32
+    begin: Int64  # these three are the addresses of the segments' bounds
+    end: Int64
+    base: Int64
     counter: Int64  # a zeroed int32 from which programs take tickets
+
+
+def _typed(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(_typed, value))
+    return value if value is None else Float32(value) if isinstance(value, float) else Int64(value)
+
+
+def _to_bytes(values: tuple[Any, ...]) -> bytes:
+    return b"".join(
+        _to_bytes(value)
+        if isinstance(value, tuple)
+        else struct.pack("f4x" if isinstance(value, float) else "q", value)
+        for value in values
+        if value is not None
+    )
+
+
+class _Packed:
+    """The arguments, 8 bytes each. The DSL's own conversion takes longer than a short sequence's kernel."""
+
+    def __init__(self, arguments: tuple[Any, ...]) -> None:
+        self._buffer = ctypes.create_string_buffer(_to_bytes(arguments))
+
+    def __c_pointers__(self) -> list[ctypes.c_void_p]:
+        start = ctypes.addressof(self._buffer)
+        return [ctypes.c_void_p(start + 8 * number) for number in range(len(self._buffer) // 8)]
+
+
+def compile_kernel(entry: Callable[..., None], shape: Any, arguments: tuple[Any, ...]) -> Callable[..., None]:
+    return cute.compile(entry, shape, Int32(1), CUstream(0), _typed(arguments), options="--gpu-arch sm_90a")
 
 
 @cache
@@ -64,21 +91,23 @@ def run(entry: Callable[..., None], shape: Any, programs: int, arguments: tuple[
     """Queues `entry(shape, programs, stream, arguments)` on torch's stream, compiling once a `shape`."""
     if programs == 0:
         return
-    values = Int32(programs), CUstream(torch.cuda.current_stream().cuda_stream), arguments
-    compiled = _compiled_kernels(torch.cuda.current_device())
+    device = torch.cuda.current_device()
+    compiled = _compiled_kernels(device)
     if shape not in compiled:
-        compiled[shape] = cute.compile(entry, shape, *values, options=OPTIONS)
-    compiled[shape](*values)
+        compiled[shape] = compile_kernel(entry, shape, arguments)
+    stream = CUstream(torch.cuda.current_stream(device).cuda_stream)
+    compiled[shape](Int32(programs), stream, _Packed(arguments))
 
 
-def multiprocessors() -> int:
-    return torch.cuda.get_device_properties().multi_processor_count
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def run_tasks(entry: Callable[..., None], shape: Any, work: Launch, *arguments: Any) -> None:
     """On a persistent grid, with a `TaskList` in front of the arguments."""
     counter = work.tasks.table.new_zeros(1)
     table, rows, bounds, blocks = map(address, work.tasks)
-    segments = Int32(work.begin), Int32(work.end), Int32(work.base)
-    tasks = TaskList(table, rows, bounds, blocks, *segments, address(counter))
-    run(entry, shape, min(work.programs, multiprocessors()), (tasks, *arguments))
+    begin, end, base = (bounds + 8 * segment for segment in (work.begin, work.end, work.base))
+    tasks = TaskList(table, rows, blocks, begin, end, base, address(counter))
+    run(entry, shape, min(work.programs, multiprocessors(counter.device)), (tasks, *arguments))

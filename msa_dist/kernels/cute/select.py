@@ -1,4 +1,4 @@
-"""Selection. Three warp groups keep 64 queries each in registers and share one stream of key blocks."""
+"""Selection. Some warp groups keep 64 queries each in registers and share one stream of key blocks."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -17,10 +17,7 @@ from msa_dist.kernels.geometry import Placement, concatenated_ranges, exclusive_
 from msa_dist.kernels.triton.select import EMPTY_SLOT, LOWEST_SCORE, SelectionInputs
 
 MAX_TOPK = 16
-_READERS = 3
 _SLOTS = MAX_TOPK // 4  # of a row, in each of the four threads that share it
-# A program's entry: its document's first token and first block, then four numbers for each warp group.
-_ENTRY = 2 + 4 * _READERS
 
 
 @dataclass(frozen=True)
@@ -34,6 +31,11 @@ class Shape:
     @property
     def fp8(self) -> bool:
         return self.dtype.width == 8
+
+    @property
+    def readers(self) -> int:
+        """As many as registers allow: each more spares reading the keys from L2."""
+        return 4 if self.fp8 else 3
 
     @property
     def row_bytes(self) -> int:
@@ -62,7 +64,7 @@ class _Best(NamedTuple):
 def _program(shape: Shape, arguments: Arguments) -> tuple[Int64, Int32, Int32]:
     """Its table entry, its key head, and the blocks to score for its first warp group, which has the most."""
     number, key_head = ptx.divide(cute.arch.block_idx()[0], shape.key_heads)
-    entry = ptx.element(arguments.table, number, 4 * _ENTRY)
+    entry = ptx.element(arguments.table, number, 4 * (2 + 4 * shape.readers))
     return entry, key_head, cute.arch.make_warp_uniform(ptx.load(entry, 20)) + (1 - shape.local_blocks)
 
 
@@ -191,23 +193,23 @@ def _load(shape: cutlass.Constexpr, memory: Int32, arguments: Arguments, thread:
 def select_kernel(shape: cutlass.Constexpr, arguments: Arguments) -> None:
     memory, warp_group, thread = pipeline.enter()
     if (warp_group | thread) == 0:
-        shape.keys.init(memory, ptx.WARP_GROUP, 4 * _READERS)
+        shape.keys.init(memory, ptx.WARP_GROUP, 4 * shape.readers)
     cute.arch.sync_threads()
     if warp_group == 0:
-        cute.arch.setmaxregister_decrease(56)
+        cute.arch.setmaxregister_decrease(32 if shape.fp8 else 56)
         _load(shape, memory, arguments, thread)
     else:
-        cute.arch.setmaxregister_increase(152)
+        cute.arch.setmaxregister_increase(112 if shape.fp8 else 152)
         _compute(shape, memory, arguments, warp_group - 1, mma.lane_of(thread))
 
 
 @cute.jit
 def _entry(shape: cutlass.Constexpr, programs: Int32, stream: CUstream, arguments: Arguments) -> None:
-    pipeline.launch_grid(select_kernel(shape, arguments), programs, _READERS, shape.keys.end, stream)
+    pipeline.launch_grid(select_kernel(shape, arguments), programs, shape.readers, shape.keys.end, stream)
 
 
-def program_table(queries: Placement, group: int) -> Tensor:
-    """Host `[programs, _ENTRY]`, longest first. Each has three tiles of one document, the latest first.
+def program_table(queries: Placement, group: int, readers: int) -> Tensor:
+    """Longest first: a document's first token and block, then `readers` of its tiles, the latest first.
 
     A tile is its block's first row, the block's (token, head) pairs, its first pair and the block's place.
     """
@@ -217,23 +219,23 @@ def program_table(queries: Placement, group: int) -> Tensor:
     block = held.repeat_interleave(counts)
     first_pair = concatenated_ranges(torch.zeros_like(counts), counts, len(block)) * mma.ROWS
     _, tiles = documents.block_document[block].unique_consecutive(return_counts=True)
-    programs = (tiles + _READERS - 1) // _READERS
-    seats = concatenated_ranges(exclusive_cumsum(programs) * _READERS, tiles, len(block))
+    programs = (tiles + readers - 1) // readers
+    seats = concatenated_ranges(exclusive_cumsum(programs) * readers, tiles, len(block))
 
     place = documents.block_place[block]
-    seated = torch.zeros(int(programs.sum()) * _READERS, 4, dtype=torch.int64)
+    seated = torch.zeros(int(programs.sum()) * readers, 4, dtype=torch.int64)
     seated[seats] = torch.stack([queries.start[block], pairs[block], first_pair, place], dim=1)
-    first_block = (block - place)[seats % _READERS == 0]
+    first_block = (block - place)[seats % readers == 0]
     document = torch.stack([documents.block_start[first_block], first_block], dim=1)
-    table = torch.cat([document, seated.view(-1, 4 * _READERS)], dim=1)
-    return table[table[:, 5].argsort(descending=True, stable=True)]
+    table = torch.cat([document, seated.view(-1, 4 * readers)], dim=1)
+    return upload(table[table[:, 5].argsort(descending=True, stable=True)], queries.device)
 
 
 def select(inputs: SelectionInputs, queries: Placement, local_blocks: int, indices: Tensor) -> None:
     index_q, index_k, block_scales = inputs
     _, heads, topk = indices.shape
     shape = Shape(launch.DTYPES[index_q.dtype], heads, index_k.shape[1], topk, local_blocks)
-    table = upload(program_table(queries, heads // shape.key_heads), indices.device)
+    table = queries.derived(program_table, heads // shape.key_heads, shape.readers)
     arguments = Arguments(
         *launch.strided(index_q, index_k), *map(launch.address, (block_scales, table, indices))
     )

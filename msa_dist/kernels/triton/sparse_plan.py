@@ -28,12 +28,12 @@ class Merge(NamedTuple):
     units: range
 
 
-def _chunk_rows(work: Work, topk: int) -> int:
+def _chunk_rows(queries: Placement, group: int, topk: int) -> int:
     """Longer chunks make longer tasks; shorter ones need less scratch and keep their queries in cache."""
-    visible_blocks = int(work.queries.documents.block_place.max()) + 1
-    rows = max(tuning.MIN_CHUNK_ROWS, tuning.CHUNK_EDGES_PER_BLOCK * visible_blocks // topk)
-    typical_edge_bytes = work.heads.group * 256
-    return max(1, min(rows, work.queries.rows, tuning.MAX_CHUNK_BYTES // (topk * typical_edge_bytes)))
+    documents = queries.documents
+    edges = tuning.chunk_edges(int(documents.block_place.max()) + 1, group)
+    chunks = -(-queries.rows // max(1, edges // topk))
+    return max(-(-queries.rows // chunks), documents.block_size)
 
 
 def _visible_blocks(queries: Placement, chunk_rows: int, chunks: int) -> Tensor:
@@ -47,6 +47,16 @@ def _visible_blocks(queries: Placement, chunk_rows: int, chunks: int) -> Tensor:
     return (highest - lowest + 1).clamp(min=0)
 
 
+def _segment_bounds(
+    queries: Placement, heads: int, topk: int, chunk_rows: int, task_edges: int
+) -> list[list[int]]:
+    """What the host can know without waiting for the device: bounds on the tasks and edges before each."""
+    edges = (queries.rows - torch.arange(0, queries.rows, chunk_rows)).clamp(max=chunk_rows) * topk
+    runs = _visible_blocks(queries, chunk_rows, len(edges)).minimum(edges)
+    sizes = torch.stack([runs + edges // task_edges, edges]).repeat(1, heads)
+    return torch.nn.functional.pad(sizes.cumsum(1), (1, 0)).tolist()
+
+
 class SparsePlan:
     def __init__(self, work: Work, indices: Tensor) -> None:
         rows, heads, topk = indices.shape
@@ -56,16 +66,11 @@ class SparsePlan:
                 "raise the context-parallel degree"
             )
         self.work = work
-        self._chunk_rows = max(_chunk_rows(work, topk), work.queries.documents.block_size)
+        self._chunk_rows = _chunk_rows(work.queries, work.heads.group, topk)
         self._chunks = -(-rows // self._chunk_rows)
         self.segments = work.parts * heads * self._chunks
         task_edges = max(1, tuning.TASK_ROWS // work.heads.group)
-
-        # What the host can know without waiting for the device: bounds on each segment's edges and tasks.
-        edges = (rows - torch.arange(self._chunks) * self._chunk_rows).clamp(max=self._chunk_rows) * topk
-        runs = _visible_blocks(work.queries, self._chunk_rows, self._chunks).minimum(edges)
-        sizes = torch.stack([runs + edges // task_edges, edges], dim=1).repeat(heads, 1)
-        bounds = torch.nn.functional.pad(sizes.cumsum(0), (0, 0, 1, 0))
+        bounds = work.queries.derived(_segment_bounds, heads, topk, self._chunk_rows, task_edges)
 
         sort_keys, order = self._sort_keys(indices).flatten().sort(stable=True)
         places = torch.arange(len(order), dtype=torch.int32, device=order.device)
@@ -73,12 +78,12 @@ class SparsePlan:
         self.places = torch.empty_like(places).index_copy_(0, order, places).view(heads, rows, topk)
         edge_rows = order.int().div_(topk, rounding_mode="floor").remainder_(rows)
         del order
-        self.tasks = self._cut_tasks(sort_keys, places, edge_rows, task_edges, int(bounds[-1, 0]))
+        self.tasks = self._cut_tasks(sort_keys, places, edge_rows, task_edges, bounds[0][-1])
 
         if work.parts > 1:
             # How edges fall into parts has no useful bound. The exchange has already waited for the device.
-            bounds = self.tasks.bounds.cpu()
-        self._task_bounds, self._edge_bounds = bounds.T.tolist()
+            bounds = self.tasks.bounds.T.tolist()
+        self._task_bounds, self._edge_bounds = bounds
 
     def _sort_keys(self, indices: Tensor) -> Tensor:
         """`[heads, rows, topk]`: segment x blocks + block."""

@@ -13,11 +13,10 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 LARGE_SHARED_MEMORY = ((8, 0), (9, 0), (10, 0), (10, 3))
 # Query rows (edges x heads) in one task: enough to pay for loading its keys and adding its dK and dV.
 TASK_ROWS = 4096
-# A chunk of queries is sized to bring about this many edges to each block that it can see.
+# Partial results wait in this many bytes, or in those of one chunk of queries if that is more, to be merged.
+SCRATCH_BYTES = 3 << 29
+# A chunk fills half of that, or as much more as brings this many edges to each block that it can see.
 CHUNK_EDGES_PER_BLOCK = 128
-MIN_CHUNK_ROWS = 1024
-# Partial results wait in a buffer of this size, or of one chunk if that is larger, to be merged.
-SCRATCH_BYTES = 1 << 30
 MAX_CHUNK_BYTES = 7 << 29
 # A ring's buffer holds several hops, because each further merge of a row passes it through float32 memory.
 RING_SCRATCH_BYTES = 9 << 30
@@ -28,6 +27,12 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
+
+
+def chunk_edges(visible_blocks: int, group: int) -> int:
+    edge_bytes = group * 256  # at the usual head size
+    wanted = max(SCRATCH_BYTES // 2 // edge_bytes, CHUNK_EDGES_PER_BLOCK * visible_blocks)
+    return min(wanted, MAX_CHUNK_BYTES // edge_bytes)
 
 
 def padded(size: int) -> int:
