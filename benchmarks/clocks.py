@@ -11,7 +11,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 
-def elapsed_ms(work: Callable[[], object], seconds: float = 0.5) -> float:
+def elapsed_ms(work: Callable[[], object], seconds: float = 1.0) -> float:
     """The median of runs queued back to back, as in training, so waits for the host count."""
     started = time.perf_counter()
     marks = [torch.cuda.Event(enable_timing=True)]

@@ -95,10 +95,14 @@ class Bench:
 
     def turns(self, tensors: list[Tensor], wheres: list[dict[str, Any]]) -> list[dict[str, float]]:
         self.step(tensors, 0, **wheres[0])  # warms the GPU up
+        rounds = self.options.rounds
         with self.clock.measure() as times:
-            for turn, where in enumerate(wheres):
+            for turn, where in list(enumerate(wheres)) * rounds:
                 self.step(tensors, turn, **where)
-        return [{phase: sum(times[turn, phase].values()) for phase in PHASES} for turn in range(len(wheres))]
+        return [
+            {phase: sum(times[turn, phase].values()) / rounds for phase in PHASES}
+            for turn in range(len(wheres))
+        ]
 
     def unsharded(self, cu_seqlens: list[int]) -> dict[str, float]:
         tensors = self.inputs(cu_seqlens[-1], Heads(*(count // HEADS.kv for count in HEADS)))
@@ -134,6 +138,7 @@ def main() -> None:
     parser.add_argument(
         "--strategies", nargs="+", default=["allgather", "ring"], choices=["allgather", "ring"]
     )
+    parser.add_argument("--rounds", type=int, default=3, help="at its power limit a GPU's clock swings")
     parser.add_argument("--dim", type=int, default=128)
     parser.add_argument("--block-size", type=int, default=128)
     parser.add_argument("--topk", type=int, default=16)
@@ -146,7 +151,7 @@ def main() -> None:
     report = {
         "device": torch.cuda.get_device_name(),
         "torch": torch.__version__,
-        **{name: getattr(options, name) for name in ("tokens", "dim", "block_size", "topk")},
+        **{name: getattr(options, name) for name in ("tokens", "rounds", "dim", "block_size", "topk")},
         "heads": HEADS,
         "runs": runs,
     }

@@ -144,9 +144,12 @@ def measure_fp8(shape: Shape) -> dict[str, float]:
 
 def measure_ceilings() -> dict[str, float]:
     matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    fp8, one = matrix.to(torch.float8_e4m3fn), torch.ones((), device="cuda")
+    fp8_product = partial(torch._scaled_mm, fp8, fp8.T, one, one, out_dtype=matrix.dtype, use_fast_accum=True)
     source = torch.randn(1 << 29, device="cuda")
     return {
-        "tflops": 2 * 8192**3 / elapsed_ms(lambda: matrix @ matrix, seconds=1.0) / 1e9,
+        "tflops": 2 * 8192**3 / elapsed_ms(lambda: matrix @ matrix) / 1e9,
+        "fp8_tflops": 2 * 8192**3 / elapsed_ms(fp8_product) / 1e9,
         "copy_tb_per_s": 2 * source.nbytes / elapsed_ms(source.clone) / 1e9,
     }
 
@@ -160,16 +163,20 @@ def by_stage_kernel(times: dict[str, float]) -> dict[str, float]:
     return short
 
 
-def measure_kernels(shape: Shape) -> dict[str, dict[str, float]]:
+def measure_kernels(shape: Shape, steps: int = 6) -> dict[str, dict[str, float]]:
     tensors, clock = make_inputs(shape), KernelClock()
     with clock.measure() as times:
-        clock.switch("select")
-        selection = select(tensors)
-        clock.switch("forward")
-        out, _ = msa_attention(*tensors[:5], selection=selection, kl_weight=1.0)
-        clock.switch("backward")
-        torch.autograd.grad(out, tensors[:5], tensors[5])
-    return {str(label): by_stage_kernel(kernels) for label, kernels in times.items()}
+        for _ in range(steps):
+            clock.switch("select")
+            selection = select(tensors)
+            clock.switch("forward")
+            out, _ = msa_attention(*tensors[:5], selection=selection, kl_weight=1.0)
+            clock.switch("backward")
+            torch.autograd.grad(out, tensors[:5], tensors[5])
+    return {
+        str(label): {name: ms / steps for name, ms in by_stage_kernel(kernels).items()}
+        for label, kernels in times.items()
+    }
 
 
 def experiments(peers: list[str]) -> dict[str, Callable[[], Any]]:

@@ -67,6 +67,15 @@ def _new_pack(like: Tensor, pairs: int) -> Tensor:
     return like.new_empty(pairs, *like.shape[1:])
 
 
+def _add_rows(target: Tensor, rows: Tensor, values: Tensor) -> None:
+    # On a GPU `scatter_add_` is a third faster, but its deterministic form sorts every element.
+    if torch.are_deterministic_algorithms_enabled():
+        target.index_add_(0, rows, values)
+    else:
+        values = values.flatten(1)
+        target.view(len(target), values.shape[1]).scatter_add_(0, rows[:, None].expand_as(values), values)
+
+
 class Ring:
     def __init__(
         self,
@@ -140,7 +149,7 @@ class Ring:
                 slots = self._plan.added_slots[home, reader, : read[inner.here][reader]]
                 returned = _new_pack(grads, len(slots))
                 timetable.book((self._rank(0, -hop), pack_grads), (self._rank(0, hop), returned))
-                timetable.after(0, partial(grads.index_add_, 0, slots, returned))
+                timetable.after(0, partial(_add_rows, grads, slots, returned))
             pack = arriving
 
     def _return_to_owner(
@@ -179,4 +188,4 @@ class Ring:
     def _add_pack(self, grads: Sequence[Tensor], pairs: Tensor, pack: Tensor) -> None:
         rows, head = self._locate(pairs)
         for grad, values in zip(grads, pack.flatten(0, 1).unbind(1), strict=True):
-            grad.view(-1, grad.shape[2]).index_add_(0, (rows * self._heads + head).flatten(), values)
+            _add_rows(grad.view(-1, grad.shape[2]), (rows * self._heads + head).flatten(), values)

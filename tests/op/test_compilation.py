@@ -42,7 +42,7 @@ def test_the_hopper_kernels_compile():
 @pytest.mark.parametrize(("arch", "dim", "block_size"), BUILDS)
 def test_every_kernel_compiles_and_fits(arch, dim, block_size):
     kernels = build("compile_kernels", arch, dim, block_size)
-    names = KERNELS | ({"quantize_queries", "quantize_keys"} if arch >= 89 else set())
+    names = KERNELS | ({"quantize_queries", "pack_keys"} if arch >= 89 else set())
     assert {kernel["name"] for kernel in kernels} == {f"_{name}_kernel" for name in names}
     for kernel in kernels:
         assert kernel["cubin"] > 0

@@ -66,7 +66,8 @@ def _store_teacher(shape: Shape, reader: Reader, tile: Tile, teacher: Int64, sum
         ptx.store_float16(address, 2 * (edge * BLOCK + key), mean, live_edges > edge)
 
 
-def _add_dq(shape: Shape, reader: Reader, tile: Tile, target: Strided, dq: Any, scale: Float32) -> None:
+def _dq_addresses(shape: Shape, reader: Reader, tile: Tile, target: Strided) -> list[Int64]:
+    addresses = []
     for half in range(2):
         tile_row = reader.lane.row + 8 * half
         # A dead row adds its zeros to the tile's first.
@@ -75,8 +76,18 @@ def _add_dq(shape: Shape, reader: Reader, tile: Tile, target: Strided, dq: Any, 
             tile.buffer + 4 * tile_row, feed.STATISTICS + tiles.ROW * feed.STATISTIC_BYTES, Int32, 1
         )
         head = tile.task.head * shape.group + ptx.divide(tile_row, shape.group)[1]
-        address = ptx.element(target.address(row, head), reader.half * (DIM // 2) + 4 * reader.lane.column)
-        values = [dq[entry] * scale for entry in mma.row_entries(DIM // 2, half)]
+        addresses.append(ptx.element(target.address(row, head), 4 * reader.lane.column))
+    return addresses
+
+
+def _finish_dq(shape: Shape, reader: Reader, tile: Tile, target: Strided, scale: Float32) -> None:
+    addresses = _dq_addresses(shape, reader, tile, target) if shape.adds_dq else []
+    shape.queries.release(reader.memory, tile.use, reader.lane)
+    dq = tiles.make_dq(shape, reader, tile)
+    if not shape.adds_dq:
+        tiles.store_partial_dq(shape, reader, tile, target.start, dq, scale)
+    for half, address in enumerate(addresses):
+        values = [dq[entry] * scale for entry in mma.row_entries(DIM, half)]
         for first in range(0, len(values), 4):
             ptx.add(address, first // 8 * 128 + first % 8 * 4, values[first : first + 4])
 
@@ -86,22 +97,19 @@ def _differentiate(
 ) -> None:
     """A dead row gets probabilities of one, but its q, dout and delta are zero, so it adds no gradient."""
     dtype = shape.dtype
+    # Before the products, behind which a load from shared memory would queue.
+    lse = tiles.statistic(reader, tile, tiles.LSE)
     scores, d_probabilities = (tiles.start_scores(shape, reader, tile, number) for number in range(2))
     mma.finish_products(still_running=1)
-    tiles.mask_future(reader, tile, scores)
-    probabilities, scale_base_2 = [], scale * LOG2_E.value
-    for eighth in range(8):
-        lse = tiles.statistic(reader, tile, tiles.LSE, eighth)
-        probabilities += [ptx.exp2(scores[4 * eighth + n] * scale_base_2 - lse[n % 2]) for n in range(4)]
-
+    masked, entries = mma.accumulator(ROWS), range(len(lse))
+    for n in entries:
+        masked[n] = ptx.exp2(scores[n] * (scale * LOG2_E.value) - lse[n])
+    delta = tiles.statistic(reader, tile, tiles.DELTA)
+    # Here the mask's branch also stops ptxas from waiting for the second product before the exponentials.
+    tiles.mask_future(reader, tile, masked, 0.0)
+    probabilities = [masked[n] for n in entries]
     mma.finish_products()
-    d_scores = []
-    for eighth in range(8):
-        delta = tiles.statistic(reader, tile, tiles.DELTA, eighth)
-        entries = range(4 * eighth, 4 * eighth + 4)
-        d_scores += mma.packed(
-            [probabilities[n] * (d_probabilities[n] - delta[n % 2]) for n in entries], dtype
-        )
+    d_scores = mma.packed([probabilities[n] * (d_probabilities[n] - delta[n]) for n in entries], dtype)
 
     weights, sums = (
         mma.registers(dtype, mma.packed(probabilities, dtype)),
@@ -113,15 +121,11 @@ def _differentiate(
         )
     dout = mma.shared(dtype, tile.buffer + feed.TILE_BYTES, ROWS, DIM, transposed=True)
     mma.start_product(dv, weights, dout, accumulate=True)
-    dq = tiles.start_dq_and_dk(shape, reader, tile, d_scores, dk)
+    tiles.start_dk(shape, reader, tile, d_scores, dk)
 
     mma.finish_products(still_running=1)
     if shape.teaches:
         _store_teacher(shape, reader, tile, outputs.teacher, sums)
-    if shape.adds_dq:
-        _add_dq(shape, reader, tile, outputs.dq, dq, scale)
-    else:
-        tiles.store_partial_dq(shape, reader, tile, outputs.dq.start, dq, scale)
     mma.finish_products()
 
 
@@ -138,7 +142,10 @@ def _compute(
         for number in cutlass.range(feed.tiles_of(shape, task), unroll=1):
             tile = Tile(task, number, use, shape.queries.wait_full(reader.memory, use), keys)
             _differentiate(shape, outputs, reader, tile, dk, dv, scale)
-            shape.queries.release(reader.memory, use, reader.lane)
+            if tiles.makes_dq(reader, tile):
+                _finish_dq(shape, reader, tile, outputs.dq, scale)
+            else:
+                shape.queries.release(reader.memory, use, reader.lane)
             use += 1
         # The next task's keys arrive while this one's gradients leave.
         shape.keys.release(reader.memory, taken, reader.lane)

@@ -1,7 +1,8 @@
 """What attention's backward and the index loss share.
 
 Each of two warp groups keeps the gradient of half a block's keys in registers. Scores are `[keys, rows]`,
-so dS feeds that product from registers. It also goes through shared memory, for each to make half of dQ.
+so dS feeds that product from registers. It also goes through shared memory to the group whose turn it is to
+make dQ. Taking turns keeps the two out of step, so that one's softmax hides behind the other's products.
 """
 
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from msa_dist.kernels.cute import feed, mma, ptx
 from msa_dist.kernels.cute.feed import STATISTIC_BYTES, STATISTICS, Task
@@ -19,7 +20,7 @@ from msa_dist.kernels.cute.pipeline import BLOCK, DIM
 
 STAGE_BYTES = STATISTICS + 4 * STATISTIC_BYTES
 LSE, DELTA, ROW = range(3)
-_READERS_BARRIER = 2
+_READERS_BARRIER, _D_SCORES_BARRIERS, _GROUP_BARRIERS = 2, 3, 5
 _D_SCORES_BYTES = 2 * BLOCK * ROWS
 _HALF = BLOCK // 2
 
@@ -32,7 +33,7 @@ class Shape(feed.Shape):
 
     @property
     def d_scores_end(self) -> int:
-        """Two buffers follow the queries, as a warp group may write one while the other is still read."""
+        """Two buffers follow the queries: each warp group reads one."""
         return self.queries.end + 2 * _D_SCORES_BYTES
 
 
@@ -47,7 +48,7 @@ class Reader(NamedTuple):
     """A computing thread."""
 
     memory: Int32
-    half: Int32  # its warp group: which keys it has, and which columns of dQ
+    half: Int32  # its warp group: which keys it has, and which tiles' dQ
     thread: Int32
 
     @property
@@ -67,12 +68,11 @@ class Tile(NamedTuple):
     keys: Int32
 
 
-def statistic(reader: Reader, tile: Tile, field: int, eighth: int) -> Any:
-    """Of the two query rows that are this thread's columns in one eighth of the scores."""
-    offset = STATISTICS + field * STATISTIC_BYTES + 32 * eighth
-    return ptx.load_shared(
-        tile.buffer + 4 * reader.lane.column, offset, Int32 if field == ROW else Float32, 2
-    )
+def statistic(reader: Reader, tile: Tile, field: int) -> list[Any]:
+    """Of the query row of each of this thread's entries of the scores."""
+    address, dtype = tile.buffer + 4 * reader.lane.column, Int32 if field == ROW else Float32
+    offsets = (STATISTICS + field * STATISTIC_BYTES + 32 * eighth for eighth in range(8))
+    return [value for offset in offsets for value in 2 * tuple(ptx.load_shared(address, offset, dtype, 2))]
 
 
 def start_scores(shape: Shape, reader: Reader, tile: Tile, number: int = 0) -> Any:
@@ -84,37 +84,46 @@ def start_scores(shape: Shape, reader: Reader, tile: Tile, number: int = 0) -> A
     return scores
 
 
-def _mask(reader: Reader, tile: Tile, scores: Any) -> None:
-    for eighth in range(8):
-        rows = statistic(reader, tile, ROW, eighth)
-        for entry in range(4):
-            visible = reader.key + entry // 2 * 8 <= feed.last_visible_key(tile.task, rows[entry % 2])
-            scores[4 * eighth + entry] = ptx.choose(visible, scores[4 * eighth + entry], -Float32.inf)
+def _mask(reader: Reader, tile: Tile, scores: Any, fill: float) -> None:
+    for entry, row in enumerate(statistic(reader, tile, ROW)):
+        visible = reader.key + entry // 2 % 2 * 8 <= feed.last_visible_key(tile.task, row)
+        scores[entry] = ptx.choose(visible, scores[entry], fill)
 
 
 @cute.jit
-def mask_future(reader: Reader, tile: Tile, scores: Any) -> None:
+def mask_future(reader: Reader, tile: Tile, scores: Any, fill: cutlass.Constexpr) -> None:
     if tile.task.own_start >= 0:
-        _mask(reader, tile, scores)
+        _mask(reader, tile, scores, fill)
 
 
-def start_dq_and_dk(shape: Shape, reader: Reader, tile: Tile, d_scores: Sequence[Int32], dk: Any) -> Any:
-    """Returns this warp group's half of dQ, which finishes first so that it can leave during the other."""
-    buffer = reader.memory + shape.queries.end + (tile.use & 1) * _D_SCORES_BYTES
+def _d_scores_buffer(shape: Shape, reader: Reader, tile: Tile) -> Int32:
+    return reader.memory + shape.queries.end + (tile.use & 1) * _D_SCORES_BYTES
+
+
+def makes_dq(reader: Reader, tile: Tile) -> Boolean:
+    return (tile.use & 1) == reader.half
+
+
+def start_dk(shape: Shape, reader: Reader, tile: Tile, d_scores: Sequence[Int32], dk: Any) -> None:
+    """Also hands dS to the warp group that `makes_dq`."""
     key = reader.half * _HALF + (reader.thread >> 5) * 16 + (reader.thread & 15)
     for quarter in range(4):
-        piece = 2 * quarter + (reader.thread >> 4 & 1)
-        ptx.store_matrices(buffer + mma.swizzled(key, piece, 0), d_scores[4 * quarter : 4 * quarter + 4])
+        place = mma.swizzled(key, 2 * quarter + (reader.thread >> 4 & 1), 0)
+        ptx.store_matrices(_d_scores_buffer(shape, reader, tile) + place, d_scores[4 * quarter :][:4])
     ptx.publish_to_tensor_cores()
-    cute.arch.barrier(barrier_id=_READERS_BARRIER, number_of_threads=2 * ptx.WARP_GROUP)
+    ptx.pass_barrier(_D_SCORES_BARRIERS + (tile.use & 1), 2 * ptx.WARP_GROUP, ~makes_dq(reader, tile))
+    queries = mma.shared(shape.dtype, tile.buffer, ROWS, DIM, transposed=True)
+    mma.start_product(dk, mma.registers(shape.dtype, d_scores), queries, accumulate=True)
 
-    dq, dtype = mma.accumulator(DIM // 2), shape.dtype
-    columns = mma.shared(
-        dtype, tile.keys + reader.half * (BLOCK * SLAB_BYTES), BLOCK, DIM // 2, transposed=True
-    )
-    mma.start_product(dq, mma.shared(dtype, buffer, BLOCK, ROWS, transposed=True), columns)
-    queries = mma.shared(dtype, tile.buffer, ROWS, DIM, transposed=True)
-    mma.start_product(dk, mma.registers(dtype, d_scores), queries, accumulate=True)
+
+def make_dq(shape: Shape, reader: Reader, tile: Tile) -> Any:
+    cute.arch.barrier(barrier_id=_D_SCORES_BARRIERS + reader.half, number_of_threads=2 * ptx.WARP_GROUP)
+    dq = mma.accumulator(DIM)
+    d_scores = mma.shared(shape.dtype, _d_scores_buffer(shape, reader, tile), BLOCK, ROWS, transposed=True)
+    mma.start_product(dq, d_scores, mma.shared(shape.dtype, tile.keys, BLOCK, DIM, transposed=True))
+    mma.finish_products()
+    # No warp of this group may refill the buffer while another reads it. The other group waits at its turn.
+    cute.arch.barrier(barrier_id=_GROUP_BARRIERS + reader.half, number_of_threads=ptx.WARP_GROUP)
     return dq
 
 
@@ -124,8 +133,8 @@ def store_partial_dq(
     first_pair = Int64(tile.task.place + tile.number * shape.tile_edges) * shape.group
     for half in range(2):
         tile_row = reader.lane.row + 8 * half
-        address = ptx.element(partials + (first_pair + Int64(tile_row)) * (2 * DIM), reader.half, DIM)
-        values = [dq[entry] * scale for entry in mma.row_entries(DIM // 2, half)]
+        address = partials + (first_pair + Int64(tile_row)) * (2 * DIM)
+        values = [dq[entry] * scale for entry in mma.row_entries(DIM, half)]
         live = tile_row < feed.live_rows(shape, tile.task, tile.number)
         mma.store_interleaved(address, reader.lane, values, shape.dtype, live)
 

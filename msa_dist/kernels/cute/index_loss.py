@@ -1,5 +1,6 @@
 """The sparse index loss and its gradient: the backward's pipeline with one head an edge and no values."""
 
+import math
 import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -46,21 +47,17 @@ def _load_teacher(reader: Reader, tile: Tile) -> list[Float32]:
     return [value for word in words for value in ptx.unpack_float16(word)]
 
 
-def _learn(
-    shape: Shape, outputs: Outputs, reader: Reader, tile: Tile, dk: Any, scale: Float32, grad_scale: Float32
-) -> Float32:
+def _learn(shape: Shape, reader: Reader, tile: Tile, dk: Any, scale: Float32) -> Float32:
     """Returns this thread's share of the divergence. Probabilities carry `PROBABILITY_SCALE`."""
+    shifts = [_LOG2_PROBABILITY_SCALE - lse for lse in tiles.statistic(reader, tile, tiles.LSE)]
     scores = tiles.start_scores(shape, reader, tile)
     teacher = _load_teacher(reader, tile)
     mma.finish_products()
-    tiles.mask_future(reader, tile, scores)
-    log_student = []
-    for eighth in range(8):
-        shifts = [_LOG2_PROBABILITY_SCALE - lse for lse in tiles.statistic(reader, tile, tiles.LSE, eighth)]
-        log_student += [scores[4 * eighth + n] * (scale * LOG2_E.value) + shifts[n % 2] for n in range(4)]
+    tiles.mask_future(reader, tile, scores, -math.inf)
+    log_student = [scores[n] * (scale * LOG2_E.value) + shift for n, shift in enumerate(shifts)]
     pairs = list(zip(teacher, log_student, strict=True))
     d_scores = mma.packed([ptx.exp2(student) - target for target, student in pairs], shape.dtype)
-    dq = tiles.start_dq_and_dk(shape, reader, tile, d_scores, dk)
+    tiles.start_dk(shape, reader, tile, d_scores, dk)
 
     terms = [Float32(0.0)]
     if shape.measures:
@@ -68,8 +65,6 @@ def _learn(
             ptx.choose(target != 0, target * (ptx.log2(target) - student), 0.0) for target, student in pairs
         ]
     divergence = ptx.reduce(operator.add, terms)
-    mma.finish_products(still_running=1)
-    tiles.store_partial_dq(shape, reader, tile, outputs.partial_dq, dq, grad_scale)
     mma.finish_products()
     return divergence
 
@@ -95,8 +90,11 @@ def _compute(
         dk.fill(0.0)
         for number in cutlass.range(feed.tiles_of(shape, task), unroll=1):
             tile = Tile(task, number, use, shape.queries.wait_full(reader.memory, use), keys)
-            divergence += _learn(shape, outputs, reader, tile, dk, scale, grad_scale)
+            divergence += _learn(shape, reader, tile, dk, scale)
             shape.queries.release(reader.memory, use, reader.lane)
+            if tiles.makes_dq(reader, tile):
+                dq = tiles.make_dq(shape, reader, tile)
+                tiles.store_partial_dq(shape, reader, tile, outputs.partial_dq, dq, grad_scale)
             use += 1
         shape.keys.release(reader.memory, taken, reader.lane)
         tiles.add_key_grads(shape, tasks, reader, task, outputs.key_grads, [(dk, grad_scale)])

@@ -125,6 +125,11 @@ def arrive(address: Int32, when: Boolean | None = None) -> None:
     _emit("mbarrier.arrive.shared.b64 _, [%0];", address, when=when)
 
 
+def pass_barrier(number: Int32, threads: int, when: Boolean) -> None:
+    """Counts towards a numbered barrier without waiting at it."""
+    _emit(f"bar.arrive %0, {threads};", number, when=when)
+
+
 def arrive_when_copied(address: Int32) -> None:
     _emit("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", address)
 

@@ -1,4 +1,4 @@
-"""Index queries and keys in e4m3, scaled as `Backend.select` describes."""
+"""Index keys in packed order, and index queries and keys in e4m3, scaled as `Backend.select` describes."""
 
 import torch
 import triton
@@ -32,7 +32,7 @@ def _quantize_queries_kernel(
 
 
 @triton.jit
-def _quantize_keys_kernel(
+def _pack_keys_kernel(
     source,
     target,
     blocks,
@@ -46,10 +46,13 @@ def _quantize_keys_kernel(
     block, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     keys = tl.arange(0, BLOCK)
     live = keys < tl.load(blocks + 3 * block + 1)
-    tile = load_tile(source, tl.load(blocks + 3 * block) + keys, head, live, dim, DIM).to(tl.float32)
-    scale = _scale(tl.max(tl.abs(tile)))
-    store_tile(target, tl.load(packed_start + block) + keys, head, live, tile * scale, dim, DIM)
-    tl.store(inverse_scales + tl.program_id(0), 1 / scale)
+    tile = load_tile(source, tl.load(blocks + 3 * block) + keys, head, live, dim, DIM)
+    if inverse_scales is not None:
+        tile = tile.to(tl.float32)
+        scale = _scale(tl.max(tl.abs(tile)))
+        tile *= scale
+        tl.store(inverse_scales + tl.program_id(0), 1 / scale)
+    store_tile(target, tl.load(packed_start + block) + keys, head, live, tile, dim, DIM)
 
 
 def quantize_queries(index_q: Tensor) -> Tensor:
@@ -67,13 +70,13 @@ def quantize_queries(index_q: Tensor) -> Tensor:
     return quantized
 
 
-def quantize_keys(index_k: Tensor, keys: Placement) -> tuple[Tensor, Tensor]:
-    """Returns the keys in packed order, and `[blocks, heads]` factors that undo their scales."""
+def pack_keys(index_k: Tensor, keys: Placement, fp8: bool) -> tuple[Tensor, Tensor | None]:
+    """Returns the keys in packed order and, with `fp8`, `[blocks, heads]` factors that undo their scales."""
     documents, (_, heads, dim) = keys.documents, index_k.shape
-    quantized = index_k.new_empty((documents.tokens, heads, dim), dtype=torch.float8_e4m3fn)
-    inverse_scales = index_k.new_empty((documents.blocks, heads), dtype=torch.float32)
-    _quantize_keys_kernel[(inverse_scales.numel(),)](
-        rows_of(index_k), rows_of(quantized), keys.table, upload(documents.block_start, keys.device),
+    packed = index_k.new_empty((documents.tokens, heads, dim), dtype=torch.float8_e4m3fn if fp8 else None)
+    inverse_scales = index_k.new_empty((documents.blocks, heads), dtype=torch.float32) if fp8 else None
+    _pack_keys_kernel[(documents.blocks * heads,)](
+        rows_of(index_k), rows_of(packed), keys.table, upload(documents.block_start, keys.device),
         inverse_scales, heads, dim, BLOCK=documents.block_size, DIM=tuning.padded(dim),
     )  # fmt: skip
-    return quantized, inverse_scales
+    return packed, inverse_scales

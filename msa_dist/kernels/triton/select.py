@@ -10,7 +10,7 @@ from torch import Tensor
 from msa_dist.kernels.geometry import Placement, upload
 from msa_dist.kernels.triton import tuning
 from msa_dist.kernels.triton.access import addresses, aligned, load_tile, rows_of
-from msa_dist.kernels.triton.quantize import quantize_keys, quantize_queries
+from msa_dist.kernels.triton.quantize import pack_keys, quantize_queries
 
 # Marks an unused slot. It sorts after every block and is the first to be replaced.
 EMPTY_SLOT = tl.constexpr(1 << 30)
@@ -89,9 +89,9 @@ def prepare_inputs(index_q: Tensor, index_k: Tensor, keys: Placement, fp8: bool)
     if fp8:
         if tuning.architecture() < 89:
             raise ValueError("fp8=True needs a GPU of compute capability 8.9 or later; leave it False")
-        index_q, (index_k, block_scales) = quantize_queries(index_q), quantize_keys(index_k, keys)
-    elif not torch.equal(keys.start, keys.documents.block_start):
-        index_k = index_k[keys.order]
+        index_q = quantize_queries(index_q)
+    if fp8 or not torch.equal(keys.start, keys.documents.block_start):
+        index_k, block_scales = pack_keys(index_k, keys, fp8)
     return SelectionInputs(aligned(index_q), aligned(index_k), block_scales)
 
 

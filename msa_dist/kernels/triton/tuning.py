@@ -15,7 +15,9 @@ LARGE_SHARED_MEMORY = ((8, 0), (9, 0), (10, 0), (10, 3))
 TASK_ROWS = 4096
 # Partial results wait in this many bytes, or in those of one chunk of queries if that is more, to be merged.
 SCRATCH_BYTES = 3 << 29
-# A chunk fills half of that, or as much more as brings this many edges to each block that it can see.
+# A chunk of queries brings this many rows to each block that it can see, as far as half of scratch allows,
+# and in any case this many edges.
+CHUNK_ROWS_PER_BLOCK = 3072
 CHUNK_EDGES_PER_BLOCK = 128
 MAX_CHUNK_BYTES = 7 << 29
 # A ring's buffer holds several hops, because each further merge of a row passes it through float32 memory.
@@ -31,8 +33,9 @@ class Tiles(NamedTuple):
 
 def chunk_edges(visible_blocks: int, group: int) -> int:
     edge_bytes = group * 256  # at the usual head size
-    wanted = max(SCRATCH_BYTES // 2 // edge_bytes, CHUNK_EDGES_PER_BLOCK * visible_blocks)
-    return min(wanted, MAX_CHUNK_BYTES // edge_bytes)
+    # Chunks for fewer than 128 blocks would be too many for the host.
+    wanted = min(CHUNK_ROWS_PER_BLOCK // group * max(visible_blocks, 128), SCRATCH_BYTES // 2 // edge_bytes)
+    return min(max(wanted, CHUNK_EDGES_PER_BLOCK * visible_blocks), MAX_CHUNK_BYTES // edge_bytes)
 
 
 def padded(size: int) -> int:
