@@ -95,10 +95,12 @@ class Bench:
 
     def turns(self, tensors: list[Tensor], wheres: list[dict[str, Any]]) -> list[dict[str, float]]:
         self.step(tensors, 0, **wheres[0])  # warms the GPU up
-        rounds = self.options.rounds
+        # In a new order each round, or a rank would meet the same phase of the clock's swing every time.
+        rounds, rng = self.options.rounds, random.Random(0)
+        order = [turn for _ in range(rounds) for turn in rng.sample(range(len(wheres)), len(wheres))]
         with self.clock.measure() as times:
-            for turn, where in list(enumerate(wheres)) * rounds:
-                self.step(tensors, turn, **where)
+            for turn in order:
+                self.step(tensors, turn, **wheres[turn])
         return [
             {phase: sum(times[turn, phase].values()) / rounds for phase in PHASES}
             for turn in range(len(wheres))

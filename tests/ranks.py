@@ -49,6 +49,8 @@ def _rank_main(environment, backend, timeout, function, args, pipe):
         pipe.send((True, result.getvalue()))
     except BaseException:
         pipe.send((False, traceback.format_exc()))
+    # A rank that left now would close its sockets under another's last NCCL kernel.
+    multiprocessing.parent_process().join()
 
 
 def run_ranks(world_size, function, *args, backend="gloo", timeout=300):
