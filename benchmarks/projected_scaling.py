@@ -1,6 +1,6 @@
 """Plots a projection of one layer's scaling to 64 GPUs, from rank_balance.py's times and a network model.
 
-python -m benchmarks.projected_scaling benchmarks/results/ranks.json projected-scaling.png
+python -m benchmarks.projected_scaling benchmarks/results/ranks.json docs/images/projected-scaling.png
 """
 
 import argparse

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Takes the manual's GPU figures on one 80 GB GPU: benchmarks/run.sh [PART ...], by default all parts.
-# Figures and logs go to $RESULTS. A command that fails does not stop the others.
+# Figures and logs go to $RESULTS, and plots to docs/images. A command that fails does not stop the others.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-python}
@@ -41,11 +41,11 @@ for part; do
     case $part in
         step)
             logged "$python" -m benchmarks.step --output "$results/step.json"
-            logged "$python" -m benchmarks.step_report "$results/step.json" "$results/step-time.png"
+            logged "$python" -m benchmarks.step_report "$results/step.json" docs/images/step-time.png
             ;;
         ranks)
             logged "$python" -m benchmarks.rank_balance --output "$results/ranks.json"
-            logged "$python" -m benchmarks.projected_scaling "$results/ranks.json" "$results/projected-scaling.png"
+            logged "$python" -m benchmarks.projected_scaling "$results/ranks.json" docs/images/projected-scaling.png
             ;;
         training) training ;;
         retrieval) logged "$python" -m benchmarks.retrieval --output "$results/retrieval.json" ;;
@@ -53,7 +53,9 @@ for part; do
             # Without torch's cache every tensor is an allocation of its own, whose ends the sanitizer knows.
             logged env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
                 compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
-                "$python" -m pytest -m gpu tests/op/test_attention.py::test_packed_documents
+                "$python" -m pytest -m gpu \
+                tests/op/test_attention.py::test_packed_documents \
+                tests/op/test_flash_msa.py::test_sparse_matches_the_reference
             ;;
     esac
 done

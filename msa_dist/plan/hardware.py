@@ -7,9 +7,9 @@ from msa_dist.parallel.cost import Network
 
 GIB = 2**30
 
-# Measured on one H100: a stage's arithmetic, as timing.py counts it, over its time. The sparse stages are
-# summed over the benchmark's three shapes, with planning as part of selection; the dense ones are at
-# 32,768 tokens and MiniMax-M3's heads.
+# The Triton kernels on one H100: a stage's arithmetic, as timing.py counts it, over its time. The sparse
+# stages are summed over the benchmark's three shapes, with planning as part of selection; the dense ones
+# are at 32,768 tokens and MiniMax-M3's heads.
 SELECT_TFLOPS = 560
 SPARSE_FORWARD_TFLOPS = 194
 SPARSE_BACKWARD_TFLOPS = 259
