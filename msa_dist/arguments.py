@@ -11,7 +11,8 @@ from torch import Tensor
 from msa_dist.kernels.backend import Backend, Heads
 from msa_dist.kernels.geometry import DEFAULT_BLOCK_SIZE, Documents
 from msa_dist.parallel.layout import Layout
-from msa_dist.parallel.route import Tokens, whole_sequence
+from msa_dist.parallel.one_device import whole_sequence
+from msa_dist.parallel.route import Tokens
 
 DEFAULT_TOPK = 16
 MAX_TOPK = 64
@@ -66,6 +67,10 @@ def check_tensors(tensors: Mapping[str, Tensor], backend: Backend) -> None:
         if tensor.device != first.device:
             raise ValueError(f"{name} is on {tensor.device} and {first_name} on {first.device}; move one")
         backend.check(name, tensor)
+    if first.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "a CUDA graph is being captured, and would replay stale work lists; call this outside the graph"
+        )
 
 
 def check_queries_and_keys(query_name: str, queries: Tensor, key_name: str, keys: Tensor) -> None:
@@ -162,7 +167,7 @@ def locate_tokens(
 
     tokens, holder = (layout, "layout") if selected is None else (selected, "selection")
     if tokens is None:
-        bounds = torch.arange(batch + 1) * length if cu_seqlens is None else cu_seqlens
+        bounds = torch.arange(batch + 1, device="cpu") * length if cu_seqlens is None else cu_seqlens
         tokens = whole_sequence(bounds, DEFAULT_BLOCK_SIZE if block_size is None else block_size)
         documents, holder = tokens.documents, "cu_seqlens"
     else:
@@ -177,7 +182,7 @@ def locate_tokens(
         )
     if batch > 1 and isinstance(tokens, Layout):
         raise ValueError(f"{name} has a batch of {batch}; a layout takes one packed sequence")
-    if batch > 1 and not torch.isin(torch.arange(batch) * length, documents.bounds).all():
+    if batch > 1 and not torch.isin(torch.arange(batch, device="cpu") * length, documents.bounds).all():
         raise ValueError(
             f"{name} is a batch of {batch} x {length}, but the {holder}'s documents cross its rows"
         )

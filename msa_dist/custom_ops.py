@@ -1,6 +1,6 @@
 """The op as `torch.library` operators, which `torch.compile` puts into a graph whole.
 
-They take plain tensors and keep nothing between calls. Each checks and plans with the eager op's own code
+They take plain tensors and keep no plan between calls. Each checks and plans with the eager op's own code
 when it runs, so no length or packing enters the graph.
 """
 

@@ -23,7 +23,7 @@ _SHORTEST_PROMPT = 128  # has room for the pass key and the question, even in by
 def evaluate(options: EvalOptions) -> None:
     """Every rank calls this."""
     if (options.plots or options.metrics) and importlib.util.find_spec("matplotlib") is None:
-        raise UserError("plots need matplotlib: install msa-dist's 'plot' extra, or pass --plots false")
+        raise UserError("plots need matplotlib: install msa-dist's 'train' extra, or pass --plots false")
     folder = Path(options.output_dir)
     if options.metrics and launched_ranks()[0] == 0:
         from msa_dist.evaluate.plots import plot_metrics, read_metrics

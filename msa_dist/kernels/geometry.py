@@ -33,6 +33,11 @@ def upload(table: Tensor, device: torch.device) -> Tensor:
     return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table.to(device)
 
 
+def current_queue(device: torch.device) -> Hashable:
+    """What to keep a `Placement` under: its tables are ready, and safe to free, only on their own stream."""
+    return torch.cuda.current_stream(device) if device.type == "cuda" else device
+
+
 def check_packing(cu_seqlens: Sequence[int] | Tensor, block_size: int) -> Tensor:
     if not isinstance(block_size, int) or block_size not in BLOCK_SIZES:
         raise ValueError(f"block_size is {block_size!r}; it must be one of {BLOCK_SIZES}")

@@ -14,8 +14,9 @@ from msa_dist.kernels.geometry import Documents, Placement, upload
 from msa_dist.parallel import shards
 from msa_dist.parallel.agreement import agreement, digest
 from msa_dist.parallel.cost import LayerShape
+from msa_dist.parallel.one_device import LocalRoute
 from msa_dist.parallel.peers import Peers
-from msa_dist.parallel.route import LocalRoute, Route
+from msa_dist.parallel.route import Route
 from msa_dist.parallel.sharded_route import ShardedRoute
 
 if TYPE_CHECKING:

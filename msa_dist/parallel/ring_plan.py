@@ -45,7 +45,7 @@ def _visible_blocks(queries: Placement) -> Tensor:
     documents = queries.documents
     last_held = torch.full_like(documents.lengths, -1)
     last_held.scatter_reduce_(0, documents.block_document[queries.held], queries.held, "amax")
-    return torch.arange(documents.blocks) <= last_held[documents.block_document]
+    return torch.arange(documents.blocks, device="cpu") <= last_held[documents.block_document]
 
 
 def _selected_pairs(queries: Placement, heads: Heads, indices: Tensor) -> Tensor:

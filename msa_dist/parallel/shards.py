@@ -1,11 +1,12 @@
 """Deals the blocks of a packed sequence to ranks: on the host, in integers, so every rank gets the same."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.geometry import Documents, Placement, exclusive_cumsum
+from msa_dist.kernels.geometry import Documents, Placement, current_queue, exclusive_cumsum
 
 # More chunks balance better; longer ones keep a short document, and its keys, on few ranks.
 _CHUNKS_PER_RANK = 32
@@ -21,21 +22,23 @@ class Shards:
     owner: Tensor  # [blocks]
     start: Tensor  # [blocks]: the block's first row in its owner's shard
     rows: int  # of every shard, with padding
-    _placements: dict[tuple[int | None, torch.device], Placement] = field(default_factory=dict, init=False)
+    _placements: dict[Hashable, Placement] = field(default_factory=dict, init=False)
     _merged: dict[int, "Shards"] = field(default_factory=dict, init=False)
 
     def local(self, rank: int, device: torch.device) -> Placement:
-        if (rank, device) not in self._placements:
+        key = rank, current_queue(device)
+        if key not in self._placements:
             start = self.start.masked_fill(self.owner != rank, -1)
-            self._placements[rank, device] = Placement(self.documents, start, self.rows, device)
-        return self._placements[rank, device]
+            self._placements[key] = Placement(self.documents, start, self.rows, device)
+        return self._placements[key]
 
     def gathered(self, device: torch.device) -> Placement:
         """The placement in all shards, concatenated in rank order."""
-        if (None, device) not in self._placements:
+        key = None, current_queue(device)
+        if key not in self._placements:
             start = self.owner * self.rows + self.start
-            self._placements[None, device] = Placement(self.documents, start, self.degree * self.rows, device)
-        return self._placements[None, device]
+            self._placements[key] = Placement(self.documents, start, self.degree * self.rows, device)
+        return self._placements[key]
 
     def merged(self, ranks: int) -> "Shards":
         """The shards that result from concatenating each run of `ranks` shards."""

@@ -32,7 +32,8 @@ class Engine:
             config = {**config, "gradient_clipping": 0.0}
         with contextlib.redirect_stdout(io.StringIO()):  # reports of its own insides, printed unasked
             self.deepspeed = initialize(model=self._module(), optimizer=self.optimizer, config=config)[0]
-        self.deepspeed.data_parallel_group.set_timeout(timedelta(seconds=recipe.parallel.timeout_s))
+        for ranks in self._own_groups():
+            ranks.set_timeout(timedelta(seconds=recipe.parallel.timeout_s))
         for state in self.optimizer.state.values():  # in bf16 without ZeRO, it has stepped on zero gradients
             state["step"].zero_()
         # Without ZeRO, the optimizer now holds each parameter's float32 original in the parameter's place.
@@ -41,6 +42,10 @@ class Engine:
 
     def _module(self) -> torch.nn.Module:
         return self.model
+
+    def _own_groups(self) -> list[Any]:
+        """The process groups that DeepSpeed made, with torch's default timeout."""
+        return [self.deepspeed.data_parallel_group]
 
     def _clip_or_drop(self, parameters: list[torch.nn.Parameter]) -> None:
         self._grad_norm = torch.nn.utils.clip_grad_norm_(parameters, self.recipe.train.clip or math.inf)

@@ -61,6 +61,11 @@ class PipelineEngine(Engine):
             layers.append(self._stage if stage == own else torch.nn.Identity())
         return PipelineModule(layers, num_stages=stages, partition_method="uniform", dynamic_shape=True)
 
+    def _own_groups(self) -> list[Any]:
+        grid, ties = self.deepspeed.grid, self.deepspeed.module.tied_comms.values()
+        along_stages = [grid.get_pipe_parallel_group(), grid.get_model_parallel_group()]
+        return [*super()._own_groups(), *along_stages, *(tie["group"] for tie in ties)]
+
     def _train(self, shards: Sequence[Shard], dense: bool) -> torch.Tensor:
         self._stage.feed(shards, dense=dense)
         self.deepspeed.train_batch(_placeholders())

@@ -3,13 +3,21 @@
 python -m tests.op.compile_cute
 """
 
+import ctypes
 import json
 
 import torch
 import triton
+from cutlass.base_dsl.typing import get_c_pointers
 
 from msa_dist.kernels.cute import CuteBackend, launch
 from tests.op.compile_kernels import AbsentGpu, step
+
+
+def assert_packed_as_the_dsl_would(arguments):
+    forms = launch._Packed(arguments), launch._typed(arguments)
+    ours, theirs = ([ctypes.string_at(pointer, 4) for pointer in get_c_pointers(form)] for form in forms)
+    assert ours == theirs
 
 
 def compile_instead_of_launching():
@@ -18,6 +26,7 @@ def compile_instead_of_launching():
     def build(entry, shape, programs, arguments):
         if shape not in compiled:
             compiled[shape] = launch.compile_kernel(entry, shape, arguments)
+            assert_packed_as_the_dsl_would(arguments)
 
     triton.runtime.driver.set_active(AbsentGpu(90))
     triton.JITFunction.run = lambda *args, **options: None

@@ -14,7 +14,8 @@ from msa_dist.kernels.cute import launch, mma, pipeline, ptx
 from msa_dist.kernels.cute.launch import Strided
 from msa_dist.kernels.cute.pipeline import BLOCK, DIM, Ring
 from msa_dist.kernels.geometry import Placement, concatenated_ranges, exclusive_cumsum, upload
-from msa_dist.kernels.triton.select import EMPTY_SLOT, LOWEST_SCORE, SelectionInputs
+from msa_dist.kernels.triton.select import EMPTY_SLOT, LOWEST_SCORE
+from msa_dist.kernels.triton.select_inputs import SelectionInputs
 
 MAX_TOPK = 16
 _SLOTS = MAX_TOPK // 4  # of a row, in each of the four threads that share it
@@ -223,7 +224,7 @@ def program_table(queries: Placement, group: int, readers: int) -> Tensor:
     seats = concatenated_ranges(exclusive_cumsum(programs) * readers, tiles, len(block))
 
     place = documents.block_place[block]
-    seated = torch.zeros(int(programs.sum()) * readers, 4, dtype=torch.int64)
+    seated = torch.zeros(int(programs.sum()) * readers, 4, dtype=torch.int64, device="cpu")
     seated[seats] = torch.stack([queries.start[block], pairs[block], first_pair, place], dim=1)
     first_block = (block - place)[seats % readers == 0]
     document = torch.stack([documents.block_start[first_block], first_block], dim=1)

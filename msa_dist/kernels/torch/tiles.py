@@ -77,7 +77,9 @@ class Plan:
         for head in heads:
             for blocks, rows in self._readers.get((part, head), ()):
                 spans = [(self._place[block] * size, self._length[block]) for block in blocks]
-                key_position = torch.cat([torch.arange(first, first + length) for first, length in spans])
+                key_position = torch.cat(
+                    [torch.arange(first, first + length, device="cpu") for first, length in spans]
+                )
                 for some_rows in rows.split(_TILE_QUERIES):
                     yield Tile(head, some_rows, blocks, key_position.to(queries.device))
 

@@ -30,7 +30,7 @@ class DensePlan:
         queries = work.queries
         documents = queries.documents
         self._rows = queries.order.int()
-        self._first_block = torch.arange(documents.blocks) - documents.block_place
+        self._first_block = torch.arange(documents.blocks, device="cpu") - documents.block_place
         # A block's readers are a range of `_rows`: from its own tokens to the end of its document.
         held_length = documents.block_length * (queries.start >= 0)
         last_block = torch.searchsorted(documents.block_document, documents.block_document, right=True) - 1
@@ -41,7 +41,7 @@ class DensePlan:
         # A task is a piece of `_rows` against one block. A piece's tasks run together and share its cache.
         self._piece = max(1, min(tuning.TASK_ROWS // work.heads.group, int(documents.lengths.max())))
         self._pieces_per_document = int(documents.lengths.max()) // self._piece + 2
-        self._piece_start = torch.arange(0, queries.tokens, self._piece)
+        self._piece_start = torch.arange(0, queries.tokens, self._piece, device="cpu")
         piece_last = (self._piece_start + self._piece).clamp(max=queries.tokens) - 1
         self._piece_first_block = self._first_block[
             torch.searchsorted(self._held_end, self._piece_start, right=True)
@@ -50,7 +50,7 @@ class DensePlan:
 
     def _blocks(self, part: int | None) -> Tensor:
         if part is None:
-            return torch.arange(len(self.work.block_part))
+            return torch.arange(len(self.work.block_part), device="cpu")
         return (self.work.block_part == part).nonzero().flatten()
 
     def visits(self, part: int | None) -> Visits:
@@ -104,9 +104,11 @@ class DensePlan:
         queries, (head, piece, block) = self.work.queries, tasks.unbind(1)
         first = self._first_reader[block].maximum(self._piece_start[piece])
         edges = (self._reader_end[block].minimum(self._piece_start[piece] + self._piece) - first).clamp(min=0)
-        counts = torch.tensor(sizes)
+        counts = torch.tensor(sizes, device="cpu")
         place = concatenated_ranges(torch.zeros_like(counts), counts, len(tasks)) * self._piece
         table = upload(torch.stack([head, block, first, edges, place], dim=1), queries.device)
-        bounds = upload(torch.tensor([[bound, 0] for bound in accumulate(sizes, initial=0)]), queries.device)
+        bounds = upload(
+            torch.tensor([[bound, 0] for bound in accumulate(sizes, initial=0)], device="cpu"), queries.device
+        )
         uploaded = Tasks(table, self._rows, bounds, queries.table)
         return (Launch(uploaded, size, number, number + 1, number) for number, size in enumerate(sizes))

@@ -1,7 +1,5 @@
 """Scores every earlier block for a tile of queries, keeping the best in registers."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -9,8 +7,8 @@ from torch import Tensor
 
 from msa_dist.kernels.geometry import Placement, upload
 from msa_dist.kernels.triton import tuning
-from msa_dist.kernels.triton.access import addresses, aligned, load_tile, rows_of
-from msa_dist.kernels.triton.quantize import pack_keys, quantize_queries
+from msa_dist.kernels.triton.access import addresses, load_tile, rows_of
+from msa_dist.kernels.triton.select_inputs import SelectionInputs
 
 # Marks an unused slot. It sorts after every block and is the first to be replaced.
 EMPTY_SLOT = tl.constexpr(1 << 30)
@@ -78,23 +76,6 @@ def _select_kernel(
     tl.store(targets, tl.where(best_blocks >= EMPTY_SLOT, -1, best_blocks), live[:, None] & (slots < topk))
 
 
-class SelectionInputs(NamedTuple):
-    index_q: Tensor
-    index_k: Tensor  # in packed order, so that the inner loop walks it with no table in between
-    block_scales: Tensor | None  # [blocks, key heads], in FP8
-
-
-def prepare_inputs(index_q: Tensor, index_k: Tensor, keys: Placement, fp8: bool) -> SelectionInputs:
-    block_scales = None
-    if fp8:
-        if tuning.architecture() < 89:
-            raise ValueError("fp8=True needs a GPU of compute capability 8.9 or later; leave it False")
-        index_q = quantize_queries(index_q)
-    if fp8 or not torch.equal(keys.start, keys.documents.block_start):
-        index_k, block_scales = pack_keys(index_k, keys, fp8)
-    return SelectionInputs(aligned(index_q), aligned(index_k), block_scales)
-
-
 def select(inputs: SelectionInputs, queries: Placement, local_blocks: int, indices: Tensor) -> None:
     """Fills `indices`, which holds -1."""
     index_q, index_k, block_scales = inputs
@@ -104,7 +85,7 @@ def select(inputs: SelectionInputs, queries: Placement, local_blocks: int, indic
     # The longest loops start first, so that none is left running alone at the end.
     held = queries.held[documents.block_place[queries.held].argsort(descending=True, stable=True)]
     document_start = documents.bounds[documents.block_document]
-    first_block = torch.arange(documents.blocks) - documents.block_place
+    first_block = torch.arange(documents.blocks, device="cpu") - documents.block_place
     columns = (queries.start, documents.block_length, documents.block_place, document_start, first_block)
     query_blocks = upload(torch.stack(columns, dim=1)[held], index_q.device)
 

@@ -42,8 +42,8 @@ def _visible_blocks(queries: Placement, chunk_rows: int, chunks: int) -> Tensor:
     first_row = queries.start[held]
     chunk = torch.cat([first_row, first_row + documents.block_length[held] - 1]) // chunk_rows
     own, first = held.repeat(2), (held - documents.block_place[held]).repeat(2)
-    lowest = torch.full((chunks,), documents.blocks).scatter_reduce_(0, chunk, first, "amin")
-    highest = torch.full((chunks,), -1).scatter_reduce_(0, chunk, own, "amax")
+    lowest = torch.full((chunks,), documents.blocks, device="cpu").scatter_reduce_(0, chunk, first, "amin")
+    highest = torch.full((chunks,), -1, device="cpu").scatter_reduce_(0, chunk, own, "amax")
     return (highest - lowest + 1).clamp(min=0)
 
 
@@ -51,7 +51,9 @@ def _segment_bounds(
     queries: Placement, heads: int, topk: int, chunk_rows: int, task_edges: int
 ) -> list[list[int]]:
     """What the host can know without waiting for the device: bounds on the tasks and edges before each."""
-    edges = (queries.rows - torch.arange(0, queries.rows, chunk_rows)).clamp(max=chunk_rows) * topk
+    edges = (queries.rows - torch.arange(0, queries.rows, chunk_rows, device="cpu")).clamp(
+        max=chunk_rows
+    ) * topk
     runs = _visible_blocks(queries, chunk_rows, len(edges)).minimum(edges)
     sizes = torch.stack([runs + edges // task_edges, edges]).repeat(1, heads)
     return torch.nn.functional.pad(sizes.cumsum(1), (1, 0)).tolist()

@@ -1,4 +1,6 @@
-"""Index keys in packed order, and index queries and keys in e4m3, scaled as `Backend.select` describes."""
+"""Index queries and keys as selection reads them: packed, and in FP8 scaled as `Backend.select` describes."""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -8,7 +10,7 @@ from torch import Tensor
 from msa_dist.kernels.backend import FP8_EXPONENT, FP8_MAX_SHIFT
 from msa_dist.kernels.geometry import Placement, upload
 from msa_dist.kernels.triton import tuning
-from msa_dist.kernels.triton.access import load_tile, rows_of, store_tile
+from msa_dist.kernels.triton.access import aligned, load_tile, rows_of, store_tile
 
 _QUERY_ROWS = 32
 _EXPONENT = tl.constexpr(FP8_EXPONENT)
@@ -55,7 +57,7 @@ def _pack_keys_kernel(
     store_tile(target, tl.load(packed_start + block) + keys, head, live, tile, dim, DIM)
 
 
-def quantize_queries(index_q: Tensor) -> Tensor:
+def _quantize_queries(index_q: Tensor) -> Tensor:
     rows, heads, dim = index_q.shape
     quantized = index_q.new_empty(index_q.shape, dtype=torch.float8_e4m3fn)
     _quantize_queries_kernel[(triton.cdiv(rows * heads, _QUERY_ROWS),)](
@@ -70,7 +72,7 @@ def quantize_queries(index_q: Tensor) -> Tensor:
     return quantized
 
 
-def pack_keys(index_k: Tensor, keys: Placement, fp8: bool) -> tuple[Tensor, Tensor | None]:
+def _pack_keys(index_k: Tensor, keys: Placement, fp8: bool) -> tuple[Tensor, Tensor | None]:
     """Returns the keys in packed order and, with `fp8`, `[blocks, heads]` factors that undo their scales."""
     documents, (_, heads, dim) = keys.documents, index_k.shape
     packed = index_k.new_empty((documents.tokens, heads, dim), dtype=torch.float8_e4m3fn if fp8 else None)
@@ -80,3 +82,20 @@ def pack_keys(index_k: Tensor, keys: Placement, fp8: bool) -> tuple[Tensor, Tens
         inverse_scales, heads, dim, BLOCK=documents.block_size, DIM=tuning.padded(dim),
     )  # fmt: skip
     return packed, inverse_scales
+
+
+class SelectionInputs(NamedTuple):
+    index_q: Tensor
+    index_k: Tensor  # in packed order, so that the inner loop walks it with no table in between
+    block_scales: Tensor | None  # [blocks, key heads], in FP8
+
+
+def prepare_inputs(index_q: Tensor, index_k: Tensor, keys: Placement, fp8: bool) -> SelectionInputs:
+    block_scales = None
+    if fp8:
+        if tuning.architecture() < 89:
+            raise ValueError("fp8=True needs a GPU of compute capability 8.9 or later; leave it False")
+        index_q = _quantize_queries(index_q)
+    if fp8 or not torch.equal(keys.start, keys.documents.block_start):
+        index_k, block_scales = _pack_keys(index_k, keys, fp8)
+    return SelectionInputs(aligned(index_q), aligned(index_k), block_scales)

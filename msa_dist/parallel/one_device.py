@@ -1,0 +1,70 @@
+"""The `Route` and `Tokens` of a sequence that one device holds whole."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from msa_dist.kernels.backend import Heads, Keys, Work
+from msa_dist.kernels.geometry import Documents, Placement, check_packing, current_queue
+from msa_dist.parallel.cost import LayerShape
+from msa_dist.parallel.key_source import LocalKeys
+from msa_dist.parallel.route import Route
+
+
+class LocalRoute:
+    def __init__(self, queries: Placement, heads: Heads, indices: Tensor | None) -> None:
+        self._keys = LocalKeys(queries, heads.kv)
+        self.work = Work(queries, heads, indices, self._keys.block_part, self._keys.parts)
+
+    def spread_queries(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    collect_queries = spread_keys = spread_queries
+
+    def gather_index_keys(self, index_k: Tensor) -> tuple[Tensor, Placement]:
+        return index_k, self.work.queries
+
+    def collect_key_grads(self, grad: Tensor, heads: int) -> Tensor:
+        return grad
+
+    scatter_index_key_grads = collect_key_grads
+
+    def stream(self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None) -> Iterator[Keys]:
+        return self._keys.stream(kv, grads)
+
+
+class WholeSequence:
+    """All tokens, in order, on one device."""
+
+    distributed = False
+    head_degree = 1
+
+    def __init__(self, documents: Documents) -> None:
+        self.documents = documents
+        self.local_tokens = documents.tokens
+        self._placements: dict[Hashable, Placement] = {}
+
+    def placement(self, device: torch.device) -> Placement:
+        key = current_queue(device)
+        if key not in self._placements:
+            self._placements[key] = self.documents.in_order(device)
+        return self._placements[key]
+
+    def gather_index_keys(self, index_k: Tensor) -> tuple[Tensor, Placement]:
+        return index_k, self.placement(index_k.device)
+
+    def route(self, layer: LayerShape, indices: Tensor | None, device: torch.device) -> Route:
+        return LocalRoute(self.placement(device), layer.heads, indices)
+
+
+def whole_sequence(cu_seqlens: Tensor, block_size: int) -> WholeSequence:
+    """The latest packings keep their tables, which take as long to make as a short sequence's kernels."""
+    bounds = check_packing(cu_seqlens, block_size)
+    return _recent_sequence(tuple(bounds.tolist()), block_size, torch.is_inference_mode_enabled())
+
+
+@lru_cache(maxsize=4)
+def _recent_sequence(bounds: tuple[int, ...], block_size: int, inference_mode: bool) -> WholeSequence:
+    return WholeSequence(Documents(bounds, block_size))
