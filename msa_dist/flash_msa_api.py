@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from msa_dist.arguments import MAX_TOPK
-from msa_dist.attention import msa_attention
+from msa_dist.op.arguments import MAX_TOPK
+from msa_dist.op.attention import msa_attention
 
 _BLOCK_SIZE = 128
 

@@ -8,7 +8,7 @@ from itertools import groupby
 import torch
 import torch.distributed as dist
 
-from msa_dist.doctor import examine, versions
+from msa_dist.doctor.checks import examine, versions
 from msa_dist.kernels import BACKENDS
 from msa_dist.train.errors import UserError
 from msa_dist.train.startup import launched_ranks, start_ranks

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from msa_dist.evaluate.window import window_indices
 from msa_dist.nn import MSAConfig
+from msa_dist.op.selection import Selection
 from msa_dist.parallel import ContextParallel
-from msa_dist.selection import Selection
 from msa_dist.train.errors import UserError
 
 Document = Mapping[str, Tensor]  # input_ids, and perhaps unshifted labels

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
-from msa_dist.attention import msa_attention
 from msa_dist.kernels.backend import accumulator_dtype
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.rope import Rope
+from msa_dist.op.attention import msa_attention
+from msa_dist.op.selection import Selection, select_blocks
+from msa_dist.op.tracing import untraced
 from msa_dist.parallel import Layout
-from msa_dist.selection import Selection, select_blocks
-from msa_dist.tracing import untraced
 
 Index = tuple[Tensor, Tensor]  # index_q, index_k
 

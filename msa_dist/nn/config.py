@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, replace
 from itertools import cycle, islice
 from typing import Any, Self
 
-from msa_dist.arguments import DEFAULT_TOPK, MAX_DIM, MAX_TOPK, check_flag
 from msa_dist.kernels import BACKENDS
 from msa_dist.kernels.geometry import BLOCK_SIZES, DEFAULT_BLOCK_SIZE
+from msa_dist.op.arguments import DEFAULT_TOPK, MAX_DIM, MAX_TOPK, check_flag
 
 FORMAT_VERSION = 1
 

@@ -14,9 +14,9 @@ from msa_dist.nn.call import LayerTrace, MSACall
 from msa_dist.nn.config import IndexShare
 from msa_dist.nn.loss import chunked_summed_loss, summed_loss
 from msa_dist.nn.packing import Packing, padding_mask
+from msa_dist.op.selection import Selection
 from msa_dist.parallel import Layout
 from msa_dist.parallel.layout import IGNORED_LABEL
-from msa_dist.selection import Selection
 
 # transformers renamed it within the versions that we support.
 _CACHE = "cache" if "cache" in {field.name for field in fields(CausalLMOutputWithPast)} else "past_key_values"

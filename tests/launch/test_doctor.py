@@ -5,8 +5,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from msa_dist import doctor
 from msa_dist.cli import main
+from msa_dist.doctor import checks as doctor
 from msa_dist.kernels import load_backend
 from tests.ranks import run_ranks
 

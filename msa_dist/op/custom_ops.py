@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from msa_dist import arguments
-from msa_dist.autograd import Call, as_rows, backward_pass, forward_pass
-from msa_dist.call import Inputs, Options, autocast_inputs, check_mode, copy_weight, prepare
 from msa_dist.kernels.backend import accumulator_dtype
-from msa_dist.selection import Blocking, Selection, select_blocks
-from msa_dist.tracing import OPERATOR_TAGS, as_graph_value
+from msa_dist.op import arguments
+from msa_dist.op.autograd import Call, as_rows, backward_pass, forward_pass
+from msa_dist.op.call import Inputs, Options, autocast_inputs, check_mode, copy_weight, prepare
+from msa_dist.op.selection import Blocking, Selection, select_blocks
+from msa_dist.op.tracing import OPERATOR_TAGS, as_graph_value
 
 _SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? index_q, Tensor? index_k, Tensor? kl_weight, Tensor? kl_out, "

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from msa_dist import arguments
-from msa_dist.autograd import Call
 from msa_dist.kernels import load_backend
 from msa_dist.kernels.backend import Heads, accumulator_dtype
+from msa_dist.op import arguments
+from msa_dist.op.autograd import Call
+from msa_dist.op.selection import Schedule, Selection, run_selection
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.layout import Layout
 from msa_dist.parallel.route import Tokens
-from msa_dist.selection import Schedule, Selection, run_selection
 
 
 class Inputs(NamedTuple):

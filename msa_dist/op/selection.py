@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from msa_dist import arguments
 from msa_dist.kernels import load_backend
 from msa_dist.kernels.backend import Backend, Heads
 from msa_dist.kernels.geometry import DEFAULT_BLOCK_SIZE
+from msa_dist.op import arguments
+from msa_dist.op.tracing import OPERATOR_TAGS, as_graph_value, untraced
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.layout import Layout
 from msa_dist.parallel.route import Route, Tokens
-from msa_dist.tracing import OPERATOR_TAGS, as_graph_value, untraced
 
 
 class Schedule(NamedTuple):

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from msa_dist.autograd import Attention, as_rows
-from msa_dist.call import Inputs, Options, prepare
-from msa_dist.custom_ops import traced_attention
+from msa_dist.op.autograd import Attention, as_rows
+from msa_dist.op.call import Inputs, Options, prepare
+from msa_dist.op.custom_ops import traced_attention
+from msa_dist.op.selection import Selection
+from msa_dist.op.tracing import untraced
 from msa_dist.parallel.layout import Layout
-from msa_dist.selection import Selection
-from msa_dist.tracing import untraced
 
 
 def msa_attention(

@@ -1,0 +1,1 @@
+"""What `msa-dist doctor` checks."""

@@ -1,0 +1,1 @@
+"""The op: its checks, selection, autograd and compiled form, for every backend and strategy."""
