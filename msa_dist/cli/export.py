@@ -18,7 +18,7 @@ def main(argv: list[str]) -> None:
     )
     arguments = parser.parse_args(argv)
 
-    from msa_dist.train.export import export
+    from msa_dist.train.checkpoints.export import export
 
     step = export(arguments.checkpoint, arguments.destination, dtype=arguments.dtype)
     print(f"Exported step {step} to {arguments.destination}")

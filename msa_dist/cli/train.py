@@ -18,7 +18,7 @@ def main(argv: list[str]) -> None:
     import datasets
     import transformers
 
-    from msa_dist.train.trainer import train
+    from msa_dist.train.loop.trainer import train
 
     leads = launched_ranks()[0] == 0
     log = logging.getLogger("msa_dist.train")

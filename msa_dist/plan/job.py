@@ -13,8 +13,8 @@ from msa_dist.nn.architectures import M3
 from msa_dist.parallel.cost import LayerShape, Network, Split, fastest_split
 from msa_dist.plan.hardware import Cluster
 from msa_dist.train import model as models
-from msa_dist.train.optimizer import set_trainable
-from msa_dist.train.phases import Phase
+from msa_dist.train.engines.optimizer import set_trainable
+from msa_dist.train.loop.phases import Phase
 from msa_dist.train.recipe import ModelRecipe, Recipe
 
 BF16, FP32 = 2, 4

@@ -11,7 +11,7 @@ from msa_dist.plan.timing import attention_traffic, compute_seconds
 from msa_dist.plan.zero import zero_traffic
 from msa_dist.train.checks import check_against_model, check_recipe
 from msa_dist.train.errors import UserError
-from msa_dist.train.phases import phases_of
+from msa_dist.train.loop.phases import phases_of
 from msa_dist.train.recipe import MemoryRecipe, Recipe
 
 _MLP_TILES = 8

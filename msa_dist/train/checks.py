@@ -8,9 +8,9 @@ import torch
 
 from msa_dist.kernels import BACKENDS
 from msa_dist.nn import MSAConfig
+from msa_dist.train.engines.pipeline_stages import split_layers
 from msa_dist.train.errors import UserError
-from msa_dist.train.phases import phases_of
-from msa_dist.train.pipeline_stages import split_layers
+from msa_dist.train.loop.phases import phases_of
 from msa_dist.train.recipe import Recipe
 
 _AT_LEAST = {

@@ -168,7 +168,7 @@ def _as_on_a_gpu(meter):
         mock.patch("torch.cuda.Stream", Stream),
         mock.patch("torch.cuda.current_stream", Stream),
         mock.patch("torch.cuda.stream", contextlib.nullcontext),
-        mock.patch("msa_dist.train.trainer.peak_memory_gib", meter.take_peak_gib),
+        mock.patch("msa_dist.train.loop.trainer.peak_memory_gib", meter.take_peak_gib),
     ]
 
 
@@ -176,7 +176,8 @@ def dry_run(world_size, arguments, meter):
     """Writes the usual metrics to the recipe's output_dir, and the last step's traffic to sent_bytes.txt."""
     os.environ.update(RANK="0", WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(min(8, world_size)))
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
-    from msa_dist.train import startup, trainer
+    from msa_dist.train import startup
+    from msa_dist.train.loop import trainer
     from msa_dist.train.parsing import parse_recipe
 
     recipe = parse_recipe([*arguments, *_OVERRIDES])
@@ -201,7 +202,7 @@ def main():
     """Each run gets a process of its own, forked after the slow imports."""
     os.environ.update(TRITON_INTERPRET="1", DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
-    for module in ("deepspeed", "msa_dist.train.trainer", "transformers.models.llama.modeling_llama"):
+    for module in ("deepspeed", "msa_dist.train.loop.trainer", "transformers.models.llama.modeling_llama"):
         importlib.import_module(module)
     for world_size, *arguments in map(shlex.split, sys.argv[1:]):
         process = multiprocessing.get_context("fork").Process(

@@ -92,7 +92,7 @@ def test_time_follows_the_links_and_the_gpu(llama):
 def test_arithmetic_is_counted_as_by_the_trainer_s_flop_counter(llama, monkeypatch):
     """At 1 TFLOP/s, seconds are TFLOPs. The planner also counts the scores that the backward recomputes."""
     from msa_dist.train import model
-    from msa_dist.train.flops import FlopCounter
+    from msa_dist.train.loop.flops import FlopCounter
 
     for name in (name for name in vars(hardware) if name.endswith("_TFLOPS")):
         monkeypatch.setattr(hardware, name, 1)

@@ -5,7 +5,10 @@ from tests import ranks
 from tests.train.runs import write_inputs
 
 # DeepSpeed's first engine imports this module, and with it torch's whole compiler: seconds in every rank.
-ranks._SLOW_IMPORTS["deepspeed"] += ["deepspeed.runtime.zero.muon.muon_optimizer", "msa_dist.train.trainer"]
+ranks._SLOW_IMPORTS["deepspeed"] += [
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "msa_dist.train.loop.trainer",
+]
 
 
 @pytest.fixture(scope="session")

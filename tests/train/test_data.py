@@ -9,9 +9,9 @@ import pytest
 import tokenizers
 import transformers
 
-from msa_dist.train.batches import load_streams
 from msa_dist.train.data import SequenceStream, load_corpus, load_tokenizer, tokens
 from msa_dist.train.errors import UserError
+from msa_dist.train.loop.batches import load_streams
 from msa_dist.train.recipe import DataRecipe, Recipe
 
 TEXTS = ["first\nline two", "naïve — 日本語 \u2028 </s>", "2020-01-01"]

@@ -9,9 +9,9 @@ import transformers
 import msa_dist
 from msa_dist.cli import main
 from msa_dist.train.errors import UserError
+from msa_dist.train.loop.trainer import Trainer
 from msa_dist.train.model import build_model, load_config
 from msa_dist.train.parsing import parse_recipe
-from msa_dist.train.trainer import Trainer
 from tests.ranks import run_ranks
 from tests.train.runs import SPARSITY, options, read_metrics, whole_batch
 

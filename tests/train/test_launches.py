@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from msa_dist.train.checkpoint import newest_checkpoint
+from msa_dist.train.checkpoints.checkpoint import newest_checkpoint
 from msa_dist.train.errors import UserError
 from tests.ranks import free_port, run_ranks
 from tests.train.runs import assert_same_metrics, read_metrics, run_each

@@ -13,14 +13,14 @@ from msa_dist import convert
 from msa_dist.cli import main
 from msa_dist.train import model
 from msa_dist.train.checks import check_recipe
-from msa_dist.train.deepspeed_config import deepspeed_config
+from msa_dist.train.engines.deepspeed_config import deepspeed_config
+from msa_dist.train.engines.pipeline_stages import split_layers
 from msa_dist.train.errors import UserError
-from msa_dist.train.flops import FlopCounter
+from msa_dist.train.loop.flops import FlopCounter
+from msa_dist.train.loop.phases import lr_factor, phases_of
+from msa_dist.train.loop.trainer import Trainer
 from msa_dist.train.parsing import parse_recipe
-from msa_dist.train.phases import lr_factor, phases_of
-from msa_dist.train.pipeline_stages import split_layers
 from msa_dist.train.recipe import Recipe, TrainRecipe
-from msa_dist.train.trainer import Trainer
 from tests.train.runs import ARCHITECTURE
 
 ROOT = Path(__file__).parents[2]

@@ -12,10 +12,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from msa_dist.train.checkpoint import Checkpoint, newest_checkpoint
+from msa_dist.train.checkpoints.checkpoint import Checkpoint, newest_checkpoint
 from msa_dist.train.errors import UserError
+from msa_dist.train.loop.trainer import Trainer
 from msa_dist.train.parsing import parse_recipe
-from msa_dist.train.trainer import Trainer
 from tests.ranks import run_ranks
 from tests.train.runs import PlainRun, assert_same_metrics, options, read_metrics, run_each
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from msa_dist.train.checkpoint import Checkpoint, newest_checkpoint
+from msa_dist.train.checkpoints.checkpoint import Checkpoint, newest_checkpoint
 from msa_dist.train.data import Corpus
 from msa_dist.train.errors import UserError
 from msa_dist.train.recipe import Recipe

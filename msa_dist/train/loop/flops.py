@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from msa_dist.nn import is_indexer_parameter
-from msa_dist.train.optimizer import full_shape
-from msa_dist.train.phases import Phase
+from msa_dist.train.engines.optimizer import full_shape
+from msa_dist.train.loop.phases import Phase
 
 _DENSE_BF16_TFLOPS = (
     ("H100 PCIe", 756.0),

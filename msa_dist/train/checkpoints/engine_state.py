@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from msa_dist.train.engine import Engine
+from msa_dist.train.engines.engine import Engine
 
 WEIGHTS = "weights"
 _MOMENTS = ("exp_avg", "exp_avg_sq")

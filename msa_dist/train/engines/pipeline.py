@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.pipe import PipelineModule, TiedLayerSpec
 
-from msa_dist.train.engine import Engine, loss_shares, poisoned_unless_finite
+from msa_dist.train.engines.engine import Engine, loss_shares, poisoned_unless_finite
 from msa_dist.train.sharding import Shard
 
 

@@ -8,9 +8,9 @@ import transformers
 from transformers.initialization import no_init_weights
 
 from msa_dist.nn import convert
-from msa_dist.train.checkpoint import Checkpoint, newest_checkpoint
+from msa_dist.train.checkpoints.checkpoint import Checkpoint, newest_checkpoint
+from msa_dist.train.checkpoints.engine_state import load_weights
 from msa_dist.train.data import load_tokenizer
-from msa_dist.train.engine_state import load_weights
 from msa_dist.train.errors import UserError
 from msa_dist.train.model import add_lora
 from msa_dist.train.recipe import LoraRecipe

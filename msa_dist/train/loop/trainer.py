@@ -15,19 +15,21 @@ import torch
 import torch.distributed as dist
 import yaml
 
-from msa_dist.train import engine_state, model, pipeline_stages
-from msa_dist.train.batches import deal, load_streams
-from msa_dist.train.checkpoint import Progress, save_checkpoint
+from msa_dist.train import model
+from msa_dist.train.checkpoints import engine_state
+from msa_dist.train.checkpoints.checkpoint import Progress, save_checkpoint
+from msa_dist.train.checkpoints.resume import check_ranks_agree, checkpoint_to_resume, run_identity
 from msa_dist.train.checks import check_against_model, check_device, check_recipe
 from msa_dist.train.data import load_tokenizer
-from msa_dist.train.deepspeed_config import deepspeed_config
-from msa_dist.train.engine import Engine
+from msa_dist.train.engines import pipeline_stages
+from msa_dist.train.engines.deepspeed_config import deepspeed_config
+from msa_dist.train.engines.engine import Engine
 from msa_dist.train.errors import UserError
-from msa_dist.train.flops import FlopCounter, peak_tflops
-from msa_dist.train.metrics import MONITORS, Reporter, peak_memory_gib
-from msa_dist.train.phases import Phase, lr_factor, phases_of
+from msa_dist.train.loop.batches import deal, load_streams
+from msa_dist.train.loop.flops import FlopCounter, peak_tflops
+from msa_dist.train.loop.metrics import MONITORS, Reporter, peak_memory_gib
+from msa_dist.train.loop.phases import Phase, lr_factor, phases_of
 from msa_dist.train.recipe import Recipe
-from msa_dist.train.resume import check_ranks_agree, checkpoint_to_resume, run_identity
 from msa_dist.train.sharding import Sharder
 from msa_dist.train.startup import (
     choose_device,
@@ -133,7 +135,7 @@ class Trainer:
     def _new_engine(self, frozen: bool) -> Engine:
         if len(self.stages) == 1:
             return Engine(self.model, self.recipe, self.deepspeed_config, frozen=frozen)
-        from msa_dist.train.pipeline import PipelineEngine
+        from msa_dist.train.engines.pipeline import PipelineEngine
 
         return PipelineEngine(self.model, self.recipe, self.deepspeed_config, frozen=frozen)
 

@@ -1,0 +1,1 @@
+"""What takes an optimizer step: DeepSpeed's engines, their config and the optimizer."""

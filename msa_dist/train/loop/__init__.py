@@ -1,0 +1,1 @@
+"""The training loop: its phases, batches and metrics."""
