@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from msa_dist.flash_msa_api import flash_msa_func, flash_msa_warmup_func
+from msa_dist.integrations.flash_msa import flash_msa_func, flash_msa_warmup_func
 from msa_dist.op.attention import msa_attention
 from msa_dist.op.selection import Selection, select_blocks
 from msa_dist.parallel import ContextParallel, Layout, context_parallel_mesh

@@ -1,13 +1,18 @@
 """MSA in models: an attention module for your own, and the conversion of transformers' ones."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from msa_dist.nn.attention import MSAttention
 from msa_dist.nn.call import LayerTrace, MSACall
 from msa_dist.nn.config import MSAConfig
-from msa_dist.nn.conversion import convert, reconfigure
 from msa_dist.nn.indexer import is_indexer_parameter
-from msa_dist.nn.loading import from_pretrained
-from msa_dist.nn.memory import recompute_layers, tile_mlp
 from msa_dist.nn.rope import Rope
+
+if TYPE_CHECKING:
+    from msa_dist.integrations.transformers.conversion import convert, reconfigure
+    from msa_dist.integrations.transformers.loading import from_pretrained
+    from msa_dist.integrations.transformers.memory import recompute_layers, tile_mlp
 
 __all__ = [
     "LayerTrace",
@@ -22,3 +27,18 @@ __all__ = [
     "reconfigure",
     "tile_mlp",
 ]
+
+# These are built on the layers here, so they load on first use.
+_HOMES = {
+    "convert": "conversion",
+    "reconfigure": "conversion",
+    "from_pretrained": "loading",
+    "recompute_layers": "memory",
+    "tile_mlp": "memory",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"msa_dist.integrations.transformers.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'msa_dist.nn' has no attribute {name!r}")

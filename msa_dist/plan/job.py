@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from msa_dist.integrations.transformers.architectures import M3
 from msa_dist.kernels.backend import Heads
 from msa_dist.nn import MSAConfig, is_indexer_parameter
-from msa_dist.nn.architectures import M3
 from msa_dist.parallel.cost import LayerShape, Network, Split, fastest_split
 from msa_dist.plan.hardware import Cluster
 from msa_dist.train import model as models

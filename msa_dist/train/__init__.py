@@ -1,6 +1,6 @@
 """Training on DeepSpeed. These names add context parallelism to a script of your own."""
 
-from msa_dist.train.sharding import Shard, Sharder
-from msa_dist.train.startup import initialize
+from msa_dist.integrations.deepspeed.sharding import Shard, Sharder
+from msa_dist.integrations.deepspeed.startup import initialize
 
 __all__ = ["Shard", "Sharder", "initialize"]

@@ -10,6 +10,9 @@ from typing import Any
 import torch
 import transformers
 
+from msa_dist.integrations.transformers.architectures import M3_WITH_VISION, check_config, checkpoint_settings
+from msa_dist.integrations.transformers.conversion import resolve_settings
+from msa_dist.integrations.transformers.loading import load_whole
 from msa_dist.nn import (
     MSAConfig,
     convert,
@@ -19,9 +22,6 @@ from msa_dist.nn import (
     reconfigure,
     tile_mlp,
 )
-from msa_dist.nn.architectures import M3_WITH_VISION, check_config, checkpoint_settings
-from msa_dist.nn.conversion import resolve_settings
-from msa_dist.nn.loading import load_whole
 from msa_dist.train.errors import UserError
 from msa_dist.train.recipe import LoraRecipe, MemoryRecipe, ModelRecipe
 

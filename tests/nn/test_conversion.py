@@ -17,8 +17,8 @@ from transformers import (
 from transformers import AutoModelForSequenceClassification as Classifier
 
 from msa_dist import convert, from_pretrained
+from msa_dist.integrations.transformers.architectures import check_config
 from msa_dist.nn import is_indexer_parameter, reconfigure
-from msa_dist.nn.architectures import check_config
 from msa_dist.nn.config import expand_pattern
 from msa_dist.reference import reference_select
 from tests.nn.models import BLOCK, M3, dense_model, gradients, sparse_model, tiny_config, tokens

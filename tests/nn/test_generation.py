@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from msa_dist.nn import cache
+from msa_dist.integrations.transformers import cache
 from tests.nn.models import M3, sparse_model, tokens
 
 PROMPTS = tokens(2, 45)

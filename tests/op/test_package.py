@@ -96,14 +96,15 @@ def test_peak_memory_is_linear_in_the_length(dense):
     assert 0 < (ten_times - twice) / 8 <= 1.1 * (twice - once)
 
 
-# From the top down: a part may import only those at its own depth or below. Every other module is the op's.
-DEPTHS = {"__main__": 0, "cli": 0, "doctor": 1, "evaluate": 1, "plan": 1, "train": 2, "__init__": 3, "nn": 4}
-DEPTHS |= {"parallel": 6, "kernels": 7}
-DEPTH_OF_THE_OP = 5
+# From the top down: a part may import only those at its own depth or below.
+DEPTHS = {"__main__": 0, "cli": 0, "doctor": 1, "evaluate": 1, "plan": 1, "train": 2, "__init__": 3}
+DEPTHS |= {"integrations": 4, "nn": 5, "op": 6, "parallel": 7, "kernels": 8, "reference": 8}
+# A released import path, which hands on names from above without using them.
+FACADE = "msa_dist.nn.__init__"
 
 
 def depth(module):
-    return DEPTHS.get([*module.split("."), "__init__"][1], DEPTH_OF_THE_OP)
+    return DEPTHS[[*module.split("."), "__init__"][1]]
 
 
 def imports_of(path):
@@ -120,12 +121,12 @@ def imports_of(path):
 
 
 def test_imports_point_one_way():
-    assert DEPTHS.keys() <= {path.stem for path in PACKAGE.iterdir()}
+    assert DEPTHS.keys() == {path.stem for path in PACKAGE.iterdir()} - {"__pycache__", "py"}
     upward = []
     for path in PACKAGE.rglob("*.py"):
         module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
         ours = [name for name in imports_of(path) if name.split(".")[0] == "msa_dist"]
-        upward += [(module, name) for name in ours if depth(name) < depth(module)]
+        upward += [(module, name) for name in ours if depth(name) < depth(module) and module != FACADE]
     assert upward == []
 
 

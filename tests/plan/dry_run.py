@@ -153,7 +153,7 @@ def _as_on_a_gpu(meter):
         """Unlike a mock, this keeps no argument alive."""
 
     def offloads(_tensor):
-        return sys._getframe(1).f_globals["__name__"] == "msa_dist.nn.memory"
+        return sys._getframe(1).f_globals["__name__"] == "msa_dist.integrations.transformers.memory"
 
     class Stream:
         __init__ = wait_stream = nothing
@@ -183,7 +183,7 @@ def dry_run(world_size, arguments, meter):
     recipe = parse_recipe([*arguments, *_OVERRIDES])
     run = trainer.Trainer(recipe)
     startup.start_ranks(run.device)
-    startup.start_deepspeed()
+    trainer.start_deepspeed()
     step = trainer.Engine.step
 
     def counted_step(*args, **kwargs):

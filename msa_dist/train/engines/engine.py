@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from msa_dist.integrations.deepspeed.sharding import Shard
+from msa_dist.integrations.deepspeed.startup import initialize
 from msa_dist.train.engines.optimizer import build_optimizer, set_trainable
 from msa_dist.train.recipe import Recipe
-from msa_dist.train.sharding import Shard
-from msa_dist.train.startup import initialize
 
 
 class Engine:

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from deepspeed.pipe import PipelineModule, TiedLayerSpec
 
+from msa_dist.integrations.deepspeed.sharding import Shard
 from msa_dist.train.engines.engine import Engine, loss_shares, poisoned_unless_finite
-from msa_dist.train.sharding import Shard
 
 
 class Stage(torch.nn.Module):

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from msa_dist.integrations.deepspeed.sharding import Shard, Sharder
 from msa_dist.train.data import Corpus, SequenceStream, load_corpus
 from msa_dist.train.data.packing import Pieces
 from msa_dist.train.recipe import Recipe
-from msa_dist.train.sharding import Shard, Sharder
 
 log = logging.getLogger(__name__)
 

@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 import yaml
 
+from msa_dist.integrations.deepspeed.sharding import Sharder
+from msa_dist.integrations.deepspeed.startup import start_deepspeed
 from msa_dist.train import model
 from msa_dist.train.checkpoints import engine_state
 from msa_dist.train.checkpoints.checkpoint import Progress, save_checkpoint
@@ -30,12 +32,10 @@ from msa_dist.train.loop.flops import FlopCounter, peak_tflops
 from msa_dist.train.loop.metrics import MONITORS, Reporter, peak_memory_gib
 from msa_dist.train.loop.phases import Phase, lr_factor, phases_of
 from msa_dist.train.recipe import Recipe
-from msa_dist.train.sharding import Sharder
 from msa_dist.train.startup import (
     choose_device,
     launched_ranks,
     make_deterministic,
-    start_deepspeed,
     start_ranks,
 )
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
-from msa_dist.nn.cache import Decode, Prefill, cached_tokens
+from msa_dist.integrations.transformers.cache import Decode, Prefill, cached_tokens
 from msa_dist.nn.call import LayerTrace, MSACall
 from msa_dist.nn.config import IndexShare
 from msa_dist.nn.loss import chunked_summed_loss, summed_loss

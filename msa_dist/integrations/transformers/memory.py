@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from msa_dist.nn.conversion import converted_backbone
+from msa_dist.integrations.transformers.conversion import converted_backbone
 
 
 def _tiled_forward(mlp: nn.Module, tiles: int, hidden: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from msa_dist.nn.architectures import M3, M3_WITH_VISION, check_config, check_weights
-from msa_dist.nn.conversion import convert, resolve_settings
+from msa_dist.integrations.transformers.architectures import M3, M3_WITH_VISION, check_config, check_weights
+from msa_dist.integrations.transformers.conversion import convert, resolve_settings
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from msa_dist.nn.architectures import M3
+from msa_dist.integrations.transformers.architectures import M3
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.indexer import Indexer, RMSNorm
 from msa_dist.nn.rope import slowest_channels

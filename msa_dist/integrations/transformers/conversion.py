@@ -7,10 +7,16 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from msa_dist.nn.architectures import M3, check_model, checkpoint_settings, own_pattern, store_settings
+from msa_dist.integrations.transformers.architectures import (
+    M3,
+    check_model,
+    checkpoint_settings,
+    own_pattern,
+    store_settings,
+)
+from msa_dist.integrations.transformers.imitation import new_indexer
 from msa_dist.nn.attention import ConvertedAttention
 from msa_dist.nn.config import IndexShare, MSAConfig
-from msa_dist.nn.imitation import new_indexer
 from msa_dist.nn.indexer import Indexer, RMSNorm
 from msa_dist.nn.rope import ExactRotary
 
@@ -115,7 +121,7 @@ def resolve_settings(config: Any, index_share: IndexShare | None = None, **given
 
 
 def _take_over(model: Any) -> None:
-    from msa_dist.nn.model import backbone_forward, causal_lm_forward
+    from msa_dist.integrations.transformers.model import backbone_forward, causal_lm_forward
 
     # Models built from one config object share it, and the others must not turn into MSA checkpoints.
     shared, config = model.config, copy.deepcopy(model.config)

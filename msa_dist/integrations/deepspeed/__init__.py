@@ -1,0 +1,1 @@
+"""Context parallelism in a DeepSpeed script."""

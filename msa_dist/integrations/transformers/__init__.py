@@ -1,0 +1,1 @@
+"""Converts transformers models, and leaves their own code running."""
