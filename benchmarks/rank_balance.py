@@ -27,7 +27,7 @@ from msa_dist.kernels.backend import Heads
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.peers import Message, Peers, Transfer
 
-HEADS = Heads(query=64, kv=4, selecting=4)
+HEADS = Heads(query=64, kv=4, index_heads=4)
 NODE_SIZE = 8
 PHASES = ("select", "forward", "backward")  # planning is part of the forward
 
@@ -81,7 +81,7 @@ class Bench:
 
     def inputs(self, rows: int, heads: Heads) -> list[Tensor]:
         """q, k, v, index_q, index_k, and the output's gradient."""
-        counts = heads.query, heads.kv, heads.kv, heads.selecting, 1, heads.query
+        counts = heads.query, heads.kv, heads.kv, heads.index_heads, 1, heads.query
         return [self.normal(rows, count, self.options.dim) for count in counts]
 
     def step(self, tensors: list[Tensor], turn: int, **where: Any) -> None:

@@ -27,15 +27,15 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
 class Heads(NamedTuple):
     query: int
     kv: int
-    selecting: int  # groups of query heads that share a selection: the index heads
+    index_heads: int  # groups of query heads that share a selection
 
     @property
     def group(self) -> int:
-        return self.query // self.selecting
+        return self.query // self.index_heads
 
     def served_by(self, kv_heads: range) -> range:
-        """The selecting heads that read these KV heads."""
-        ratio = self.selecting // self.kv
+        """The index heads that read these KV heads."""
+        ratio = self.index_heads // self.kv
         return range(kv_heads.start * ratio, kv_heads.stop * ratio)
 
 
@@ -45,7 +45,7 @@ class Work:
 
     queries: Placement
     heads: Heads
-    indices: Tensor | None  # int32 [rows, heads.selecting, topk]; None takes every visible block
+    indices: Tensor | None  # int32 [rows, heads.index_heads, topk]; None takes every visible block
     block_part: Tensor  # host [blocks]: the `Keys.part` that brings each block
     parts: int
 
@@ -88,7 +88,7 @@ class IndexGrads:
 class IndexLoss:
     """The index loss's inputs, and the zeroed accumulators that a backend adds its results to."""
 
-    index_q: Tensor  # [rows, heads.selecting, index dim]
+    index_q: Tensor  # [rows, heads.index_heads, index dim]
     index_k: Tensor  # of the whole sequence
     keys: Placement  # of `index_k`
     scale: float

@@ -88,23 +88,23 @@ def check_queries_and_keys(query_name: str, queries: Tensor, key_name: str, keys
 
 
 def count_heads(
-    q: Tensor, k: Tensor, v: Tensor, selecting: int | None, source: str, head_degree: int
+    q: Tensor, k: Tensor, v: Tensor, index_heads: int | None, source: str, head_degree: int
 ) -> Heads:
     check_queries_and_keys("q", q, "k", k)
     check_queries_and_keys("q", q, "v", v)
     if v.shape != k.shape:
         raise ValueError(f"v has shape {tuple(v.shape)} and k {tuple(k.shape)}; they must be the same")
-    if selecting is None:  # dense with no indexer: any grouping of the query heads will do
-        source, selecting = "q", math.gcd(q.shape[-2], math.lcm(k.shape[-2], head_degree))
-    if selecting % head_degree:
+    if index_heads is None:  # dense with no indexer: any grouping of the query heads will do
+        source, index_heads = "q", math.gcd(q.shape[-2], math.lcm(k.shape[-2], head_degree))
+    if index_heads % head_degree:
         raise ValueError(
             f"head_degree is {head_degree}, which does not divide the heads of {source}; "
             "use strategy 'allgather' or 'ring' with a head_degree that divides them"
         )
-    heads = Heads(q.shape[-2], k.shape[-2], selecting)
-    if heads.selecting % heads.kv or heads.query % heads.selecting:
+    heads = Heads(q.shape[-2], k.shape[-2], index_heads)
+    if heads.index_heads % heads.kv or heads.query % heads.index_heads:
         raise ValueError(
-            f"{source} has {heads.selecting} index heads; they must be a multiple of the {heads.kv} heads "
+            f"{source} has {heads.index_heads} index heads; they must be a multiple of the {heads.kv} heads "
             f"of k and divide the {heads.query} heads of q"
         )
     return heads

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from msa_dist.op.autograd import Attention, as_rows
-from msa_dist.op.call import Inputs, Options, prepare
+from msa_dist.op.call import InputTensors, Options, prepare
 from msa_dist.op.custom_ops import traced_attention
 from msa_dist.op.selection import Selection
 from msa_dist.op.tracing import untraced
@@ -57,7 +57,7 @@ def msa_attention(
         `out`, shaped as `q`, and `kl`: the mean over tokens and index heads of KL(attention || indexer) on
         the attended tokens. Its gradient reaches `index_q` and `index_k` only.
     """
-    inputs = Inputs(q, k, v, index_q, index_k)
+    inputs = InputTensors(q, k, v, index_q, index_k)
     options = Options(
         topk, block_size, cu_seqlens, selection, dense, layout,
         kl_weight, kl_out, softmax_scale, index_scale, backend,
@@ -69,7 +69,7 @@ def msa_attention(
 
 
 @untraced
-def _attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
+def _attention(inputs: InputTensors, options: Options) -> tuple[Tensor, Tensor | None]:
     call, inputs = prepare(inputs, options)
     out, kl = Attention.apply(call, *as_rows(inputs))
     return out.view(inputs.q.shape), kl

@@ -14,7 +14,7 @@ from msa_dist.op.tracing import untraced
 
 
 @dataclass(frozen=True)
-class Call:
+class PreparedCall:
     """The arguments that get no gradient."""
 
     schedule: Schedule
@@ -32,7 +32,7 @@ def _accumulator(like: Tensor) -> Tensor:
 
 
 def _index_loss(
-    call: Call, index_q: Tensor, index_k: Tensor, value: bool, weight: Tensor | None
+    call: PreparedCall, index_q: Tensor, index_k: Tensor, value: bool, weight: Tensor | None
 ) -> IndexLoss:
     all_keys, keys = call.schedule.route.gather_index_keys(index_k)
     grads = None
@@ -42,7 +42,7 @@ def _index_loss(
     return IndexLoss(index_q, all_keys, keys, call.index_scale, divergence, grads)
 
 
-def _mean_divergence(call: Call, index: IndexLoss) -> Tensor:
+def _mean_divergence(call: PreparedCall, index: IndexLoss) -> Tensor:
     assert index.divergence is not None
     return (index.divergence / call.kl_terms).to(accumulator_dtype(index.index_q.dtype))
 
@@ -54,7 +54,7 @@ def as_rows(tensors: Iterable[Tensor | None]) -> list[Any]:
 
 class Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, *inputs: Any) -> tuple[Tensor, Tensor | None]:
+    def forward(ctx: Any, call: PreparedCall, *inputs: Any) -> tuple[Tensor, Tensor | None]:
         with torch.autocast(inputs[0].device.type, enabled=False):
             spread, out, lse, kl = forward_pass(call, *inputs)
         ctx.call = call
@@ -78,7 +78,7 @@ class Attention(torch.autograd.Function):
 
 
 def forward_pass(
-    call: Call, q: Tensor, k: Tensor, v: Tensor, index_q: Tensor | None, index_k: Tensor | None
+    call: PreparedCall, q: Tensor, k: Tensor, v: Tensor, index_q: Tensor | None, index_k: Tensor | None
 ) -> tuple[tuple[Tensor | None, ...], Tensor, Tensor, Tensor | None]:
     """Returns the inputs, the output and the log-sum-exp as the backend holds them, and the index loss."""
     backend, route, plan = call.schedule
@@ -95,7 +95,7 @@ def forward_pass(
 
 
 def backward_pass(
-    call: Call, saved: Sequence[Any], trains_indexer: bool, dout: Tensor | None, dkl: Tensor | None
+    call: PreparedCall, saved: Sequence[Any], trains_indexer: bool, dout: Tensor | None, dkl: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     """Returns the five gradients. Without a saved output, those of q, k and v are not wanted."""
     q, k, v, index_q, index_k, out, lse = saved

@@ -9,14 +9,14 @@ from torch import Tensor
 from msa_dist.kernels import load_backend
 from msa_dist.kernels.backend import Heads, accumulator_dtype
 from msa_dist.op import arguments
-from msa_dist.op.autograd import Call
+from msa_dist.op.autograd import PreparedCall
 from msa_dist.op.selection import Schedule, Selection, run_selection
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.layout import Layout
 from msa_dist.parallel.route import Tokens
 
 
-class Inputs(NamedTuple):
+class InputTensors(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
@@ -40,7 +40,7 @@ class Options(NamedTuple):
     backend: str
 
 
-def prepare(inputs: Inputs, options: Options) -> tuple[Call, Inputs]:
+def prepare(inputs: InputTensors, options: Options) -> tuple[PreparedCall, InputTensors]:
     """Checks everything, then selects and plans. Returns the inputs as autocast has them."""
     selection, dense = options.selection, options.dense
     selected = selection._tokens if isinstance(selection, Selection) else None
@@ -83,18 +83,20 @@ def prepare(inputs: Inputs, options: Options) -> tuple[Call, Inputs]:
             schedule = Schedule.build(kernels, tokens, layer, None, q.device)
         else:
             schedule = selection._schedule(kernels, layer)
-    kl_terms = tokens.documents.tokens * heads.selecting
+    kl_terms = tokens.documents.tokens * heads.index_heads
     weight = copy_weight(options.kl_weight, index_q)
-    return Call(schedule, tokens.distributed, heads.kv, *scales, kl_terms, weight, options.kl_out), inputs
+    return PreparedCall(
+        schedule, tokens.distributed, heads.kv, *scales, kl_terms, weight, options.kl_out
+    ), inputs
 
 
-def autocast_inputs(inputs: Inputs) -> Inputs:
+def autocast_inputs(inputs: InputTensors) -> InputTensors:
     q, k, v, index_q, index_k = inputs
     if (index_q is None) != (index_k is None):
         raise ValueError("one of index_q and index_k is None; pass both or neither")
     if index_q is not None and index_k is not None:
         index_q, index_k = arguments.autocast("index_q", index_q), arguments.autocast("index_k", index_k)
-    return Inputs(
+    return InputTensors(
         arguments.autocast("q", q), arguments.autocast("k", k), arguments.autocast("v", v), index_q, index_k
     )
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from msa_dist.kernels.backend import accumulator_dtype
 from msa_dist.op import arguments
-from msa_dist.op.autograd import Call, as_rows, backward_pass, forward_pass
-from msa_dist.op.call import Inputs, Options, autocast_inputs, check_mode, copy_weight, prepare
+from msa_dist.op.autograd import PreparedCall, as_rows, backward_pass, forward_pass
+from msa_dist.op.call import InputTensors, Options, autocast_inputs, check_mode, copy_weight, prepare
 from msa_dist.op.selection import Blocking, Selection, select_blocks
 from msa_dist.op.tracing import OPERATOR_TAGS, as_graph_value
 
@@ -40,7 +40,7 @@ class _Operands(NamedTuple):
     index_scale: float | None
     backend: str
 
-    def plan(self) -> Call:
+    def prepare(self) -> PreparedCall:
         selection = None
         if self.indices is not None and self.block_size is not None:
             selection = Selection(self.indices, Blocking(self.selected_cu_seqlens, self.block_size))
@@ -48,10 +48,10 @@ class _Operands(NamedTuple):
             None, self.block_size, self.cu_seqlens, selection, selection is None, None,
             self.kl_weight, self.kl_out, self.softmax_scale, self.index_scale, self.backend,
         )  # fmt: skip
-        return prepare(Inputs(*self[:5]), options)[0]
+        return prepare(InputTensors(*self[:5]), options)[0]
 
 
-def traced_attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
+def traced_attention(inputs: InputTensors, options: Options) -> tuple[Tensor, Tensor | None]:
     q, k, v, index_q, index_k = autocast_inputs(inputs)
     selection, block_size = options.selection, options.block_size
     topk = check_mode(q, index_q, options.topk, selection, options.dense)
@@ -82,7 +82,7 @@ def traced_attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor |
 def _attention(*args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     operands = _Operands(*args)
     with torch.autocast(operands.q.device.type, enabled=False):
-        _, out, lse, kl = forward_pass(operands.plan(), *as_rows(operands[:5]))
+        _, out, lse, kl = forward_pass(operands.prepare(), *as_rows(operands[:5]))
     return out.contiguous().view(operands.q.shape), lse.contiguous().view(operands.q.shape[:-1]), kl
 
 
@@ -113,7 +113,7 @@ def _attention_backward(
     operands = _Operands(*args)
     *saved, dout = as_rows((*operands[:5], out, dout))
     with torch.autocast(lse.device.type, enabled=False):
-        grads = backward_pass(operands.plan(), (*saved, lse.flatten(0, -2)), trains_indexer, dout, dkl)
+        grads = backward_pass(operands.prepare(), (*saved, lse.flatten(0, -2)), trains_indexer, dout, dkl)
     pairs = zip(grads, args[:5], strict=True)
     return tuple(None if grad is None else grad.contiguous().view(x.shape) for grad, x in pairs)
 

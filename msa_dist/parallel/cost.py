@@ -92,9 +92,9 @@ def layer_traffic(
     loss_passes = forwards if layer.index_dim and not fast_path else 0
     key_row = math.lcm(heads.kv, split.head_degree) * layer.head_dim
 
-    query_side = 2 * heads.query * layer.head_dim + heads.selecting * layer.index_dim  # q, out and index_q
+    query_side = 2 * heads.query * layer.head_dim + heads.index_heads * layer.index_dim  # q, out and index_q
     traded = (forwards + 1) * query_side * size + 2 * key_row * (forwards * size + _GRAD_BYTES)
-    traded += heads.selecting * layer.topk * _INDEX_BYTES
+    traded += heads.index_heads * layer.topk * _INDEX_BYTES
     keys = key_row * (2 * (forwards + 1) * size + loss_passes * size + 2 * _GRAD_BYTES)
 
     # Across part of a group, the all-gather is point to point.
@@ -121,7 +121,7 @@ def layer_traffic(
 def possible_splits(heads: Heads, degree: int) -> list[Split]:
     """From the simplest on."""
     head_degrees = [
-        size for size in range(1, degree + 1) if degree % size == 0 and heads.selecting % size == 0
+        size for size in range(1, degree + 1) if degree % size == 0 and heads.index_heads % size == 0
     ]
     splits = [Split(name, size) for size in head_degrees if size < degree for name in ("allgather", "ring")]
     return [*splits, Split("heads", degree)] if degree in head_degrees else splits

@@ -74,7 +74,7 @@ def _moments(job: Job, zero: ZeroMemory) -> Iterator[Memory]:
 
 def _index_width(job: Job) -> int:
     shape = job.model.attention
-    return (shape.heads.selecting + shape.index_key_heads) * shape.index_dim
+    return (shape.heads.index_heads + shape.index_key_heads) * shape.index_dim
 
 
 def _shared_by_layers(job: Job) -> float:
@@ -97,7 +97,7 @@ def _attention_saves(job: Job, layer: Layer) -> float:
     queries = shape.heads.query * shape.head_dim
     normed, plain = (
         0,
-        queries + 2 * op_memory.key_width(job) + trades * shape.heads.selecting * shape.index_dim,
+        queries + 2 * op_memory.key_width(job) + trades * shape.heads.index_heads * shape.index_dim,
     )
     if layer.role == "F":
         normed, plain = _index_width(job), plain + _index_width(job)

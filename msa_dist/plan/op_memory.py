@@ -13,7 +13,7 @@ _SORTING = 36
 
 def _edges(job: Job) -> float:
     """An edge is one block that one index head of one token selected."""
-    return job.local_tokens * job.model.attention.heads.selecting * job.model.msa.topk
+    return job.local_tokens * job.model.attention.heads.index_heads * job.model.msa.topk
 
 
 def _key_ranks(job: Job) -> int:
@@ -86,7 +86,7 @@ def _other_ranks_keys(job: Job) -> float:
 def backward_bytes(job: Job, role: str) -> float:
     shape, head_degree = job.attention(role), job.split.head_degree
     heads = shape.heads
-    per_token = _STATISTICS * (heads.query + heads.selecting) + FP32 * heads.selecting * shape.index_dim
+    per_token = _STATISTICS * (heads.query + heads.index_heads) + FP32 * heads.index_heads * shape.index_dim
     if not job.phase.frozen:
         dq = _query_gradient(job, role)
         dout = BF16 * (1 + (head_degree > 1))

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from msa_dist.plan.hardware import GIB, USABLE_MEMORY, Cluster
 from msa_dist.plan.job import ModelShape
-from msa_dist.plan.search import Plan
+from msa_dist.plan.search import JobPlan
 from msa_dist.train.recipe import MemoryRecipe, Recipe
 
 _COLUMNS = (
@@ -35,7 +35,7 @@ def _savings(memory: MemoryRecipe) -> str:
     return "+".join(name for name in used if used[name]) or "-"
 
 
-def _row(label: str, plan: Plan) -> tuple[object, ...]:
+def _row(label: str, plan: JobPlan) -> tuple[object, ...]:
     job = plan.job
     return (
         *(label, job.phase.groups, job.phase.cp, job.recipe.parallel.strategy, job.split.head_degree),
@@ -46,13 +46,13 @@ def _row(label: str, plan: Plan) -> tuple[object, ...]:
     )
 
 
-def table(plans: dict[str, Plan]) -> str:
+def table(plans: dict[str, JobPlan]) -> str:
     rows = [_COLUMNS, *([str(cell) for cell in _row(label, plan)] for label, plan in plans.items())]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
 
 
-def explain(plan: Plan) -> str:
+def explain(plan: JobPlan) -> str:
     memory, cluster = plan.memory, plan.job.cluster
     on_host = memory.host * cluster.network.node_size
     return (
@@ -69,7 +69,7 @@ def explain(plan: Plan) -> str:
     )
 
 
-def command(plan: Plan, recipe: Recipe, arguments: Sequence[str]) -> str:
+def command(plan: JobPlan, recipe: Recipe, arguments: Sequence[str]) -> str:
     """The line that runs the plan, given the `arguments` that made `recipe`."""
     cluster, changes = plan.job.cluster, []
     given, planned = asdict(recipe), asdict(plan.job.recipe)

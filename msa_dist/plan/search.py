@@ -18,7 +18,7 @@ _MLP_TILES = 8
 
 
 @dataclass(frozen=True)
-class Plan:
+class JobPlan:
     """Memory is that of the fullest phase; traffic and time are those of one step of the last."""
 
     job: Job
@@ -41,17 +41,17 @@ class Plan:
         return self.memory.peak <= self.job.cluster.usable_memory
 
 
-def estimate(recipe: Recipe, model: ModelShape, cluster: Cluster) -> Plan:
+def estimate(recipe: Recipe, model: ModelShape, cluster: Cluster) -> JobPlan:
     """Raises what the trainer would, if the recipe cannot run on this cluster."""
     _check_modelled(recipe)
     check_recipe(recipe, cluster.world_size)
     check_against_model(recipe, cluster.world_size, model.msa)
     jobs = [Job(recipe, phase, model, cluster) for phase in phases_of(recipe, cluster.world_size)]
     memory, last = max(map(peak_memory, jobs), key=lambda memory: memory.peak), jobs[-1]
-    return Plan(last, memory, attention_traffic(last), zero_traffic(last), compute_seconds(last))
+    return JobPlan(last, memory, attention_traffic(last), zero_traffic(last), compute_seconds(last))
 
 
-def ranked_plans(recipe: Recipe, model: ModelShape, cluster: Cluster) -> list[Plan]:
+def ranked_plans(recipe: Recipe, model: ModelShape, cluster: Cluster) -> list[JobPlan]:
     """Those that fit, fastest first, and then the others, smallest first.
 
     Each saves no more memory than it must, and at least as much as the recipe says.
@@ -71,7 +71,7 @@ def ranked_plans(recipe: Recipe, model: ModelShape, cluster: Cluster) -> list[Pl
     return sorted(plans, key=_rank)
 
 
-def _rank(plan: Plan) -> tuple[float, ...]:
+def _rank(plan: JobPlan) -> tuple[float, ...]:
     """A ring that sends as much as the all-gather loses to it, by launching more kernels."""
     return 0 if plan.fits else plan.memory.peak, plan.seconds, plan.job.split.strategy == "ring"
 

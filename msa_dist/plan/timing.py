@@ -56,7 +56,7 @@ def _attention(job: Job, role: str) -> float:
         seen = min(visible, (msa.topk - 0.5) * msa.block_size)
         forward, backward = hardware.SPARSE_FORWARD_TFLOPS, hardware.SPARSE_BACKWARD_TFLOPS
     product = 2 * shape.heads.query * shape.head_dim * seen
-    index_product = 2 * shape.heads.selecting * shape.index_dim
+    index_product = 2 * shape.heads.index_heads * shape.index_dim
     return (
         2 * product * (1 + job.recipe.memory.recompute) / forward
         + product * (2 if job.phase.frozen else 5) / backward

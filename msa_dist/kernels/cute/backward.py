@@ -12,7 +12,7 @@ from msa_dist.kernels.backend import Heads, Keys
 from msa_dist.kernels.cute import feed, launch, mma, pipeline, ptx
 from msa_dist.kernels.cute import gradient_tiles as tiles
 from msa_dist.kernels.cute.feed import Inputs
-from msa_dist.kernels.cute.gradient_tiles import KeyGrads, Reader, Tile
+from msa_dist.kernels.cute.gradient_tiles import KeyGradTargets, Reader, Tile
 from msa_dist.kernels.cute.launch import Strided, TaskList
 from msa_dist.kernels.cute.mma import ROWS
 from msa_dist.kernels.cute.pipeline import BLOCK, DIM
@@ -25,7 +25,7 @@ class Shape(tiles.Shape):
     teaches: bool
     adds_dq: bool  # atomically in float32, rather than as partials
 
-    keys, queries = feed.rings(key_tensors=2, key_stages=1, tile_bytes=tiles.STAGE_BYTES, tile_stages=3)
+    keys, queries = feed.pipelines(key_tensors=2, key_stages=1, tile_bytes=tiles.STAGE_BYTES, tile_stages=3)
 
     @property
     def head_sums(self) -> int:
@@ -39,7 +39,7 @@ class Shape(tiles.Shape):
 
 class Outputs(NamedTuple):
     dq: Strided  # interleaved
-    key_grads: KeyGrads
+    key_grads: KeyGradTargets
     teacher: Int64
 
 
@@ -191,7 +191,7 @@ def recompute(
     assert dq is not None
     turns = work.new_turns()
     shape = Shape(
-        launch.DTYPES[q.data.dtype], heads.group, heads.selecting, heads.kv,
+        launch.DTYPES[q.data.dtype], heads.group, heads.index_heads, heads.kv,
         ordered=turns is not None, teaches=teacher is not None, adds_dq=grads.dq is not None,
     )  # fmt: skip
     k, v, start, grad_start = (
@@ -207,7 +207,7 @@ def recompute(
         None,
         launch.address(statistics),
     )
-    key_grads = KeyGrads(
+    key_grads = KeyGradTargets(
         launch.strided(keys.grads.dk, keys.grads.dv),
         *map(launch.address, (grad_start, *(turns or (None, None)))),
     )

@@ -14,7 +14,7 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from msa_dist.kernels.cute import mma, ptx
 from msa_dist.kernels.cute.launch import Strided, TaskList
-from msa_dist.kernels.cute.pipeline import BLOCK, DIM, Ring, copy_block
+from msa_dist.kernels.cute.pipeline import BLOCK, DIM, Pipeline, copy_block
 
 BLOCK_BYTES = 2 * BLOCK * DIM
 TILE_BYTES = 2 * mma.ROWS * DIM
@@ -31,14 +31,14 @@ class Shape:
 
     dtype: Any
     group: int
-    selecting: int
+    index_heads: int
     kv_heads: int
 
     readers: ClassVar[int]  # warp groups that compute
     tile_readers: ClassVar[int]  # how many of them read each tile
-    keys: ClassVar[Ring]
-    queries: ClassVar[Ring]
-    # The first KiB holds the rings' barriers, task descriptions and tickets.
+    keys: ClassVar[Pipeline]
+    queries: ClassVar[Pipeline]
+    # The first KiB holds the pipelines' barriers, task descriptions and tickets.
     tasks: ClassVar[int] = 256
     tickets: ClassVar[int] = 384
 
@@ -47,9 +47,11 @@ class Shape:
         return mma.ROWS // self.group
 
 
-def rings(key_tensors: int, key_stages: int, tile_bytes: int, tile_stages: int) -> tuple[Ring, Ring]:
-    keys = Ring(1024, key_tensors * BLOCK_BYTES, key_stages, barriers=0)
-    return keys, Ring(keys.end, tile_bytes, tile_stages, barriers=64)
+def pipelines(
+    key_tensors: int, key_stages: int, tile_bytes: int, tile_stages: int
+) -> tuple[Pipeline, Pipeline]:
+    keys = Pipeline(1024, key_tensors * BLOCK_BYTES, key_stages, barriers=0)
+    return keys, Pipeline(keys.end, tile_bytes, tile_stages, barriers=64)
 
 
 class Inputs(NamedTuple):
@@ -82,7 +84,7 @@ def init_barriers(shape: cutlass.Constexpr, memory: Int32, warp_group: Int32, th
 
 
 def kv_head(shape: Shape, task: Task) -> Int32:
-    return ptx.divide(task.head, shape.selecting // shape.kv_heads)[0]
+    return ptx.divide(task.head, shape.index_heads // shape.kv_heads)[0]
 
 
 def block_address(shape: Shape, tensor: Strided, starts: Int64, task: Task) -> Int64:
@@ -181,7 +183,7 @@ def _copy_queries(
     if statistics_row is not None:
         tile_row, field = thread & 63, thread >> 6
         head = task.head * shape.group + ptx.divide(tile_row, shape.group)[1]
-        source = ptx.element(inputs.statistics, statistics_row, 16 * shape.group * shape.selecting)
+        source = ptx.element(inputs.statistics, statistics_row, 16 * shape.group * shape.index_heads)
         source = ptx.element(source, 4 * head + field)
         # The row number is stored twice, so both halves of the warp group can copy alike.
         for pair in range(2):

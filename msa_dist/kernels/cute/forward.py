@@ -22,7 +22,7 @@ from msa_dist.kernels.triton.merge import Partials
 @dataclass(frozen=True)
 class Shape(feed.Shape):
     readers, tile_readers = 3, 1
-    keys, queries = feed.rings(key_tensors=2, key_stages=2, tile_bytes=feed.TILE_BYTES, tile_stages=6)
+    keys, queries = feed.pipelines(key_tensors=2, key_stages=2, tile_bytes=feed.TILE_BYTES, tile_stages=6)
 
 
 class Outputs(NamedTuple):
@@ -137,7 +137,7 @@ def partial_attention(
     scale: float,
     partials: Partials,
 ) -> None:
-    shape = Shape(launch.DTYPES[q.data.dtype], heads.group, heads.selecting, heads.kv)
+    shape = Shape(launch.DTYPES[q.data.dtype], heads.group, heads.index_heads, heads.kv)
     inputs = Inputs(launch.strided(k.data, v.data), launch.address(key_start), launch.strided(q.data))
     outputs = Outputs(launch.address(partials.values), launch.address(partials.lse))
     launch.run_tasks(_entry, shape, work, inputs, outputs, scale * LOG2_E.value)

@@ -37,7 +37,7 @@ class Shape(feed.Shape):
         return self.queries.end + 2 * _D_SCORES_BYTES
 
 
-class KeyGrads(NamedTuple):
+class KeyGradTargets(NamedTuple):
     tensors: tuple[Strided, ...]
     start: Int64
     previous: Int64  # and `done`: the `Turns`
@@ -63,7 +63,7 @@ class Reader(NamedTuple):
 class Tile(NamedTuple):
     task: Task
     number: Int32  # within the task
-    use: Int32  # of the queries' ring
+    use: Int32  # of the queries' pipeline
     buffer: Int32
     keys: Int32
 
@@ -140,7 +140,7 @@ def store_partial_dq(
 
 
 def _add_to_keys(
-    shape: Shape, reader: Reader, task: Task, targets: KeyGrads, grads: Sequence[tuple[Any, Any]]
+    shape: Shape, reader: Reader, task: Task, targets: KeyGradTargets, grads: Sequence[tuple[Any, Any]]
 ) -> None:
     for tensor, (grad, scale) in zip(targets.tensors, grads, strict=True):
         block = ptx.element(feed.block_address(shape, tensor, targets.start, task), reader.lane.column)
@@ -153,7 +153,7 @@ def _add_to_keys(
 
 @cute.jit
 def add_key_grads(
-    shape: cutlass.Constexpr, tasks: TaskList, reader: Reader, task: Task, targets: KeyGrads, grads: Any
+    shape: cutlass.Constexpr, tasks: TaskList, reader: Reader, task: Task, targets: KeyGradTargets, grads: Any
 ) -> None:
     """`grads` has an accumulator and its scale for each target."""
     if cutlass.const_expr(shape.ordered):

@@ -14,7 +14,7 @@ from msa_dist.kernels.backend import IndexLoss
 from msa_dist.kernels.cute import feed, launch, mma, pipeline, ptx
 from msa_dist.kernels.cute import gradient_tiles as tiles
 from msa_dist.kernels.cute.feed import Inputs
-from msa_dist.kernels.cute.gradient_tiles import KeyGrads, Reader, Tile
+from msa_dist.kernels.cute.gradient_tiles import KeyGradTargets, Reader, Tile
 from msa_dist.kernels.cute.launch import TaskList
 from msa_dist.kernels.cute.pipeline import DIM
 from msa_dist.kernels.triton.access import LN_2, LOG2_E, PROBABILITY_SCALE, Launch, aligned
@@ -27,13 +27,13 @@ _LOG2_PROBABILITY_SCALE = int(PROBABILITY_SCALE.value).bit_length() - 1
 class Shape(tiles.Shape):
     measures: bool  # the divergence, besides its gradient
 
-    keys, queries = feed.rings(key_tensors=1, key_stages=2, tile_bytes=tiles.STAGE_BYTES, tile_stages=3)
+    keys, queries = feed.pipelines(key_tensors=1, key_stages=2, tile_bytes=tiles.STAGE_BYTES, tile_stages=3)
 
 
 class Outputs(NamedTuple):
     weight: Int64
     partial_dq: Int64
-    key_grads: KeyGrads
+    key_grads: KeyGradTargets
     divergences: Int64  # [programs, _WARPS]
 
 
@@ -137,7 +137,7 @@ def learn(work: Launch, index: IndexLoss, statistics: Tensor, teacher: Tensor, p
     inputs = Inputs(
         launch.strided(index_k), start, launch.strided(index_q), *map(launch.address, (teacher, statistics))
     )
-    key_grads = KeyGrads(
+    key_grads = KeyGradTargets(
         launch.strided(index.grads.d_index_k), start, *map(launch.address, turns or (None, None))
     )
     outputs = Outputs(

@@ -10,7 +10,7 @@ BLOCK = 128
 DIM = 128
 
 
-class Ring(NamedTuple):
+class Pipeline(NamedTuple):
     """`stages` buffers used in turn, each with a barrier for full and one for empty. `use` counts from 0."""
 
     offset: int

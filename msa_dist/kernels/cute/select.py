@@ -12,7 +12,7 @@ from torch import Tensor
 
 from msa_dist.kernels.cute import launch, mma, pipeline, ptx
 from msa_dist.kernels.cute.launch import Strided
-from msa_dist.kernels.cute.pipeline import BLOCK, DIM, Ring
+from msa_dist.kernels.cute.pipeline import BLOCK, DIM, Pipeline
 from msa_dist.kernels.geometry import Placement, concatenated_ranges, exclusive_cumsum, upload
 from msa_dist.kernels.triton.select import EMPTY_SLOT, LOWEST_SCORE
 from msa_dist.kernels.triton.select_inputs import SelectionInputs
@@ -43,8 +43,8 @@ class Shape:
         return DIM * self.dtype.width // 8
 
     @property
-    def keys(self) -> Ring:
-        return Ring(1024, BLOCK * self.row_bytes, 6, barriers=0)
+    def keys(self) -> Pipeline:
+        return Pipeline(1024, BLOCK * self.row_bytes, 6, barriers=0)
 
 
 class Arguments(NamedTuple):

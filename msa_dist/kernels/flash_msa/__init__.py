@@ -8,7 +8,7 @@ from torch import Tensor
 
 from msa_dist.kernels import load_backend
 from msa_dist.kernels.flash_msa.limits import check
-from msa_dist.kernels.flash_msa.passes import Plan as plan
+from msa_dist.kernels.flash_msa.passes import BatchPlan as plan
 from msa_dist.kernels.flash_msa.passes import backward, forward
 from msa_dist.kernels.geometry import Placement
 

@@ -65,7 +65,7 @@ def check_work(documents: Documents, heads: Heads, topk: int | None, degree: int
     numbers = documents.tokens * heads.query * _DIM // degree
     if numbers > _OFFSETS:
         _refuse(f"q has {numbers} numbers on one device", "at most 2^31")
-    edges = documents.tokens * heads.selecting * (topk or int(lengths[0]) // BLOCK_SIZE) // degree
+    edges = documents.tokens * heads.index_heads * (topk or int(lengths[0]) // BLOCK_SIZE) // degree
     if edges >= _OFFSETS:
         _refuse(f"q has {edges} pairs of a query and a key block on one device", "fewer than 2^31")
 

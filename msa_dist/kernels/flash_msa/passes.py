@@ -36,7 +36,7 @@ class _Batch:
         return rows.index_put_((self._order,), batch.transpose(1, 2))
 
 
-class Plan:
+class BatchPlan:
     def __init__(self, work: Work) -> None:
         self.work, self.batch = work, _Batch(work.queries)
         self.own_backend = load_backend("auto", work.queries.device)
@@ -62,18 +62,18 @@ class Plan:
             # It drops the blocks after a query's own. Its default workspace is shared, and never freed.
             every_block = torch.arange(blocks, dtype=torch.int32, device=self.work.queries.device)
             return kernels.reverse_index(
-                every_block.expand(batch.sequences, heads.selecting, batch.length, blocks),
+                every_block.expand(batch.sequences, heads.index_heads, batch.length, blocks),
                 query_chunk=_DENSE_TASK_ROWS // heads.group,
                 workspace=kernels.workspace(),
             )
         # The backward is compiled for a number of tasks. Empty ones make that the same for every selection.
         table, queries = self.metadata.task_meta, self.metadata.task_qids
         edges = BLOCK_SIZE * sum(min(block + 1, self.metadata.top_k_blocks) for block in range(blocks))
-        empty = batch.sequences * heads.selecting * (edges // queries.shape[1] + blocks) - len(table)
+        empty = batch.sequences * heads.index_heads * (edges // queries.shape[1] + blocks) - len(table)
         return pad(table, (0, 0, 0, empty)), pad(queries, (0, 0, 0, empty), value=-1)
 
 
-def forward(plan: Plan, q: Tensor, stream: Iterable[Keys], scale: float) -> tuple[Tensor, Tensor]:
+def forward(plan: BatchPlan, q: Tensor, stream: Iterable[Keys], scale: float) -> tuple[Tensor, Tensor]:
     (keys,), kernels, batch = stream, published.load(), plan.batch
     inputs = map(batch.gather, (q, keys.k, keys.v))
     with torch.cuda.device_of(q):
@@ -85,7 +85,7 @@ def forward(plan: Plan, q: Tensor, stream: Iterable[Keys], scale: float) -> tupl
 
 
 def backward(
-    plan: Plan,
+    plan: BatchPlan,
     q: Tensor,
     lse: Tensor,
     stream: Iterable[Keys],
@@ -116,7 +116,7 @@ def backward(
 
 
 def _gradients(
-    plan: Plan,
+    plan: BatchPlan,
     q: Tensor,
     lse: Tensor,
     keys: Keys,
@@ -133,8 +133,8 @@ def _gradients(
         dout = batch.gather(upstream.dout)
         delta = batch.gather((upstream.out.float() * upstream.dout).sum(-1))
     if index is None:
-        selecting = plan.work.heads.selecting
-        index_q, index_k, student_lse = q[:, :selecting], k[:, :1], lse[:, :selecting]
+        index_heads = plan.work.heads.index_heads
+        index_q, index_k, student_lse = q[:, :index_heads], k[:, :1], lse[:, :index_heads]
     else:
         index_q, index_k = batch.gather(index.index_q), _Batch(index.keys).gather(index.index_k)
         if plan.metadata is None:

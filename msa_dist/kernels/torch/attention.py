@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from msa_dist.kernels.backend import IndexLoss, Keys, Upstream, accumulator_dtype
-from msa_dist.kernels.torch.tiles import Plan, Tile
+from msa_dist.kernels.torch.tiles import Tile, TilePlan
 
 _PRODUCT_QUERIES = 32
 
@@ -24,17 +24,17 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 class _Visit:
     """A tile, with access to its rows of query-side and key-side tensors."""
 
-    def __init__(self, plan: Plan, tile: Tile, start: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, plan: TilePlan, tile: Tile, start: Tensor, dtype: torch.dtype) -> None:
         self.tile = tile
         self._dtype = dtype
-        self._selecting = plan.work.heads.selecting
+        self._index_heads = plan.work.heads.index_heads
         self._block_size = plan.work.queries.documents.block_size
-        self._key_head = tile.head // (self._selecting // start.shape[1])
+        self._key_head = tile.head // (self._index_heads // start.shape[1])
         self._start = start
         self.future = (tile.key_position > plan.work.queries.position[tile.rows, None])[:, None]
 
     def _of_head(self, tensor: Tensor) -> Tensor:
-        return tensor.unflatten(1, (self._selecting, -1))[:, self.tile.head]
+        return tensor.unflatten(1, (self._index_heads, -1))[:, self.tile.head]
 
     def queries(self, tensor: Tensor) -> Tensor:
         return self._of_head(tensor).index_select(0, self.tile.rows).to(self._dtype)
@@ -58,7 +58,7 @@ class _Visit:
         return _product(q, k.T).mul_(scale).masked_fill_(self.future, -torch.inf)
 
 
-def _visits(plan: Plan, stream: Iterable[Keys], dtype: torch.dtype) -> Iterator[tuple[Keys, _Visit]]:
+def _visits(plan: TilePlan, stream: Iterable[Keys], dtype: torch.dtype) -> Iterator[tuple[Keys, _Visit]]:
     for keys in stream:
         for tile in plan.tiles(keys.part, plan.work.heads.served_by(keys.kv_heads)):
             yield keys, _Visit(plan, tile, keys.start, dtype)
@@ -82,7 +82,7 @@ class _OnlineSoftmax:
         return self.peak + self.total.log()
 
 
-def forward(plan: Plan, q: Tensor, stream: Iterable[Keys], scale: float) -> tuple[Tensor, Tensor]:
+def forward(plan: TilePlan, q: Tensor, stream: Iterable[Keys], scale: float) -> tuple[Tensor, Tensor]:
     softmax = _OnlineSoftmax(q)
     out = q.new_zeros(q.shape, dtype=softmax.peak.dtype)
     for keys, visit in _visits(plan, stream, out.dtype):
@@ -94,13 +94,13 @@ def forward(plan: Plan, q: Tensor, stream: Iterable[Keys], scale: float) -> tupl
 class _Student:
     """The indexer's distribution over the selected tokens, which each tile's teacher is held against."""
 
-    def __init__(self, plan: Plan, index: IndexLoss) -> None:
+    def __init__(self, plan: TilePlan, index: IndexLoss) -> None:
         self._plan, self._index = plan, index
         self._start = index.keys.start_per_head(index.index_k.shape[1])
         self._dtype = accumulator_dtype(index.index_q.dtype)
         softmax = _OnlineSoftmax(index.index_q)
         for part in range(plan.work.parts):
-            for tile in plan.tiles(part, range(plan.work.heads.selecting)):
+            for tile in plan.tiles(part, range(plan.work.heads.index_heads)):
                 visit = _Visit(plan, tile, self._start, self._dtype)
                 softmax.add(
                     visit, visit.scores(visit.queries(index.index_q), visit.keys(index.index_k), index.scale)
@@ -126,7 +126,7 @@ class _Student:
 
 
 def backward(
-    plan: Plan,
+    plan: TilePlan,
     q: Tensor,
     lse: Tensor,
     stream: Iterable[Keys],

@@ -1,4 +1,4 @@
-"""Cuts the work into tiles: some queries of one selecting head against a few blocks of one document."""
+"""Cuts the work into tiles: some queries of one index head against a few blocks of one document."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class Tile:
         return rows.flatten()[: len(self.key_position)]
 
 
-class Plan:
+class TilePlan:
     def __init__(self, work: Work) -> None:
         self.work = work
         documents = work.queries.documents
@@ -68,7 +68,7 @@ class Plan:
             blocks = list(run)
             for first in range(0, len(blocks), width):
                 rows = queries.order[first_reader[blocks[first]] : reader_end[blocks[first]]]
-                for head in range(self.work.heads.selecting if len(rows) else 0):
+                for head in range(self.work.heads.index_heads if len(rows) else 0):
                     self._readers[part, head].append((blocks[first : first + width], rows))
 
     def tiles(self, part: int, heads: range) -> Iterator[Tile]:
@@ -84,5 +84,5 @@ class Plan:
                     yield Tile(head, some_rows, blocks, key_position.to(queries.device))
 
 
-def plan(work: Work) -> Plan:
-    return Plan(work)
+def plan(work: Work) -> TilePlan:
+    return TilePlan(work)

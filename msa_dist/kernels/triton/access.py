@@ -1,6 +1,6 @@
 """How kernels address tensors and read their tasks.
 
-An *edge* is one query row and selecting head reading one block. A *task* is some edges into the same block,
+An *edge* is one query row and index head reading one block. A *task* is some edges into the same block,
 so that a program loads the block once and streams queries past it.
 """
 
@@ -43,7 +43,7 @@ def rows_of(tensor: Tensor) -> Rows:
 
 
 class Tasks(NamedTuple):
-    table: Tensor  # [tasks, 5]: selecting head, block, first entry of `rows`, edges, first place in scratch
+    table: Tensor  # [tasks, 5]: index head, block, first entry of `rows`, edges, first place in scratch
     rows: Tensor  # each edge's query row
     bounds: Tensor  # [segments + 1, 2]: each segment's first task and first place in scratch
     blocks: Tensor  # the queries' `Placement.table`

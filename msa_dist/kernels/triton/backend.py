@@ -12,7 +12,7 @@ from msa_dist.kernels.triton import passes, tuning
 from msa_dist.kernels.triton.dense_plan import DensePlan
 from msa_dist.kernels.triton.gradients import recompute
 from msa_dist.kernels.triton.index_loss import learn
-from msa_dist.kernels.triton.passes import Kernel, Plan
+from msa_dist.kernels.triton.passes import Kernel, TaskPlan
 from msa_dist.kernels.triton.select import select
 from msa_dist.kernels.triton.select_inputs import prepare_inputs
 from msa_dist.kernels.triton.sparse_forward import partial_attention
@@ -61,10 +61,12 @@ class TritonBackend:
             kernel.run(prepare_inputs(index_q, index_k, keys, fp8), queries, local_blocks, indices)
         return indices
 
-    def plan(self, work: Work) -> Plan:
+    def plan(self, work: Work) -> TaskPlan:
         return DensePlan(work) if work.indices is None else SparsePlan(work, work.indices)
 
-    def forward(self, plan: Plan, q: Tensor, stream: Iterable[Keys], scale: float) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, plan: TaskPlan, q: Tensor, stream: Iterable[Keys], scale: float
+    ) -> tuple[Tensor, Tensor]:
         # Also for a dense plan, so that a backend refuses a shape now rather than in the backward.
         kernel, _ = self.attention_kernels(plan.work, q)
         with torch.cuda.device_of(q):
@@ -74,7 +76,7 @@ class TritonBackend:
 
     def backward(
         self,
-        plan: Plan,
+        plan: TaskPlan,
         q: Tensor,
         lse: Tensor,
         stream: Iterable[Keys],

@@ -35,7 +35,7 @@ def _dense_attention_kernel(
     lse,
     scale,
     group: tl.constexpr,
-    selecting: tl.constexpr,
+    index_heads: tl.constexpr,
     kv_heads: tl.constexpr,
     dim: tl.constexpr,
     accumulate: tl.constexpr,
@@ -52,13 +52,13 @@ def _dense_attention_kernel(
     if first_pair >= length * group:
         return
     head = first_head + tl.program_id(1)
-    kv_head = head // (selecting // kv_heads)
+    kv_head = head // (index_heads // kv_heads)
     pairs = first_pair + tl.arange(0, ROWS)  # of a token and a query head
     live = pairs < length * group
     rows = tl.load(entry) + pairs // group
     query_heads = head * group + pairs % group
     q_tile = load_tile(q, rows, query_heads, live, dim, DIM)
-    lse += rows.to(tl.int64) * (selecting * group) + query_heads
+    lse += rows.to(tl.int64) * (index_heads * group) + query_heads
     scale *= LOG2_E
 
     peak = tl.full([ROWS], -float("inf"), tl.float32)
@@ -114,7 +114,7 @@ def dense_attention(
     tiles = tuning.dense_forward(block_size, dim, pairs)
     _dense_attention_kernel[(len(visits.table) * triton.cdiv(pairs, tiles.rows), len(selecting_heads))](
         visits.table, selecting_heads.start, q, k, v, key_start[visits.blocks].contiguous(), out, lse, scale,
-        heads.group, heads.selecting, heads.kv, dim, accumulate,
+        heads.group, heads.index_heads, heads.kv, dim, accumulate,
         BLOCK=block_size, ROWS=tiles.rows, KEYS=tiles.keys, DIM=tuning.padded(dim),
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

@@ -71,7 +71,7 @@ class DensePlan:
         tasks = self._piece_last_block - self._piece_first_block + 1
         if not len(tasks):
             return 1
-        edges = int(tasks.sum()) * self._piece * self.work.heads.selecting
+        edges = int(tasks.sum()) * self._piece * self.work.heads.index_heads
         return max(int(tasks.max()) * self._piece, min(edges, tuning.SCRATCH_BYTES // edge_bytes, 2**30))
 
     def steps(self, stream: Iterable[Keys], capacity: int, ordered: bool) -> Iterator[tuple[Keys, Launch]]:

@@ -56,7 +56,7 @@ def _gradients_kernel(
     teacher,
     scale,
     group: tl.constexpr,
-    selecting: tl.constexpr,
+    index_heads: tl.constexpr,
     kv_heads: tl.constexpr,
     dim: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -71,7 +71,7 @@ def _gradients_kernel(
     if edges == 0:
         return
     own_start, length, diagonal = read_block(tasks, block, edge_rows, edges)
-    kv_head = head // (selecting // kv_heads)
+    kv_head = head // (index_heads // kv_heads)
     if KEYS == BLOCK:
         first_key = 0
     keys = first_key + tl.arange(0, KEYS)
@@ -96,7 +96,7 @@ def _gradients_kernel(
             live &= member < group
         rows = tl.load(edge_rows + edge, live, other=0)
         query_heads = head * group + member
-        lse, delta, row = load_statistics(statistics, rows, query_heads, live, selecting * group)
+        lse, delta, row = load_statistics(statistics, rows, query_heads, live, index_heads * group)
         q_tile = load_tile(q, rows, query_heads, live, dim, DIM)
 
         # Scores are [KEYS, ROWS], so that they feed the dK and dV products straight from registers.
@@ -173,7 +173,7 @@ def recompute(
             launch.tasks, launch.begin, launch.end, launch.base, launch.new_turns(), first_key,
             q, rows_of(keys.k), rows_of(keys.v), keys.start.contiguous(), statistics,
             *(grads or (None, None, None)), *key_grads, teacher, scale,
-            heads.group, heads.selecting, heads.kv, dim,
+            heads.group, heads.index_heads, heads.kv, dim,
             BLOCK=block_size, ROWS=tiles.rows, HEADS=_heads_per_tile(tiles, heads.group), KEYS=tiles.keys,
             DIM=tuning.padded(dim), num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip

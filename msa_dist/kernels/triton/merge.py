@@ -44,7 +44,7 @@ def _merge_kernel(
     lse,
     unfinished,
     group: tl.constexpr,
-    selecting: tl.constexpr,
+    index_heads: tl.constexpr,
     topk: tl.constexpr,
     dim: tl.constexpr,
     interleaved: tl.constexpr,
@@ -56,7 +56,7 @@ def _merge_kernel(
     units = first_unit + (pairs // group).to(tl.int32)
     members = (pairs % group).to(tl.int32)
     live = units < end_unit
-    targets = ((units % rows).to(tl.int64) * selecting + units // rows) * group + members
+    targets = ((units % rows).to(tl.int64) * index_heads + units // rows) * group + members
 
     slots = tl.arange(0, SLOTS)[None, :]
     first_place, end_place = tl.load(bounds + 2 * begin + 1), tl.load(bounds + 2 * end + 1)
@@ -115,13 +115,13 @@ def _merge_kernel(
 
 
 def merge_partials(plan: SparsePlan, step: Merge, partials: Partials, totals: Totals) -> None:
-    selecting, rows, topk = plan.places.shape
+    index_heads, rows, topk = plan.places.shape
     group, dim = (1, 1) if partials.values is None else partials.values.shape[1:]
     slots, padded_dim = triton.next_power_of_2(topk), triton.next_power_of_2(dim)
     tiles = tuning.merge(slots, padded_dim)
     _merge_kernel[(triton.cdiv(len(step.units) * group, tiles.rows),)](
         plan.places, plan.tasks.bounds, step.begin, step.end, plan.segments,
         step.units.start, step.units.stop, rows,
-        partials.values, partials.lse, *totals, group, selecting, topk, dim, partials.interleaved,
+        partials.values, partials.lse, *totals, group, index_heads, topk, dim, partials.interleaved,
         ROWS=tiles.rows, DIM=padded_dim, SLOTS=slots, num_warps=tiles.warps,
     )  # fmt: skip

@@ -16,7 +16,7 @@ from msa_dist.kernels.triton.sparse_forward import partial_attention
 from msa_dist.kernels.triton.sparse_plan import Merge, SparsePlan
 from msa_dist.kernels.triton.statistics import pack_statistics
 
-Plan = SparsePlan | DensePlan
+TaskPlan = SparsePlan | DensePlan
 
 
 class Kernel(NamedTuple):
@@ -68,10 +68,10 @@ def dense_forward(plan: DensePlan, q: Tensor, stream: Iterable[Keys], scale: flo
     return out.to(q.dtype), lse
 
 
-def _student_lse(plan: Plan, index: IndexLoss) -> Tensor:
+def _student_lse(plan: TaskPlan, index: IndexLoss) -> Tensor:
     """The forward without values, in one launch, since all index keys are at hand."""
-    selecting, key_heads = plan.work.heads.selecting, index.index_k.shape[1]
-    heads, size = Heads(selecting, key_heads, selecting), index.keys.documents.block_size
+    index_heads, key_heads = plan.work.heads.index_heads, index.index_k.shape[1]
+    heads, size = Heads(index_heads, key_heads, index_heads), index.keys.documents.block_size
     q, k, start = rows_of(index.index_q), rows_of(index.index_k), index.keys.start_per_head(key_heads)
     lse = _empty_lse(index.index_q)
     if isinstance(plan, SparsePlan):
@@ -83,7 +83,7 @@ def _student_lse(plan: Plan, index: IndexLoss) -> Tensor:
     else:
         visits = plan.visits(None)
         dense_attention(
-            visits, heads, range(selecting), size, q, k, None, start, index.scale, None, lse, False
+            visits, heads, range(index_heads), size, q, k, None, start, index.scale, None, lse, False
         )
     return lse
 
@@ -91,7 +91,7 @@ def _student_lse(plan: Plan, index: IndexLoss) -> Tensor:
 class _Student:
     """The index loss's side of a backward: it takes each launch's teacher as soon as that is written."""
 
-    def __init__(self, kernel: Kernel, plan: Plan, index: IndexLoss, teacher: Tensor) -> None:
+    def __init__(self, kernel: Kernel, plan: TaskPlan, index: IndexLoss, teacher: Tensor) -> None:
         self._kernel, self._index, self.teacher = kernel, index, teacher
         self._statistics = pack_statistics(_student_lse(plan, index))
         self._partial_dq = None
@@ -109,7 +109,7 @@ class _Student:
 
 def backward(
     kernels: tuple[Kernel, Kernel],
-    plan: Plan,
+    plan: TaskPlan,
     q: Tensor,
     lse: Tensor,
     stream: Iterable[Keys],

@@ -34,7 +34,7 @@ def _partial_attention_kernel(
     partial_lse,
     scale,
     group: tl.constexpr,
-    selecting: tl.constexpr,
+    index_heads: tl.constexpr,
     kv_heads: tl.constexpr,
     dim: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -45,7 +45,7 @@ def _partial_attention_kernel(
     if edges == 0:
         return
     own_start, length, diagonal = read_block(tasks, block, edge_rows, edges)
-    kv_head = head // (selecting // kv_heads)
+    kv_head = head // (index_heads // kv_heads)
     keys = tl.arange(0, BLOCK)
     key_rows = tl.load(key_start + block * kv_heads + kv_head) + keys
     k_tile = load_tile(k, key_rows, kv_head, keys < length, dim, DIM)
@@ -91,7 +91,7 @@ def partial_attention(
     _partial_attention_kernel[(launch.programs,)](
         launch.tasks, launch.begin, launch.end, launch.base,
         q, k, v, key_start, partials.values, partials.lse, scale,
-        heads.group, heads.selecting, heads.kv, dim,
+        heads.group, heads.index_heads, heads.kv, dim,
         BLOCK=block_size, ROWS=tiles.rows, DIM=tuning.padded(dim),
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

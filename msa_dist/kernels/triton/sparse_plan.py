@@ -1,6 +1,6 @@
 """Turns a selection inside out: from each query's blocks to each block's queries.
 
-Edges are sorted by (part, selecting head, chunk of queries, block). A *segment* is one (part, head, chunk).
+Edges are sorted by (part, index head, chunk of queries, block). A *segment* is one (part, head, chunk).
 Each edge's partial result takes its sorted place in a scratch buffer, which holds a run of segments until
 they are merged.
 """
@@ -115,7 +115,7 @@ class SparsePlan:
         firsts = starts_task.nonzero_static(size=bound + 1, fill_value=len(places))[:, 0].int().minimum(used)
         first = firsts[:-1]
         task_keys = sort_keys[first.clamp(max=len(places) - 1)]
-        head = task_keys // (blocks * self._chunks) % self.work.heads.selecting
+        head = task_keys // (blocks * self._chunks) % self.work.heads.index_heads
         table = torch.stack([head.int(), (task_keys % blocks).int(), first, firsts.diff(), first], dim=1)
         task_bounds = torch.searchsorted(firsts, edge_bounds, out_int32=True)
         return Tasks(table, rows, torch.stack([task_bounds, edge_bounds], dim=1), self.work.queries.table)
@@ -141,7 +141,7 @@ class SparsePlan:
         return Launch(self.tasks, programs, begin, end, base, self._previous_tasks if ordered else None)
 
     def merge(self, begin: int, end: int) -> Merge:
-        rows, heads = self.work.queries.rows, self.work.heads.selecting
+        rows, heads = self.work.queries.rows, self.work.heads.index_heads
         per_part = heads * self._chunks
         if begin // per_part != (end - 1) // per_part:
             return Merge(begin, end, range(heads * rows))
@@ -163,7 +163,7 @@ class SparsePlan:
         for keys in stream:
             heads = self.work.heads.served_by(keys.kv_heads)
             begin, stop = (
-                (keys.part * self.work.heads.selecting + head) * self._chunks
+                (keys.part * self.work.heads.index_heads + head) * self._chunks
                 for head in (heads.start, heads.stop)
             )
             in_order = begin >= end and self._edge_bounds[begin] == self._edge_bounds[end]
