@@ -87,9 +87,16 @@ def check_queries_and_keys(query_name: str, queries: Tensor, key_name: str, keys
         )
 
 
-def count_heads(
-    q: Tensor, k: Tensor, v: Tensor, index_heads: int | None, source: str, head_degree: int
-) -> Heads:
+def count_heads(tensors: Mapping[str, Tensor], selection_heads: int | None, head_degree: int) -> Heads:
+    index_heads, source = selection_heads, "selection"
+    if "index_q" in tensors:
+        check_queries_and_keys("index_q", tensors["index_q"], "index_k", tensors["index_k"])
+        index_heads, source = tensors["index_q"].shape[-2], "index_q"
+        if selection_heads not in (None, index_heads):
+            raise ValueError(
+                f"index_q has {index_heads} heads and the selection {selection_heads}; they must be the same"
+            )
+    q, k, v = tensors["q"], tensors["k"], tensors["v"]
     check_queries_and_keys("q", q, "k", k)
     check_queries_and_keys("q", q, "v", v)
     if v.shape != k.shape:

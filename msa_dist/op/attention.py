@@ -8,7 +8,7 @@ from torch import Tensor
 from msa_dist.op.autograd import Attention, as_rows
 from msa_dist.op.call import InputTensors, Options, prepare
 from msa_dist.op.custom_ops import traced_attention
-from msa_dist.op.selection import Selection
+from msa_dist.op.selection import Selection, blocks_of
 from msa_dist.op.tracing import untraced
 from msa_dist.parallel.layout import Layout
 
@@ -62,7 +62,8 @@ def msa_attention(
         topk, block_size, cu_seqlens, selection, dense, layout,
         kl_weight, kl_out, softmax_scale, index_scale, backend,
     )  # fmt: skip
-    sharded = layout is not None or (isinstance(selection, Selection) and selection._sharded)
+    blocks = blocks_of(selection)
+    sharded = layout is not None or (blocks is not None and blocks.sharded)
     if torch.compiler.is_compiling() and not sharded:
         return traced_attention(inputs, options)
     return _attention(inputs, options)

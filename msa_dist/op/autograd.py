@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from msa_dist.kernels.backend import IndexGrads, IndexLoss, Upstream, accumulator_dtype
-from msa_dist.op.selection import Schedule
+from msa_dist.op.selected_blocks import Schedule
 from msa_dist.op.tracing import untraced
 
 

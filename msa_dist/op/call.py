@@ -10,7 +10,8 @@ from msa_dist.kernels import load_backend
 from msa_dist.kernels.backend import Heads, accumulator_dtype
 from msa_dist.op import arguments
 from msa_dist.op.autograd import PreparedCall
-from msa_dist.op.selection import Schedule, Selection, run_selection
+from msa_dist.op.selected_blocks import Schedule, SelectedBlocks, run_selection
+from msa_dist.op.selection import Selection, blocks_of
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.layout import Layout
 from msa_dist.parallel.route import Tokens
@@ -42,18 +43,20 @@ class Options(NamedTuple):
 
 def prepare(inputs: InputTensors, options: Options) -> tuple[PreparedCall, InputTensors]:
     """Checks everything, then selects and plans. Returns the inputs as autocast has them."""
-    selection, dense = options.selection, options.dense
-    selected = selection._tokens if isinstance(selection, Selection) else None
+    blocks, dense = blocks_of(options.selection), options.dense
+    selected = None if blocks is None else blocks.tokens
     with arguments.agreement("msa_attention", options.layout, selected) as facts:
         q, _, _, index_q, index_k = inputs = autocast_inputs(inputs)
         tensors = {name: tensor for name, tensor in inputs._asdict().items() if tensor is not None}
         kernels = load_backend(options.backend, q.device)
         arguments.check_tensors(tensors, kernels)
-        topk = check_mode(q, index_q, options.topk, selection, dense)
+        topk = check_mode(q, index_q, options.topk, options.selection, dense)
         tokens = arguments.locate_tokens(
             "q", q.shape[:-2], options.cu_seqlens, options.block_size, options.layout, selected
         )
-        heads = _count_heads(tensors, selection, tokens.head_degree)
+        heads = arguments.count_heads(
+            tensors, None if blocks is None else blocks.index_heads, tokens.head_degree
+        )
         arguments.check_fast_path(options.kl_weight, options.kl_out, index_q)
         index_key_heads, index_dim = (1, 0) if index_k is None else index_k.shape[-2:]
         scales = (
@@ -61,11 +64,10 @@ def prepare(inputs: InputTensors, options: Options) -> tuple[PreparedCall, Input
             arguments.resolve_scale("index_scale", options.index_scale, index_dim or q.shape[-1]),
         )
         if options.backend == "flash_msa":
-            _check_flash_msa(tensors, scales, tokens, heads, None if dense else topk, selection)
+            _check_flash_msa(tensors, scales, tokens, heads, None if dense else topk, blocks)
         facts |= arguments.describe(tensors) | {
             "topk": "dense" if dense else topk,
-            # Planning a selection is collective, so all ranks must reuse theirs or none.
-            "selection": selection and f"{selection.index_heads} heads, {len(selection._schedules)} plans",
+            "selection": blocks and blocks.describe(),
             "softmax_scale, index_scale": scales,
             "kl_weight, kl_out given": (options.kl_weight is not None, options.kl_out is not None),
             "requires_grad": [
@@ -75,14 +77,14 @@ def prepare(inputs: InputTensors, options: Options) -> tuple[PreparedCall, Input
 
     layer = LayerShape(heads, q.shape[-1], index_dim, index_key_heads, 0 if dense else topk, q.element_size())
     with torch.autocast(q.device.type, enabled=False):
-        if selection is None and not dense:
-            selection = run_selection(
+        if blocks is None and not dense:
+            blocks = run_selection(
                 kernels, tensors["index_q"], tensors["index_k"], tokens, topk, local_blocks=1
             )
-        if selection is None:
-            schedule = Schedule.build(kernels, tokens, layer, None, q.device)
+        if blocks is None:
+            schedule = Schedule.along(tokens.route(layer, None, q.device), kernels)
         else:
-            schedule = selection._schedule(kernels, layer)
+            schedule = blocks.schedule(kernels, layer)
     kl_terms = tokens.documents.tokens * heads.index_heads
     weight = copy_weight(options.kl_weight, index_q)
     return PreparedCall(
@@ -118,31 +120,19 @@ def check_mode(
         if index_q is None and not dense:
             raise ValueError("index_q is None, so no blocks can be selected; pass a selection or dense=True")
         return arguments.resolve_topk(topk)
-    if not isinstance(selection, Selection):
+    blocks = blocks_of(selection)
+    if blocks is None:
         raise TypeError(
             f"selection is a {type(selection).__name__}; it must come from select_blocks or from_indices"
         )
     if dense:
         raise ValueError("dense=True attends to every block, but a selection is given; pass one of the two")
-    if selection._indices.device != q.device:
+    if blocks.indices.device != q.device:
         raise ValueError(
-            f"selection is on {selection._indices.device} and q on {q.device}; they must be the same"
+            f"selection is on {blocks.indices.device} and q on {q.device}; they must be the same"
         )
-    arguments.check_same("topk", topk, selection.topk, "selection")
-    return selection.topk
-
-
-def _count_heads(tensors: dict[str, Tensor], selection: Selection | None, head_degree: int) -> Heads:
-    selecting, source = None if selection is None else selection.index_heads, "selection"
-    if "index_q" in tensors:
-        arguments.check_queries_and_keys("index_q", tensors["index_q"], "index_k", tensors["index_k"])
-        index_heads = tensors["index_q"].shape[-2]
-        if selecting not in (None, index_heads):
-            raise ValueError(
-                f"index_q has {index_heads} heads and the selection {selecting}; they must be the same"
-            )
-        selecting, source = index_heads, "index_q"
-    return arguments.count_heads(tensors["q"], tensors["k"], tensors["v"], selecting, source, head_degree)
+    arguments.check_same("topk", topk, blocks.topk, "selection")
+    return blocks.topk
 
 
 def _check_flash_msa(
@@ -151,12 +141,12 @@ def _check_flash_msa(
     tokens: Tokens,
     heads: Heads,
     topk: int | None,
-    selection: Selection | None,
+    blocks: SelectedBlocks | None,
 ) -> None:
     from msa_dist.kernels.flash_msa import limits
 
     degree = tokens.cp.degree if isinstance(tokens, Layout) else 1
     limits.check_tensors(tensors, *scales)
     limits.check_work(tokens.documents, heads, topk, degree, tokens.head_degree)
-    if selection is not None:
-        limits.check_selection(selection._indices.flatten(0, -3), tokens.placement(tensors["q"].device))
+    if blocks is not None:
+        limits.check_selection(blocks.indices.flatten(0, -3), tokens.placement(tensors["q"].device))

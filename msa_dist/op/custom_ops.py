@@ -13,7 +13,8 @@ from msa_dist.kernels.backend import accumulator_dtype
 from msa_dist.op import arguments
 from msa_dist.op.autograd import PreparedCall, as_rows, backward_pass, forward_pass
 from msa_dist.op.call import InputTensors, Options, autocast_inputs, check_mode, copy_weight, prepare
-from msa_dist.op.selection import Blocking, Selection, select_blocks
+from msa_dist.op.selected_blocks import Blocking, SelectedBlocks
+from msa_dist.op.selection import Selection, blocks_of, select_blocks
 from msa_dist.op.tracing import OPERATOR_TAGS, as_graph_value
 
 _SCHEMA = (
@@ -43,7 +44,8 @@ class _Operands(NamedTuple):
     def prepare(self) -> PreparedCall:
         selection = None
         if self.indices is not None and self.block_size is not None:
-            selection = Selection(self.indices, Blocking(self.selected_cu_seqlens, self.block_size))
+            blocking = Blocking(self.selected_cu_seqlens, self.block_size)
+            selection = Selection(SelectedBlocks(self.indices, blocking))
         options = Options(
             None, self.block_size, self.cu_seqlens, selection, selection is None, None,
             self.kl_weight, self.kl_out, self.softmax_scale, self.index_scale, self.backend,
@@ -62,9 +64,9 @@ def traced_attention(inputs: InputTensors, options: Options) -> tuple[Tensor, Te
             index_q, index_k, topk=topk, block_size=block_size, cu_seqlens=cu_seqlens, backend=options.backend
         )
     indices = selected_cu_seqlens = None
-    if selection is not None:
-        arguments.check_same("block_size", block_size, selection.block_size, "selection")
-        indices, (selected_cu_seqlens, block_size) = selection._indices, selection._blocking
+    if (blocks := blocks_of(selection)) is not None:
+        arguments.check_same("block_size", block_size, blocks.blocking.block_size, "selection")
+        indices, (selected_cu_seqlens, block_size) = blocks.indices, blocks.blocking
     out, _, kl = _attention(
         q, k, v, index_q, index_k, copy_weight(options.kl_weight, index_q), options.kl_out,
         cu_seqlens, indices, selected_cu_seqlens,

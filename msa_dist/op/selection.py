@@ -1,42 +1,16 @@
 """Which key blocks each query attends to."""
 
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from msa_dist.kernels import load_backend
-from msa_dist.kernels.backend import Backend, Heads
 from msa_dist.kernels.geometry import DEFAULT_BLOCK_SIZE
 from msa_dist.op import arguments
+from msa_dist.op.selected_blocks import Blocking, SelectedBlocks, run_selection
 from msa_dist.op.tracing import OPERATOR_TAGS, as_graph_value, untraced
-from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.layout import Layout
-from msa_dist.parallel.route import Route, Tokens
-
-
-class Schedule(NamedTuple):
-    """All that follows from a selection alone: how keys reach the queries, and the kernels' work lists."""
-
-    backend: Backend
-    route: Route
-    plan: Any
-
-    @classmethod
-    def build(
-        cls, backend: Backend, tokens: Tokens, layer: LayerShape, indices: Tensor | None, device: torch.device
-    ) -> "Schedule":
-        route = tokens.route(layer, indices, device)
-        return cls(backend, route, backend.plan(route.work))
-
-
-class Blocking(NamedTuple):
-    """One device's tokens as a compiled graph knows them: not yet read."""
-
-    cu_seqlens: Tensor | None
-    block_size: int
 
 
 class Selection:
@@ -45,19 +19,8 @@ class Selection:
     It keeps the work lists and the exchange plan made from it, so layers that share it plan nothing.
     """
 
-    def __init__(self, indices: Tensor, tokens: Tokens | Blocking) -> None:
-        self._indices = indices
-        self._sharded = isinstance(tokens, Layout)
-        if isinstance(tokens, Blocking):
-            self._blocking = tokens
-        else:
-            self._blocking = Blocking(tokens.documents.bounds, tokens.documents.block_size)
-            self._tokens = tokens
-        self._schedules: dict[tuple[Backend, Heads], Schedule] = {}
-
-    @cached_property
-    def _tokens(self) -> Tokens:
-        return arguments.locate_tokens("selection", self._indices.shape[:-2], *self._blocking, None)
+    def __init__(self, blocks: SelectedBlocks) -> None:
+        self._blocks = blocks
 
     @property
     def indices(self) -> Tensor:
@@ -65,19 +28,19 @@ class Selection:
 
         A copy, since the plans made from it could not follow a change. Pass a changed one to `from_indices`.
         """
-        return self._indices.clone()
+        return self._blocks.indices.clone()
 
     @property
     def topk(self) -> int:
-        return self._indices.shape[-1]
+        return self._blocks.topk
 
     @property
     def index_heads(self) -> int:
-        return self._indices.shape[-2]
+        return self._blocks.index_heads
 
     @property
     def block_size(self) -> int:
-        return self._blocking.block_size
+        return self._blocks.blocking.block_size
 
     @classmethod
     @untraced
@@ -116,13 +79,13 @@ class Selection:
         _refuse(
             (ordered.diff(dim=-1) == 0) & (ordered[..., 1:] != last), blocks, "no block may be there twice"
         )
-        return cls(ordered.masked_fill(ordered == last, -1).contiguous().view(indices.shape), tokens)
+        ordered = ordered.masked_fill(ordered == last, -1).contiguous()
+        return cls(SelectedBlocks(ordered.view(indices.shape), tokens))
 
-    def _schedule(self, backend: Backend, layer: LayerShape) -> Schedule:
-        key, indices = (backend, layer.heads), self._indices.flatten(0, -3)
-        if key not in self._schedules:
-            self._schedules[key] = Schedule.build(backend, self._tokens, layer, indices, indices.device)
-        return self._schedules[key]
+
+def blocks_of(selection: object) -> SelectedBlocks | None:
+    """None for anything but a `Selection`: a wrong type is refused later, on all ranks together."""
+    return selection._blocks if isinstance(selection, Selection) else None
 
 
 def _refuse(wrong: Tensor, blocks: Tensor, rule: str) -> None:
@@ -150,13 +113,14 @@ def select_blocks(
     The other arguments are those of `msa_attention`.
     """
     if not torch.compiler.is_compiling() or layout is not None:
-        return _select(index_q, index_k, topk, block_size, cu_seqlens, layout, local_blocks, fp8, backend)
+        blocks = _select(index_q, index_k, topk, block_size, cu_seqlens, layout, local_blocks, fp8, backend)
+        return Selection(blocks)
     index_q, index_k = arguments.autocast("index_q", index_q), arguments.autocast("index_k", index_k)
     topk = arguments.resolve_topk(topk)
     arguments.check_flag("fp8", fp8)
     size, bounds = DEFAULT_BLOCK_SIZE if block_size is None else block_size, as_graph_value(cu_seqlens)
     indices = _select_op(index_q.detach(), index_k.detach(), bounds, topk, size, local_blocks, fp8, backend)
-    return Selection(indices, Blocking(bounds, size))
+    return Selection(SelectedBlocks(indices, Blocking(bounds, size)))
 
 
 @torch.library.custom_op("msa_dist::select", mutates_args=(), tags=OPERATOR_TAGS)
@@ -173,7 +137,7 @@ def _select_op(
     with torch.autocast(index_q.device.type, enabled=False):
         return _select(
             index_q, index_k, topk, block_size, cu_seqlens, None, local_blocks, fp8, backend
-        )._indices
+        ).indices
 
 
 @_select_op.register_fake
@@ -192,7 +156,7 @@ def _select(
     local_blocks: int,
     fp8: bool,
     backend: str,
-) -> Selection:
+) -> SelectedBlocks:
     with arguments.agreement("select_blocks", layout) as facts:
         index_q, index_k = arguments.autocast("index_q", index_q), arguments.autocast("index_k", index_k)
         kernels = load_backend(backend, index_q.device)
@@ -205,21 +169,3 @@ def _select(
         tokens = arguments.locate_tokens("index_q", index_q.shape[:-2], cu_seqlens, block_size, layout)
         facts |= arguments.describe(tensors) | {"topk": topk, "local_blocks": local_blocks, "fp8": fp8}
     return run_selection(kernels, index_q, index_k, tokens, topk, local_blocks, fp8)
-
-
-def run_selection(
-    backend: Backend,
-    index_q: Tensor,
-    index_k: Tensor,
-    tokens: Tokens,
-    topk: int,
-    local_blocks: int,
-    fp8: bool = False,
-) -> Selection:
-    with torch.no_grad(), torch.autocast(index_q.device.type, enabled=False):
-        all_keys, keys = tokens.gather_index_keys(index_k.detach().flatten(0, -3))
-        queries = tokens.placement(index_q.device)
-        indices = backend.select(
-            index_q.detach().flatten(0, -3), queries, all_keys, keys, topk, local_blocks, fp8
-        )
-    return Selection(indices.view(*index_q.shape[:-1], topk), tokens)

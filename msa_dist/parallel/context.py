@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -42,7 +43,7 @@ class ContextParallel:
         if strategy not in STRATEGIES:
             raise ValueError(f"strategy is {strategy!r}; it must be one of {STRATEGIES}")
         self.peers = _find_peers(group)
-        self.group, self.degree, self.rank = self.peers.group, self.peers.size, self.peers.rank
+        self.degree, self.rank = self.peers.size, self.peers.rank
         self.strategy = strategy
 
         _check_divides("head_degree", head_degree, self.degree, "the degree")
@@ -57,6 +58,11 @@ class ContextParallel:
             node_size = _find_node_size(self.peers)
         self.node_size = min(node_size, self.degree) if isinstance(node_size, int) else node_size
         _check_divides("node_size", self.node_size, self.degree, "the degree")
+
+    @property
+    def group(self) -> Any:
+        """torch's process group, for the caller's own collectives. The library's go through `peers`."""
+        return self.peers.group
 
     def __repr__(self) -> str:
         return (

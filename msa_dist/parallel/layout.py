@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,18 +13,31 @@ from msa_dist.kernels.backend import accumulator_dtype
 from msa_dist.kernels.geometry import Documents, Placement, upload
 from msa_dist.parallel import shards
 from msa_dist.parallel.agreement import agreement, digest
-from msa_dist.parallel.cost import LayerShape
+from msa_dist.parallel.cost import LayerShape, Split
 from msa_dist.parallel.one_device import LocalRoute
 from msa_dist.parallel.peers import Peers
 from msa_dist.parallel.route import Route
 from msa_dist.parallel.sharded_route import ShardedRoute
 
-if TYPE_CHECKING:
-    from msa_dist.parallel.context import ContextParallel
-
 IGNORED_LABEL = -100
 _HOST = torch.device("cpu")
 _BATCH_KEYS = ("input_ids", "labels", "position_ids", "attention_mask")
+
+
+class Context(Protocol):
+    """What a layout knows of the `ContextParallel` that made it."""
+
+    peers: Peers
+    degree: int
+    rank: int
+    strategy: str
+    head_degree: int
+    node_size: int
+
+    @property
+    def group(self) -> Any: ...
+
+    def resolve(self, layer: LayerShape, tokens: int) -> Split: ...
 
 
 class Layout:
@@ -33,7 +46,7 @@ class Layout:
     A shard holds whole blocks, in the order of the sequence, and every rank's has `local_tokens` rows.
     """
 
-    def __init__(self, cp: "ContextParallel", documents: Documents, order: str) -> None:
+    def __init__(self, cp: Context, documents: Documents, order: str) -> None:
         if not isinstance(order, str) or order not in shards.ORDERS:
             raise ValueError(f"order is {order!r}; it must be one of {tuple(shards.ORDERS)}")
         self.cp, self.documents, self.order = cp, documents, order
