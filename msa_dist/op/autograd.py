@@ -83,13 +83,13 @@ def forward_pass(
     """Returns the inputs, the output and the log-sum-exp as the backend holds them, and the index loss."""
     backend, route, plan = call.schedule
     q, k, v = route.spread_queries(q), route.spread_keys(k), route.spread_keys(v)
-    out, lse = backend.forward(plan, q, route.stream((k, v)), call.softmax_scale)
+    out, lse = backend.forward(plan, q, route.keys.stream((k, v)), call.softmax_scale)
     kl = None
     if index_q is not None and index_k is not None:
         index_q = route.spread_queries(index_q)
         if call.kl_weight is None:
             index = _index_loss(call, index_q, index_k, value=True, weight=None)
-            backend.backward(plan, q, lse, route.stream((k,)), call.softmax_scale, None, index)
+            backend.backward(plan, q, lse, route.keys.stream((k,)), call.softmax_scale, None, index)
             kl = _mean_divergence(call, index)
     return (q, k, v, index_q, index_k), out, lse, kl
 
@@ -117,7 +117,7 @@ def backward_pass(
 
     dq = dk = dv = d_index_q = d_index_k = None
     if upstream is not None or index is not None:
-        stream = route.stream((k,) if upstream is None else (k, v), key_grads)
+        stream = route.keys.stream((k,) if upstream is None else (k, v), key_grads)
         dq = backend.backward(plan, q, lse, stream, call.softmax_scale, upstream, index)
     if dq is not None and key_grads is not None:
         dq = route.collect_queries(dq)

@@ -15,7 +15,10 @@ class KeySource(Protocol):
     parts: int
 
     def stream(self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None) -> Iterator[Keys]:
-        """See `Route.stream`."""
+        """Yields every block that the route's work reads, from K and V, or from K alone if V is not read.
+
+        Once exhausted, it has added all ranks' dK and dV to `grads`, which are contiguous.
+        """
 
 
 class LocalKeys:

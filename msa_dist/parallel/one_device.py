@@ -1,22 +1,22 @@
 """The `Route` and `Tokens` of a sequence that one device holds whole."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import Heads, Keys, Work
+from msa_dist.kernels.backend import Heads, Work
 from msa_dist.kernels.geometry import Documents, Placement, check_packing, current_queue
 from msa_dist.parallel.cost import LayerShape
-from msa_dist.parallel.key_source import LocalKeys
+from msa_dist.parallel.key_source import KeySource, LocalKeys
 from msa_dist.parallel.route import Route
 
 
 class LocalRoute:
     def __init__(self, queries: Placement, heads: Heads, indices: Tensor | None) -> None:
-        self._keys = LocalKeys(queries, heads.kv)
-        self.work = Work(queries, heads, indices, self._keys.block_part, self._keys.parts)
+        self.keys: KeySource = LocalKeys(queries, heads.kv)
+        self.work = Work(queries, heads, indices, self.keys.block_part, self.keys.parts)
 
     def spread_queries(self, tensor: Tensor) -> Tensor:
         return tensor
@@ -30,9 +30,6 @@ class LocalRoute:
         return grad
 
     scatter_index_key_grads = collect_key_grads
-
-    def stream(self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None) -> Iterator[Keys]:
-        return self._keys.stream(kv, grads)
 
 
 class WholeSequence:

@@ -1,14 +1,14 @@
 """What the op asks of a strategy."""
 
-from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import Keys, Work
+from msa_dist.kernels.backend import Work
 from msa_dist.kernels.geometry import Documents, Placement
 from msa_dist.parallel.cost import LayerShape
+from msa_dist.parallel.key_source import KeySource
 
 
 class Route(Protocol):
@@ -19,6 +19,7 @@ class Route(Protocol):
     """
 
     work: Work
+    keys: KeySource
 
     def spread_queries(self, tensor: Tensor) -> Tensor: ...
 
@@ -34,12 +35,6 @@ class Route(Protocol):
 
     def scatter_index_key_grads(self, grad: Tensor, heads: int) -> Tensor:
         """Sums the ranks' gradients of the gathered index keys into this rank's shard of `heads` heads."""
-
-    def stream(self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None) -> Iterator[Keys]:
-        """Yields every block that `work` reads, from K and V, or from K alone if V will not be read.
-
-        Once exhausted, it has added all ranks' dK and dV to `grads`, which are contiguous.
-        """
 
 
 class Tokens(Protocol):

@@ -1,12 +1,11 @@
 """Every strategy is one grid of ranks: heads are traded along one axis, and keys travel along the other."""
 
 import math
-from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import Heads, Keys, Work
+from msa_dist.kernels.backend import Heads, Work
 from msa_dist.kernels.geometry import Placement
 from msa_dist.parallel.allgather import AllGather
 from msa_dist.parallel.cost import Split
@@ -35,14 +34,14 @@ class ShardedRoute:
         queries = merged.local(key_peers.rank, device)
         indices = None if indices is None else self.spread_queries(indices)
 
-        self._keys: KeySource
+        self.keys: KeySource
         if key_peers.size == 1:
-            self._keys = LocalKeys(queries, heads.kv)
+            self.keys = LocalKeys(queries, heads.kv)
         elif split.strategy == "ring":
-            self._keys = Ring(key_peers, split.key_peers_per_node(node_size), merged, queries, heads, indices)
+            self.keys = Ring(key_peers, split.key_peers_per_node(node_size), merged, queries, heads, indices)
         else:
-            self._keys = AllGather(key_peers, self._gathered, heads.kv)
-        self.work = Work(queries, heads, indices, self._keys.block_part, self._keys.parts)
+            self.keys = AllGather(key_peers, self._gathered, heads.kv)
+        self.work = Work(queries, heads, indices, self.keys.block_part, self.keys.parts)
 
     def _copies(self, heads: int) -> int:
         """How often each key head is repeated, so that the ranks can take equal shares."""
@@ -82,6 +81,3 @@ class ShardedRoute:
         if heads == 1:
             return self._peers.scattered_sum(grad)
         return self.collect_key_grads(self._key_peers.scattered_sum(grad), heads)
-
-    def stream(self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None) -> Iterator[Keys]:
-        return self._keys.stream(kv, grads)

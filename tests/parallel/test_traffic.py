@@ -35,7 +35,7 @@ def check_the_ring_holds_few_shards_and_overlaps():
         kv = torch.randn(2, layout.local_tokens, 2, 8)
         route = layout.route(LayerShape(Heads(2, 2, 2), 8), None, kv.device)
         parts = []
-        for keys in route.stream(kv.unbind()):
+        for keys in route.keys.stream(kv.unbind()):
             assert sum(buffer.nbytes() for buffer in peers.buffers) <= most_shards * kv.nbytes
             assert peers.transfers[-1].works or keys.part == 7
             parts.append(keys.part)

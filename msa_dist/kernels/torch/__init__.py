@@ -5,7 +5,7 @@ from torch import Tensor
 
 from msa_dist.kernels.torch.attention import backward, forward
 from msa_dist.kernels.torch.select import select
-from msa_dist.kernels.torch.tiles import plan
+from msa_dist.kernels.torch.tiles import TilePlan as plan
 
 __all__ = ["backward", "check", "forward", "plan", "select"]
 

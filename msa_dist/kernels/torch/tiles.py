@@ -82,7 +82,3 @@ class TilePlan:
                 )
                 for some_rows in rows.split(_TILE_QUERIES):
                     yield Tile(head, some_rows, blocks, key_position.to(queries.device))
-
-
-def plan(work: Work) -> TilePlan:
-    return TilePlan(work)
