@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from msa_dist import Selection, msa_attention, select_blocks
 from msa_dist.reference import reference_attention
-from tests.op.cases import (
+from tests.cases import (
     CUTE,
     GPU,
     INTERPRETER,

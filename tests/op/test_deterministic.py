@@ -3,7 +3,7 @@ import torch
 
 from msa_dist.kernels.backend import Heads, Keys, Work
 from msa_dist.kernels.geometry import Documents
-from tests.op.cases import GPU_TARGETS, TRITON_TARGETS, Case, check, run_op
+from tests.cases import GPU_TARGETS, TRITON_TARGETS, Case, check, run_op
 
 
 @pytest.fixture(autouse=True)

@@ -20,7 +20,7 @@ from msa_dist import (
 from msa_dist.kernels.backend import Heads
 from msa_dist.kernels.flash_msa import limits, published
 from msa_dist.kernels.geometry import Documents
-from tests.op.cases import (
+from tests.cases import (
     INPUTS,
     KL_WEIGHT,
     TORCH,
@@ -31,6 +31,7 @@ from tests.op.cases import (
     differentiate,
     error,
     run_op,
+    run_sharded,
     upstream_gradient,
 )
 from tests.op.flash_msa_stand_in import ENTRY_POINTS, standing_in
@@ -115,16 +116,9 @@ def test_topk_above_the_number_of_blocks_an_empty_document_and_a_given_scale():
 
 
 def run_on_heads(target, case, order, dense):
-    layout = ContextParallel(strategy="heads").layout(case.bounds, order=order)
-    whole = case.inputs(target)
-    leaves = [layout.shard(x).requires_grad_() for x in whole]
+    cp = ContextParallel(strategy="heads")
     with kernels_of(target):
-        out, kl = msa_attention(*leaves, topk=case.topk, dense=dense, layout=layout, backend="flash_msa")
-        ((out * layout.shard(upstream_gradient(whole[0]))).sum() + KL_WEIGHT * kl).backward()
-    results = {"out": out.detach()} | {f"d{name}": x.grad for name, x in zip(INPUTS, leaves, strict=True)}
-    results = {name: layout.unshard(shard) for name, shard in results.items()} | {"kl": kl.detach()}
-    torch.distributed.all_reduce(results["kl"])
-    return results
+        return run_sharded(case, case.inputs(target), cp, order, target, dense=dense)
 
 
 def assert_ranks_match_the_reference(got, target, case, dense):

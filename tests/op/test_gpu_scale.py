@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from msa_dist import msa_attention, select_blocks
-from tests.op.cases import (
+from tests.cases import (
     GPU_TARGETS,
     INPUTS,
     Case,

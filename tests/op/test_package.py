@@ -11,8 +11,8 @@ import pytest
 
 import msa_dist
 from msa_dist.kernels.flash_msa import published
+from tests.cases import TORCH, Case, run_op
 from tests.memory import peak_bytes
-from tests.op.cases import TORCH, Case, run_op
 
 PACKAGE = Path(msa_dist.__file__).parent
 OPTIONAL = (

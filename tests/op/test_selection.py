@@ -3,7 +3,7 @@ import torch
 
 from msa_dist import Selection, select_blocks
 from msa_dist.reference import reference_select
-from tests.op.cases import TARGETS, Case, large
+from tests.cases import TARGETS, Case, large
 
 every_backend = pytest.mark.parametrize("target", TARGETS)
 

@@ -7,7 +7,7 @@ from msa_dist.kernels import load_backend
 from msa_dist.kernels.backend import Heads, IndexGrads, IndexLoss, KeyGrads, Keys, Upstream, Work
 from msa_dist.kernels.geometry import Documents
 from msa_dist.reference import reference_select
-from tests.op.cases import KL_WEIGHT, TRITON_TARGETS, Case, assert_matches_reference, upstream_gradient
+from tests.cases import KL_WEIGHT, TRITON_TARGETS, Case, assert_matches_reference, upstream_gradient
 
 
 @pytest.mark.parametrize("target", TRITON_TARGETS)

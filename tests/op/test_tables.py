@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from msa_dist import ContextParallel, msa_attention, select_blocks
-from tests.op.cases import GPU, TARGETS, TORCH, Case, assert_matches_reference, check, run_op
+from tests.cases import GPU, TARGETS, TORCH, Case, assert_matches_reference, check, run_op
 
 
 def test_a_cu_seqlens_changed_in_place_is_a_new_packing():

@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from msa_dist import ContextParallel, Selection, flash_msa_func, msa_attention, select_blocks
-from tests.op.cases import GPU, TORCH, Case, differentiate, error, upstream_gradient
+from tests.cases import GPU, TORCH, Case, differentiate, error, upstream_gradient
 from tests.ranks import run_ranks
 
 CASE = Case((0, 70, 70, 71, 140))

@@ -5,23 +5,23 @@ import torch
 import torch.distributed as dist
 
 from msa_dist import ContextParallel, msa_attention, select_blocks
-from tests.parallel.cases import BLOCK, NAMES, Case, assert_same, run_sharded, run_whole
+from tests.cases import BLOCK, assert_same, run_sharded, run_whole, sharded_case
 from tests.ranks import run_ranks
 
-CASE = Case((0, 40, 144))
+CASE = sharded_case((0, 40, 144))
 MANY_DOCUMENTS = (*range(0, 144, 8), 144)
 
 
 def call(
     function=msa_attention,
     strategy="ring",
-    cu_seqlens=CASE.cu_seqlens,
+    cu_seqlens=CASE.bounds,
     order="balanced",
     change=None,
     **options,
 ):
     layout = ContextParallel(strategy=strategy).layout(cu_seqlens, BLOCK, order)
-    q, k, v, index_q, index_k = (layout.shard(CASE.inputs()[name]) for name in NAMES)
+    q, k, v, index_q, index_k = map(layout.shard, CASE.inputs())
     if change is not None:
         q, k, v = map(change, (q, k, v))
     if function is select_blocks:

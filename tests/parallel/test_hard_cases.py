@@ -5,7 +5,19 @@ import torch
 import torch.distributed as dist
 
 from msa_dist import ContextParallel, Selection, msa_attention, select_blocks
-from tests.parallel.cases import BLOCK, NAMES, Case, assert_same, error, run_reference, run_sharded, run_whole
+from tests.cases import (
+    BLOCK,
+    EXACT,
+    MODES,
+    TORCH,
+    assert_same,
+    error,
+    run_reference,
+    run_sharded,
+    run_whole,
+    sharded_case,
+    upstream_gradient,
+)
 from tests.ranks import run_ranks
 
 
@@ -20,7 +32,7 @@ def first_ranks(count):
 
 
 def shard_inputs(layout, tensors):
-    return [layout.shard(tensors[name]).requires_grad_() for name in NAMES]
+    return [layout.shard(x).requires_grad_() for x in tensors]
 
 
 def awkward_lengths():
@@ -29,8 +41,8 @@ def awkward_lengths():
         if (group := first_ranks(degree)) is None:
             continue
         for cu_seqlens in [(0, 1), (0, 15), (0, 17), (0, 49), (0, 61, 61, 131)]:
-            case = Case(cu_seqlens, heads=(degree, 1, degree, 1), topk=2)
-            expected = run_reference(case, case.inputs(torch.float64))
+            case = sharded_case(cu_seqlens, heads=degree, kv_heads=1, index_heads=degree, topk=2)
+            expected = run_reference(case, case.inputs(EXACT))
             for cp in [*strategies_of(group), ContextParallel(group, strategy="heads")]:
                 assert_same(run_sharded(case, case.inputs(), cp), expected, (case, cp))
 
@@ -38,36 +50,37 @@ def awkward_lengths():
 def ranks_that_need_nothing():
     """Rank 0 holds whole documents; then every rank does."""
     for cu_seqlens in [(0, 20, 64, 256), (0, 64, 128, 192, 256)]:
-        for mode in ("sparse", "dense"):
-            case = Case(cu_seqlens, mode, "contiguous")
+        case = sharded_case(cu_seqlens)
+        for mode in (MODES["sparse"], MODES["dense"]):
             for cp in [*strategies_of(), ContextParallel(strategy="ring", node_size=2)]:
-                assert_same(run_sharded(case, case.inputs(), cp), run_whole(case, case.inputs()), (case, cp))
+                results = run_sharded(case, case.inputs(), cp, "contiguous", **mode)
+                assert_same(results, run_whole(case, case.inputs(), **mode), (case, mode, cp))
 
 
 def a_document_packed_twice():
-    tensors = {name: torch.cat([x[:9], x, x]) for name, x in Case((0, 75)).inputs().items()}
-    case = Case((0, 9, 84, 159), order="contiguous")
+    once = sharded_case((0, 75)).inputs()
+    *tensors, dout = (torch.cat([x[:9], x, x]) for x in (*once, upstream_gradient(once[0])))
+    case = sharded_case((0, 9, 84, 159))
     for cp in strategies_of():
-        results = run_sharded(case, tensors, cp)
+        results = run_sharded(case, tensors, cp, "contiguous", dout=dout)
         del results["kl"]
         first, second = ({name: x[start : start + 75] for name, x in results.items()} for start in (9, 84))
         assert_same(first, second, cp)
 
 
 def equal_scores_take_the_lowest_blocks():
-    case = Case((0, 160))
-    tensors = case.inputs() | {"index_k": torch.zeros(160, 1, case.dim)}
+    case = sharded_case((0, 160))
+    tensors = [*case.inputs()[:4], torch.zeros(160, 1, case.index_dim)]
     indices = run_sharded(case, tensors, ContextParallel(strategy="ring"))["indices"]
     assert indices[-1].tolist() == [[0, 1, 9]] * 2
 
 
 def a_nan_stays_in_its_document():
-    case = Case((0, 70, 160))
-    tensors = case.inputs()
-    for name in ("k", "v", "index_k"):
-        tensors[name][3] = torch.nan
+    case = sharded_case((0, 70, 160))
+    _, k, v, _, index_k = tensors = case.inputs()
+    k[3] = v[3] = index_k[3] = torch.nan
     for cp in [*strategies_of(), *strategies_of(head_degree=2)]:
-        layout = cp.layout(case.cu_seqlens, BLOCK)
+        layout = cp.layout(case.bounds, BLOCK)
         inputs = shard_inputs(layout, tensors)
         out, kl = msa_attention(*inputs, topk=case.topk, layout=layout)
         for result in (out.detach(), *torch.autograd.grad(out.sum() + kl, inputs)):
@@ -76,9 +89,9 @@ def a_nan_stays_in_its_document():
 
 
 def later_tokens_change_no_earlier_bit():
-    case = Case((0, 160))
-    tensors, other = case.inputs(), Case((0, 160), seed=1).inputs()
-    changed = {name: torch.cat([tensors[name][:100], other[name][100:]]) for name in tensors}
+    case = sharded_case((0, 160))
+    tensors, other = case.inputs(), case.inputs(seed=2)
+    changed = [torch.cat([old[:100], new[100:]]) for old, new in zip(tensors, other, strict=True)]
     for cp in strategies_of():
         before, after = (run_sharded(case, inputs, cp)["out"] for inputs in (tensors, changed))
         assert torch.equal(before[:100], after[:100])
@@ -86,14 +99,14 @@ def later_tokens_change_no_earlier_bit():
 
 def a_selection_made_elsewhere():
     """Unused slots, and tokens that read a block of another rank but not their own."""
-    case = Case((0, 160))
+    case = sharded_case((0, 160))
     tensors = case.inputs()
     indices = torch.tensor([-1, 0, -1]).repeat(160, 2, 1)
     indices[100:, 1, 0] = 5
     whole = Selection.from_indices(indices, block_size=BLOCK)
-    expected, _ = msa_attention(*(tensors[name] for name in NAMES), selection=whole)
+    expected, _ = msa_attention(*tensors, selection=whole)
     for cp in strategies_of():
-        layout = cp.layout(case.cu_seqlens, BLOCK)
+        layout = cp.layout(case.bounds, BLOCK)
         selection = Selection.from_indices(layout.shard(indices), layout=layout)
         out, _ = msa_attention(*shard_inputs(layout, tensors), selection=selection)
         assert error(layout.unshard(out.detach()), expected) <= 1e-5
@@ -101,15 +114,15 @@ def a_selection_made_elsewhere():
 
 def ranks_whose_losses_differ():
     """Only rank 3 uses the output, and only the others their share of the index loss."""
-    case = Case((0, 128))
+    case = sharded_case((0, 128))
     tensors = case.inputs()
     for cp in strategies_of():
-        layout = cp.layout(case.cu_seqlens, BLOCK, "contiguous")
+        layout = cp.layout(case.bounds, BLOCK, "contiguous")
         inputs = shard_inputs(layout, tensors)
         out, kl = msa_attention(*inputs, topk=case.topk, layout=layout)
         grads = torch.autograd.grad(out.sum() if cp.rank == 3 else kl, inputs)
 
-        whole = [tensors[name].clone().requires_grad_() for name in NAMES]
+        whole = [x.clone().requires_grad_() for x in tensors]
         out, _ = msa_attention(*whole, topk=case.topk, block_size=BLOCK)
         _, kl = msa_attention(*(x[:96] for x in whole), topk=case.topk, block_size=BLOCK)
         expected = torch.autograd.grad(out[96:].sum() + kl * 96 / 128, whole)
@@ -119,12 +132,12 @@ def ranks_whose_losses_differ():
 def two_forwards_then_both_backwards():
     cp = ContextParallel(strategy="ring", node_size=2)
     pending = []
-    for case in (Case((0, 150)), Case((0, 33, 170), seed=1)):
-        layout, tensors = cp.layout(case.cu_seqlens, BLOCK), case.inputs()
+    for case in (sharded_case((0, 150)), sharded_case((0, 33, 170))):
+        layout, tensors = cp.layout(case.bounds, BLOCK), case.inputs()
         inputs = shard_inputs(layout, tensors)
         selection = select_blocks(*inputs[3:], topk=case.topk, layout=layout)
         out, _ = msa_attention(*inputs, selection=selection)
-        pending.append((case, layout, inputs[1], (out * layout.shard(tensors["dout"])).sum()))
+        pending.append((case, layout, inputs[1], (out * layout.shard(upstream_gradient(tensors[0]))).sum()))
     for case, layout, k, loss in pending:
         loss.backward()
         assert error(layout.unshard(k.grad), run_whole(case, case.inputs())["dk"]) <= 1e-5
@@ -166,16 +179,16 @@ def test_hard_cases_on_four_ranks():
 
 
 def bf16_errors():
-    case = Case((0, 384), "fast", topk=6, dim=16)
-    tensors = case.inputs(torch.bfloat16)
+    case = sharded_case((0, 384), topk=6, dim=16, index_dim=16)
+    tensors = case.inputs(TORCH._replace(dtype=torch.bfloat16))
     runs = []
     for degree in (1, 2, 4, 8):
         if (group := first_ranks(degree)) is not None:
             options = [*strategies_of(group), ContextParallel(group, strategy="ring", node_size=2)]
-            runs += [run_sharded(case, tensors, cp) for cp in options]
+            runs += [run_sharded(case, tensors, cp, fast=True) for cp in options]
     if dist.get_rank() > 0:
         return None
-    exact = run_reference(case, {name: x.double() for name, x in tensors.items()})
+    exact = run_reference(case, [x.double() for x in tensors])
     return [[error(results[name], exact[name]) for name in ("dk", "dv", "dindex_k")] for results in runs]
 
 

@@ -9,7 +9,7 @@ import torch
 from benchmarks.rank_balance import long_tailed
 from msa_dist import ContextParallel
 from msa_dist.parallel.peers import Peers
-from tests.parallel.cases import BLOCK, Case, assert_same, random_packing, run_op, run_whole
+from tests.cases import BLOCK, assert_same, random_packing, run_sharded, run_whole, sharded_case
 
 MILLION = 1 << 20
 
@@ -105,9 +105,9 @@ def test_shard_batch_keeps_given_positions_and_labels_with_the_inputs():
 
 
 def test_one_process_needs_no_process_group():
-    case = Case((0, 70, 150), "shared")
-    layout = ContextParallel(strategy="ring").layout(case.cu_seqlens, BLOCK)
-    assert_same(run_op(case, case.inputs(), layout=layout), run_whole(case, case.inputs()), case)
+    case, cp = sharded_case((0, 70, 150)), ContextParallel(strategy="ring")
+    inputs, layout = case.inputs(), cp.layout(case.bounds, BLOCK)
+    assert_same(run_sharded(case, inputs, cp, shared=True), run_whole(case, inputs, shared=True), case)
     assert torch.equal(layout.unshard(torch.arange(150)), torch.arange(150))
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from examples.ring_flash_attn_layers import WIDTH, DenseThenSparse
 from msa_dist import ContextParallel
 from msa_dist.reference import reference_attention
-from tests.parallel.cases import BLOCK, error
+from tests.cases import BLOCK, error
 from tests.ranks import run_ranks
 
 

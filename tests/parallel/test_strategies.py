@@ -1,4 +1,4 @@
-"""Every strategy against the reference and against one process, on real ranks."""
+"""Every strategy with every backend, against the reference and against one process, on real ranks."""
 
 import math
 import random
@@ -10,8 +10,10 @@ import torch
 import torch.distributed as dist
 
 from msa_dist import ContextParallel, context_parallel_mesh
-from tests.parallel.cases import (
+from tests.cases import (
+    EXACT,
     MODES,
+    TRITON_TARGETS,
     Case,
     assert_same,
     error,
@@ -19,6 +21,7 @@ from tests.parallel.cases import (
     run_reference,
     run_sharded,
     run_whole,
+    sharded_case,
     strategies,
 )
 from tests.ranks import run_ranks
@@ -30,12 +33,12 @@ def random_heads(rng, head_degree):
     """KV and index key heads that are fewer than the head degree, more, or do not divide it."""
     index = math.lcm(head_degree, rng.choice([1, 2, 3] if head_degree < 4 else [2]))
     divisors = [count for count in range(1, index + 1) if index % count == 0]
-    return (
-        index * rng.choice([1, 3] if index < 4 else [1, 2]),
-        rng.choice(divisors),
-        index,
-        rng.choice(divisors),
-    )
+    return {
+        "heads": index * rng.choice([1, 3] if index < 4 else [1, 2]),
+        "kv_heads": rng.choice(divisors),
+        "index_heads": index,
+        "index_key_heads": rng.choice(divisors),
+    }
 
 
 def check_strategies(modes_each, seed):
@@ -45,11 +48,17 @@ def check_strategies(modes_each, seed):
         cp = ContextParallel(**options)
         for turn in range(number * modes_each, (number + 1) * modes_each):
             packing, heads = random_packing(rng, blocks=6 + 2 * degree), random_heads(rng, cp.head_degree)
-            case = Case(packing, MODES[turn % len(MODES)], rng.choice(ORDERS), heads, seed=turn)
-            finished.append((case, cp, run_sharded(case, case.inputs(), cp)))
-    for case, cp, results in finished[dist.get_rank() :: degree]:
-        assert_same(results, run_reference(case, case.inputs(torch.float64)), (case, cp))
-        assert_same(results, run_whole(case, case.inputs()), (case, cp))
+            case, mode, order = (
+                sharded_case(packing, **heads),
+                list(MODES)[turn % len(MODES)],
+                rng.choice(ORDERS),
+            )
+            results = run_sharded(case, case.inputs(seed=turn), cp, order, **MODES[mode])
+            finished.append((case, mode, order, cp, turn, results))
+    for case, mode, order, cp, turn, results in finished[dist.get_rank() :: degree]:
+        context = case, mode, order, cp
+        assert_same(results, run_reference(case, case.inputs(EXACT, turn), **MODES[mode]), context)
+        assert_same(results, run_whole(case, case.inputs(seed=turn), **MODES[mode]), context)
 
 
 @pytest.mark.parametrize(("degree", "modes_each"), [(2, 6), (3, 6), (4, 6)])
@@ -73,51 +82,55 @@ def check_groups():
         cp = ContextParallel(group, strategy=strategy)
         assert cp.degree == (4 if group is None else 2)
         first_rank = dist.get_process_group_ranks(cp.group)[0]
-        case = Case((0, 90 + 7 * first_rank, 150), seed=first_rank)
-        assert_same(run_sharded(case, case.inputs(), cp), run_reference(case, case.inputs(torch.float64)), cp)
+        case = sharded_case((0, 90 + 7 * first_rank, 150))
+        expected = run_reference(case, case.inputs(EXACT, first_rank))
+        assert_same(run_sharded(case, case.inputs(seed=first_rank), cp), expected, cp)
 
 
 def test_meshes_and_subgroups():
     run_ranks(4, check_groups)
 
 
-def check_triton(shape, dtype, device):
+# By device: an empty and a tiny document, ragged ends, and one document long enough to be sparse.
+SHAPES = {
+    "cpu": Case((0, 90, 90, 91, 120), heads=2, index_heads=1, exact_scores=True),
+    "cuda": Case(
+        (0, 1100, 1100, 1101, 1290, 1805),
+        heads=12, kv_heads=3, index_heads=3, dim=64, index_dim=64, block_size=64, topk=4, exact_scores=True,
+    ),
+}  # fmt: skip
+
+
+def check_backend(target, shape):
     """Heads grow with the head degree, so that the kernels see one shape and little is compiled."""
     modes = ("sparse", "fast", "dense")
-    if device == "cuda":  # the ranks compile different kernels at once, into one cache
-        warm_up = replace(shape, mode=modes[dist.get_rank() % len(modes)])
-        run_whole(warm_up, warm_up.inputs(dtype, device))
+    if target.device == "cuda":  # the ranks compile different kernels at once, into Triton's one cache
+        run_whole(shape, shape.inputs(target), target, **MODES[modes[dist.get_rank() % len(modes)]])
     named = [options for options in strategies(dist.get_world_size()) if options["strategy"] != "auto"]
     for number, (options, mode) in enumerate(product(named, modes)):
-        cp = ContextParallel(**options)
-        heads = (*(count * cp.head_degree for count in shape.heads[:3]), 1)
-        case = replace(shape, mode=mode, heads=heads, order=ORDERS[(number + number // 3) % 3], seed=number)
-        tensors = case.inputs(dtype, device)
-        results = run_sharded(case, tensors, cp)
+        cp, order = ContextParallel(**options), ORDERS[(number + number // 3) % 3]
+        heads = {name: getattr(shape, name) * cp.head_degree for name in ("heads", "kv_heads", "index_heads")}
+        case = replace(shape, **heads)
+        inputs, context = case.inputs(target, number), (case, mode, order, cp)
+        results = run_sharded(case, inputs, cp, order, target, **MODES[mode])
         if number % cp.degree != cp.rank:
             continue
-        exact = run_reference(case, {name: tensor.float() for name, tensor in tensors.items()})
-        if dtype == torch.float32:
-            assert_same(results, exact, (case, cp))
+        exact = run_reference(case, [tensor.float() for tensor in inputs], **MODES[mode])
+        if target.dtype == torch.float32:
+            assert_same(results, exact, context)
             continue
-        plain = run_reference(case, tensors)
+        plain = run_reference(case, inputs, **MODES[mode])
         assert results.keys() == exact.keys()
-        if not case.dense:
-            assert torch.equal(results.pop("indices"), exact["indices"]), (case, cp)
+        if mode != "dense":
+            assert torch.equal(results.pop("indices"), exact["indices"]), context
         for name, result in results.items():
             # A single number's error in plain bf16 can be zero by luck, so the loss gets half a bf16 step.
             limit = 2**-9 if name == "kl" else 2 * error(plain[name], exact[name])
-            assert error(result, exact[name]) <= limit, (name, case, cp)
+            assert error(result, exact[name]) <= limit, (name, context)
 
 
-@pytest.mark.gpu
-def test_strategies_on_nccl_with_triton():
-    shape = Case((0, 1100, 1100, 1101, 1290, 1805), heads=(12, 3, 3, 1), topk=4, block_size=64, dim=64)
-    run_ranks(4, check_triton, shape, torch.bfloat16, "cuda", backend="nccl")
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is interpreted only where there is no GPU")
-def test_strategies_with_interpreted_triton():
-    shape = Case((0, 90, 90, 91, 120), heads=(2, 1, 1, 1), dim=16, backend="triton")
-    run_ranks(4, check_triton, shape, torch.float32, "cpu", timeout=800)
+@pytest.mark.slow_to_interpret
+@pytest.mark.parametrize("target", TRITON_TARGETS)
+def test_strategies_on_the_gpu_backends(target):
+    transport, timeout = ("nccl", 300) if target.device == "cuda" else ("gloo", 800)
+    run_ranks(4, check_backend, target, target.fit(SHAPES[target.device]), backend=transport, timeout=timeout)

@@ -13,7 +13,7 @@ from msa_dist import ContextParallel, Selection, msa_attention, select_blocks
 from msa_dist.kernels.backend import Heads
 from msa_dist.parallel.cost import LayerShape, Network, Split, Traffic, fastest_split, layer_traffic
 from msa_dist.parallel.peers import Peers
-from tests.parallel.cases import BLOCK, NAMES, Case, run_sharded, strategies
+from tests.cases import BLOCK, run_sharded, sharded_case, strategies
 from tests.ranks import run_ranks
 
 
@@ -55,9 +55,9 @@ def test_the_ring_holds_little_and_sends_little_more_than_the_least():
 
 def log_batches():
     peers = CountingPeers.of(dist.group.WORLD)
-    case = Case((0, 20, 150, 200), "sparse", "contiguous", heads=(6, 2, 6, 2))
+    case = sharded_case((0, 20, 150, 200), heads=6, index_heads=6, index_key_heads=2)
     for options in strategies(peers.size):
-        run_sharded(case, case.inputs(), ContextParallel(peers, **options))
+        run_sharded(case, case.inputs(), ContextParallel(peers, **options), "contiguous")
     return peers.log
 
 
@@ -87,9 +87,9 @@ def check_cost_model():
     for options in strategies(peers.size):
         for index_key_heads, fast_path in ((1, True), (2, False)):
             cp = ContextParallel(peers, **options)
-            case = Case((0, 128), heads=(8, 2, 4, index_key_heads), topk=8)
-            layout = cp.layout(case.cu_seqlens, BLOCK)
-            inputs = [layout.shard(case.inputs(torch.bfloat16)[name]).requires_grad_() for name in NAMES]
+            case = sharded_case((0, 128), heads=8, index_heads=4, index_key_heads=index_key_heads, topk=8)
+            layout = cp.layout(case.bounds, BLOCK)
+            inputs = [layout.shard(x.bfloat16()).requires_grad_() for x in case.inputs()]
             selection = select_blocks(*inputs[3:], topk=case.topk, layout=layout)
             weight = 1.0 if fast_path else None
             out, _ = checkpoint(
@@ -97,7 +97,8 @@ def check_cost_model():
             )
             out.sum().backward()
 
-            layer = LayerShape(Heads(*case.heads[:3]), case.dim, case.dim, index_key_heads, case.topk)
+            heads = Heads(case.heads, case.kv_heads, case.index_heads)
+            layer = LayerShape(heads, case.dim, case.index_dim, index_key_heads, case.topk)
             split = cp.resolve(layer, 128)
             traffic = layer_traffic(layer, 128, cp.degree, split, cp.node_size, fast_path=fast_path)
             sent, modelled = peers.take_total() / cp.degree, sum(traffic.values(), Traffic()).total
