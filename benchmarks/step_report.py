@@ -24,6 +24,8 @@ CONTENDERS = {
 }
 PEERS = ("flash-msa", "cudnn")
 M3 = SHAPES["A"]
+# The manual's names for the shapes.
+LABELS = {"8K": "M3, 8K", "32K": "M3, 32K", "A": "M3, 128K", "B": "Llama, 128K", "C": "quarter M3, 1M"}
 
 
 def print_table(header: Row, rows: Iterable[Row]) -> None:
@@ -38,7 +40,7 @@ def step_rows(report: Report) -> Iterator[Row]:
             if ours := runs["auto"]:
                 cells = (f"{run['ms']:,.1f} ({run['peak_gib']:.1f})" if run else "" for run in runs.values())
                 ratios = (f"{run['ms'] / ours['ms']:.1f}x" if run else "" for run in map(runs.get, PEERS))
-                yield name, selection, *cells, *ratios
+                yield LABELS[name], selection, *cells, *ratios
 
 
 def mode_rows(report: Report) -> Iterator[Row]:
@@ -46,17 +48,19 @@ def mode_rows(report: Report) -> Iterator[Row]:
     ms = {name: run["ms"] for name, run in report.items() if "ms" in run}
     full, shared = ms["C/auto"], sharing["shared_step_ms"]
     less = full - sharing["select_ms"] - sharing["plan_ms"]
-    for name, time, baseline, baseline_time in [
-        ("the true `kl`, A", ms["A/true-kl"], "the fast path", ms["A/auto"]),
-        ("deterministic, A", ms["A/deterministic"], "the default", ms["A/auto"]),
-        ("warm-up, 32K", ms["32K/warm-up"], "cuDNN dense", ms.get("32K/cudnn")),
-        ("deterministic warm-up, 32K", ms["32K/warm-up/deterministic"], "the default", ms["32K/warm-up"]),
-        (f"FP8 selection, A; {fp8['blocks_kept']:.1%} of blocks kept", fp8["fp8_ms"], "bf16", fp8["bf16_ms"]),
-        ("an S layer, C", shared, "an F layer less selecting and planning", less),
-        ("FSSS, C", full + 3 * shared, "FFFF", 4 * full),
+    kept = f"{fp8['blocks_kept']:.1%} of blocks kept"
+    for mode, name, time, baseline, baseline_time in [
+        ("returning `kl`", "A", ms["A/true-kl"], "the fast path", ms["A/auto"]),
+        ("deterministic", "A", ms["A/deterministic"], "the default", ms["A/auto"]),
+        ("dense warm-up", "32K", ms["32K/warm-up"], "cuDNN dense", ms.get("32K/cudnn")),
+        ("deterministic warm-up", "32K", ms["32K/warm-up/deterministic"], "the warm-up", ms["32K/warm-up"]),
+        (f"selection alone, in FP8; {kept}", "A", fp8["fp8_ms"], "in bf16", fp8["bf16_ms"]),
+        ("a layer that reuses a selection", "C", shared, "a step minus its selection and planning", less),
+        ("four layers that share one selection", "C", full + 3 * shared, "four that each select", 4 * full),
     ]:
         if baseline_time:
-            yield name, f"{time:,.1f}", baseline, f"{baseline_time:,.1f}", f"{time / baseline_time:.2f}"
+            ratio = f"{time / baseline_time:.2f}"
+            yield mode, LABELS[name], f"{time:,.1f}", baseline, f"{baseline_time:,.1f}", ratio
 
 
 def stage_flops(shape: Shape) -> dict[str, float]:
@@ -73,9 +77,9 @@ def stage_rows(report: Report) -> Iterator[Row]:
     for name in "ABC":
         for stage, flops in stage_flops(SHAPES[name]).items():
             kernels = report[f"{name}/kernels"][stage]
-            time, floor = sum(kernels.values()), flops / report["ceilings"]["tflops"] / 1e9
+            time = sum(kernels.values())
             parts = ", ".join(f"{kernel} {ms:.1f}" for kernel, ms in kernels.items() if ms >= 0.05)
-            yield name, stage, f"{time:.1f}", f"{floor:.1f}", f"{floor / time:.0%}", parts
+            yield LABELS[name], stage, f"{time:.1f}", f"{flops / time / 1e9:.0f}", parts
 
 
 def plot(report: Report, image: Path) -> None:
@@ -115,8 +119,8 @@ def main() -> None:
     print(report["device"], report["versions"], report["ceilings"], end="\n\n")
     times = (f"{label}, ms (GiB)" for label in CONTENDERS.values())
     print_table(("shape", "selection", *times, *(f"over {CONTENDERS[p]}" for p in PEERS)), step_rows(report))
-    print_table(("", "ms", "against", "ms", "ratio"), mode_rows(report))
-    print_table(("shape", "stage", "ms", "floor", "floor's share", "kernels, ms"), stage_rows(report))
+    print_table(("mode", "shape", "ms", "compared with", "ms", "ratio"), mode_rows(report))
+    print_table(("shape", "stage", "ms", "TFLOP/s", "ms by kernel"), stage_rows(report))
     plot(report, options.image)
 
 
