@@ -64,7 +64,13 @@ class Setup:
             transformers.logging.disable_progress_bar()
         self._options, self._recipe = options, _model_recipe(options)
         self._config = model.load_config(self._recipe)
-        self.settings = model.msa_settings(self._recipe, self._config)
+        anatomy = model.examine(self._config)
+        self.settings = model.msa_settings(self._recipe, self._config, anatomy)
+        if launched_ranks()[1] > 1 and anatomy.unshardable:
+            raise UserError(
+                f"{self._config.model_type} cannot run under context parallelism, since "
+                f"{anatomy.unshardable}: start one rank"
+            )
         if "F" not in self.settings.pattern:
             raise UserError("every layer of the model is dense: give an index_share that has an F")
         reach = self.settings.topk * self.settings.block_size

@@ -1,22 +1,10 @@
 """A self-attention layer that runs MSA."""
 
-from typing import Any, Protocol
-
 from torch import Tensor, nn
 
-from msa_dist.nn.call import Index
+from msa_dist.nn.call import MSACall
 from msa_dist.nn.config import MSAConfig
-from msa_dist.nn.indexer import Indexer, RMSNorm, project_heads
-from msa_dist.nn.rope import Rope
-
-
-class Call(Protocol):
-    """`MSACall`, or its counterpart for a cache."""
-
-    config: MSAConfig
-    rope: Rope | None
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, index: Index | None) -> Tensor: ...
+from msa_dist.nn.indexer import Indexer, RMSNorm, project_heads, run_indexer
 
 
 class MSAttention(nn.Module):
@@ -63,34 +51,14 @@ class MSAttention(nn.Module):
                 index_dim,
             )
 
-    def forward(self, hidden: Tensor, call: Call) -> Tensor:
+    def forward(self, hidden: Tensor, call: MSACall) -> Tensor:
         """`hidden` is `[batch, tokens, hidden_size]`, and so is the result."""
         if hidden.dim() != 3:
             raise ValueError(
                 f"hidden has shape {tuple(hidden.shape)}; it must be [batch, tokens, hidden_size]"
             )
-        index = None
-        if call.config.pattern[self.layer_idx] == "F":
-            if self.indexer is None:
-                raise ValueError(
-                    f"layer {self.layer_idx} is F in {call.config.pattern!r}, but it has no indexer"
-                )
-            index = self.indexer(hidden, call.rope)
+        index = run_indexer(self.indexer, self.layer_idx, call.config, hidden, call.rope)
         q = project_heads(hidden, self.q_proj, self.q_norm, self.head_dim, call.rope)
         k = project_heads(hidden, self.k_proj, self.k_norm, self.head_dim, call.rope)
         v = project_heads(hidden, self.v_proj, None, self.head_dim, None)
         return self.o_proj(call.attend(self.layer_idx, q, k, v, index).flatten(2))
-
-
-class ConvertedAttention(MSAttention):
-    """Takes over a transformers attention layer: its modules, their names and the way it is called."""
-
-    def __init__(self, original: Any) -> None:
-        nn.Module.__init__(self)
-        self.layer_idx, self.head_dim = original.layer_idx, original.head_dim
-        for name in ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm", "indexer"):
-            setattr(self, name, getattr(original, name, None))
-        self.training = original.training
-
-    def forward(self, hidden_states: Tensor, msa_call: Call, **_: Any) -> tuple[Tensor, None]:  # type: ignore[override]
-        return super().forward(hidden_states, msa_call), None

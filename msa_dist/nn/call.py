@@ -9,13 +9,12 @@ from torch.utils.module_tracker import ModuleTracker
 
 from msa_dist.kernels.backend import accumulator_dtype
 from msa_dist.nn.config import MSAConfig
+from msa_dist.nn.indexer import Index
 from msa_dist.nn.rope import Rope
 from msa_dist.op.attention import msa_attention
 from msa_dist.op.selection import Selection, select_blocks
 from msa_dist.op.tracing import untraced
 from msa_dist.parallel import Layout
-
-Index = tuple[Tensor, Tensor]  # index_q, index_k
 
 
 class LayerTrace(NamedTuple):
@@ -88,10 +87,18 @@ class MSACall:
         # A checkpointed layer's graph refers to this object. Tensors of that graph kept here beyond the
         # forward would close a cycle that Python cannot collect, so recomputation gets detached ones.
         self._index: dict[int, Index] = {}
-        self._kl: Tensor | None = None
+        self.running_kl: Tensor | None = None
 
     @untraced  # in a compiled backward, the hook that collects the index loss would run before the op
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, index: Index | None) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        index: Index | None,
+        softmax_scale: float | None = None,
+    ) -> Tensor:
         """Runs one layer on `[batch, tokens, heads, dim]`; `index` comes from an F layer's indexer."""
         first_run = self._enter(layer)
         rows = q.shape[:2]
@@ -126,10 +133,11 @@ class MSACall:
             layout=self.layout,
             kl_weight=kl_weight,
             kl_out=kl_out,
+            softmax_scale=softmax_scale,
             backend=self.config.backend,
         )
         if first_run and kl is not None:
-            self._kl = share * kl if self._kl is None else self._kl + share * kl
+            self.running_kl = share * kl if self.running_kl is None else self.running_kl + share * kl
         if first_run and self._observer is not None:
             self._observer(LayerTrace(layer, q, k, v, index_q, index_k, selection, kl, self))
         return out.unflatten(0, rows)
@@ -141,7 +149,7 @@ class MSACall:
         """
         self._finished = True
         self._index = {source: (_detached(q), _detached(k)) for source, (q, k) in self._index.items()}
-        kl, self._kl = self._kl, None
+        kl, self.running_kl = self.running_kl, None
         return kl
 
     def _enter(self, layer: int) -> bool:
@@ -201,7 +209,7 @@ class MSACall:
         trained = [x for x in inputs if x is not None and x.requires_grad]
         if not trained:
             return
-        total = self._kl = torch.zeros_like(kl_out) if self._kl is None else self._kl
+        total = self.running_kl = torch.zeros_like(kl_out) if self.running_kl is None else self.running_kl
 
         def collect(_: Tensor) -> None:
             total.add_(kl_out, alpha=share)

@@ -3,7 +3,10 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.rope import Rope, slowest_channels
+
+Index = tuple[Tensor, Tensor]  # index_q, index_k
 
 
 def is_indexer_parameter(name: str) -> bool:
@@ -61,3 +64,14 @@ class Indexer(nn.Module):
             project_heads(hidden, self.q_proj, self.q_norm, self.dim, rope),
             project_heads(hidden, self.k_proj, self.k_norm, self.dim, rope),
         )
+
+
+def run_indexer(
+    indexer: nn.Module | None, layer: int, config: MSAConfig, hidden: Tensor, rope: Rope | None
+) -> Index | None:
+    """None unless the layer is F in this call's pattern."""
+    if config.pattern[layer] != "F":
+        return None
+    if indexer is None:
+        raise ValueError(f"layer {layer} is F in {config.pattern!r}, but it has no indexer")
+    return indexer(hidden, rope)

@@ -73,6 +73,12 @@ class Packing:
             x = padded.index_copy(0, self.real.to(x.device), x)
         return x.unflatten(0, self.shape)
 
+    def first_columns(self) -> Tensor:
+        """`[batch, length]`: where in its row each token's document begins."""
+        assert self.cu_seqlens is not None
+        first = self.cu_seqlens[:-1].repeat_interleave(self.cu_seqlens.diff()).to(self.positions.device)
+        return self.unpack((first if self.real is None else self.real[first])[None] % self.shape[1])
+
     def targets(self, labels: Tensor | None, shift_labels: Tensor | None) -> Tensor | None:
         """`[batch, length]`: the label that each token predicts. None is predicted across documents."""
         name, given = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)

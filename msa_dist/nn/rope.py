@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 
 def _rotate(x: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, sign: int) -> Tensor:
@@ -46,7 +46,8 @@ class Rope(NamedTuple):
     @classmethod
     def at(cls, positions: Tensor, dim: int, theta: float, dtype: torch.dtype) -> Self:
         """The usual RoPE of base `theta` over `dim` channels."""
-        return cls.from_frequencies(positions, _frequencies(dim, theta, positions.device), 1.0, dtype)
+        exponents = torch.arange(0, dim, 2, dtype=torch.float64, device=positions.device) / dim
+        return cls.from_frequencies(positions, 1.0 / theta**exponents, 1.0, dtype)
 
     @classmethod
     def from_frequencies(
@@ -59,37 +60,3 @@ class Rope(NamedTuple):
     def rotate(self, x: Tensor) -> Tensor:
         """Rotates the leading channels of `[..., tokens, heads, dim]`."""
         return _Rotation.apply(x, self.cos.unsqueeze(-2).to(x.dtype), self.sin.unsqueeze(-2).to(x.dtype))
-
-
-def _frequencies(dim: int, theta: float, device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
-    return 1.0 / theta ** (torch.arange(0, dim, 2, dtype=dtype, device=device) / dim)
-
-
-class ExactRotary(nn.Module):
-    """A transformers model's RoPE. It keeps no buffer, because DeepSpeed casts those with the weights."""
-
-    def __init__(self, config: Any, width: int) -> None:
-        super().__init__()
-        self.config = config
-        self.width = width
-        self._frequencies: Tensor | None = None
-        self._scale = 1.0
-
-    def forward(self, x: Tensor, position_ids: Tensor) -> Rope:
-        # Not in the constructor: there `zero.Init` rounds every new tensor to the model's dtype.
-        if self._frequencies is None:
-            self._frequencies, self._scale = self._from_config()
-        self._frequencies = self._frequencies.to(x.device)
-        return Rope.from_frequencies(position_ids, self._frequencies, self._scale, x.dtype)
-
-    def _from_config(self) -> tuple[Tensor, float]:
-        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-        parameters, cpu = self.config.rope_parameters, torch.device("cpu")
-        exact = _frequencies(self.width, parameters["rope_theta"], cpu)
-        if parameters["rope_type"] == "default":
-            return exact, 1.0
-        # transformers scales in float32, so take only its factor for each frequency.
-        scaled, scale = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](self.config)
-        unscaled = _frequencies(self.width, parameters["rope_theta"], cpu, torch.float32)
-        return exact * (scaled.cpu().double() / unscaled), scale

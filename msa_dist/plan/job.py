@@ -7,13 +7,15 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from msa_dist.integrations.transformers.architectures import M3
+from msa_dist.integrations.transformers.conversion import decoder_layers
+from msa_dist.integrations.transformers.m3 import M3
 from msa_dist.kernels.backend import Heads
 from msa_dist.nn import MSAConfig, is_indexer_parameter
 from msa_dist.parallel.cost import LayerShape, Network, Split, fastest_split
 from msa_dist.plan.hardware import Cluster
 from msa_dist.train import model as models
 from msa_dist.train.engines.optimizer import set_trainable
+from msa_dist.train.errors import UserError
 from msa_dist.train.loop.phases import Phase
 from msa_dist.train.recipe import ModelRecipe, Recipe
 
@@ -46,15 +48,22 @@ class ModelShape:
     def of(cls, recipe: ModelRecipe) -> Self:
         """Builds the trainer's model on the meta device, from its config alone."""
         config = models.load_config(recipe)
-        msa = models.msa_settings(recipe, config)
+        anatomy = models.examine(config)
+        msa = models.msa_settings(recipe, config, anatomy)
         with torch.device("meta"):
             network = models.build_model(replace(recipe, path=None), config, torch.bfloat16)
             if recipe.lora.rank:
                 models.add_lora(network, recipe.lora)
         set_trainable(network, frozen=False, lora=recipe.lora.rank > 0)
-        weights, layers = dict(network.named_parameters()), network.model.layers
-        head_dim = layers[0].self_attn.head_dim
-        query_heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        weights, layers = dict(network.named_parameters()), decoder_layers(network)
+        alike = len(anatomy.layers) == anatomy.depth and len({layer.heads for layer in anatomy.layers}) == 1
+        if anatomy.unshardable or not alike or not all(hasattr(layer, "mlp") for layer in layers):
+            raise UserError(
+                f"there is no plan for {config.model_type}: the planner knows models that run under context "
+                "parallelism, and whose layers are all full attention of one size and an MLP"
+            )
+        first = anatomy.layers[0]
+        query_heads, kv_heads, head_dim = first.heads, first.kv_heads, first.head_dim
         index_heads, index_key_heads, index_dim = msa.index_shape(query_heads, kv_heads, head_dim)
         heads = Heads(query_heads, kv_heads, index_heads)
         return cls(
@@ -63,7 +72,7 @@ class ModelShape:
             hidden=config.hidden_size,
             vocab=config.vocab_size,
             attention=LayerShape(heads, head_dim, index_dim, index_key_heads, msa.topk),
-            qk_norm=layers[0].self_attn.q_norm is not None,
+            qk_norm=first.normalises_heads,
             layers=tuple(_layer(*pair, config) for pair in zip(msa.pattern, layers, strict=True)),
             weights=sum(weight.numel() for weight in weights.values()),
             trained=sum(weight.numel() for weight in weights.values() if weight.requires_grad),

@@ -3,12 +3,14 @@
 import functools
 import importlib.util
 import math
+from typing import Any
 
 import torch
 
+from msa_dist.integrations.transformers.anatomy import Anatomy
 from msa_dist.kernels import BACKENDS
 from msa_dist.nn import MSAConfig
-from msa_dist.train.engines.pipeline_stages import split_layers
+from msa_dist.train.engines.pipeline_stages import can_split, split_layers
 from msa_dist.train.errors import UserError
 from msa_dist.train.loop.phases import phases_of
 from msa_dist.train.recipe import Recipe
@@ -128,6 +130,31 @@ def check_against_model(recipe: Recipe, world_size: int, settings: MSAConfig) ->
             f"{degree} ranks cannot split the model's {index_heads} index heads: "
             f"use the allgather or ring strategy, with a parallel.head_degree that divides {index_heads}",
         )
+
+
+def check_against_family(recipe: Recipe, world_size: int, config: Any, anatomy: Anatomy) -> None:
+    name, stages = config.model_type, recipe.parallel.pipeline
+    phases = phases_of(recipe, world_size)
+    _require(
+        anatomy.unshardable is None or all(phase.cp == 1 for phase in phases),
+        f"{name} cannot run under context parallelism, since {anatomy.unshardable}: set parallel.cp to 1",
+    )
+    one_document = recipe.data.packing == "concatenate" and recipe.train.micro_batch_size == 1
+    _require(
+        anatomy.unpackable is None or one_document,
+        f"{name} cannot keep packed documents apart, since {anatomy.unpackable}: "
+        "set data.packing to concatenate and train.micro_batch_size to 1",
+    )
+    _require(
+        not getattr(config, "output_router_logits", False) or stages == recipe.memory.mlp_tiles == 1,
+        "the routers' loss works neither with parallel.pipeline nor with memory.mlp_tiles: "
+        "leave those at 1, or set model.config.output_router_logits to false",
+    )
+    _require(
+        stages == 1 or can_split(config),
+        f"{name} cannot be cut into stages, since it does more outside its layers than embed, normalise and "
+        "predict: set parallel.pipeline to 1",
+    )
 
 
 def _require(holds: bool, message: str) -> None:

@@ -10,9 +10,13 @@ from typing import Any
 import torch
 import transformers
 
-from msa_dist.integrations.transformers.architectures import M3_WITH_VISION, check_config, checkpoint_settings
-from msa_dist.integrations.transformers.conversion import resolve_settings
-from msa_dist.integrations.transformers.loading import load_whole
+from msa_dist.integrations.transformers.anatomy import Anatomy
+from msa_dist.integrations.transformers.conversion import converted_backbone
+from msa_dist.integrations.transformers.loading import check_config, load_whole
+from msa_dist.integrations.transformers.m3 import M3_WITH_VISION
+from msa_dist.integrations.transformers.probe import check_settings
+from msa_dist.integrations.transformers.rotary import rope_types
+from msa_dist.integrations.transformers.settings import checkpoint_settings, resolve_settings
 from msa_dist.nn import (
     MSAConfig,
     convert,
@@ -74,16 +78,36 @@ def load_config(model: ModelRecipe) -> Any:
             config.update(changes)
     if unknown:
         raise UserError(f"model.config: a {config.model_type} config has no {', '.join(unknown)}")
+    if config.get_text_config() is not config:
+        raise UserError(
+            f"model: {config.model_type} is multimodal, and recipes train text models: save its text model "
+            "apart, or train it with transformers' Trainer and msa_dist.prepare_trainer"
+        )
     if model.rope:
         with _blame("model.rope"):
             _scale_rope(config, model.rope)
     with _blame("model"):
-        check_config(config)
+        check_settings(config)
     return config
 
 
+def examine(config: Any) -> Anatomy:
+    with _blame("model"):
+        anatomy = check_config(config)
+    if anatomy.head is None or not anatomy.plain_loss:
+        raise UserError(
+            f"model: {config.model_type} has logits or a loss of its own kind, which cannot be taken in "
+            "chunks: train it with transformers' Trainer and msa_dist.prepare_trainer"
+        )
+    return anatomy
+
+
 def _scale_rope(config: Any, rope: dict[str, Any]) -> None:
-    before = config.rope_parameters
+    before = getattr(config, "rope_parameters", None) or {}
+    if "rope_type" not in before:
+        raise ValueError(
+            f"{config.model_type} has no RoPE, or one for each kind of layer: set its keys in model.config"
+        )
     original = {**before, **rope}.get("original_max_position_embeddings", config.max_position_embeddings)
     kind = rope.get("rope_type", before["rope_type"])
     if kind == "default" and "factor" in rope:
@@ -99,14 +123,16 @@ def _scale_rope(config: Any, rope: dict[str, Any]) -> None:
 
 def fit_length(model: ModelRecipe, config: Any, seq_len: int) -> None:
     """Records in the config the length that the model is about to train at."""
-    if seq_len <= config.max_position_embeddings:
+    if seq_len <= (getattr(config, "max_position_embeddings", None) or seq_len):
+        return
+    if not (kinds := rope_types(config)):
         return
     if is_pretrained(model):
         log.warning(
             "Sequences have %d tokens, but the model's RoPE is set for %d: consider model.rope",
             *(seq_len, config.max_position_embeddings),
         )
-    if config.rope_parameters["rope_type"] == "default":  # the scaled kinds compute with it
+    if kinds == {"default"}:  # the scaled kinds compute with it
         config.max_position_embeddings = seq_len
 
 
@@ -122,13 +148,16 @@ def _changeable(model: ModelRecipe) -> dict[str, Any]:
     }
 
 
-def msa_settings(model: ModelRecipe, config: Any) -> MSAConfig:
+def msa_settings(model: ModelRecipe, config: Any, anatomy: Anatomy | None = None) -> MSAConfig:
     """The settings that `build_model` will give the model, checked."""
     changes = {name: value for name, value in _changeable(model).items() if value is not None}
     index_share = changes.pop("index_share", None)
+    anatomy = anatomy or examine(config)
     with _blame("model"):
-        settings = replace(resolve_settings(config, **_shapes(model)), **changes)
-        return settings if index_share is None else settings.with_index_share(index_share)
+        settings = replace(resolve_settings(config, anatomy, **_shapes(model)), **changes)
+        settings = settings if index_share is None else settings.with_index_share(index_share)
+        anatomy.check_pattern(settings.pattern)
+    return settings
 
 
 def build_model(
@@ -176,7 +205,7 @@ def add_lora(network: Any, lora: LoraRecipe) -> Any:
 
     linear = [
         name
-        for name, module in network.model.named_modules(prefix="model")
+        for name, module in converted_backbone(network).named_modules(prefix=network.msa_backbone_name)
         if isinstance(module, torch.nn.Linear) and not is_indexer_parameter(f"{name}.weight")
     ]
     kinds = {name.rpartition(".")[2] for name in linear}
@@ -189,6 +218,7 @@ def add_lora(network: Any, lora: LoraRecipe) -> Any:
 
 def save_memory(network: Any, memory: MemoryRecipe) -> None:
     if memory.mlp_tiles > 1:
-        tile_mlp(network, memory.mlp_tiles)
+        with _blame("memory.mlp_tiles"):
+            tile_mlp(network, memory.mlp_tiles)
     if memory.recompute:
         recompute_layers(network, offload=memory.offload_activations)

@@ -59,6 +59,13 @@ def perturb(module, seed):
     return module
 
 
+def perturb_indexers(model):
+    for name, module in model.named_modules():
+        if name.endswith(".indexer"):
+            perturb(module, seed=2)
+    return model
+
+
 def dense_model(model_type="llama", **overrides):
     torch.manual_seed(0)
     return perturb(AutoModelForCausalLM.from_config(tiny_config(model_type, **overrides)), seed=1)

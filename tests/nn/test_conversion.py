@@ -17,7 +17,7 @@ from transformers import (
 from transformers import AutoModelForSequenceClassification as Classifier
 
 from msa_dist import convert, from_pretrained
-from msa_dist.integrations.transformers.architectures import check_config
+from msa_dist.integrations.transformers.loading import check_config
 from msa_dist.nn import is_indexer_parameter, reconfigure
 from msa_dist.nn.config import expand_pattern
 from msa_dist.reference import reference_select
@@ -134,8 +134,6 @@ def test_the_text_model_of_a_multimodal_m3_checkpoint_loads(tmp_path):
     sizes = {"vision_config": vision, "text_config": tiny_config(M3).to_dict(), "projector_hidden_size": 32}
     whole = AutoModelForImageTextToText.from_config(AutoConfig.for_model("minimax_m3_vl", **sizes))
     whole.save_pretrained(tmp_path / "whole")
-    with pytest.raises(ValueError, match="from_pretrained"):
-        convert(whole)
     model, ids = from_pretrained(tmp_path / "whole"), tokens(1, 70)
     torch.testing.assert_close(model(ids).logits, whole(input_ids=ids).logits, atol=1e-4, rtol=0)
     model.save_pretrained(tmp_path / "text")
@@ -176,11 +174,10 @@ def test_folders_that_cannot_be_loaded(tmp_path):
     ("model_type", "overrides", "message"),
     [
         ("mistral", {"sliding_window": 32}, "sliding window"),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 2}, "sliding window"),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 0}, "sliding window"),
         ("llama", {"attention_dropout": 0.1}, "attention_dropout"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic"),
         (M3, {"index_local_blocks": 0}, "local_blocks"),
-        ("gemma", {}, "gemma"),
     ],
 )
 def test_unsupported_models_are_refused_by_name(model_type, overrides, message):

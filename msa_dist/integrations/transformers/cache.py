@@ -1,5 +1,6 @@
 """Generation with a transformers cache. The prompt goes through the op, later tokens through plain torch."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,17 +9,19 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from msa_dist.kernels.torch.select import fp8_inputs
-from msa_dist.nn.call import Index, MSACall
 from msa_dist.nn.config import MSAConfig
-from msa_dist.nn.packing import Packing
+from msa_dist.nn.indexer import Index
 from msa_dist.nn.rope import Rope
 
 _SCORES_AT_ONCE = 2**26
+# What beam search and assisted generation do to a layer of the cache.
+_REARRANGING = ("batch_repeat_interleave", "batch_select_indices", "crop", "reorder_cache", "reset")
 
 
 def cached_tokens(cache: Any) -> int:
     if cache is None:
         return 0
+    cache = getattr(cache, "self_attention_cache", cache)
     if not isinstance(cache, DynamicCache):
         raise ValueError(
             f"a converted model cannot use a {type(cache).__name__}: leave cache_implementation unset, "
@@ -27,52 +30,50 @@ def cached_tokens(cache: Any) -> int:
     return cache.get_seq_length()
 
 
-def _append(cache: DynamicCache, layer: int, k: Tensor, v: Tensor, index_k: Tensor | None) -> list[Tensor]:
-    """Adds `[batch, tokens, heads, dim]`, and returns all so far as `[batch, heads, tokens, dim]`.
-
-    Index keys are stored behind each token's keys, so beam search, cropping and copying carry them along.
-    """
-    parts = [k] if index_k is None else [k, index_k]
-    widths = [part.shape[2] * part.shape[3] for part in parts]
-    keys = torch.cat([part.flatten(2) for part in parts], dim=-1)
-    keys, values = cache.update(keys[:, None], v.transpose(1, 2), layer)
-    stored = zip(keys[:, 0].split(widths, dim=-1), parts, strict=True)
-    return [values, *(x.unflatten(-1, part.shape[2:]).transpose(1, 2) for x, part in stored)]
+def _on_both(layer: Any, method: str, *args: Any, **kwargs: Any) -> None:
+    getattr(type(layer), method)(layer, *args, **kwargs)
+    getattr(layer.msa_index_keys, method)(*args, **kwargs)
 
 
-class Prefill:
-    """Fills an empty cache while an `MSACall` computes."""
-
-    def __init__(self, call: MSACall, cache: DynamicCache, packing: Packing) -> None:
-        self.config, self.rope, self.finish = call.config, call.rope, call.finish
-        self._call, self._cache, self._packing = call, cache, packing
-        # MiniMax-M3's own cache layers expect its indexer to fill them.
-        cache.layers = [DynamicLayer() for _ in call.config.pattern]
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, index: Index | None) -> Tensor:
-        unpack = self._packing.unpack
-        _append(self._cache, layer, unpack(k), unpack(v), None if index is None else unpack(index[1]))
-        return self._call.attend(layer, q, k, v, index)
+def append_index_keys(cache: Any, number: int, index_k: Tensor) -> Tensor:
+    """Adds `[batch, tokens, heads, dim]` beside a layer's keys, and returns all of its index keys so far."""
+    layer = getattr(cache, "self_attention_cache", cache).layers[number]
+    if not hasattr(layer, "msa_index_keys"):
+        layer.msa_index_keys = DynamicLayer()
+        for method in _REARRANGING:
+            setattr(layer, method, partial(_on_both, layer, method))
+    keys = index_k.transpose(1, 2)
+    return layer.msa_index_keys.update(keys, keys[..., :1])[0].transpose(1, 2)
 
 
 class Decode:
     """Attends from the last tokens of `real`, `[batch, cached and new tokens]`, to all of them."""
 
-    def __init__(self, config: MSAConfig, rope: Rope, cache: DynamicCache, real: Tensor, dense: bool) -> None:
-        self.config, self.rope = config, rope
-        self._cache, self._real, self._dense = cache, real, dense
+    def __init__(self, config: MSAConfig, real: Tensor, dense: bool) -> None:
+        self.config, self._real, self._dense = config, real, dense
+        self.rope: Rope | None = None
         self._block = (real.cumsum(1) - 1).clamp(min=0) // config.block_size
+        self._heads = 0
         self._chosen: list[Tensor] = []  # the last F layer's blocks, for each chunk of queries
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, index: Index | None) -> Tensor:
-        v, k, *index_k = _append(self._cache, layer, k, v, None if index is None else index[1])
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, index: Index | None, softmax_scale: float | None
+    ) -> Tensor:
+        """As `MSACall.attend`, with keys, values and index keys of the cached tokens too."""
+        if any(keys.shape[1] != self._real.shape[1] for keys in (k, *(index or ())[1:])):
+            raise ValueError(
+                f"the cache lacks keys of layer {layer}: it must come from this converted model, "
+                "with the same index_share"
+            )
+        k, v = k.transpose(1, 2), v.transpose(1, 2)
         (rows, new, heads, _), total = q.shape, k.shape[2]
+        self._heads = self._heads or heads  # layers that share blocks must share chunks
         sparse = not self._dense and self.config.pattern[layer] != "D"
         if index is not None:
             self._chosen = []
-            index = self._as_scored(index[0], index_k[0])
+            index = self._as_scored(index[0], index[1].transpose(1, 2))
         slots = torch.arange(total, device=q.device)
-        step = max(1, _SCORES_AT_ONCE // (rows * heads * total))
+        step = max(1, _SCORES_AT_ONCE // (rows * self._heads * total))
         outputs = []
         for chunk, start in enumerate(range(0, new, step)):
             queries = slice(start, start + step)
@@ -88,7 +89,9 @@ class Decode:
                 )
                 visible = visible.repeat_interleave(heads // chosen.shape[1], dim=1)
             outputs.append(
-                F.scaled_dot_product_attention(q[:, queries].transpose(1, 2), k, v, visible, enable_gqa=True)
+                F.scaled_dot_product_attention(
+                    q[:, queries].transpose(1, 2), k, v, visible, scale=softmax_scale, enable_gqa=True
+                )
             )
         return torch.cat(outputs, dim=2).transpose(1, 2)
 

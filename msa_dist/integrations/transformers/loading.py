@@ -1,13 +1,15 @@
 """Loads a model that was saved after `convert`, or a MiniMax-M3 checkpoint."""
 
-import importlib.util
+import copy
 import os
 from typing import Any
 
 import torch
 
-from msa_dist.integrations.transformers.architectures import M3, M3_WITH_VISION, check_config, check_weights
-from msa_dist.integrations.transformers.conversion import convert, resolve_settings
+from msa_dist.integrations.transformers.anatomy import Anatomy
+from msa_dist.integrations.transformers.conversion import check_weights, convert, require_transformers
+from msa_dist.integrations.transformers.m3 import M3_WITH_VISION
+from msa_dist.integrations.transformers.settings import checkpoint_settings
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
@@ -17,37 +19,63 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, backend: str = "a
 
     `options` go to transformers' `from_pretrained`. Only safetensors are read, and no code from the folder.
     """
-    if importlib.util.find_spec("transformers") is None:
-        raise ImportError("from_pretrained needs transformers: install msa-dist's 'models' extra")
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, AutoConfig
+    require_transformers("from_pretrained")
+    from transformers import AutoConfig
+
+    from msa_dist.integrations.transformers.probe import check_settings
 
     hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
     config = options.get("config") or AutoConfig.from_pretrained(
         name_or_folder, trust_remote_code=False, **hub
     )
-    if config.model_type == M3_WITH_VISION:
-        check_config(config.text_config)
+    check_settings(config)
+    if config.model_type == M3_WITH_VISION and not getattr(config.text_config, "msa", None):
         return convert(_m3_text_model(name_or_folder, options), backend=backend)
-    check_config(config)
-    if not getattr(config, "msa", None) and config.model_type != M3:
+    if not checkpoint_settings(config):
         raise ValueError(
             f"{name_or_folder} holds a dense model with no indexers: "
             "load it with transformers, and call msa_dist.convert on it"
         )
-    resolve_settings(config)
-    backbone_class = MODEL_MAPPING[type(config)]
-    headless = config.architectures == [backbone_class.__name__]
-    model_class = backbone_class if headless else MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model_class = _class_of(config)
 
     def construct(model: Any, config: Any) -> None:
         model_class.__init__(model, config)
-        convert(model, backend=backend)
+        convert(model.eval(), backend=backend)
 
     # transformers builds the model and fills it in one call, so the indexers must come with the constructor.
     members = {"__init__": construct, "__module__": model_class.__module__}
     model = load_whole(type(model_class.__name__, (model_class,), members), name_or_folder, options)
     model.__class__ = model_class
     return model
+
+
+def _class_of(config: Any) -> Any:
+    """That which was saved: a bare backbone, a language model, or a multimodal one."""
+    import transformers
+
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    if getattr(named, "config_class", None) is type(config):
+        return named
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(f"transformers has no causal language model of type {config.model_type!r}")
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def weightless_model(config: Any) -> Any:
+    """The causal language model that this config describes, on the meta device and set to train."""
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+
+
+def check_config(config: Any) -> Anatomy:
+    """Raises if that model does not convert."""
+    from msa_dist.integrations.transformers.probe import Probe, check_settings
+    from msa_dist.integrations.transformers.twin import isolated
+
+    check_settings(config)
+    return isolated(lambda: Probe(weightless_model(config)).anatomy)
 
 
 def load_whole(model_class: Any, name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> Any:

@@ -3,12 +3,13 @@
 import weakref
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from msa_dist.integrations.transformers.conversion import converted_backbone
+from msa_dist.integrations.transformers.conversion import converted_backbone, decoder_layers
 
 
 def _tiled_forward(mlp: nn.Module, tiles: int, hidden: Tensor) -> Tensor:
@@ -27,8 +28,23 @@ def tile_mlp(model: nn.Module, tiles: int = 8) -> None:
     """
     if type(tiles) is not int or tiles < 1:
         raise ValueError(f"tiles is {tiles!r}; it must be a positive integer")
-    for layer in converted_backbone(model).layers:
-        layer.mlp.forward = partial(_tiled_forward, layer.mlp, tiles)
+    from msa_dist.integrations.transformers.probe import survives
+
+    backbone = converted_backbone(model)
+    stack = backbone.msa_anatomy.stack
+    if not survives(backbone, lambda twin: _tile(twin.get_submodule(stack), 3)):
+        raise ValueError(
+            f"the MLPs of {backbone.config.model_type} cannot run in tiles, which needs a module `mlp` or "
+            "`feed_forward` in each layer that turns every token into one vector by itself"
+        )
+    _tile(decoder_layers(model), tiles)
+    backbone.msa_tiles = tiles
+
+
+def _tile(layers: nn.ModuleList, tiles: int) -> None:
+    for layer in layers:
+        mlp: Any = layer.mlp if hasattr(layer, "mlp") else layer.feed_forward
+        mlp.forward = partial(_tiled_forward, mlp, tiles)
 
 
 class _Parked:
@@ -78,9 +94,9 @@ class _OffloadingCheckpoint:
     def __init__(self) -> None:
         self._last: weakref.ref[_Parked] | None = None
 
-    def __call__(self, layer: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    def __call__(self, layer: Callable[..., Any], hidden: Tensor, *others: Any) -> Any:
         if not hidden.is_cuda or not torch.is_grad_enabled():
-            return checkpoint(layer, hidden, use_reentrant=False)
+            return checkpoint(layer, hidden, *others, use_reentrant=False)
         parked = _Parked(hidden, None if self._last is None else self._last())
         self._last = weakref.ref(parked)
         address = hidden.data_ptr()  # the graph keeps the hooks, which therefore must not hold `hidden`
@@ -89,7 +105,7 @@ class _OffloadingCheckpoint:
             lambda saved: parked.take() if saved is None else saved,
         ):
             try:
-                return checkpoint(layer, hidden, use_reentrant=False)
+                return checkpoint(layer, hidden, *others, use_reentrant=False)
             finally:
                 # Unlike `record_stream`, this frees the input at once for a host that runs layers ahead.
                 parked.wait()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from msa_dist.integrations.deepspeed.parameters import full_shape
 from msa_dist.nn import is_indexer_parameter
 from msa_dist.train.recipe import TrainRecipe
 
@@ -36,8 +37,3 @@ def build_optimizer(
     if train.optimizer == "sgd":
         return torch.optim.SGD(groups, lr=0.0)
     return torch.optim.AdamW(groups, lr=0.0, betas=train.betas, fused=True)
-
-
-def full_shape(parameter: torch.Tensor) -> torch.Size:
-    """Also of a parameter that ZeRO-3 has partitioned, which looks empty."""
-    return getattr(parameter, "ds_shape", parameter.shape)

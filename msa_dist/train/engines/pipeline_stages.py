@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+from msa_dist.integrations.transformers.loading import weightless_model
+from msa_dist.integrations.transformers.probe import survives
+from msa_dist.integrations.transformers.twin import skeleton
 from msa_dist.train.errors import UserError
 
 
@@ -48,3 +51,16 @@ def keep_stage(model: Any, own: range) -> None:
         backbone.embed_tokens = _Elsewhere()
     if not last:
         backbone.norm, model.lm_head = _Elsewhere(), _Elsewhere()
+
+
+def can_split(config: Any) -> bool:
+    """Whether this family gives the same logits when it is cut after its first layer."""
+
+    def cut(whole: Any) -> Any:
+        first: Any = skeleton(whole)
+        rest = skeleton(whole)
+        keep_stage(first, range(1))
+        keep_stage(rest, range(1, len(whole.model.layers)))
+        return lambda ids: rest(inputs_embeds=first.model(ids, use_cache=False)[0], use_cache=False).logits
+
+    return survives(weightless_model(config), cut)

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from msa_dist.integrations.deepspeed.parameters import full_shape
+from msa_dist.integrations.transformers.conversion import converted_backbone, decoder_layers
 from msa_dist.nn import is_indexer_parameter
-from msa_dist.train.engines.optimizer import full_shape
 from msa_dist.train.loop.phases import Phase
 
 _DENSE_BF16_TFLOPS = (
@@ -28,15 +29,24 @@ def peak_tflops(device: torch.device) -> float | None:
 
 
 class FlopCounter:
+    """A layer that keeps its own attention or mixer counts by its weights alone."""
+
     def __init__(self, model: Any, *, lora: bool) -> None:
-        config, self._msa, self._lora = model.config, model.model.msa, lora
-        self._query_width = config.num_attention_heads * model.model.layers[0].self_attn.head_dim
+        config, backbone = model.config, converted_backbone(model)
+        self._msa, self._lora = backbone.msa, lora
+        self._dense_width, self._sparse_width, self._sparse_layers = 0, 0, 0
+        for layer in backbone.msa_anatomy.layers:
+            if self._msa.pattern[layer.number] == "D":
+                self._dense_width += layer.heads * layer.head_dim
+            else:
+                self._sparse_width += layer.heads * layer.head_dim
+                self._sparse_layers += 1
         self._indexer_weights, self._weights = 0.0, float(config.vocab_size * config.hidden_size)
-        for name, parameter in model.model.layers.named_parameters():
+        for name, parameter in decoder_layers(model).named_parameters():
             shape = full_shape(parameter)
             if is_indexer_parameter(name):
                 self._indexer_weights += shape.numel()
-            elif len(shape) == 3:  # a stack of experts
+            elif len(shape) == 3 and "experts" in name and hasattr(config, "num_experts_per_tok"):
                 self._weights += shape.numel() / shape[0] * config.num_experts_per_tok
             else:
                 self._weights += shape.numel()
@@ -48,14 +58,12 @@ class FlopCounter:
         early = np.minimum(lengths, msa.topk * msa.block_size)
         late_pairs = (lengths - early) * ((msa.topk - 0.5) * msa.block_size + 0.5)
         seen = causal if phase.dense else (early * (early + 1) / 2 + late_pairs).sum()
-        dense_layers = msa.pattern.count("D")
-        sparse_layers = len(msa.pattern) - dense_layers
         index_width = msa.index_heads * msa.index_dim
 
         # A product costs 2 in the forward pass, and 2 more for each operand that gets a gradient.
         passes = 1 if phase.frozen else 3
         weight_passes = 2 if self._lora and not phase.frozen else passes
         linear = 2 * lengths.sum() * (weight_passes * self._weights + 2 * self._indexer_weights)
-        attention = 4 * passes * self._query_width * (dense_layers * causal + sparse_layers * seen)
+        attention = 4 * passes * (self._dense_width * causal + self._sparse_width * seen)
         selection = 0 if phase.dense else 2 * index_width * causal * msa.pattern.count("F")
-        return float(linear + attention + selection + 6 * index_width * seen * sparse_layers)
+        return float(linear + attention + selection + 6 * index_width * seen * self._sparse_layers)

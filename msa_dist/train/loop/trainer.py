@@ -21,7 +21,7 @@ from msa_dist.train import model
 from msa_dist.train.checkpoints import engine_state
 from msa_dist.train.checkpoints.checkpoint import Progress, save_checkpoint
 from msa_dist.train.checkpoints.resume import check_ranks_agree, checkpoint_to_resume, run_identity
-from msa_dist.train.checks import check_against_model, check_device, check_recipe
+from msa_dist.train.checks import check_against_family, check_against_model, check_device, check_recipe
 from msa_dist.train.data import load_tokenizer
 from msa_dist.train.engines import pipeline_stages
 from msa_dist.train.engines.deepspeed_config import deepspeed_config
@@ -63,8 +63,10 @@ class Trainer:
         self.monitors = {name: self.deepspeed_config.pop(name, {}) for name in MONITORS}
         self.config = model.load_config(recipe.model)
         model.fit_length(recipe.model, self.config, max(phase.seq_len for phase in self.phases))
-        self.settings = model.msa_settings(recipe.model, self.config)
+        anatomy = model.examine(self.config)
+        self.settings = model.msa_settings(recipe.model, self.config, anatomy)
         check_against_model(recipe, self.world_size, self.settings)
+        check_against_family(recipe, self.world_size, self.config, anatomy)
         self.stages = pipeline_stages.split_layers(self.settings.pattern, recipe.parallel.pipeline)
         self.tokenizer = load_tokenizer(model.tokenizer_name(recipe.model))
         reach = self.settings.topk * self.settings.block_size

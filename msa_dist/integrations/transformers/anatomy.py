@@ -1,0 +1,59 @@
+"""What the probe finds out about a model. A converted backbone keeps it, as `msa_anatomy`."""
+
+from dataclasses import dataclass
+
+Place = int | str  # of an argument in a call: its position or its keyword
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    """A self-attention module that the op can compute."""
+
+    name: str  # in the backbone
+    number: int  # of its decoder layer
+    heads: int
+    kv_heads: int
+    head_dim: int
+    hidden: Place
+    tables: Place | None  # the RoPE tables; None if the layer rotates nothing
+    table_channels: tuple[int, ...]  # that turn the pairs' first channels, fastest first, then their second
+    normalises_heads: bool
+    plain_rope: bool  # rotates by a function that ours can stand in for
+
+
+@dataclass(frozen=True)
+class Head:
+    """The logits are `cap * tanh(scale * head(hidden) / cap)`, or without a cap `scale * head(hidden)`."""
+
+    name: str  # of the output layer, in the model
+    scale: float
+    cap: float | None
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    backbone: str  # its name in the model
+    nested: bool  # in a multimodal model, as its text tower
+    keywords: frozenset[str]  # that any of the model's forwards names
+    stack: str  # the name of the decoder layers' list in the backbone
+    depth: int
+    layers: tuple[AttentionLayer, ...]
+    native: tuple[str, ...]  # attention modules that stay as they are
+    plain_norms: tuple[str, ...]
+    unpackable: str | None  # why documents cannot share a row
+    unshardable: str | None  # why a rank cannot run on some of the tokens
+    absolute_positions: bool
+    has_head: bool
+    head: Head | None  # None if the logits are any other function of the hidden state
+    plain_loss: bool  # next-token cross-entropy, plus perhaps the routers' weighted loss
+
+    def check_pattern(self, pattern: str) -> None:
+        if len(pattern) != self.depth:
+            raise ValueError(f"config.msa describes {len(pattern)} layers; the model has {self.depth}")
+        converted = [layer.number for layer in self.layers]
+        for number, role in enumerate(pattern):
+            if role != "D" and number not in converted:
+                raise ValueError(
+                    f"index_share makes layer {number} {role}, but only the layers {converted} have full "
+                    "attention: give the others D, or give a shorter pattern, which is laid over those"
+                )

@@ -1,0 +1,99 @@
+"""The object that one keyword carries to every attention layer of a call, also into its recomputation."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from msa_dist.integrations.transformers.anatomy import AttentionLayer
+from msa_dist.integrations.transformers.cache import Decode, append_index_keys
+from msa_dist.integrations.transformers.interface import Visit, check_keywords
+from msa_dist.integrations.transformers.masks import MaskRequest
+from msa_dist.integrations.transformers.projections import split_tables
+from msa_dist.nn.call import MSACall
+from msa_dist.nn.indexer import run_indexer
+from msa_dist.nn.packing import Packing
+from msa_dist.nn.rope import Rope
+from msa_dist.op.tracing import untraced
+
+
+@dataclass(eq=False)
+class _Tables:
+    source: Tensor
+    channels: tuple[int, ...]
+    rope: Rope
+
+
+def _in_order(table: Tensor, channels: tuple[int, ...]) -> Tensor:
+    if channels == tuple(range(table.shape[-1])):
+        return table
+    pairs, first = channels[: len(channels) // 2], channels[0]
+    step = pairs[1] - first if len(pairs) > 1 else 1
+    evenly = pairs == tuple(range(first, first + len(pairs) * step, step or 1))
+    # A slice, since a list of indices would have to reach the device first.
+    return table[..., slice(first, first + len(pairs) * step, step) if evenly else list(pairs)].tile(2)
+
+
+class ForwardPass:
+    """Not a dataclass, whose fields FSDP would copy and cast.
+
+    Args:
+        call: Computes the attention: on the real tokens as one row, or from cached tokens on.
+        packing: Of the tensors that the layers work on; None with cached tokens.
+        longest: The longest document's tokens.
+        passed_down: The keywords that the backbone was given.
+    """
+
+    def __init__(
+        self,
+        call: MSACall | Decode,
+        packing: Packing | None,
+        longest: int,
+        passed_down: Collection[str],
+    ) -> None:
+        self.call, self.packing = call, packing
+        self._longest, self._passed_down = longest, passed_down
+        self._tables: list[_Tables] = []
+
+    @untraced
+    def attend(
+        self, module: Any, visit: Visit, q: Tensor, k: Tensor, v: Tensor, mask: Any, keywords: dict[str, Any]
+    ) -> Tensor:
+        """All tensors are `[batch, tokens, heads, dim]`."""
+        layer: AttentionLayer = module.msa_layer
+        self._check(layer, q, mask, keywords)
+        call, number, scale = self.call, layer.number, keywords.get("scaling")
+        call.rope = None if layer.tables is None else self._rope(visit.tables, layer.table_channels)
+        index = run_indexer(module.indexer, number, call.config, visit.hidden, call.rope)
+        if index is not None and visit.cache is not None:
+            index = index[0], append_index_keys(visit.cache, number, index[1])
+        if self.packing is None or self.packing.real is None:
+            return call.attend(number, q, k, v, index, scale)
+        pack = self.packing.pack
+        index = None if index is None else (pack(index[0]), pack(index[1]))
+        return self.packing.unpack(call.attend(number, pack(q), pack(k), pack(v), index, scale))
+
+    def _check(self, layer: AttentionLayer, q: Tensor, mask: Any, keywords: dict[str, Any]) -> None:
+        # MiniMax-M3 passes on what its call of the indexer returned, which is nothing.
+        check_keywords(keywords, {*self._passed_down, "block_indices"})
+        if isinstance(mask, MaskRequest):
+            mask.check_causal(self.packing, self._longest)
+        elif mask is not None:
+            raise ValueError(f"layer {layer.number} was given an attention mask of the model's own making")
+        if q.shape[2] != layer.heads:
+            raise ValueError(
+                f"layer {layer.number} has {q.shape[2]} of its {layer.heads} heads here, as under tensor or "
+                "sequence parallelism, which MSA does not support: use msa_dist's context parallelism"
+            )
+
+    def _rope(self, tables: Any, channels: tuple[int, ...]) -> Rope:
+        """The layer's tables in the indexer's channel order, made once for all layers that share them."""
+        source = tables if isinstance(tables, Tensor) else tables[0]
+        for known in self._tables:
+            if known.source is source and known.channels == channels:
+                return known.rope
+        rope = Rope(*(_in_order(table, channels) for table in split_tables(tables)))
+        # FSDP casts the tables anew for each layer, and those must not pile up.
+        self._tables = [*self._tables[-1:], _Tables(source, channels, rope)]
+        return rope

@@ -1,0 +1,63 @@
+"""MiniMax-M3 comes with MSA: its config holds the settings, and its layers have indexers already."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from msa_dist.nn.config import MSAConfig
+from msa_dist.nn.indexer import Indexer
+
+M3 = "minimax_m3_vl_text"
+M3_WITH_VISION = "minimax_m3_vl"
+_NAMES = (
+    ("topk", "index_topk_blocks"),
+    ("block_size", "index_block_size"),
+    ("local_blocks", "index_local_blocks"),
+    ("index_heads", "index_n_heads"),
+    ("index_dim", "index_head_dim"),
+)
+
+
+class M3Indexer(Indexer):
+    """M3's attention calls its indexer itself, with further arguments. That call selects nothing."""
+
+    def __init__(
+        self, q_proj: nn.Module, k_proj: nn.Module, q_norm: nn.Module, k_norm: nn.Module, dim: int
+    ) -> None:
+        super().__init__(q_proj, k_proj, q_norm, k_norm, dim, truncate_rope=True)
+
+    def forward(self, hidden: Tensor, rope: Any, *further: Any, **_: Any) -> Any:
+        return (None, None) if further else super().forward(hidden, rope)
+
+
+def adopt_indexer(attention: Any) -> None:
+    if (own := attention.indexer) is not None:
+        indexer = M3Indexer(own.q_proj, own.k_proj, own.q_norm, own.k_norm, own.head_dim)
+        attention.indexer = indexer.train(own.training)
+
+
+def make_dense(twin: nn.Module) -> None:
+    for module in twin.modules():
+        config = vars(module).get("config")
+        if getattr(config, "model_type", None) == M3:
+            config.layer_types = ["full_attention"] * len(config.layer_types)  # type: ignore[union-attr]
+            if hasattr(module, "indexer"):
+                module.indexer = None  # type: ignore[assignment]
+
+
+def own_settings(config: Any) -> dict[str, Any]:
+    return {"index_key_heads": 1} | {ours: getattr(config, theirs) for ours, theirs in _NAMES}
+
+
+def dense_layers(config: Any) -> set[int]:
+    """Those that stay dense. A config with no sparse layer gets an indexer in every one."""
+    dense = {layer for layer, kind in enumerate(config.layer_types) if kind == "full_attention"}
+    return dense if len(dense) < len(config.layer_types) else set()
+
+
+def store_settings(config: Any, settings: MSAConfig) -> None:
+    for ours, theirs in _NAMES:
+        setattr(config, theirs, getattr(settings, ours))
+    # Plain transformers runs S layers dense. Its config turns the older name into the version's own.
+    kinds = ["minimax_m3_sparse" if role == "F" else "full_attention" for role in settings.pattern]
+    config.layer_types = type(config)(num_hidden_layers=len(kinds), layer_types=kinds).layer_types

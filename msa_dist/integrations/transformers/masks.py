@@ -1,0 +1,73 @@
+"""transformers asks a registered function for each kind of mask. Ours builds none, and notes the request."""
+
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+from msa_dist.nn.packing import Packing
+
+current_pass: ContextVar[Any] = ContextVar("msa_forward_pass", default=None)
+
+
+class MaskRequest:
+    """What a layer gets as its `attention_mask`. Only a layer that keeps its own attention has it built."""
+
+    def __init__(self, **arguments: Any) -> None:
+        self._arguments = arguments
+        # Every family hands its mask down to the attention, and a few hand down no other keyword.
+        self.forward_pass = current_pass.get()
+        self._allows = arguments["mask_function"]  # (row, head, query, key), element by element
+        self.padding: Tensor | None = arguments.get("attention_mask")
+        self.window: int | None = arguments.get("local_size")
+        self._built: dict[str, Any] = {}
+        self._checked = self._allows is masking_utils.causal_mask_function
+
+    def contiguous(self) -> "MaskRequest":
+        """`generate` calls this on a mask that it has made ahead of the model."""
+        return self
+
+    def build(self, implementation: str, packing: Packing | None = None) -> Any:
+        """The mask as `implementation` takes it, which also keeps packed documents apart."""
+        if implementation not in self._built:
+            arguments = dict(self._arguments)
+            if packing is not None and not packing.one_document_a_row:
+                apart = masking_utils.packed_sequence_mask_function(packing.first_columns())
+                arguments["mask_function"] = masking_utils.and_masks(self._allows, apart)
+                arguments["allow_is_causal_skip"] = False
+            builder = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.get(implementation)
+            self._built[implementation] = None if builder is None else builder(**arguments)
+        return self._built[implementation]
+
+    def _allowed(self, queries: Tensor, keys: Tensor) -> Tensor:
+        rows = torch.arange(len(queries), device=queries.device)[:, None].expand_as(queries)
+        return self._allows(rows, torch.zeros_like(rows), queries, keys).expand_as(queries)
+
+    def is_chunked(self) -> bool:
+        """Whether the window stands still, so that the first token of a chunk sees no earlier one."""
+        chunk = getattr(self._arguments.get("config"), "attention_chunk_size", None)
+        return self.window is not None and self.window == chunk
+
+    def check_causal(self, packing: Packing | None, longest: int) -> None:
+        """Raises unless each token sees all of its document so far, and nothing later."""
+        if self.window is not None and longest > self.window:
+            raise ValueError(
+                f"a document has {longest} tokens, and the model's sliding window {self.window}; MSA has no "
+                "window: shorten the documents, or turn the window off in the model's config"
+            )
+        if self._checked:
+            return
+        rows, length, past = (self._arguments[name] for name in ("batch_size", "q_length", "q_offset"))
+        queries = (torch.arange(length, device=self._arguments["device"]) + past).expand(rows, -1)
+        if self._allowed(queries[:, :-1], queries[:, 1:]).any():
+            raise ValueError(
+                "the model asks for bidirectional attention, over all tokens or over those of an image or "
+                "a prefix; MSA is causal"
+            )
+        if packing is not None and self.window is None:
+            sees_first = self._allowed(queries, packing.first_columns().to(queries.device))
+            if not packing.pack(sees_first).all():
+                raise ValueError("the model's attention mask hides earlier tokens, which MSA would attend to")
+        self._checked = True

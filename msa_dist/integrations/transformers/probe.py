@@ -1,0 +1,410 @@
+"""Decides whether and how a model converts, by running a twin of it. No family is named here."""
+
+import contextlib
+import inspect
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from msa_dist.integrations.transformers import fusion, head, m3
+from msa_dist.integrations.transformers.anatomy import Anatomy, AttentionLayer, Place
+from msa_dist.integrations.transformers.interface import KEYWORD, check_keywords, eager_attention
+from msa_dist.integrations.transformers.masks import MaskRequest
+from msa_dist.integrations.transformers.projections import Heads, Projections, Untraceable
+from msa_dist.integrations.transformers.rotary import make_exact, rope_types
+from msa_dist.integrations.transformers.twin import TOKENS, Twin, agree, isolated
+from msa_dist.nn.packing import Packing
+
+_IMPLEMENTATION = "msa_probe"
+_LARGE_SCORES = 30.0  # enough to show the highest cap in use, 50
+
+_thread = threading.local()
+AttentionInterface.register(_IMPLEMENTATION, lambda *args, **kwargs: _thread.attend(*args, **kwargs))
+AttentionMaskInterface.register(_IMPLEMENTATION, MaskRequest)
+
+
+class _Request(NamedTuple):
+    """One call of the attention function. Tensors are `[batch, heads, tokens, dim]`."""
+
+    module: Any
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Any
+    keywords: dict[str, Any]
+
+    @property
+    def window(self) -> int | None:
+        return getattr(self.mask, "window", None) or self.keywords.get("sliding_window")
+
+    def as_the_family_does(self) -> Tensor:
+        mask = self.mask.build("eager") if isinstance(self.mask, MaskRequest) else self.mask
+        return eager_attention(self.module)(*self[:4], mask, **self.keywords)[0]
+
+    def as_the_op_does(self) -> Tensor:
+        scale = self.keywords.get("scaling")
+        out = F.scaled_dot_product_attention(*self[1:4], is_causal=True, scale=scale, enable_gqa=True)
+        return out.transpose(1, 2).contiguous()
+
+    def token_by_token(self) -> Tensor:
+        """No attention at all, so that whatever else mixes tokens shows."""
+        return (
+            self.v.repeat_interleave(self.q.shape[1] // self.v.shape[1], dim=1).transpose(1, 2).contiguous()
+        )
+
+
+@contextlib.contextmanager
+def _attending(answer: Callable[[_Request], Tensor]) -> Iterator[None]:
+    def attend(
+        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **keywords: Any
+    ) -> Any:
+        return answer(_Request(module, query, key, value, attention_mask, keywords)), None
+
+    _thread.attend = attend
+    try:
+        yield
+    finally:
+        del _thread.attend
+
+
+def check_settings(config: Any) -> None:
+    """Refuses what a config says outright."""
+    text = config.get_text_config()
+    if getattr(text, "kv_lora_rank", None):
+        raise ValueError(
+            f"{text.model_type} uses multi-head latent attention (MLA), which MSA does not support"
+        )
+    if config.is_encoder_decoder:
+        raise ValueError(f"{config.model_type} is an encoder-decoder model; MSA converts decoders only")
+    if not getattr(text, "is_causal", True):
+        raise ValueError("the config has is_causal=False; MSA is causal")
+    if "dynamic" in rope_types(text):
+        raise ValueError(
+            "rope_type 'dynamic' is not supported: its frequencies depend on the lengths seen before. "
+            "Use 'linear', 'llama3' or 'yarn' scaling"
+        )
+
+
+def running_twin(model: Any) -> tuple[Twin, Tensor]:
+    """A twin and its result: on the CPU, or on this rank's GPU if the model's kernels need one."""
+    devices = [torch.device("cpu")]
+    if torch.cuda.is_available():
+        own = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        devices.append(model.device if model.device.type == "cuda" else own)
+    for device in devices:
+        try:
+            twin = Twin(model, device)
+            m3.make_dense(twin.model)
+            return twin, twin.result()
+        except Exception as error:
+            failure = error
+    raise ValueError(
+        f"{type(model).__name__} cannot be examined, since it does not run on input_ids alone: {failure!r}"
+    ) from failure
+
+
+def survives(model: Any, change: Callable[[Any], object]) -> bool:
+    """Whether a twin of the model gives the same result after `change`, which may return a new forward."""
+
+    def compare() -> bool:
+        twin, expected = running_twin(model)
+        try:
+            forward = change(twin.model)
+            return agree(forward(twin.tokens) if callable(forward) else twin.result(), expected)
+        except Exception:  # the change took something for granted
+            return False
+
+    return isolated(compare)
+
+
+class Probe:
+    """Raises a ValueError that names the feature if MSA would compute something else than the model does.
+
+    Make and use it inside `twin.isolated`.
+
+    Attributes:
+        projections, scales, input_norms: By layer number, what a new indexer is made from.
+    """
+
+    def __init__(self, model: Any) -> None:
+        check_settings(model.config)
+        self.twin, expected = running_twin(model)
+        self._name, self._training = type(model).__name__, model.training
+        self._config = self.twin.model.config.get_text_config()
+        self._paths = {module: path for path, module in self.twin.model.named_modules()}
+        self._arguments: dict[nn.Module, dict[Place, Any]] = {}
+        self._outputs: dict[nn.Module, Any] = {}
+        self.projections: dict[int, Projections] = {}
+        self.scales: dict[int, float] = {}
+        self.input_norms: dict[int, str | None] = {}
+
+        self.twin.use_attention(_IMPLEMENTATION)
+        requests = self._watch()
+        self._find_stack(requests)
+        layers = self._sort(requests)
+        self._converted = {self.backbone.get_submodule(layer.name) for layer in layers}
+        native = [request for request in requests if request.module not in self._converted]
+        make_exact(self.backbone)
+        self._compare(expected)
+        unpackable, unshardable, absolute = self._find_mixing(native)
+        with _attending(_Request.token_by_token):
+            has_head = "logits" in self._outputs[self.twin.model]
+            if has_head and self.twin.model.get_output_embeddings() is None:
+                raise ValueError(f"{self._name} has no language-model head: convert a causal language model")
+            self.anatomy = Anatomy(
+                backbone=self._paths[self.backbone],
+                nested=self.backbone not in (self.twin.model, self.twin.model.base_model),
+                keywords=frozenset(
+                    name
+                    for module in self._paths
+                    if isinstance(module, PreTrainedModel)
+                    for name in inspect.signature(module.forward).parameters
+                ),
+                stack=self._inside(self._stack),
+                depth=len(self._stack),
+                layers=tuple(layers),
+                native=tuple(self._inside(request.module) for request in native),
+                plain_norms=tuple(
+                    name
+                    for name, module in self.backbone.named_modules()
+                    if fusion.is_plain_norm(module, self.twin.generator)
+                ),
+                unpackable=unpackable,
+                unshardable=unshardable,
+                absolute_positions=absolute,
+                has_head=has_head,
+                head=head.trace_head(self.twin) if has_head else None,
+                plain_loss=has_head and head.has_plain_loss(self.twin),
+            )
+
+    def _inside(self, module: nn.Module) -> str:
+        return self._paths[module].removeprefix(self._paths[self.backbone]).lstrip(".")
+
+    def _ancestors(self, module: nn.Module) -> list[nn.Module]:
+        """The nearest first."""
+        parts = self._paths[module].split(".")
+        return [self.twin.model.get_submodule(".".join(parts[:end])) for end in reversed(range(len(parts)))]
+
+    def _watch(self) -> list[_Request]:
+        """Runs the twin once, and notes how each module and the attention function are called."""
+        requests: list[_Request] = []
+
+        def answer(request: _Request) -> Tensor:
+            requests.append(request)
+            return request.token_by_token()
+
+        def note_arguments(module: nn.Module, args: Any, kwargs: Any) -> Any:
+            if isinstance(module, PreTrainedModel):
+                parameters = inspect.signature(module.forward).parameters.values()
+                if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+                    kwargs = {**kwargs, KEYWORD: True}
+            self._arguments[module] = {**dict(enumerate(args)), **kwargs}
+            return args, kwargs
+
+        unused = f"{self._name} has no layer that uses transformers' attention interface"
+        with contextlib.ExitStack() as hooks, _attending(answer):
+            for module in self._paths:
+                hooks.enter_context(module.register_forward_pre_hook(note_arguments, with_kwargs=True))
+                hooks.enter_context(
+                    module.register_forward_hook(lambda m, _, y: self._outputs.update({m: y}))
+                )
+            try:
+                self.twin()
+            except Exception as error:
+                for request in requests:
+                    self._check(request)
+                if not any(map(eager_attention, self._paths)):
+                    raise ValueError(unused) from error
+                raise ValueError(
+                    f"{self._name} works on its attention mask or scores outside transformers' attention "
+                    f"interface ({error!r})"
+                ) from error
+        if not requests:
+            raise ValueError(unused)
+        if max(Counter(request.module for request in requests).values()) > 1:
+            raise ValueError(f"{self._name} calls an attention module more than once in a forward pass")
+        return requests
+
+    def _find_stack(self, requests: list[_Request]) -> None:
+        chains = [self._ancestors(request.module) for request in requests]
+        shared = [module for module in chains[0] if all(module in chain for chain in chains)]
+        stacks = [module for module in shared if isinstance(module, nn.ModuleList)]
+        models = [x for x in shared if isinstance(x, PreTrainedModel) and x in self._arguments]
+        if not stacks or "last_hidden_state" not in self._outputs[models[0]]:
+            raise ValueError(f"{self._name} has no backbone with one list of decoder layers")
+        self._stack, self.backbone = stacks[-1], models[0]
+
+    def _check(self, request: _Request) -> None:
+        check_keywords(request.keywords, [KEYWORD])
+        if request.v.shape != request.k.shape:
+            raise ValueError(
+                f"{self._name} has value heads of another size than its key heads, which MSA does not support"
+            )
+        if not isinstance(request.mask, MaskRequest | None):
+            raise ValueError(f"{self._name} makes its own attention mask or bias; MSA takes none")
+        if request.mask is not None:
+            request.mask.check_causal(Packing.of(self.twin.tokens, None, None, None), longest=0)
+
+    def _sort(self, requests: list[_Request]) -> list[AttentionLayer]:
+        """The layers that convert. A windowed one stays, as does one whose keys are not its own."""
+        reach = getattr(self._config, "max_position_embeddings", None) or float("inf")
+        layers, reasons = [], []
+        for request in requests:
+            if request.window is not None and request.window < reach:
+                reasons.append(
+                    f"sliding window attention (sliding_window={request.window}), which MSA does not "
+                    "support; to convert it as a full-attention model, turn the window off in its config"
+                )
+                continue
+            self._check(request)
+            try:
+                layers.append(self._describe(request))
+            except Untraceable as error:
+                reasons.insert(0, f"attention that no indexer can imitate: {error}")
+        if not layers:
+            raise ValueError(f"{self._name} has only {reasons[0]}")
+        if len({layer.number for layer in layers}) < len(layers):
+            raise ValueError(f"{self._name} has several attention modules in one decoder layer")
+        if len({(layer.kv_heads, layer.head_dim) for layer in layers}) > 1:
+            raise ValueError(
+                f"{self._name} has full-attention layers whose KV heads differ in number or size"
+            )
+        return layers
+
+    def _describe(self, request: _Request) -> AttentionLayer:
+        module, arguments = request.module, self._arguments[request.module]
+        reached = KEYWORD in arguments or any(isinstance(x, MaskRequest) for x in arguments.values())
+        if not reached or not self._hands_on(module, arguments):
+            raise ValueError(f"{self._name} does not pass keywords down to its attention function")
+        if getattr(module, "indexer", None) is not None:
+            raise ValueError(f"{self._name} has sparse attention of its own, which is not MSA")
+        if request.q.shape[::2] != (1, TOKENS) or request.k.shape[::2] != (1, TOKENS):
+            raise ValueError(f"{self._name} attends to other tokens than those of its input")
+        scale = request.keywords.get("scaling") or request.q.shape[-1] ** -0.5
+        scores = scale * request.q[0, 0] @ request.k[0, 0].T
+        large = request._replace(q=request.q * (_LARGE_SCORES / scores.std()))
+        if not agree(large.as_the_op_does(), large.as_the_family_does()):
+            raise ValueError(
+                f"{self._name}'s attention is not a causal softmax of scaled products: it has a cap, "
+                "a bias or sinks, or it sees later tokens"
+            )
+        number = int(self._paths[module].removeprefix(self._paths[self._stack]).split(".")[1])
+        found = Projections(module, arguments, partial(self._heads_of, module), self.twin.generator)
+        self.projections[number], self.scales[number] = found, scale
+        makers = (x for x, output in self._outputs.items() if output is arguments[found.hidden])
+        self.input_norms[number] = next((self._inside(x) for x in makers if "Norm" in type(x).__name__), None)
+        return AttentionLayer(
+            name=self._inside(module),
+            number=number,
+            heads=request.q.shape[1],
+            kv_heads=request.k.shape[1],
+            head_dim=request.q.shape[3],
+            hidden=found.hidden,
+            tables=found.tables,
+            table_channels=found.table_channels,
+            normalises_heads=found.sources[0].normalised,
+            plain_rope=fusion.has_plain_rope(
+                module, request.q.shape[3], len(found.table_channels), self.twin.generator
+            ),
+        )
+
+    def _request_of(
+        self, module: nn.Module, weights: Mapping[str, Tensor], arguments: Mapping[Place, Any]
+    ) -> _Request:
+        requests = []
+
+        def answer(request: _Request) -> Tensor:
+            check_keywords(request.keywords, [KEYWORD])
+            requests.append(request)
+            return request.token_by_token()
+
+        args = tuple(x for place, x in arguments.items() if isinstance(place, int))
+        kwargs = {place: x for place, x in arguments.items() if isinstance(place, str)}
+        with _attending(answer):
+            if weights:
+                torch.func.functional_call(module, dict(weights), args, kwargs)
+            else:
+                module(*args, **kwargs)
+        return requests[0]
+
+    def _heads_of(self, module: nn.Module, *call: Any) -> Heads:
+        request = self._request_of(module, *call)
+        return request.q[0].transpose(0, 1).cpu(), request.k[0].transpose(0, 1).cpu()
+
+    def _hands_on(self, module: nn.Module, arguments: Mapping[Place, Any]) -> bool:
+        """In the model's own mode, so that this call also shows any attention dropout."""
+        module.training = self._training
+        try:
+            return KEYWORD in self._request_of(module, {}, {**arguments, KEYWORD: True}).keywords
+        except TypeError:
+            return False
+        finally:
+            module.training = False
+
+    def _compare(self, expected: Tensor) -> None:
+        def answer(request: _Request) -> Tensor:
+            converted = request.module in self._converted
+            return request.as_the_op_does() if converted else request.as_the_family_does()
+
+        try:
+            with _attending(answer):
+                result = self.twin.result()
+        except Exception as error:
+            raise ValueError(f"{self._name}'s rotary embedding cannot be made exact ({error!r})") from error
+        if not agree(result, expected):
+            raise ValueError(
+                f"{self._name} computes something else through transformers' attention interface "
+                "than with eager attention"
+            )
+
+    def _find_mixing(self, native: list[_Request]) -> tuple[str | None, str | None, bool]:
+        """Runs some of the tokens with their positions. Without attention, their results must not change."""
+        tokens = self.twin.tokens
+        positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        some = [1, 2, 5, 8, 9, 11]
+
+        def result(tokens: Tensor, positions: Tensor) -> Tensor:
+            mask = torch.ones_like(tokens, dtype=torch.bool)
+            return self.twin.result(tokens, position_ids=positions, attention_mask=mask)
+
+        with _attending(_Request.token_by_token):
+            whole = self.twin.result(tokens)
+            try:
+                clean = agree(result(tokens[:, some], positions[:, some]), whole[:, some])
+            except Exception:  # it cannot be told its positions
+                clean = False
+        absolute = not clean or bool(native)
+        if not absolute:
+            with _attending(_Request.as_the_op_does):
+                whole = self.twin.result(tokens)
+                # The near one first: a learned table has no entry for the far one.
+                absolute = not all(agree(result(tokens, positions + shift), whole) for shift in (5, 2**20))
+        if not clean or self._holds_a_mixer():
+            mixes = (
+                "it mixes tokens outside attention, by a recurrence or a convolution, "
+                "or takes their positions from their order and not from position_ids"
+            )
+            return mixes, mixes, absolute
+        reason = None
+        if "longrope" in rope_types(self._config):
+            reason = "the frequencies of its longrope depend on the longest document"
+        elif any(isinstance(request.mask, MaskRequest) and request.mask.is_chunked() for request in native):
+            reason = "it has layers with chunked attention"
+        elif not all(isinstance(request.mask, MaskRequest) for request in native):
+            reason = "it has layers that make their own attention masks"
+        windows = "it has layers that keep their own attention, such as a sliding window" if native else None
+        return reason, reason or windows, absolute
+
+    def _holds_a_mixer(self) -> bool:
+        """A convolution mixes tokens, however little that shows with made-up weights."""
+        return any(
+            isinstance(module, nn.Conv1d) and module.kernel_size != (1,) for module in self._stack.modules()
+        )

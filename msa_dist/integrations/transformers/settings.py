@@ -1,0 +1,54 @@
+"""A model's `MSAConfig`: from its transformers config and the caller's wishes, and back into the config."""
+
+from dataclasses import replace
+from typing import Any
+
+from msa_dist.integrations.transformers import m3
+from msa_dist.integrations.transformers.anatomy import Anatomy
+from msa_dist.nn.config import IndexShare, MSAConfig
+
+
+def checkpoint_settings(config: Any) -> dict[str, Any]:
+    """The fields of `MSAConfig` that a model's config already fixes."""
+    config = config.get_text_config()
+    if stored := getattr(config, "msa", None):
+        settings = MSAConfig.from_stored(stored)
+        return {name: getattr(settings, name) for name in stored if name != "format_version"}
+    return m3.own_settings(config) if config.model_type == m3.M3 else {}
+
+
+def _own_pattern(config: Any, anatomy: Anatomy) -> str:
+    sparse = {layer.number for layer in anatomy.layers}
+    if config.model_type == m3.M3:
+        sparse -= m3.dense_layers(config)
+    return "".join("F" if layer in sparse else "D" for layer in range(anatomy.depth))
+
+
+def resolve_settings(
+    config: Any, anatomy: Anatomy, index_share: IndexShare | None = None, **given: Any
+) -> MSAConfig:
+    """What `convert` does to a model with this config, checked, with all sizes filled in."""
+    fixed, own = checkpoint_settings(config), _own_pattern(config.get_text_config(), anatomy)
+    given = {name: value for name, value in given.items() if value is not None}
+    if index_share is not None:
+        given["pattern"] = MSAConfig(own).with_index_share(index_share).pattern
+        if "pattern" in fixed and given["pattern"] != fixed["pattern"]:
+            given["pattern"] = MSAConfig(fixed["pattern"]).with_index_share(index_share).pattern
+    for name in sorted(given.keys() & fixed.keys()):
+        if given[name] != fixed[name]:
+            raise ValueError(
+                f"{'index_share' if name == 'pattern' else name} is {given[name]!r}, but the checkpoint has "
+                f"{fixed[name]!r}: leave it None. msa_dist.nn.reconfigure changes topk, block_size, "
+                "index_share, index_loss_weight and index_fp8 afterwards"
+            )
+    settings = MSAConfig(**{"pattern": own, **fixed, **given})
+    anatomy.check_pattern(settings.pattern)
+    shapes = [settings.index_shape(x.heads, x.kv_heads, x.head_dim) for x in anatomy.layers]
+    heads, key_heads, dim = shapes[0]
+    return replace(settings, index_heads=heads, index_key_heads=key_heads, index_dim=dim)
+
+
+def store_settings(config: Any, settings: MSAConfig) -> None:
+    config.msa = settings.to_stored()
+    if config.model_type == m3.M3:
+        m3.store_settings(config, settings)
