@@ -9,6 +9,7 @@ from msa_dist.op.selection import Selection, select_blocks
 from msa_dist.parallel import ContextParallel, Layout, context_parallel_mesh
 
 if TYPE_CHECKING:
+    from msa_dist.integrations.trainer.prepare import prepare_trainer
     from msa_dist.nn import MSAttention, convert, from_pretrained
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "flash_msa_warmup_func",
     "from_pretrained",
     "msa_attention",
+    "prepare_trainer",
     "select_blocks",
 ]
 
@@ -29,5 +31,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # The model tools load on first use, so that the op needs torch alone.
     if name in __all__:
-        return getattr(importlib.import_module("msa_dist.nn"), name)
+        home = "msa_dist.integrations.trainer.prepare" if name == "prepare_trainer" else "msa_dist.nn"
+        return getattr(importlib.import_module(home), name)
     raise AttributeError(f"module 'msa_dist' has no attribute {name!r}")

@@ -25,6 +25,7 @@ OPTIONAL = (
     "peft",
     "transformers",
     "triton",
+    "trl",
 )
 
 STEP = """
@@ -37,6 +38,7 @@ assert all(x.grad.any() for x in (q, k, v, index_q, index_k))
 FEATURES = {
     "msa_dist.msa_attention(q, k, v, index_q, index_k, backend='triton')": "triton",
     "msa_dist.from_pretrained('folder')": "models",
+    "msa_dist.prepare_trainer(None)": "models",
     "import msa_dist.cli; msa_dist.cli.main(['train'])": "train",
     "import msa_dist.cli; msa_dist.cli.main(['export', 'run', 'folder'])": "train",
     "import msa_dist.cli; msa_dist.cli.main(['eval'])": "train",

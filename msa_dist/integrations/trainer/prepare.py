@@ -1,0 +1,101 @@
+"""Checks a trainer, and puts the other parts of this package in place on that one object."""
+
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from msa_dist.integrations.transformers.conversion import converted_backbone, require_transformers
+from msa_dist.parallel import ContextParallel
+
+Trainer = TypeVar("Trainer")
+
+_SHARDING_TRL_TRAINERS = ("SFTTrainer", "DPOTrainer")
+
+
+def prepare_trainer(
+    trainer: Trainer, cp: int = 1, strategy: str = "allgather", head_degree: int = 1
+) -> Trainer:
+    """Makes a transformers or TRL trainer train a converted model exactly, and returns the trainer.
+
+    Every rank calls it once, before `train()`. Each run of `cp` consecutive ranks then takes one batch and
+    divides its tokens, so a step has `world_size / cp` batches. `strategy` and `head_degree` are
+    `ContextParallel`'s.
+
+    At any degree, the index loss gets its weight in the whole step and the loss scale, and is logged as
+    `kl` and left out of `loss`. A reference model that is still dense gets the trained model's attention.
+    """
+    require_transformers("prepare_trainer")
+    from msa_dist.integrations.trainer import fused_head, reference, shared_batches, supervisor
+
+    _check_trainer(trainer)
+    bound: Any = trainer
+    _check_degree(bound, cp)
+    ranks = _context_parallel(bound, cp, strategy, head_degree)
+    reference.match_attention(bound)
+    if cp > 1:
+        shared_batches.share_batches(bound, ranks)
+        for model in filter(None, (bound.model, getattr(bound, "ref_model", None))):
+            fused_head.keep_shards(model)
+    bound.msa_supervisor = supervisor.TrainerSupervisor(bound, ranks if cp > 1 else None)
+    return trainer
+
+
+def _context_parallel(trainer: Any, cp: int, strategy: str, head_degree: int) -> ContextParallel:
+    timeout = timedelta(seconds=trainer.args.ddp_timeout)
+    group = dist.new_subgroups(cp, timeout=timeout)[0] if dist.is_initialized() else None
+    ranks = ContextParallel(group, strategy=strategy, head_degree=head_degree)
+    if (index_heads := converted_backbone(trainer.model).msa.index_heads) % ranks.head_degree:
+        raise ValueError(
+            f"{ranks.head_degree} ranks cannot split the model's {index_heads} index heads: "
+            "use the allgather or ring strategy, with a head_degree that divides them"
+        )
+    return ranks
+
+
+def _check_trainer(trainer: Any) -> None:
+    import transformers
+
+    if not isinstance(trainer, transformers.Trainer):
+        raise TypeError(f"trainer is a {type(trainer).__name__}; it must be a transformers or TRL trainer")
+    if hasattr(trainer, "msa_supervisor"):
+        raise ValueError("prepare_trainer was already called on this trainer: make a new one")
+    converted_backbone(trainer.model)
+    if trainer.args.n_gpu > 1:
+        raise ValueError(
+            f"the trainer would run {trainer.args.n_gpu} GPUs from one process: launch it with torchrun, "
+            "or show it one GPU through CUDA_VISIBLE_DEVICES"
+        )
+    if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
+        raise ValueError(
+            "the trainer has a tp_size, cp_size or sp_size, whose schemes do not compute MSA: "
+            "set them to 1, and give the degree as prepare_trainer's cp"
+        )
+
+
+def _check_degree(trainer: Any, cp: int) -> None:
+    world_size = trainer.accelerator.num_processes
+    if type(cp) is not int or cp < 1 or world_size % cp:
+        raise ValueError(f"cp is {cp!r}; it must be an int that divides the number of ranks, {world_size}")
+    if cp == 1:
+        return
+    backbone = converted_backbone(trainer.model)
+    if (reason := backbone.msa_anatomy.unshardable) is not None:
+        raise ValueError(
+            f"{backbone.config.model_type} cannot run under context parallelism, since {reason}: use cp=1"
+        )
+    from_trl = [cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")]
+    if from_trl and from_trl[0] not in _SHARDING_TRL_TRAINERS:
+        raise ValueError(
+            f"TRL's {from_trl[0]} works with cp=1 only; {' and '.join(_SHARDING_TRL_TRAINERS)} take more"
+        )
+    if getattr(trainer.args, "train_sampling_strategy", None) == "batch_rebalance":
+        raise ValueError(
+            "train_sampling_strategy='batch_rebalance' gives every rank its own batch, and a "
+            "context-parallel group needs the same one: choose another strategy"
+        )
+    if trainer.accelerator.dispatch_batches:
+        raise ValueError(
+            "dispatch_batches=True gives every rank its own batch, and a context-parallel group needs the "
+            "same one: leave it out of accelerator_config"
+        )

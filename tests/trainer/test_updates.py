@@ -1,0 +1,106 @@
+"""A prepared trainer's SGD update, log and evaluation against one process that takes the whole batch."""
+
+import functools
+
+import pytest
+import transformers
+
+from msa_dist.nn import is_indexer_parameter
+from tests.nn.models import assert_same_tensors
+from tests.ranks import run_ranks
+from tests.trainer.jobs import Job, by_hand, run_each
+
+KINDS = ("trainer", "sft", "dpo")
+RECOMPUTED = {"gradient_checkpointing": True}
+# The head and the indexers are above the size that ZeRO-3 keeps whole by default.
+WIDE = {
+    "vocab_size": 256,
+    "hidden_size": 448,
+    "head_dim": 128,
+    "num_hidden_layers": 2,
+    "initializer_range": 0.02,
+}
+
+
+class OwnLoss(transformers.Trainer):
+    """Reads the logits, and knows nothing of the index loss."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        output = model(**inputs)
+        loss = transformers.loss.loss_utils.ForCausalLMLoss(
+            output.logits, labels, output.logits.shape[-1], num_items_in_batch
+        )
+        loss = loss * self.accelerator.num_processes if num_items_in_batch is not None else loss
+        return (loss, output) if return_outputs else loss
+
+
+QUICK = {
+    **{kind: Job(kind) for kind in KINDS},
+    "trainer-fsdp": Job(engine="fsdp"),
+    "sft-zero3-lora": Job("sft", "zero3", lora=True, arguments=RECOMPUTED),
+    "trainer-own-loss": Job(subclass=OwnLoss),
+}
+TWO_RANKS = {
+    **{f"{kind}-{engine}": Job(kind, engine) for kind in KINDS for engine in ("fsdp", "zero2")},
+    **{f"{kind}-zero3-wide": Job(kind, "zero3", sizes=WIDE) for kind in KINDS},
+    "trainer-zero1": Job(engine="zero1"),
+    **{f"{kind}-cp1": Job(kind, cp=1) for kind in KINDS},
+    **{f"{kind}-lora": Job(kind, lora=True, strategy="ring", arguments=RECOMPUTED) for kind in KINDS},
+    **{f"{kind}-frozen": Job(kind, "fsdp", frozen=True, arguments=RECOMPUTED) for kind in ("trainer", "sft")},
+    "trainer-heads": Job(strategy="heads", family="qwen3_moe"),
+    "trainer-hybrid": Job(cp=1, family="qwen3_next"),
+    "sft-scaled-logits": Job("sft", family="granite"),
+    "sft-plain-loss": Job("sft", arguments={"loss_type": "nll"}),
+    "sft-padding-free": Job("sft", arguments={"padding_free": True, "max_length": None}),
+    "sft-zero3-frozen": Job("sft", "zero3", sizes=WIDE, frozen=True, arguments=RECOMPUTED),
+    "dpo-fsdp-lora": Job("dpo", "fsdp", lora=True),
+}
+FOUR_RANKS = {
+    "trainer": Job(),
+    "trainer-own-loss": Job(engine="zero2", subclass=OwnLoss),
+    "sft": Job("sft", "fsdp", strategy="ring"),
+    "dpo": Job("dpo", "zero3"),
+}
+ON_GPU = {
+    f"{kind}-{engine}": Job(kind, engine, device="cuda", arguments=RECOMPUTED)
+    for kind in KINDS
+    for engine in ("ddp", "fsdp", "zero3")
+}
+LAUNCHES = {
+    "quick": (2, QUICK, ()),
+    "two": (2, {name: job for name, job in TWO_RANKS.items() if name not in QUICK}, pytest.mark.slow),
+    "four": (4, FOUR_RANKS, pytest.mark.slow),
+    "nccl": (2, ON_GPU, pytest.mark.gpu),
+}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    @functools.cache
+    def of(launch):
+        ranks, jobs, _ = LAUNCHES[launch]
+        backend = "nccl" if launch == "nccl" else "gloo"
+        return run_ranks(ranks, run_each, jobs, tmp_path_factory.mktemp(launch), backend=backend, timeout=800)
+
+    return of
+
+
+@pytest.mark.parametrize(
+    ("launch", "name"),
+    [
+        pytest.param(launch, name, marks=marks)
+        for launch, (_, jobs, marks) in LAUNCHES.items()
+        for name in jobs
+    ],
+)
+def test_a_step_is_that_of_one_process(results, launch, name):
+    expected = by_hand(LAUNCHES[launch][1][name])
+    assert all(x.any() for key, x in expected["gradients"].items() if is_indexer_parameter(key))
+    for of_rank in results(launch):
+        found = of_rank[name]
+        assert isinstance(found, dict), found
+        assert_same_tensors(found["gradients"], expected["gradients"])
+        for value in ("loss", "kl"):
+            assert found["log"][value] == pytest.approx(expected[value], rel=1e-4)
+        assert found["evaluation"]["eval_kl"] == pytest.approx(expected["kl"], rel=1e-4)
