@@ -69,7 +69,7 @@ def test_commands_and_recipes_parse(monkeypatch, tmp_path):
 
 def test_every_page_with_python_is_run_below():
     names = {Path(page).stem for page in PAGES if blocks(page, "python")}
-    assert names == {"README", "api", "flash-msa", "models", "context-parallelism", "deepspeed"}
+    assert names == {"README", "api", "flash-msa", "models", "trainers", "context-parallelism", "deepspeed"}
 
 
 @pytest.mark.parametrize(("page", "count"), [("README.md", 1), ("docs/api.md", None)])
@@ -86,6 +86,18 @@ def test_the_flash_msa_example():
 def test_the_models_examples(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     assert execute(blocks("docs/models.md", "python"), {})["loss"].isfinite()
+
+
+def trainer_example(folder):
+    os.chdir(folder)
+    return execute(blocks("docs/trainers.md", "python"), {})["trainer"].state.log_history[0]["kl"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="each rank would take a GPU of its own")
+def test_the_trainers_example(tmp_path):
+    first, second = run_ranks(2, trainer_example, tmp_path)
+    assert first == second > 0
 
 
 def context_parallel_example():
