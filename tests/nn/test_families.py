@@ -50,12 +50,14 @@ def swept():
     return run_ranks(2, sweep.examine_all, [*NAMED, *OTHERS], MULTIMODAL)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", NAMED + MULTIMODAL)
 def test_a_named_family_passes_the_sweep(swept, family):
     """It equals the original, saves, loads and generates, and on two ranks it is equal or refused."""
     assert swept[family].get("shards") == (family not in UNSHARDABLE), swept[family]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "outcome"), OTHERS.items())
 def test_a_sample_of_the_others(swept, family, outcome):
     if outcome in ("shards", "converts"):

@@ -56,6 +56,7 @@ def test_the_indexers_train_whoever_computes_the_loss(name):
     assert_same_tensors(gradients(model), expected)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_trains_its_indexers_too():
     model = model_with_weight()
     model(IDS, labels=IDS).loss.backward()

@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from msa_dist import ContextParallel, convert
+from msa_dist import ContextParallel, convert, from_pretrained
 from msa_dist.nn import loss, recompute_layers, tile_mlp
 from tests import memory
+from tests.nn.families import family_model, family_tokens
 from tests.nn.models import assert_same_tensors, dense_model, gradients, tokens
 from tests.ranks import run_ranks
 
@@ -122,3 +123,19 @@ def test_a_training_step_never_waits_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert output.kl > 0
+
+
+def test_fusions_and_tiles_outlast_a_change_of_mode_on_a_loaded_model(tmp_path):
+    """Loading turns transformers' hub kernels on, and those reset some modules' forward at each change."""
+    built = convert(family_model("llama"), topk=2, block_size=16).to(torch.bfloat16)
+    built.save_pretrained(tmp_path)
+    loaded, ids = from_pretrained(tmp_path), family_tokens(1, 48)
+    tile_mlp(loaded, 3)
+    tokens_at_once = []
+    loaded.model.layers[0].mlp.up_proj.register_forward_pre_hook(
+        lambda _, x: tokens_at_once.append(x[0].shape[1])
+    )
+    tile_mlp(built, 3)
+    for training in (True, False, True):
+        assert torch.equal(loaded.train(training)(ids).logits, built.train(training)(ids).logits)
+    assert set(tokens_at_once) == {16}

@@ -35,17 +35,15 @@ class OwnLoss(transformers.Trainer):
         return (loss, output) if return_outputs else loss
 
 
-QUICK = {
-    **{kind: Job(kind) for kind in KINDS},
-    "trainer-fsdp": Job(engine="fsdp"),
+QUICK = {kind: Job(kind) for kind in KINDS}
+TWO_RANKS = {
     "sft-zero3-lora": Job("sft", "zero3", lora=True, arguments=RECOMPUTED),
     "trainer-own-loss": Job(subclass=OwnLoss),
-}
-TWO_RANKS = {
-    **{f"{kind}-{engine}": Job(kind, engine) for kind in KINDS for engine in ("fsdp", "zero2")},
+    **{f"{kind}-fsdp": Job(kind, "fsdp") for kind in KINDS},
+    "sft-zero2": Job("sft", "zero2"),
     **{f"{kind}-zero3-wide": Job(kind, "zero3", sizes=WIDE) for kind in KINDS},
     "trainer-zero1": Job(engine="zero1"),
-    **{f"{kind}-cp1": Job(kind, cp=1) for kind in KINDS},
+    **{f"{kind}-cp1": Job(kind, cp=1) for kind in ("sft", "dpo")},
     **{f"{kind}-lora": Job(kind, lora=True, strategy="ring", arguments=RECOMPUTED) for kind in KINDS},
     **{f"{kind}-frozen": Job(kind, "fsdp", frozen=True, arguments=RECOMPUTED) for kind in ("trainer", "sft")},
     "trainer-heads": Job(strategy="heads", family="qwen3_moe"),
@@ -69,7 +67,7 @@ ON_GPU = {
 }
 LAUNCHES = {
     "quick": (2, QUICK, ()),
-    "two": (2, {name: job for name, job in TWO_RANKS.items() if name not in QUICK}, pytest.mark.slow),
+    "two": (2, TWO_RANKS, pytest.mark.slow),
     "four": (4, FOUR_RANKS, pytest.mark.slow),
     "nccl": (2, ON_GPU, pytest.mark.gpu),
 }

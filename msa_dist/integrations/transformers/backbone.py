@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from msa_dist.integrations.transformers import calls, fsdp
+from msa_dist.integrations.transformers import calls, fsdp, fusion
 from msa_dist.integrations.transformers.anatomy import Anatomy
 from msa_dist.integrations.transformers.cache import Decode, cached_tokens
 from msa_dist.integrations.transformers.forward_pass import ForwardPass
@@ -97,6 +97,7 @@ class _BackboneRun:
         _refuse_unsupported(backbone, keywords)
         # `set_attn_implementation` may have been called since.
         backbone.config._attn_implementation_internal = IMPLEMENTATION
+        fusion.restore_forwards(backbone)
         fsdp.watch(backbone)
 
         self._return_dict = keywords.pop("return_dict", None)

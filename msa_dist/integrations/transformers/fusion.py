@@ -87,9 +87,28 @@ def _attention_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return _FORWARDS[own](module, *args, **kwargs)
 
 
+def _patch(module: nn.Module, forward: Callable[..., Any]) -> None:
+    vars(module)["msa_forward"] = forward
+    vars(module).setdefault("forward", forward)
+
+
 def fuse_norm(module: nn.Module) -> None:
-    vars(module).setdefault("forward", partial(_rms_norm, module))
+    _patch(module, partial(_rms_norm, module))
 
 
 def fuse_rope(attention: nn.Module) -> None:
-    vars(attention).setdefault("forward", partial(_attention_forward, attention))
+    _patch(attention, partial(_attention_forward, attention))
+
+
+def restore_forwards(backbone: nn.Module) -> None:
+    """With hub kernels on, transformers resets the forward of norms and MLPs at each `train()` and `eval()`.
+
+    A hub kernel may stand in for a fusion, but not for an MLP's tiles, which the memory depends on.
+    """
+    for attributes in map(vars, backbone.modules()):
+        if "msa_tiled_forward" in attributes and (
+            "forward" not in attributes or "_kernel_repo" in attributes
+        ):
+            attributes["forward"] = attributes["msa_tiled_forward"]
+        elif "msa_forward" in attributes:
+            attributes.setdefault("forward", attributes["msa_forward"])

@@ -44,7 +44,7 @@ def tile_mlp(model: nn.Module, tiles: int = 8) -> None:
 def _tile(layers: nn.ModuleList, tiles: int) -> None:
     for layer in layers:
         mlp: Any = layer.mlp if hasattr(layer, "mlp") else layer.feed_forward
-        mlp.forward = partial(_tiled_forward, mlp, tiles)
+        mlp.forward = mlp.msa_tiled_forward = partial(_tiled_forward, mlp, tiles)
 
 
 class _Parked:

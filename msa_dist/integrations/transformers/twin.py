@@ -76,7 +76,8 @@ def skeleton(module: nn.Module, made: dict[int, Any] | None = None) -> nn.Module
         own_class = next(cls for cls in type(module).__mro__ if not cls.__name__.startswith("FSDP"))
         twin: nn.Module = object.__new__(own_class)
         made[id(module)] = twin
-        attached = ("forward", "msa", "msa_layer", "_compiled_call_impl", "_output_capturing_hooks_installed")
+        attached = {"forward", "msa", "msa_layer", "msa_forward", "msa_tiled_forward"}
+        attached |= {"_compiled_call_impl", "_output_capturing_hooks_installed", "_use_kernels"}
         vars(twin).update({name: value for name, value in vars(module).items() if name not in attached})
         nn.Module.__init__(twin)
         twin._parameters, twin._buffers = dict(module._parameters), dict(module._buffers)
@@ -156,6 +157,9 @@ def _plain_process() -> Iterator[None]:
             undo.callback(partitioning.restore_init_context)
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
+        # On these many tiny products, the thread pools of several processes get in each other's way.
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
         log = logging.getLogger("transformers")
         undo.callback(log.setLevel, log.level)
         log.setLevel(logging.ERROR)
