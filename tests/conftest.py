@@ -1,4 +1,6 @@
 import os
+import shutil
+import subprocess
 
 import pytest
 import torch
@@ -20,3 +22,23 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture
+def network_namespaces():
+    """Two network namespaces with one cable between them."""
+    names = [f"msa{os.getpid()}n{node}" for node in range(2)]
+    if not shutil.which("ip"):
+        pytest.skip("needs the ip command")
+    cable = [f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}"]
+    addresses = [f"-n {name} address add 192.0.2.{node + 1}/24 dev cable" for node, name in enumerate(names)]
+    links = [f"-n {name} link set {link} up" for name in names for link in ("lo", "cable")]
+    try:
+        for command in [*(f"netns add {name}" for name in names), *cable, *addresses, *links]:
+            done = subprocess.run(["ip", *command.split()], capture_output=True, text=True)
+            if done.returncode:
+                pytest.skip(f"needs the right to make network namespaces: {done.stderr.strip()}")
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)

@@ -5,17 +5,21 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from msa_dist.train.errors import UserError
+from msa_dist.train.errors import UserError, explained
 
 COMMANDS = {
     "train": "train a model from a recipe",
+    "tokenize": "fill the token cache ahead of a job",
     "export": "turn a checkpoint into safetensors and a config",
     "eval": "measure a model's perplexity, recall and retrieval",
     "search-share": "find an IndexShare pattern for a trained model",
     "plan": "rank the ways to spread a model over a cluster",
     "doctor": "check versions, GPUs, kernels and collectives",
 }
-_TRAIN_EXTRA = ("accelerate", "datasets", "deepspeed", "jsonargparse", "safetensors", "tqdm", "transformers")
+_TRAIN_EXTRA = (
+    *("accelerate", "datasets", "deepspeed", "fsspec", "jsonargparse", "psutil", "pyarrow", "safetensors"),
+    *("tokenizers", "tqdm", "transformers", "xxhash", "yaml"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -31,7 +35,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(arguments[1:])
     except UserError as error:
         sys.exit(f"msa-dist {command}: {error}")
-    except ModuleNotFoundError as error:
-        if error.name not in _TRAIN_EXTRA:
+    except OSError as error:
+        if error.errno is None:
             raise
-        sys.exit(f"msa-dist {command} needs {error.name}: install msa-dist's 'train' extra")
+        sys.exit(f"msa-dist {command}: {explained(error)}")
+    except UnicodeEncodeError as error:
+        sys.exit(
+            f"msa-dist {command}: this locale's {error.encoding} cannot spell {error.object[:200]!a}: "
+            "run with PYTHONUTF8=1"
+        )
+    except ModuleNotFoundError as error:
+        if (package := str(error.name).partition(".")[0]) not in _TRAIN_EXTRA:
+            raise
+        sys.exit(f"msa-dist {command} needs {package}: install msa-dist's 'train' extra")

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from itertools import groupby
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -18,7 +19,7 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="msa-dist doctor",
         description="Reports versions and devices, and checks the kernels against the reference. Under "
-        "torchrun it checks every rank, and context parallelism over all of them. Exits with 1 on a failure.",
+        "torchrun it checks every rank, every strategy and the shared storage. Exits with 1 on a failure.",
     )
     default_device = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument(
@@ -30,6 +31,9 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--timeout", type=int, default=300, help="seconds to wait for other ranks (%(default)s)"
     )
+    parser.add_argument(
+        "--output_dir", type=lambda name: Path(name).expanduser(), help="a job's, which all ranks must share"
+    )
     options = parser.parse_args(argv)
 
     def show(*lines: str) -> None:
@@ -40,14 +44,14 @@ def main(argv: list[str]) -> None:
     device = _own_device(options.device)
     start_ranks(device, options.timeout)
     healthy = True
-    for findings in examine(device, options.backend):
+    for findings in examine(device, options.backend, options.output_dir):
         healthy &= all(finding.passed for finding in findings)
         for (passed, detail), alike in groupby(
             findings, key=lambda finding: (finding.passed, finding.detail)
         ):
             first, *others = (finding.rank for finding in alike)
             ranks = f"ranks {first}-{others[-1]}" if others else f"rank {first}"
-            show(f"{'ok' if passed else 'FAILED':<8}{findings[0].check:<11}{ranks:<13}{detail}")
+            show(f"{'ok' if passed else 'FAILED':<8}{findings[0].check:<17}{ranks:<13}{detail}")
     # torchrun ends all ranks when one exits, so none may before the report is out.
     dist.barrier()
     dist.destroy_process_group()

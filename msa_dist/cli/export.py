@@ -20,5 +20,7 @@ def main(argv: list[str]) -> None:
 
     from msa_dist.train.checkpoints.export import export
 
-    step = export(arguments.checkpoint, arguments.destination, dtype=arguments.dtype)
+    step = export(
+        arguments.checkpoint.expanduser(), arguments.destination.expanduser(), dtype=arguments.dtype
+    )
     print(f"Exported step {step} to {arguments.destination}")

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from msa_dist.parallel.cost import Network
-from msa_dist.plan.hardware import GIB, GPUS, Cluster
+from msa_dist.plan.hardware import GIB, GPUS, STORAGE_BYTES_PER_S, Cluster
 from msa_dist.train.errors import UserError
 
 
@@ -40,6 +40,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="GB/S",
         help="gigabytes a second that a GPU sends (%(default)g: a 400 Gb/s link for each GPU)",
     )
+    parser.add_argument(
+        "--storage",
+        type=speed,
+        default=STORAGE_BYTES_PER_S / 1e9,
+        metavar="GB/S",
+        help="gigabytes a second that a node writes to output_dir (%(default)g)",
+    )
     parser.add_argument("--rows", type=count, default=10, help="plans to show (%(default)s)")
     return parser
 
@@ -48,9 +55,8 @@ def main(argv: list[str]) -> None:
     options, arguments = _parser().parse_known_args(argv)
     gpu = GPUS[options.gpu]
     inside_node = options.inside_node * 1e9 if options.inside_node else gpu.nvlink
-    cluster = Cluster(
-        gpu, options.nodes, Network(options.gpus_per_node, inside_node, options.between_nodes * 1e9)
-    )
+    network = Network(options.gpus_per_node, inside_node, options.between_nodes * 1e9)
+    cluster = Cluster(gpu, options.nodes, network, options.storage * 1e9)
 
     from msa_dist.train.parsing import parse_recipe
 
@@ -69,6 +75,9 @@ def main(argv: list[str]) -> None:
     except UserError as error:
         print(f"As given, the recipe cannot run here: {error}", end="\n\n")
     print(report.table(shown), report.explain(plans[0]), sep="\n\n", end="\n\n")
+    print(report.whole_job("row 1", plans[0]), end="\n\n")
+    if "as given" in shown and shown["as given"].fits and recipe != plans[0].job.recipe:
+        print(report.whole_job("as given", shown["as given"]), end="\n\n")
     if recipe.parallel.deepspeed:
         print("Of parallel.deepspeed, only reduce_bucket_size was taken into account.", end="\n\n")
     if not plans[0].fits:

@@ -26,7 +26,7 @@ def main(argv: list[str]) -> None:
         indexers = min(math.ceil(len(start.replace("D", "")) / 4), most)
     if not 1 <= indexers <= most:
         raise UserError(f"indexers is {indexers}; it must be from 1 to the {most} that the model has")
-    output = Path(options.output) if options.output and setup.leads else None
+    output = Path(options.output).expanduser() if options.output and setup.leads else None
     if output:
         make_folder(output.parent)
         if output.is_dir():

@@ -1,10 +1,12 @@
 """Checks that this installation, its devices and its network compute MSA correctly."""
 
 import platform
+import shutil
 import socket
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +16,15 @@ from torch import Tensor
 from msa_dist import ContextParallel, Layout, msa_attention, select_blocks
 from msa_dist.kernels import load_backend
 from msa_dist.reference import reference_attention, reference_select
+from msa_dist.train.errors import UserError
+from msa_dist.train.ranks import from_every_rank
+from msa_dist.train.shared_storage import check_shared
 
 _PACKAGES = ("msa-dist", "torch", "triton", "nvidia-cutlass-dsl", "transformers", "deepspeed", "datasets")
 # Two documents with ragged ends, the longer with more blocks than a query may take.
 _CU_SEQLENS = (0, 131, 650)
 _TOPK, _BLOCK_SIZE, _DIM = 3, 128, 128
-_HEADS = {"q": 8, "k": 2, "v": 2, "index_q": 2, "index_k": 1, "out": 8}
+_MOST_HEAD_RANKS = 8
 # Relative to float64, and several times what rounding causes.
 _TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
 
@@ -41,7 +46,7 @@ def versions() -> dict[str, str]:
     return found | {"CUDA": torch.version.cuda or "not in this build of torch"}
 
 
-def examine(device: torch.device, backend: str) -> Iterator[list[Finding]]:
+def examine(device: torch.device, backend: str, output_dir: Path | None = None) -> Iterator[list[Finding]]:
     """Collective. Yields every rank's finding for one check after another, up to the first that fails."""
     checks: dict[str, Callable[[], str]] = {
         "device": partial(_describe, device),
@@ -50,25 +55,50 @@ def examine(device: torch.device, backend: str) -> Iterator[list[Finding]]:
         "kernels": partial(_compare, device, backend, None),
         "all-reduce": partial(_all_reduce, device),
     }
-    if dist.get_world_size() > 1:
-        for strategy in ("allgather", "ring"):
-            layout = ContextParallel(strategy=strategy).layout(_CU_SEQLENS, _BLOCK_SIZE)
-            checks[strategy] = partial(_compare, device, backend, layout)
+    if output_dir is not None or dist.get_world_size() > 1:
+        checks["storage"] = partial(_storage, output_dir)
+    for name, cp in _strategies().items():
+        checks[name] = partial(_compare, device, backend, cp.layout(_CU_SEQLENS, _BLOCK_SIZE))
     for name, check in checks.items():
         try:
             passed, detail = True, check()
         except Exception as error:
             passed, detail = False, f"{type(error).__name__}: {error}"
-        findings = _from_every_rank(Finding(name, dist.get_rank(), passed, detail))
+        findings = from_every_rank(Finding(name, dist.get_rank(), passed, detail))
         yield findings
         if not all(finding.passed for finding in findings):
             return
 
 
-def _from_every_rank(value: object) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+def _strategies() -> dict[str, ContextParallel]:
+    """As in the recipes, the heads are split among at most a node's ranks."""
+    ranks = dist.get_world_size()
+    if ranks == 1:
+        return {}
+    degrees = [degree for degree in range(2, _MOST_HEAD_RANKS + 1) if ranks % degree == 0]
+    strategies = {}
+    if degrees:
+        strategies["heads"] = ContextParallel(dist.new_subgroups(degrees[-1])[0], strategy="heads")
+    strategies |= {name: ContextParallel(strategy=name) for name in ("allgather", "ring")}
+    if inner := [degree for degree in degrees if degree < ranks]:
+        for name in ("allgather", "ring"):
+            strategies[f"heads+{name}"] = ContextParallel(strategy=name, head_degree=inner[-1])
+    return strategies
+
+
+def _storage(output_dir: Path | None) -> str:
+    """Without a folder to check it only reports, since a job's output_dir may be elsewhere."""
+    folder = Path.cwd() if output_dir is None else output_dir.absolute()
+    # Rank 0 chooses, since an output_dir may not exist yet.
+    folder = from_every_rank(next(path for path in (folder, *folder.parents) if path.exists()))[0]
+    try:
+        check_shared(folder, "output_dir")
+    except UserError as error:
+        if output_dir is not None:
+            raise
+        return f"not checked, for want of --output_dir. The working folder would not do: {error}"
+    free = from_every_rank(shutil.disk_usage(folder).free)[0]
+    return f"all ranks write to the same {folder}, which has {free / 1e9:,.0f} GB free"
 
 
 def _describe(device: torch.device) -> str:
@@ -88,7 +118,7 @@ def _chosen_backend(name: str, device: torch.device) -> str:
 
 def _same_versions() -> str:
     own = versions()
-    first = _from_every_rank(own)[0]
+    first = from_every_rank(own)[0]
     if differences := [
         f"{name} is {own[name]}, on rank 0 {first[name]}" for name in own if own[name] != first[name]
     ]:
@@ -117,10 +147,12 @@ def _compare(device: torch.device, backend: str, layout: Layout | None) -> str:
     """Holds the op against the plain definition, which runs on the CPU."""
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     generator = torch.Generator().manual_seed(0)
+    groups = 2 if layout is None else max(layout.cp.head_degree, 2)
+    counts = {"q": 4 * groups, "k": groups, "v": groups, "index_q": groups, "index_k": 1, "out": 4 * groups}
     # Quarters are exact in bf16 and so are their scores in float32: rounding cannot change the selection.
     tensors = {
         name: torch.randn(_CU_SEQLENS[-1], heads, _DIM, generator=generator).mul(4).round().double() / 4
-        for name, heads in _HEADS.items()
+        for name, heads in counts.items()
     }
     settings: dict[str, Any] = {"topk": _TOPK, "block_size": _BLOCK_SIZE, "cu_seqlens": _CU_SEQLENS}
     indices = reference_select(tensors["index_q"], tensors["index_k"], **settings)
@@ -134,7 +166,7 @@ def _compare(device: torch.device, backend: str, layout: Layout | None) -> str:
     found = _results(partial(msa_attention, selection=selection, backend=backend, **settings), local)
     found = {name: x.detach() for name, x in found.items()} | {"indices": selection.indices}
     if layout is not None:
-        dist.all_reduce(found["kl"])
+        dist.all_reduce(found["kl"], group=layout.cp.group)
         found = {name: x if name == "kl" else layout.unshard(x) for name, x in found.items()}
 
     if not torch.equal(found["indices"].cpu(), indices):

@@ -24,11 +24,11 @@ def evaluate(options: EvalOptions) -> None:
     """Every rank calls this."""
     if (options.plots or options.metrics) and importlib.util.find_spec("matplotlib") is None:
         raise UserError("plots need matplotlib: install msa-dist's 'train' extra, or pass --plots false")
-    folder = Path(options.output_dir)
+    folder = Path(options.output_dir).expanduser()
     if options.metrics and launched_ranks()[0] == 0:
         from msa_dist.evaluate.plots import plot_metrics, read_metrics
 
-        plot_metrics(read_metrics(Path(options.metrics)), make_folder(folder) / "metrics.png")
+        plot_metrics(read_metrics(Path(options.metrics).expanduser()), make_folder(folder) / "metrics.png")
         print(f"Wrote {folder / 'metrics.png'}")
     if options.metrics and options.model is None:
         return

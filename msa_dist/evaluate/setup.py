@@ -6,7 +6,6 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
 import torch
 import transformers
@@ -15,7 +14,8 @@ from torch import Tensor
 from msa_dist.evaluate.options import SetupOptions
 from msa_dist.evaluate.runner import Document, Runner
 from msa_dist.parallel import ContextParallel
-from msa_dist.train import model
+from msa_dist.train import model, model_config
+from msa_dist.train.checks import MOST_SEED
 from msa_dist.train.data import SequenceStream, load_corpus, load_tokenizer
 from msa_dist.train.data.packing import Piece, Pieces
 from msa_dist.train.errors import UserError
@@ -43,7 +43,7 @@ def make_folder(folder: Path) -> Path:
 def _model_recipe(options: SetupOptions) -> ModelRecipe:
     if options.model is None:
         raise UserError("name a model: an export, or a hub name or folder")
-    path = Path(options.model)
+    path = Path(options.model).expanduser()
     if (path / "recipe.yaml").exists() or (path / "state.json").exists():
         raise UserError(f"{path} holds a training run: first run msa-dist export {path} FOLDER")
     if path.is_file():
@@ -57,15 +57,15 @@ class Setup:
 
     def __init__(self, options: SetupOptions) -> None:
         require_at_least(1, sequences=options.sequences, head_degree=options.head_degree)
-        require_at_least(0, seed=options.seed)
+        if not 0 <= options.seed <= MOST_SEED:
+            raise UserError(f"seed is {options.seed}; it must be at least 0 and at most {MOST_SEED:,}")
         self.leads = launched_ranks()[0] == 0
         if not (self.leads and sys.stderr.isatty()):
-            datasets.disable_progress_bars()
             transformers.logging.disable_progress_bar()
         self._options, self._recipe = options, _model_recipe(options)
-        self._config = model.load_config(self._recipe)
-        anatomy = model.examine(self._config)
-        self.settings = model.msa_settings(self._recipe, self._config, anatomy)
+        self._config = model_config.load_config(self._recipe)
+        anatomy = model_config.examine(self._config)
+        self.settings = model_config.msa_settings(self._recipe, self._config, anatomy)
         if launched_ranks()[1] > 1 and anatomy.unshardable:
             raise UserError(
                 f"{self._config.model_type} cannot run under context parallelism, since "
@@ -80,7 +80,7 @@ class Setup:
                 f"seq_len is {self.seq_len}, and a query sees topk × block_size = {reach} tokens, so "
                 "attention would never be sparse: raise seq_len, or lower topk or block_size"
             )
-        self.tokenizer = load_tokenizer(model.tokenizer_name(self._recipe))
+        self.tokenizer = load_tokenizer(model_config.tokenizer_name(self._recipe))
         corpus = load_corpus(options.data, self.tokenizer, self._config.vocab_size)
         self._stream = SequenceStream(corpus, packing="concatenate", seed=options.seed)
         self.documents = self._sample()

@@ -18,6 +18,9 @@ DENSE_BACKWARD_TFLOPS = 308
 INDEX_LOSS_TFLOPS = 138
 # Assumed, for the projections and MLPs together with the norms and activations between them.
 LINEAR_TFLOPS = 550
+# Assumed: a GPU's copy into fresh host memory, and a node's transfers to shared storage.
+TO_HOST_BYTES_PER_S = 2e9
+STORAGE_BYTES_PER_S = 1e9
 
 # The rest is for CUDA's context, NCCL's buffers, the allocator's gaps and the error of the prediction.
 USABLE_MEMORY = 0.85
@@ -43,6 +46,7 @@ class Cluster:
     gpu: Gpu
     nodes: int
     network: Network
+    storage: float = STORAGE_BYTES_PER_S  # of one node
 
     @property
     def world_size(self) -> int:

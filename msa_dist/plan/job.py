@@ -14,6 +14,7 @@ from msa_dist.nn import MSAConfig, is_indexer_parameter
 from msa_dist.parallel.cost import LayerShape, Network, Split, fastest_split
 from msa_dist.plan.hardware import Cluster
 from msa_dist.train import model as models
+from msa_dist.train import model_config
 from msa_dist.train.engines.optimizer import set_trainable
 from msa_dist.train.errors import UserError
 from msa_dist.train.loop.phases import Phase
@@ -47,9 +48,9 @@ class ModelShape:
     @classmethod
     def of(cls, recipe: ModelRecipe) -> Self:
         """Builds the trainer's model on the meta device, from its config alone."""
-        config = models.load_config(recipe)
-        anatomy = models.examine(config)
-        msa = models.msa_settings(recipe, config, anatomy)
+        config = model_config.load_config(recipe)
+        anatomy = model_config.examine(config)
+        msa = model_config.msa_settings(recipe, config, anatomy)
         with torch.device("meta"):
             network = models.build_model(replace(recipe, path=None), config, torch.bfloat16)
             if recipe.lora.rank:

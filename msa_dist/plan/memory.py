@@ -10,7 +10,7 @@ from msa_dist.nn.loss import LOGITS_AT_ONCE
 from msa_dist.plan import op_memory
 from msa_dist.plan.job import BF16, FP32, Job, Layer
 from msa_dist.plan.zero import ZeroMemory, zero_memory
-from msa_dist.train.model import is_pretrained
+from msa_dist.train.model_config import is_pretrained
 
 CUBLAS_WORKSPACES = 64 << 20
 

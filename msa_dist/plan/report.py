@@ -6,12 +6,13 @@ from dataclasses import asdict
 
 from msa_dist.plan.hardware import GIB, USABLE_MEMORY, Cluster
 from msa_dist.plan.job import ModelShape
+from msa_dist.plan.schedule import checkpoint_bytes
 from msa_dist.plan.search import JobPlan
 from msa_dist.train.recipe import MemoryRecipe, Recipe
 
 _COLUMNS = (
     *("", "DP", "CP", "strategy", "head_degree", "ZeRO", "saves by"),
-    *("peak GiB", "fits", "sent in node", "sent across", "projected s"),
+    *("peak GiB", "fits", "sent in node", "sent across", "job hours", "projected s"),
 )
 
 
@@ -42,14 +43,37 @@ def _row(label: str, plan: JobPlan) -> tuple[object, ...]:
         *(job.recipe.parallel.zero_stage, _savings(job.recipe.memory)),
         *(f"{plan.memory.peak / GIB:.1f}", "yes" if plan.fits else "NO"),
         *(f"{plan.traffic.inside_node / GIB:,.1f}", f"{plan.traffic.between_nodes / GIB:,.1f}"),
+        f"{plan.job_seconds / 3600:,.1f}",
         f"{plan.seconds:.2f}",
     )
 
 
+def _aligned(*rows: Sequence[object]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in cells)
+
+
 def table(plans: dict[str, JobPlan]) -> str:
-    rows = [_COLUMNS, *([str(cell) for cell in _row(label, plan)] for label, plan in plans.items())]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+    return _aligned(_COLUMNS, *(_row(label, plan) for label, plan in plans.items()))
+
+
+def whole_job(label: str, plan: JobPlan) -> str:
+    rows: list[tuple[object, ...]] = []
+    for phase in plan.phases:
+        shape = phase.job.phase
+        parts = {
+            f"steps of {shape.batch_size} × {shape.seq_len:,} tokens": (len(shape.steps), phase.step_seconds),
+            "held-out measurements": (phase.measurements, phase.measurement_seconds),
+            f"saves of {checkpoint_bytes(phase) / GIB:,.1f} GiB": (phase.saves, phase.save_seconds),
+        }
+        rows += [
+            (shape.name, f"{count:,}", what, f"{seconds:,.2f}", f"{count * seconds / 3600:,.2f}")
+            for what, (count, seconds) in parts.items()
+            if count
+        ]
+    total = ("whole job", "", "", "", f"{plan.job_seconds / 3600:,.2f}")
+    return _aligned((label, "count", "", "s each", "hours"), *rows, total)
 
 
 def explain(plan: JobPlan) -> str:

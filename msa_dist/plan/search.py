@@ -7,6 +7,7 @@ from msa_dist.parallel.cost import Traffic, possible_splits
 from msa_dist.plan.hardware import Cluster
 from msa_dist.plan.job import Job, ModelShape
 from msa_dist.plan.memory import Memory, peak_memory
+from msa_dist.plan.schedule import PhasePlan, plan_phase
 from msa_dist.plan.timing import attention_traffic, compute_seconds
 from msa_dist.plan.zero import zero_traffic
 from msa_dist.train.checks import check_against_model, check_recipe
@@ -26,6 +27,11 @@ class JobPlan:
     attention_traffic: Traffic
     zero_traffic: Traffic
     compute_seconds: float
+    phases: tuple[PhasePlan, ...]
+
+    @property
+    def job_seconds(self) -> float:
+        return sum(phase.seconds for phase in self.phases)
 
     @property
     def traffic(self) -> Traffic:
@@ -48,11 +54,12 @@ def estimate(recipe: Recipe, model: ModelShape, cluster: Cluster) -> JobPlan:
     check_against_model(recipe, cluster.world_size, model.msa)
     jobs = [Job(recipe, phase, model, cluster) for phase in phases_of(recipe, cluster.world_size)]
     memory, last = max(map(peak_memory, jobs), key=lambda memory: memory.peak), jobs[-1]
-    return JobPlan(last, memory, attention_traffic(last), zero_traffic(last), compute_seconds(last))
+    phases = tuple(map(plan_phase, jobs))
+    return JobPlan(last, memory, attention_traffic(last), zero_traffic(last), compute_seconds(last), phases)
 
 
 def ranked_plans(recipe: Recipe, model: ModelShape, cluster: Cluster) -> list[JobPlan]:
-    """Those that fit, fastest first, and then the others, smallest first.
+    """Those that fit, the shortest job first, and then the others, smallest first.
 
     Each saves no more memory than it must, and at least as much as the recipe says.
     """
@@ -73,7 +80,7 @@ def ranked_plans(recipe: Recipe, model: ModelShape, cluster: Cluster) -> list[Jo
 
 def _rank(plan: JobPlan) -> tuple[float, ...]:
     """A ring that sends as much as the all-gather loses to it, by launching more kernels."""
-    return 0 if plan.fits else plan.memory.peak, plan.seconds, plan.job.split.strategy == "ring"
+    return 0 if plan.fits else plan.memory.peak, plan.job_seconds, plan.job.split.strategy == "ring"
 
 
 def _check_modelled(recipe: Recipe) -> None:

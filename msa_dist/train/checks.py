@@ -48,16 +48,37 @@ _AT_LEAST = {
     "eval.sequences": 1,
     "log.peak_tflops": 1e-6,
 }
+MOST_SEED = 2**32 - 1
+_AT_MOST = {
+    "seed": MOST_SEED,
+    "model.lora.rank": 2**16,
+    "data.workers": 1024,
+    "train.steps": 10**8 - 1,  # the digits in a checkpoint's name
+    "train.seq_len": 2**31 - 1,
+    "train.batch_size": 2**20,
+    "train.micro_batch_size": 2**20,
+    "warmup.seq_len": 2**31 - 1,
+    "warmup.batch_size": 2**20,
+    "parallel.timeout_s": 10**8,
+    "memory.mlp_tiles": 2**16,
+}
 
 
-def check_recipe(recipe: Recipe, world_size: int) -> None:
+def check_ranges(recipe: Recipe) -> None:
     for key, least in _AT_LEAST.items():
         value = functools.reduce(getattr, key.split("."), recipe)
         if isinstance(value, int | float):
             _require(least <= value < math.inf, f"{key} must be at least {least} and finite, but is {value}")
+            most = _AT_MOST.get(key, math.inf)
+            _require(value <= most, f"{key} must be at most {most:,}, but is {value:,}")
+    _require(math.isfinite(recipe.model.lora.alpha), "model.lora.alpha must be finite")
     _require(
         0 < recipe.eval.fraction < 1, f"eval.fraction must be between 0 and 1, not {recipe.eval.fraction}"
     )
+
+
+def check_recipe(recipe: Recipe, world_size: int) -> None:
+    check_ranges(recipe)
     _require(all(0 <= beta < 1 for beta in recipe.train.betas), "train.betas must be at least 0 and below 1")
     _require(
         recipe.eval.every > 0 or recipe.eval.path is None,

@@ -1,24 +1,21 @@
-"""From a recipe's `model` section to a converted transformers model."""
+"""From a recipe's `model` section and its config to a converted transformers model."""
 
 import contextlib
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 import transformers
+from transformers.initialization import no_init_weights
 
-from msa_dist.integrations.transformers.anatomy import Anatomy
 from msa_dist.integrations.transformers.conversion import converted_backbone
-from msa_dist.integrations.transformers.loading import check_config, load_whole
+from msa_dist.integrations.transformers.loading import load_whole, widen_routing_biases
 from msa_dist.integrations.transformers.m3 import M3_WITH_VISION
-from msa_dist.integrations.transformers.probe import check_settings
-from msa_dist.integrations.transformers.rotary import rope_types
-from msa_dist.integrations.transformers.settings import checkpoint_settings, resolve_settings
+from msa_dist.integrations.transformers.settings import checkpoint_settings
+from msa_dist.integrations.transformers.weight_files import weight_files
 from msa_dist.nn import (
-    MSAConfig,
     convert,
     from_pretrained,
     is_indexer_parameter,
@@ -27,137 +24,21 @@ from msa_dist.nn import (
     tile_mlp,
 )
 from msa_dist.train.errors import UserError
+from msa_dist.train.model_config import (
+    blamed_on,
+    changeable_settings,
+    head_and_embeddings,
+    index_shapes,
+    is_pretrained,
+)
 from msa_dist.train.recipe import LoraRecipe, MemoryRecipe, ModelRecipe
 
 log = logging.getLogger(__name__)
-
-# Configs accept these without having an attribute of the name.
-_OPTIONAL_CONFIG_KEYS = ("head_dim", "rope_theta", "partial_rotary_factor")
-
-
-def is_pretrained(model: ModelRecipe) -> bool:
-    return model.path is not None and not Path(model.path).is_file()
-
-
-def tokenizer_name(model: ModelRecipe) -> str:
-    return model.tokenizer or (str(model.path) if is_pretrained(model) else "bytes")
 
 
 def weight_dtype(model: ModelRecipe, device: torch.device) -> torch.dtype:
     low_precision = model.dtype == "bfloat16" or (model.dtype == "auto" and device.type == "cuda")
     return torch.bfloat16 if low_precision else torch.float32
-
-
-@contextlib.contextmanager
-def _blame(key: str) -> Iterator[None]:
-    """Configs validate themselves with exceptions of many unrelated kinds."""
-    try:
-        yield
-    except Exception as error:
-        raise UserError(f"{key}: {error}") from error
-
-
-def load_config(model: ModelRecipe) -> Any:
-    """The transformers config, with the recipe's changes. No weights are read."""
-    changes = dict(model.config or {})
-    model_type = changes.pop("model_type", None)
-    if (model.path is None) == (model_type is None):
-        raise UserError(
-            "name exactly one model, by model.path or by a model.config with a model_type "
-            "(--model.config null or --model.path null drops the one in a recipe)"
-        )
-    with _blame("model.config" if model.path is None else f"model.path {model.path}"):
-        if model.path is None:
-            known = transformers.AutoConfig.for_model(model_type)
-            config = transformers.AutoConfig.for_model(model_type, **changes)
-            unknown = [key for key in changes if not hasattr(known, key) and key not in _OPTIONAL_CONFIG_KEYS]
-        else:
-            config = transformers.AutoConfig.from_pretrained(model.path, trust_remote_code=False)
-            config = config.text_config if config.model_type == M3_WITH_VISION else config
-            unknown = [key for key in changes if not hasattr(config, key)]
-            config.update(changes)
-    if unknown:
-        raise UserError(f"model.config: a {config.model_type} config has no {', '.join(unknown)}")
-    if config.get_text_config() is not config:
-        raise UserError(
-            f"model: {config.model_type} is multimodal, and recipes train text models: save its text model "
-            "apart, or train it with transformers' Trainer and msa_dist.prepare_trainer"
-        )
-    if model.rope:
-        with _blame("model.rope"):
-            _scale_rope(config, model.rope)
-    with _blame("model"):
-        check_settings(config)
-    return config
-
-
-def examine(config: Any) -> Anatomy:
-    with _blame("model"):
-        anatomy = check_config(config)
-    if anatomy.head is None or not anatomy.plain_loss:
-        raise UserError(
-            f"model: {config.model_type} has logits or a loss of its own kind, which cannot be taken in "
-            "chunks: train it with transformers' Trainer and msa_dist.prepare_trainer"
-        )
-    return anatomy
-
-
-def _scale_rope(config: Any, rope: dict[str, Any]) -> None:
-    before = getattr(config, "rope_parameters", None) or {}
-    if "rope_type" not in before:
-        raise ValueError(
-            f"{config.model_type} has no RoPE, or one for each kind of layer: set its keys in model.config"
-        )
-    original = {**before, **rope}.get("original_max_position_embeddings", config.max_position_embeddings)
-    kind = rope.get("rope_type", before["rope_type"])
-    if kind == "default" and "factor" in rope:
-        raise ValueError("a factor needs a rope_type: linear, yarn or llama3")
-    if kind != before["rope_type"]:
-        before = {key: before[key] for key in ("rope_theta", "partial_rotary_factor") if key in before}
-    stretched = {"original_max_position_embeddings": original} if kind in ("yarn", "llama3") else {}
-    config.rope_parameters = {**before, **stretched, **rope}
-    if "factor" in rope:
-        config.max_position_embeddings = int(original * rope["factor"])
-    config.validate_rope()
-
-
-def fit_length(model: ModelRecipe, config: Any, seq_len: int) -> None:
-    """Records in the config the length that the model is about to train at."""
-    if seq_len <= (getattr(config, "max_position_embeddings", None) or seq_len):
-        return
-    if not (kinds := rope_types(config)):
-        return
-    if is_pretrained(model):
-        log.warning(
-            "Sequences have %d tokens, but the model's RoPE is set for %d: consider model.rope",
-            *(seq_len, config.max_position_embeddings),
-        )
-    if kinds == {"default"}:  # the scaled kinds compute with it
-        config.max_position_embeddings = seq_len
-
-
-def _shapes(model: ModelRecipe) -> dict[str, Any]:
-    return {name: getattr(model, name) for name in ("index_heads", "index_key_heads", "index_dim")}
-
-
-def _changeable(model: ModelRecipe) -> dict[str, Any]:
-    """The settings in which a recipe may differ from an already converted model."""
-    return {
-        name: getattr(model, name)
-        for name in ("topk", "block_size", "index_share", "index_loss_weight", "index_fp8")
-    }
-
-
-def msa_settings(model: ModelRecipe, config: Any, anatomy: Anatomy | None = None) -> MSAConfig:
-    """The settings that `build_model` will give the model, checked."""
-    changes = {name: value for name, value in _changeable(model).items() if value is not None}
-    index_share = changes.pop("index_share", None)
-    anatomy = anatomy or examine(config)
-    with _blame("model"):
-        settings = replace(resolve_settings(config, anatomy, **_shapes(model)), **changes)
-        settings = settings if index_share is None else settings.with_index_share(index_share)
-        anatomy.check_pattern(settings.pattern)
-    return settings
 
 
 def build_model(
@@ -168,27 +49,75 @@ def build_model(
     Given `zero3`, a DeepSpeed config, pretrained weights are partitioned as they load. Random ones never
     are, so that they do not depend on the ZeRO stage or the world size.
     """
-    converted = bool(checkpoint_settings(config))
     if not is_pretrained(model):
-        network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    else:
+        return _converted(_from_config(config, dtype), model)
+    path = str(model.path)
+    try:
+        if _has_its_own_head(path, config):
+            log.warning("%s has an output layer of its own, so that is not tied to the embeddings", path)
+            config.tie_word_embeddings = False
         # Loading under zero.Init draws random numbers, which must not change those drawn afterwards.
         with _partitioned_loading(zero3), torch.random.fork_rng(devices=[]):
-            try:
-                network = _load_weights(str(model.path), config, dtype)
-            except (OSError, ValueError) as error:
-                raise UserError(f"model.path: {error}") from error
-    convert(network, backend=model.backend, **_shapes(model), **({} if converted else _changeable(model)))
-    return reconfigure(network, **_changeable(model))
+            network = _load_weights(path, config, dtype)
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        raise UserError(f"model.path: {error}") from error
+    return _converted(network, model)
+
+
+def empty_model(
+    config: Any, dtype: torch.dtype, model: ModelRecipe | None = None, *, zero3: dict[str, Any] | None = None
+) -> Any:
+    """As `build_model`, for a checkpoint to fill: its weights are neither read nor drawn."""
+    with _partitioned_loading(zero3), no_init_weights():
+        network = _from_config(config, dtype)
+    network.tie_weights()
+    return _converted(network, model or ModelRecipe())
+
+
+def _from_config(config: Any, dtype: torch.dtype) -> Any:
+    network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    widen_routing_biases(network)
+    return network
+
+
+def _converted(network: Any, model: ModelRecipe) -> Any:
+    changes = changeable_settings(model)
+    first_changes = {} if checkpoint_settings(network.config) else changes
+    return reconfigure(
+        convert(network, backend=model.backend, **index_shapes(model), **first_changes), **changes
+    )
 
 
 def _load_weights(path: str, config: Any, dtype: torch.dtype) -> Any:
+    # The hub's kernels are code from the network, and a resumed run, which loads no base, would lack them.
+    options = {"dtype": dtype, "use_kernels": False}
     if not checkpoint_settings(config):
-        return load_whole(transformers.AutoModelForCausalLM, path, {"config": config, "dtype": dtype})
+        model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        return load_whole(model_class, path, {"config": config, **options})
     stored = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
     if stored.model_type == M3_WITH_VISION:
         stored.text_config, config = config, stored
-    return from_pretrained(path, config=config, dtype=dtype)
+    return from_pretrained(path, config=config, **options)
+
+
+def _has_its_own_head(path: str, config: Any) -> bool:
+    """Though the config ties it. transformers would keep the flag, or under ZeRO-3 drop the head."""
+    if not (tied := head_and_embeddings(config)):
+        return False
+    files = [safetensors.safe_open(file, "pt") for file in weight_files(path)]
+    stored = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+
+    def find(name: str) -> str | None:
+        """A file may have other prefixes than the model."""
+        tail = ".".join(["", *name.split(".")[-2:]])
+        return name if name in stored else next((key for key in stored if f".{key}".endswith(tail)), None)
+
+    pairs = ((find(head), find(embeddings)) for head, embeddings in tied.items())
+    return any(
+        not torch.equal(stored[head].get_tensor(head), stored[embeddings].get_tensor(embeddings))
+        for head, embeddings in pairs
+        if head and embeddings
+    )
 
 
 @contextlib.contextmanager
@@ -218,7 +147,7 @@ def add_lora(network: Any, lora: LoraRecipe) -> Any:
 
 def save_memory(network: Any, memory: MemoryRecipe) -> None:
     if memory.mlp_tiles > 1:
-        with _blame("memory.mlp_tiles"):
+        with blamed_on("memory.mlp_tiles"):
             tile_mlp(network, memory.mlp_tiles)
     if memory.recompute:
         recompute_layers(network, offload=memory.offload_activations)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from msa_dist.train.paths import expanded
+
 
 @dataclass
 class LoraRecipe:
@@ -28,7 +30,7 @@ class ModelRecipe:
         config: Keys of a transformers config: with model_type a whole model, else changes to the one at path.
         tokenizer: Hub name or folder, or "bytes". Default: the pretrained model's, or bytes from scratch.
         dtype: Of the weights; auto is bfloat16 on GPUs and float32 on the CPU.
-        rope: RoPE scaling, merged into the config's rope_parameters.
+        rope: RoPE scaling, merged into the config's rope_parameters. A factor replaces the model's own.
         topk: Blocks that a query attends to.
         block_size: Tokens in a block.
         index_heads: Index heads; each makes its own selection.
@@ -56,14 +58,17 @@ class ModelRecipe:
     backend: str = "auto"
     lora: LoraRecipe = field(default_factory=LoraRecipe)
 
+    def __post_init__(self) -> None:
+        self.path, self.tokenizer = expanded(self.path), expanded(self.tokenizer)
+
 
 @dataclass
 class DataRecipe:
     """The text, and how its records become documents and sequences.
 
     Args:
-        path: Text, JSONL or Parquet files, or folders of them. Default: Python's standard-library source.
-        include: Which files of a folder to read.
+        path: Files, folders, globs or hub datasets. Default: Python's standard-library source.
+        include: Which files of a folder to read, compressed or not.
         text_key: The field that holds a record's text, unless the record has input_ids.
         join_by: Records with the same value in this field form one document. Text files have "folder".
         min_tokens: Shorter documents are dropped.
@@ -72,7 +77,7 @@ class DataRecipe:
             instead; concatenate is split, with attention across the documents of a sequence.
         shuffle: Draw a new order of documents for each pass over the data.
         cache_dir: Where the tokens are kept. Default: the cache of the datasets library.
-        workers: Processes that tokenize, a share of the files each.
+        workers: Processes that tokenize, a file at a time each.
     """
 
     path: str | list[str] | None = None
@@ -87,6 +92,9 @@ class DataRecipe:
     shuffle: bool = True
     cache_dir: str | None = None
     workers: int = 1
+
+    def __post_init__(self) -> None:
+        self.path, self.cache_dir = expanded(self.path), expanded(self.cache_dir)
 
 
 @dataclass
@@ -175,6 +183,9 @@ class ParallelRecipe:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     timeout_s: int = 1800
 
+    def __post_init__(self) -> None:
+        self.deepspeed = expanded(self.deepspeed)
+
 
 @dataclass
 class MemoryRecipe:
@@ -198,10 +209,12 @@ class CheckpointRecipe:
     Args:
         every: Save after every so many steps, and after the last; 0 saves only on SIGTERM.
         keep: How many of the newest to keep.
+        background: Write while training goes on, from a copy in host memory.
     """
 
     every: int = 500
     keep: int = 2
+    background: bool = True
 
 
 @dataclass
@@ -219,6 +232,9 @@ class EvalRecipe:
     path: str | list[str] | None = None
     fraction: float = 0.01
     sequences: int = 8
+
+    def __post_init__(self) -> None:
+        self.path = expanded(self.path)
 
 
 @dataclass
@@ -256,3 +272,6 @@ class Recipe:
     checkpoint: CheckpointRecipe = field(default_factory=CheckpointRecipe)
     eval: EvalRecipe = field(default_factory=EvalRecipe)
     log: LogRecipe = field(default_factory=LogRecipe)
+
+    def __post_init__(self) -> None:
+        self.output_dir = expanded(self.output_dir)

@@ -55,3 +55,11 @@ def make_deterministic() -> None:
     """Before the first product on a GPU, since cuBLAS reads its setting then."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
+
+
+def share_cores() -> None:
+    """For an optimizer that steps on the host. torchrun would leave each rank a single thread."""
+    if torch.get_num_threads() == 1:
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        torch.set_num_threads(max(len(os.sched_getaffinity(0)) // ranks, 1))
+        log.info("The offloaded optimizer takes %d thread(s) on each rank", torch.get_num_threads())

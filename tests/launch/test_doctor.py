@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ from msa_dist.kernels import load_backend
 from tests.ranks import run_ranks
 
 torch_backend = load_backend("torch", torch.device("cpu"))
-CHECKS = ["device", "backend", "versions", "kernels", "all-reduce", "allgather", "ring"]
+CHECKS = ["device", "backend", "versions", "kernels", "all-reduce", "storage", "heads", "allgather", "ring"]
 
 
 @pytest.fixture(autouse=True)
@@ -50,8 +51,8 @@ def test_a_missing_gpu_fails(monkeypatch):
         main(["doctor", "--device", "cuda"])
 
 
-def outcomes(device):
-    examined = doctor.examine(torch.device(device), "auto")
+def outcomes(device, output_dir=None):
+    examined = doctor.examine(torch.device(device), "auto", output_dir)
     return {findings[0].check: [finding.passed for finding in findings] for findings in examined}
 
 
@@ -69,6 +70,22 @@ def test_every_rank_learns_which_rank_is_faulty():
         assert healthy == {check: [True, True] for check in CHECKS}
         assert list(wrong_kernel.items())[-1] == ("kernels", [True, False])
         assert list(other_version.items())[-1] == ("versions", [True, False])
+
+
+def with_shared_then_own_storage(folder):
+    shared = outcomes("cpu", folder / "runs/new")
+    own = folder / f"node{dist.get_rank() // 2}"
+    own.mkdir(exist_ok=True)
+    os.chdir(own)
+    return shared, outcomes("cpu", Path("/proc/self/cwd"))
+
+
+@pytest.mark.slow
+def test_four_ranks_check_the_hybrids_and_their_storage(tmp_path):
+    shared, apart = run_ranks(4, with_shared_then_own_storage, tmp_path)[0]
+    assert shared == {check: [True] * 4 for check in (*CHECKS, "heads+allgather", "heads+ring")}
+    assert list(apart.items())[-1] == ("storage", [False] * 4)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["node0", "node1"]
 
 
 @pytest.mark.gpu

@@ -81,6 +81,26 @@ def test_a_short_warm_up_on_one_gpu_can_be_the_peak(llama):
     assert both.seconds == alone.seconds
 
 
+def test_the_whole_job_is_planned_phase_by_phase(llama, capsys):
+    options = [*MILLION, "--memory.recompute=true", "--parallel.zero_stage=3", "--train.steps=25"]
+    options += ["--checkpoint.every=10", "--warmup.freeze_backbone=true"]
+    plan = estimate(parse_recipe([*options, "--warmup.steps=12"]), llama, cluster(4))
+    dense_alone = estimate(parse_recipe([*options, "--warmup.steps=25"]), llama, cluster(4))
+    warmup, sparse = plan.phases
+    assert (warmup.step_seconds, sparse.step_seconds) == (dense_alone.seconds, plan.seconds)
+    assert (warmup.saves, sparse.saves) == (1, 2)
+    assert (warmup.save_bytes, sparse.save_bytes) == (12 * llama.indexer_weights, 12 * llama.weights)
+    steps = 12 * dense_alone.seconds + 13 * plan.seconds
+    assert plan.job_seconds == pytest.approx(steps + warmup.save_seconds + 2 * sparse.save_seconds)
+    blocking = estimate(parse_recipe([*options, "--checkpoint.background=false"]), llama, cluster(4))
+    assert blocking.phases[0].save_seconds == pytest.approx(2 * sparse.save_bytes / 4 / 1e9)
+
+    main(["plan", "--nodes=4", *options, "--warmup.steps=12"])
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["whole", "job", f"{plan.job_seconds / 3600:.2f}"] in lines
+    assert ["warmup", "12", "steps"] in [line[:3] for line in lines]
+
+
 def test_time_follows_the_links_and_the_gpu(llama):
     recipe = parse_recipe(MILLION)
     usual, slow = (estimate(recipe, llama, cluster(4, between_nodes=speed)) for speed in (50e9, 25e9))
@@ -91,7 +111,7 @@ def test_time_follows_the_links_and_the_gpu(llama):
 
 def test_arithmetic_is_counted_as_by_the_trainer_s_flop_counter(llama, monkeypatch):
     """At 1 TFLOP/s, seconds are TFLOPs. The planner also counts the scores that the backward recomputes."""
-    from msa_dist.train import model
+    from msa_dist.train import model, model_config
     from msa_dist.train.loop.flops import FlopCounter
 
     for name in (name for name in vars(hardware) if name.endswith("_TFLOPS")):
@@ -99,7 +119,7 @@ def test_arithmetic_is_counted_as_by_the_trainer_s_flop_counter(llama, monkeypat
     recipe = parse_recipe(MILLION)
     plan = estimate(recipe, llama, cluster(1))
     with torch.device("meta"):
-        network = model.build_model(ModelRecipe(), model.load_config(recipe.model), torch.bfloat16)
+        network = model.build_model(ModelRecipe(), model_config.load_config(recipe.model), torch.bfloat16)
     counted = FlopCounter(network, lora=False).step_flops([1048576], plan.job.phase) / 1e12 / 8
     assert counted < plan.compute_seconds < 1.03 * counted
 

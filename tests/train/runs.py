@@ -10,7 +10,9 @@ import transformers
 from msa_dist import convert
 from msa_dist.nn import is_indexer_parameter
 from msa_dist.train.checkpoints.checkpoint import newest_checkpoint
+from msa_dist.train.errors import UserError
 from msa_dist.train.loop.trainer import Trainer
+from msa_dist.train.loop.trainer import train as run_recipe
 from msa_dist.train.parsing import parse_recipe
 
 # No size but the vocabulary's is a multiple of 3, and the vocabulary's is odd: partitions need padding.
@@ -74,7 +76,16 @@ def run_each(command_lines):
     """For `run_ranks`: starting the ranks takes longer than a run."""
     gc.freeze()  # DeepSpeed collects often, and would walk all the imported modules every time
     for arguments in command_lines:
-        assert Trainer(parse_recipe(arguments)).run()
+        assert run_recipe(parse_recipe(arguments))
+
+
+def outcome_of(arguments):
+    """The run's message, or "finished"."""
+    try:
+        run_each([arguments])
+    except UserError as error:
+        return str(error)
+    return "finished"
 
 
 def read_metrics(output_dir, key=None):

@@ -1,6 +1,11 @@
+import bz2
 import gzip
+import io
 import json
 import logging
+import lzma
+import os
+import tarfile
 from collections import Counter
 
 import pyarrow
@@ -9,7 +14,7 @@ import pytest
 import tokenizers
 import transformers
 
-from msa_dist.train.data import SequenceStream, load_corpus, load_tokenizer, tokens
+from msa_dist.train.data import SequenceStream, load_corpus, load_tokenizer, records
 from msa_dist.train.errors import UserError
 from msa_dist.train.loop.batches import load_streams
 from msa_dist.train.recipe import DataRecipe, Recipe
@@ -20,13 +25,13 @@ JSONL = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text i
 
 @pytest.fixture
 def load(tmp_path):
-    def load(files, tokenizer=None, **settings):
+    def load(files, tokenizer=None, as_format_1=False, **settings):
         for name, content in files.items():
             (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / "data" / name).write_bytes(content.encode() if isinstance(content, str) else content)
         path = tmp_path / "data" / (next(iter(files)) if len(files) == 1 else "")
         data = DataRecipe(path=str(path), cache_dir=str(tmp_path / "cache"), **settings)
-        return load_corpus(data, tokenizer or load_tokenizer("bytes"), 259)
+        return load_corpus(data, tokenizer or load_tokenizer("bytes"), 259, as_format_1=as_format_1)
 
     return load
 
@@ -47,6 +52,91 @@ def parquet(**columns):
     sink = pyarrow.BufferOutputStream()
     pyarrow.parquet.write_table(pyarrow.table(columns), sink)
     return sink.getvalue().to_pybytes()
+
+
+def zstd(text):
+    """Two frames, as a parallel compressor writes."""
+    return b"".join(pyarrow.compress(part, "zstd", asbytes=True) for part in (text[:9], text[9:]))
+
+
+def tar(text):
+    archive, member = io.BytesIO(), tarfile.TarInfo("a.jsonl")
+    member.size = len(text.encode())
+    with tarfile.open(fileobj=archive, mode="w") as writer:
+        writer.addfile(member, io.BytesIO(text.encode()))
+    return archive.getvalue()
+
+
+ARRAY = json.dumps([{"text": text} for text in TEXTS], indent=2)
+SAVED_AS = {
+    "a.jsonl.zst": zstd(JSONL.encode()),
+    "a.jsonl.xz": lzma.compress(JSONL.encode()),
+    "a.jsonl.bz2": bz2.compress(JSONL.encode()),
+    "A.JSONL.GZ": gzip.compress(JSONL.encode()),
+    "a.parquet.gz": gzip.compress(parquet(text=TEXTS)),
+    "a.jsonlines": JSONL,
+    "part-00000": JSONL,
+    "part-00000.gz": gzip.compress(JSONL.encode()),
+    "a.jsonl.1": JSONL,
+    "records.txt": JSONL,
+    "joined.jsonl": "".join(f"\ufeff{line}\n" for line in JSONL.split("\n")),
+    "array.json": ARRAY,
+    "array": json.dumps([{"meta": {"a": [1]}, "text": text} for text in TEXTS]),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_any_compression_and_name_gives_the_clean_result(load, name):
+    assert documents(load({name: SAVED_AS[name]})) == [as_tokens(text) for text in TEXTS]
+
+
+def test_a_folder_includes_compressed_files_and_linked_folders(load, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/c.txt").write_text("third")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/link").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "data")
+    files = {"a.txt": "first", "b.JSON.ZST": zstd(jsonl({"text": "second"}).encode())}
+    assert documents(load(files)) == [as_tokens(text) for text in ("first", "second", "third")]
+    assert documents(load(files, as_format_1=True)) == [as_tokens("first")]
+
+
+def test_no_file_is_read_twice_through_a_link_or_as_a_compressed_copy(load, tmp_path):
+    (tmp_path / "data/v2").mkdir(parents=True)
+    (tmp_path / "data/latest").symlink_to("v2")
+    files = {"v2/a.txt": "once", "v2/a.txt.xz": lzma.compress(b"once")}
+    assert documents(load(files)) == [as_tokens("once")]
+    everything = DataRecipe(path=str(tmp_path / "data/**/*.txt"), cache_dir=str(tmp_path / "cache"))
+    assert len(load_corpus(everything, load_tokenizer("bytes"), 259)) == 1
+    (tmp_path / "data/v3").symlink_to("nowhere")
+    with pytest.raises(UserError, match="v3 is a link to nowhere"):
+        load_corpus(everything, load_tokenizer("bytes"), 259)
+
+
+@pytest.mark.parametrize("name", ["gone.jsonl", "folder"])
+def test_a_dangling_link_is_named(load, tmp_path, name):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / name).symlink_to("nowhere")
+    with pytest.raises(UserError, match=f"{name} is a link to nowhere"):
+        load({"a.txt": "a", "b.txt": "b"})
+
+
+def test_a_glob_and_a_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("b/2.txt", "a/1.txt", "a/3.md"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+
+    def found(path):
+        return documents(load_corpus(DataRecipe(path=path, cache_dir="~/.c"), load_tokenizer("bytes"), 259))
+
+    assert found("~/*/*.txt") == found("~/**/*.txt") == [as_tokens("a/1.txt"), as_tokens("b/2.txt")]
+    assert (tmp_path / ".c").is_dir()
+    with pytest.raises(UserError, match=r"\*.jsonl: no such file"):
+        found("~/*.jsonl")
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(UserError, match="not a regular file"):
+        found("~/pipe")
 
 
 @pytest.mark.parametrize(
@@ -84,7 +174,29 @@ def test_ordinary_files_give_the_clean_result(load, files):
         ("a.jsonl", JSONL + '{"text": "cut', ", line 4, column 10: Unterminated string"),
         ("a.jsonl", '{"text": 5}', ", line 1: 'text' must be a string"),
         ("a.jsonl", '{"text": "\\ud83d"}', ", line 1: 'text' has half a surrogate pair"),
-        ("a.json", '[{"text": "x"}]', ", line 1 is a JSON list"),
+        ("a.json", '[{"text": "x"}, "y"]', ", record 2 is a JSON str"),
+        ("a.json", '[{"text": "x"},\n{"text"}]', ", line 2, column 8"),
+        ("a.jsonl", '{"text": "x"}\n[1]', ", line 2 is a JSON list"),
+        ("a.jsonl", '{"text": "x", "text": "y"}', ", line 1 has 'text' twice"),
+        ("part-00000", '{"body": "x"}', ", line 1 has neither"),
+        ("a.tar.gz", gzip.compress(tar(JSONL)), " is an archive"),
+        ("bundle", tar("plain"), " is an archive"),
+        ("a.jsonl.bak", '{"content": "x"}\n{"content": "y"}', ", line 1 has neither"),
+        *(
+            (f"a.jsonl{suffix}", compress(JSONL.encode()) + b"?" + compress(b"lost")[1:], " cannot be read")
+            for suffix, compress in {".bz2": bz2.compress, ".xz": lzma.compress, ".zst": zstd}.items()
+        ),
+        ("a.zip", "PK", " is an archive"),
+        ("a.txt", "text".encode("utf-16-le"), " is not UTF-8"),
+        ("a.jsonl", gzip.compress(JSONL.encode()), " is not UTF-8.*compressed"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:12] + bytes(range(200, 250)), ".*if it is damaged"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:10] + b"\xff" * 50, " cannot be read"),
+        ("a.jsonl.zst", zstd(JSONL.encode())[:-3], " cannot be read"),
+        ("a.jsonl.xz", lzma.compress(JSONL.encode())[:-9], " cannot be read"),
+        ("a.jsonl.bz2", JSONL, " cannot be read"),
+        ("a.jsonl", '{"input_ids": [1, 100000000000000000000000]}', ", line 1: 'input_ids' has a number"),
+        ("a.jsonl", '{"input_ids": [1, 2], "labels": [1, -100]}', " has nothing to learn"),
+        ("a.jsonl", '{"input_ids": [1, 2], "attention_mask": [0, -1e9]}', ", line 1: 'attention_mask'"),
         ("a.jsonl", "", " has no text"),
         ("a.txt", "\n\n", " has no text"),
         ("a.txt", "naïve".encode("latin-1"), " is not UTF-8"),
@@ -111,14 +223,15 @@ def test_a_bad_file_is_named_with_its_fault(load, name, content, cause):
 
 
 def test_tokenized_records_keep_their_labels_and_lose_their_padding(load):
-    records = [
+    given = [
         {"input_ids": [5, 6, 7], "labels": [-100, -100, 7]},
         {"input_ids": []},
         {"input_ids": [8, 9, 0], "attention_mask": [1, 1, 0], "text": "already tokenized"},
+        {"input_ids": [0, 3, 4], "attention_mask": [False, True, True]},
     ]
-    corpus = load({"a.jsonl": jsonl(*records)})
-    assert documents(corpus) == [[5, 6, 7], [8, 9]]
-    assert documents(corpus, column=1) == [[-100, -100, 7], [8, 9]]
+    corpus = load({"a.jsonl": jsonl(*given)})
+    assert documents(corpus) == [[5, 6, 7], [8, 9], [3, 4]]
+    assert documents(corpus, column=1) == [[-100, -100, 7], [8, 9], [3, 4]]
 
 
 def test_a_trained_tokenizer_ends_each_record_once(load):
@@ -127,6 +240,42 @@ def test_a_trained_tokenizer_ends_each_record_once(load):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
     corpus = load({"a.jsonl": jsonl({"text": "a b"}, {"text": "b <end>"})}, tokenizer)
     assert documents(corpus) == [[1, 2, 0], [2, 0]]
+
+
+def test_text_from_a_chat_template_gets_one_bos_token(load):
+    vocabulary = {"<end>": 0, "a": 1, "<begin>": 2}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<end>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    framing = "<begin> $A <end>", None, [("<begin>", 2), ("<end>", 0)]
+    words.post_processor = tokenizers.processors.TemplateProcessing(*framing)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+    files = {"a.jsonl": jsonl({"text": "a"}, {"text": "<begin> a <end>"})}
+    assert documents(load(files, tokenizer)) == [[2, 1, 0]] * 2
+    assert documents(load(files, tokenizer, as_format_1=True)) == [[2, 1, 0], [2, 2, 1, 0, 0]]
+
+
+def test_a_record_beyond_the_limit_is_refused(load, monkeypatch):
+    monkeypatch.setattr(records, "LONGEST", 100)
+    for name, content in {"a.txt": "word\n" * 30, "a.jsonl": jsonl({"text": "a" * 100})}.items():
+        with pytest.raises(UserError, match="has over 100 characters in one piece"):
+            load({name: content})
+
+
+def test_text_files_join_by_their_folder_though_their_content_is_cached_once(load):
+    corpus = load({"x/a.txt": "same", "x/b.txt": "more", "x/c.txt": "", "y/a.txt": "same"}, join_by="folder")
+    assert documents(corpus) == [as_tokens("same", "more"), as_tokens("same")]
+
+
+def test_the_digest_is_of_the_tokens_and_labels_alone(load):
+    rows = [{"input_ids": as_tokens(text)} for text in TEXTS]
+    same = [{"a.jsonl": JSONL}, {"b.parquet": parquet(text=TEXTS)}, {"c.jsonl": jsonl(*rows)}]
+    assert len({load(files).digest() for files in same}) == 1
+    masked = rows[0] | {"labels": [-100, *rows[0]["input_ids"][1:]]}
+    swapped = {"input_ids": rows[0]["input_ids"][::-1]}
+    others = [rows, rows[::-1], [masked, *rows[1:]], [swapped, *rows[1:]]]
+    assert len({load({"d.jsonl": jsonl(*each)}).digest() for each in others}) == len(others)
+    with_a_dropped_one = {"e.jsonl": jsonl(rows[0], {"text": "x"}, *rows[1:])}
+    assert load(with_a_dropped_one, min_tokens=3).digest() == load(same[0]).digest()
 
 
 def test_records_join_by_a_key_before_the_length_filter(load):
@@ -141,21 +290,14 @@ def test_records_join_by_a_key_before_the_length_filter(load):
         load(files, min_tokens=12)
 
 
-def test_files_are_tokenized_again_only_when_they_change(tmp_path, monkeypatch):
-    reads, read_records = [], tokens.read_records
-    monkeypatch.setattr(tokens, "read_records", lambda *given: reads.append(given) or read_records(*given))
-    file = tmp_path / "a.txt"
-    data = DataRecipe(path=str(file), cache_dir=str(tmp_path / "cache"))
-    for text in ("one", "other"):
-        file.write_text(text)
-        for _ in range(2):
-            assert documents(load_corpus(data, load_tokenizer("bytes"), 259)) == [as_tokens(text)]
-    assert len(reads) == 2
-
-
 def test_workers_give_the_same_documents(load):
     files = {f"{n}.txt": f"file {n}" for n in range(5)}
     assert documents(load(files, workers=2)) == [as_tokens(text) for text in files.values()]
+
+
+def test_a_worker_names_a_bad_line(load):
+    with pytest.raises(UserError, match=r"b.jsonl, line 4, column 2"):
+        load({"a.jsonl": JSONL, "b.jsonl": JSONL + "{", "c.jsonl": JSONL}, workers=2)
 
 
 @pytest.mark.parametrize("packing", ["split", "whole", "concatenate"])

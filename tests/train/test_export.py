@@ -10,7 +10,8 @@ import msa_dist
 from msa_dist.cli import main
 from msa_dist.train.errors import UserError
 from msa_dist.train.loop.trainer import Trainer
-from msa_dist.train.model import build_model, load_config
+from msa_dist.train.model import build_model
+from msa_dist.train.model_config import load_config
 from msa_dist.train.parsing import parse_recipe
 from tests.ranks import run_ranks
 from tests.train.runs import SPARSITY, options, read_metrics, whole_batch

@@ -2,21 +2,24 @@
 
 import contextlib
 import os
-import shutil
 import signal
-import subprocess
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 
 from msa_dist.train.checkpoints.checkpoint import newest_checkpoint
 from msa_dist.train.errors import UserError
+from msa_dist.train.loop import trainer
+from msa_dist.train.parsing import parse_recipe
 from tests.ranks import free_port, run_ranks
-from tests.train.runs import assert_same_metrics, read_metrics, run_each
+from tests.train.runs import assert_same_metrics, options, read_metrics, run_each
 
 ROOT = Path(__file__).parents[2]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -105,32 +108,12 @@ def test_a_lost_rank_ends_the_job(inputs, tmp_path, fault):
         assert torchrun.wait(timeout=45 if fault == signal.SIGKILL else 150) != 0
 
 
-@pytest.fixture
-def two_nodes():
-    """Two network namespaces with one cable between them."""
-    names = [f"msa{os.getpid()}n{node}" for node in range(2)]
-    if not shutil.which("ip"):
-        pytest.skip("needs the ip command")
-    cable = [f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}"]
-    addresses = [f"-n {name} address add 192.0.2.{node + 1}/24 dev cable" for node, name in enumerate(names)]
-    links = [f"-n {name} link set {link} up" for name in names for link in ("lo", "cable")]
-    try:
-        for command in [*(f"netns add {name}" for name in names), *cable, *addresses, *links]:
-            done = subprocess.run(["ip", *command.split()], capture_output=True, text=True)
-            if done.returncode:
-                pytest.skip(f"needs the right to make network namespaces: {done.stderr.strip()}")
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
-
-
 @pytest.mark.slow
-def test_two_nodes_give_the_losses_of_one(inputs, tmp_path, one_rank, two_nodes):
+def test_two_nodes_give_the_losses_of_one(inputs, tmp_path, one_rank, network_namespaces):
     arguments = tiny(inputs, tmp_path, "--parallel.strategy=ring", "--checkpoint.every=2")
     with contextlib.ExitStack() as stack:
         agents = []
-        for node, name in enumerate(two_nodes):
+        for node, name in enumerate(network_namespaces):
             meeting = ["--nnodes=2", f"--node-rank={node}", "--nproc-per-node=2", "--master-addr=192.0.2.1"]
             agents.append(
                 stack.enter_context(
@@ -150,3 +133,49 @@ def start_with_other_steps(arguments):
 
 def test_ranks_with_different_recipes_all_say_so(inputs, tmp_path):
     assert run_ranks(2, start_with_other_steps, tiny(inputs, tmp_path)) == [True, True]
+
+
+def start_with_a_slow_rank(arguments, fault):
+    """Rank 1 prepares for three times as long as a collective would wait."""
+    load_streams = trainer.load_streams
+
+    def slowly(*args, **kwargs):
+        time.sleep(6)
+        if fault:
+            raise UserError("a.jsonl cannot be read")
+        return load_streams(*args, **kwargs)
+
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
+    with mock.patch.object(trainer, "load_streams", slowly if dist.get_rank() else load_streams):
+        try:
+            with mock.patch.object(trainer.Trainer, "run", side_effect=lambda: dist.barrier() or "trained"):
+                return trainer.train(parse_recipe([*arguments, "--parallel.timeout_s=2"]))
+        except UserError as error:
+            return str(error)
+        finally:
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=60))
+
+
+@pytest.mark.slow
+def test_ranks_wait_for_one_with_a_cold_cache(inputs, tmp_path):
+    assert run_ranks(2, start_with_a_slow_rank, options(inputs, tmp_path), False) == ["trained"] * 2
+
+
+@pytest.mark.slow
+def test_ranks_say_why_another_failed_to_prepare(inputs, tmp_path):
+    told, own = run_ranks(2, start_with_a_slow_rank, options(inputs, tmp_path), True)
+    assert (told.startswith("rank 1 on "), told.endswith(own)) == (True, True)
+
+
+def threads_after(runs):
+    with mock.patch("os.sched_getaffinity", return_value=set(range(6))):
+        return [run_each([arguments]) or torch.get_num_threads() for arguments in runs]
+
+
+@pytest.mark.slow
+def test_an_offloaded_optimizer_gets_the_ranks_share_of_the_cores(inputs, tmp_path):
+    runs = [
+        options(inputs, tmp_path / str(offload), {"parallel.offload_optimizer": offload, "train.steps": 1})
+        for offload in (False, True)
+    ]
+    assert run_ranks(2, threads_after, runs) == [[1, 3]] * 2

@@ -2,6 +2,10 @@
 
 import dataclasses
 import json
+import operator
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from msa_dist import convert
 from msa_dist.cli import main
-from msa_dist.train import model
+from msa_dist.train import model_config
 from msa_dist.train.checks import check_recipe
 from msa_dist.train.engines.deepspeed_config import deepspeed_config
 from msa_dist.train.engines.pipeline_stages import split_layers
@@ -20,7 +24,7 @@ from msa_dist.train.loop.flops import FlopCounter
 from msa_dist.train.loop.phases import lr_factor, phases_of
 from msa_dist.train.loop.trainer import Trainer
 from msa_dist.train.parsing import parse_recipe
-from msa_dist.train.recipe import Recipe, TrainRecipe
+from msa_dist.train.recipe import ModelRecipe, Recipe, TrainRecipe
 from tests.train.runs import ARCHITECTURE
 
 ROOT = Path(__file__).parents[2]
@@ -41,14 +45,50 @@ def test_options_override_the_default_recipe():
         ("train:\n  stepz: 3", "stepz"),
         ("trian:\n  steps: 3", "trian"),
         ("parallel:\n  zero_stage: 4", "zero_stage"),
+        ("train:\n  steps: 3\ntrain:\n  lr: 0.1", "train is given twice, in lines 1 and 3"),
+        ("train:\n  steps: 3\n  steps: 4", "train.steps is given twice"),
+        ("train.steps: 3\ntrain:\n  steps: 4", "train.steps is given twice"),
+        ("model:\n  config: {head_dim: 16, head_dim: 32}", "model.config.head_dim is given twice"),
+        ("train:\n\tsteps: 3", "line 2"),
+        ("- train", "holds no recipe"),
+        ("", "holds no recipe"),
+        ("train: 3", "train"),
+        ("# naïve".encode("latin-1"), "is not UTF-8"),
+        ("seed: 1".encode("utf-16"), "is not UTF-8"),
     ],
 )
 def test_a_mistyped_recipe_is_refused(tmp_path, capsys, text, named):
-    (tmp_path / "recipe.yaml").write_text(text)
+    (tmp_path / "recipe.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
     with pytest.raises(SystemExit) as stop:
         main(["train", "--config", str(tmp_path / "recipe.yaml")])
     assert stop.value.code == 2
     assert named in capsys.readouterr().err
+
+
+def test_a_recipe_as_people_save_it(tmp_path):
+    lines = ["\ufeff# naïve", "model:", "  path: '007'", "  lora:", "  rope: {rope_theta: 1e6}", "warmup:"]
+    text = "\r\n".join([*lines, "train: {lr: 1e-5}"])
+    (tmp_path / "recipe.yaml").write_bytes(text.encode())
+    program = "import sys, msa_dist.train.parsing as p; print(p.parse_recipe(sys.argv[1:]))"
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-c", program, "--config", tmp_path / "recipe.yaml"]
+    expected = Recipe(model=ModelRecipe(path="007", rope={"rope_theta": 1e6}), train=TrainRecipe(lr=1e-5))
+    assert subprocess.check_output(command, env=ascii_locale, text=True).strip() == str(expected)
+
+
+def test_a_section_may_be_a_file_beside_the_recipe(tmp_path):
+    (tmp_path / "recipe.yaml").write_text("train: short.yaml")
+    (tmp_path / "short.yaml").write_text("steps: 3")
+    assert parse_recipe(["--config", str(tmp_path / "recipe.yaml")]).train.steps == 3
+
+
+def test_a_path_means_the_same_in_every_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    keys = ["output_dir", "model.path", "model.tokenizer", "data.path", "data.cache_dir", "eval.path"]
+    keys += ["parallel.deepspeed"]
+    (tmp_path / "recipe.yaml").write_text("\n".join(f"{key}: ~/m" for key in keys))
+    for recipe in map(parse_recipe, (["--config=~/recipe.yaml"], [f"--{key}=~/m" for key in keys])):
+        assert {operator.attrgetter(key)(recipe) for key in keys} == {str(tmp_path / "m")}
 
 
 @pytest.mark.parametrize(
@@ -65,6 +105,12 @@ def test_a_mistyped_recipe_is_refused(tmp_path, capsys, text, named):
         ("--parallel.zero_stage 0 --parallel.offload_optimizer true", "needs parallel.zero_stage 1, 2 or 3"),
         ("--memory.offload_activations true", "set memory.recompute too"),
         ("--train.batch_size 0", "train.batch_size must be at least 1"),
+        ("--train.seq_len 1000000000000", "train.seq_len must be at most 2,147,483,647"),
+        ("--train.batch_size 1000000000000", "train.batch_size must be at most"),
+        ("--warmup.batch_size 1000000000000", "warmup.batch_size must be at most"),
+        ("--seed 4294967296", "seed must be at most 4,294,967,295"),
+        ("--model.path /no/such/model", "no such file or folder"),
+        ("--model.tokenizer /no/such/tokenizer", "no such folder"),
         ("--train.lr .nan", "train.lr must be at least 0 and finite"),
         ("--model.block_size 100", "block_size is 100"),
         ("--model.index_share SF", "no F layer comes before it"),
@@ -90,7 +136,7 @@ def test_an_impossible_recipe_is_refused_before_the_ranks_meet(monkeypatch, opti
 def test_shipped_recipes_are_valid(name, ranks):
     recipe = parse_recipe(["--config", str(RECIPES / f"{name}.yaml")])
     check_recipe(recipe, ranks)
-    settings = model.msa_settings(recipe.model, model.load_config(recipe.model))
+    settings = model_config.msa_settings(recipe.model, model_config.load_config(recipe.model))
     assert settings.topk * settings.block_size < recipe.train.seq_len
 
 

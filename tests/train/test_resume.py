@@ -2,22 +2,21 @@
 
 import gc
 import itertools
-import json
 import os
 import random
 import signal
 import sys
+import threading
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from msa_dist.train.checkpoints.checkpoint import Checkpoint, newest_checkpoint
-from msa_dist.train.errors import UserError
+from msa_dist.train.checkpoints.checkpoint import newest_checkpoint
 from msa_dist.train.loop.trainer import Trainer
 from msa_dist.train.parsing import parse_recipe
 from tests.ranks import run_ranks
-from tests.train.runs import PlainRun, assert_same_metrics, options, read_metrics, run_each
+from tests.train.runs import ARCHITECTURE, PlainRun, assert_same_metrics, options, read_metrics, run_each
 
 ADAMW = {
     "train.optimizer": "adamw",
@@ -62,6 +61,17 @@ def test_resumes_at_another_degree_stage_and_world_size(inputs, tmp_path):
 
 
 @pytest.mark.slow
+def test_resumes_with_an_offloaded_optimizer_and_without_background_saves(inputs, tmp_path):
+    offloaded = {"parallel.offload_optimizer": True}
+    changes = [
+        layout(3, 2) | offloaded,
+        layout(2, 1) | offloaded,
+        layout(3, 1) | {"checkpoint.background": False},
+    ]
+    relay(inputs, tmp_path, [(2, changes * 2)])
+
+
+@pytest.mark.slow
 def test_resumes_into_and_out_of_a_pipeline(inputs, tmp_path):
     piped = layout(1, 2, pipeline=2)
     relay(inputs, tmp_path, [(4, [piped] * 3), (2, [layout(2, 2)]), (4, [piped]), (1, [layout(0, 1)])])
@@ -99,7 +109,8 @@ def run_until_killed(arguments, victim, forwards, during_save, countdown):
             os.kill(os.getpid(), signal.SIGKILL)
 
     def audit(event, details):
-        if event in ("os.rename", "os.remove") or (event == "open" and "incomplete" in str(details[0])):
+        in_the_background = threading.current_thread() is not threading.main_thread()
+        if in_the_background and event in ("open", "os.rename", "os.remove", "os.link", "os.mkdir"):
             tick()
 
     def arm(module, _):
@@ -112,22 +123,42 @@ def run_until_killed(arguments, victim, forwards, during_save, countdown):
 
 
 @pytest.mark.slow
-def test_ten_kills_at_random_moments(inputs, tmp_path):
-    common = ADAMW | layout(2, 2) | {"train.steps": 14, "train.batch_size": 1, "train.schedule": "cosine"}
+def test_twenty_kills_at_random_moments(inputs, tmp_path):
+    common = ADAMW | {"train.steps": 40, "train.batch_size": 1, "train.schedule": "cosine", "warmup.steps": 4}
+    common |= layout(3, 2) | {"model.lora.rank": 2}
     killed = options(inputs, tmp_path / "killed", common | {"checkpoint.every": 1, "checkpoint.keep": 1})
     rng, torn_saves, steps = random.Random(0), 0, set()
-    for attempt in range(10):
-        during_save = attempt % 2 == 1
-        victim, events = (0, 30) if during_save else (rng.randrange(2), 50_000)
+    for attempt in range(20):
+        during_save, victim = attempt % 2 == 1, rng.randrange(2)
+        events = 50_000 if not during_save else 6 if victim else 40
         moment = victim, rng.randrange(3), during_save, rng.randrange(events)
         with pytest.raises((EOFError, AssertionError), match=r"^$|Connection (closed|reset)"):
             run_ranks(2, run_until_killed, killed, *moment)
-        torn_saves += during_save and (tmp_path / "killed/checkpoints/incomplete").exists()
+        torn_saves += during_save and any(tmp_path.glob("killed/checkpoints/incomplete*"))
         steps.add(checkpoint.progress.step if (checkpoint := newest_checkpoint(tmp_path / "killed")) else 0)
-    assert torn_saves >= 3
-    assert len(steps) >= 4
+    assert torn_saves >= 6
+    assert len(steps) >= 8
     run_ranks(2, run_each, [killed, options(inputs, tmp_path / "unbroken", common)])
     assert_same_metrics(tmp_path / "killed", read_metrics(tmp_path / "unbroken"), rtol=0)
+    assert [folder.name for folder in (tmp_path / "killed/checkpoints").iterdir()] == ["step-00000040"]
+
+
+# Weights above ZeRO-3's default threshold of 100,000 elements, and below it.
+WIDE = {"hidden_size": 384, "intermediate_size": 384, "head_dim": 96, "initializer_range": 0.02}
+
+
+@pytest.mark.parametrize("lora", [2, pytest.param(0, marks=pytest.mark.slow)])
+def test_zero3_after_a_frozen_warm_up_trains_as_zero1(inputs, tmp_path, lora):
+    common = {"model.path": None, "model.config": ARCHITECTURE | WIDE, "parallel.deepspeed": None}
+    common |= {"model.lora.rank": lora, "memory.recompute": True, "warmup.freeze_backbone": True}
+    common |= {"train.batch_size": 1, "train.steps": 4, "train.lr": 0.01, "train.indexer_lr": 0.01}
+    runs = [
+        options(inputs, tmp_path / name, common | {"parallel.zero_stage": zero, "train.steps": steps})
+        for name, zero, steps in [("one", 1, 4), ("three", 3, 4), ("resumed", 3, 1), ("resumed", 3, 4)]
+    ]
+    run_ranks(2, run_each, runs)
+    for name in ("three", "resumed"):
+        assert_same_metrics(tmp_path / name, read_metrics(tmp_path / "one"), rtol=1e-4)
 
 
 def run_with_sigterm(arguments):
@@ -151,27 +182,3 @@ def test_sigterm_to_one_rank_saves_and_stops_all(terminated):
     assert finished == [False, False]
     assert newest_checkpoint(folder).progress.step == 1
     assert read_metrics(folder, "step") == [1]
-
-
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        ({"seed": 1}, "seed was 0, now 1"),
-        ({"model.topk": 3}, "model.topk was 2"),
-        ({"data.min_tokens": 6}, "training data was 40 documents"),
-    ],
-)
-def test_another_runs_checkpoint_is_refused(inputs, terminated, change, named):
-    with pytest.raises(UserError, match=named):
-        Trainer(parse_recipe(options(inputs, terminated[0], change)))
-
-
-def test_damaged_and_newer_checkpoints_are_named(terminated, tmp_path):
-    state = newest_checkpoint(terminated[0]).state
-    (tmp_path / "state.json").write_text(json.dumps(state))
-    (tmp_path / state["files"][0]).write_bytes(b"torn")
-    with pytest.raises(UserError, match="is damaged"):
-        Checkpoint(tmp_path)
-    (tmp_path / "state.json").write_text(json.dumps(state | {"format_version": 2}))
-    with pytest.raises(UserError, match="upgrade msa-dist"):
-        Checkpoint(tmp_path)

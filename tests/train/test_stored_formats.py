@@ -1,5 +1,6 @@
 """What a release stored opens in every later one. Add a folder for each new format, and change no old one."""
 
+import lzma
 import shutil
 from pathlib import Path
 
@@ -49,3 +50,16 @@ def test_a_checkpoint_resumes(stored, tmp_path):
     # The lines hold times, so those of the steps that ran again differ.
     assert [old == new for old, new in zip(before, after, strict=True)] == [True, True, False, False]
     assert_same_metrics(run, before, rtol=1e-4)
+
+
+def test_a_run_from_format_1_goes_on_as_it_began(tmp_path):
+    """Also after it has saved in a later format. It leaves out the file that a new run would read."""
+    stored, data = STORED[0], tmp_path / "data"
+    run = shutil.copytree(stored / "run", tmp_path / "run")
+    data.mkdir()
+    shutil.copy(stored / "data.jsonl", data)
+    (data / "more.jsonl.xz").write_bytes(lzma.compress((stored / "data.jsonl").read_bytes()))
+    common = [f"--config={stored / 'recipe.yaml'}", f"--output_dir={run}", f"--data.cache_dir={tmp_path}"]
+    run_ranks(1, run_each, [[*common, f"--data.path={data}", f"--train.steps={steps}"] for steps in (3, 4)])
+    assert_same_metrics(run, read_metrics(stored / "run"), rtol=1e-4)
+    assert checkpoint.newest_checkpoint(run).state["format_version"] == checkpoint.FORMAT_VERSION

@@ -43,4 +43,8 @@ def initialize(*, model: torch.nn.Module, config: dict[str, Any] | str, **kwargs
         if config.get("zero_optimization", {}).get("stage", 0) > 0:  # stage 0 has no such accumulator
             config["data_types"] = {"grad_accum_dtype": "fp32", **config.get("data_types", {})}
     start_deepspeed()
+    # A destroyed ZeRO-3 engine leaves these behind, and through them the next would use the dead one.
+    for module in model.modules():
+        for name in ("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt"):
+            vars(module).pop(name, None)
     return deepspeed.initialize(model=model, config=config, **kwargs)

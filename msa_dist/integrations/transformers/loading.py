@@ -2,14 +2,17 @@
 
 import copy
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from msa_dist.integrations.deepspeed.parameters import full_shape
 from msa_dist.integrations.transformers.anatomy import Anatomy
 from msa_dist.integrations.transformers.conversion import check_weights, convert, require_transformers
 from msa_dist.integrations.transformers.m3 import M3_WITH_VISION
 from msa_dist.integrations.transformers.settings import checkpoint_settings
+from msa_dist.integrations.transformers.weight_files import weight_files
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
@@ -24,9 +27,8 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, backend: str = "a
 
     from msa_dist.integrations.transformers.probe import check_settings
 
-    hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
     config = options.get("config") or AutoConfig.from_pretrained(
-        name_or_folder, trust_remote_code=False, **hub
+        name_or_folder, trust_remote_code=False, **_hub_options(options)
     )
     check_settings(config)
     if config.model_type == M3_WITH_VISION and not getattr(config.text_config, "msa", None):
@@ -36,17 +38,13 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, backend: str = "a
             f"{name_or_folder} holds a dense model with no indexers: "
             "load it with transformers, and call msa_dist.convert on it"
         )
-    model_class = _class_of(config)
+    return load_whole(
+        _class_of(config), name_or_folder, options, lambda model: convert(model.eval(), backend=backend)
+    )
 
-    def construct(model: Any, config: Any) -> None:
-        model_class.__init__(model, config)
-        convert(model.eval(), backend=backend)
 
-    # transformers builds the model and fills it in one call, so the indexers must come with the constructor.
-    members = {"__init__": construct, "__module__": model_class.__module__}
-    model = load_whole(type(model_class.__name__, (model_class,), members), name_or_folder, options)
-    model.__class__ = model_class
-    return model
+def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in _HUB_OPTIONS if name in options}
 
 
 def _class_of(config: Any) -> Any:
@@ -78,11 +76,41 @@ def check_config(config: Any) -> Anatomy:
     return isolated(lambda: Probe(weightless_model(config)).anatomy)
 
 
-def load_whole(model_class: Any, name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> Any:
-    """transformers only warns of a missing weight, and fills it with random numbers."""
-    model, report = model_class.from_pretrained(
+def widen_routing_biases(model: torch.nn.Module) -> None:
+    """They choose among experts by small differences of large numbers, which bf16 would round away.
+
+    One that is a frozen parameter becomes a buffer, since DeepSpeed casts all parameters.
+    """
+    for module in model.modules():
+        for name in ("e_score_correction_bias", "expert_bias"):
+            if (bias := module._parameters.get(name)) is not None and not bias.requires_grad:
+                del module._parameters[name]
+                module._buffers[name] = bias.new_zeros(full_shape(bias))  # as a new model has it
+            if (buffer := module._buffers.get(name)) is not None:
+                module._buffers[name] = buffer.float()
+
+
+def load_whole(
+    model_class: Any,
+    name_or_folder: str | os.PathLike[str],
+    options: dict[str, Any],
+    prepare: Callable[[Any], object] = lambda model: None,
+) -> Any:
+    """From safetensors only. `prepare` changes the model before it is filled."""
+    weight_files(name_or_folder, options.get("variant"), **_hub_options(options))
+
+    def construct(model: Any, config: Any) -> None:
+        model_class.__init__(model, config)
+        widen_routing_biases(model)
+        prepare(model)
+
+    # transformers builds the model and fills it in one call, so changes must come with the constructor.
+    members = {"__init__": construct, "__module__": model_class.__module__}
+    model, report = type(model_class.__name__, (model_class,), members).from_pretrained(  # type: ignore[attr-defined]
         name_or_folder, **{**options, "use_safetensors": True, "output_loading_info": True}
     )
+    model.__class__ = model_class
+    # transformers only warns of a missing weight, and fills it with random numbers.
     if missing := sorted(report["missing_keys"]):
         raise ValueError(
             f"{name_or_folder} lacks {len(missing)} of the model's weights, such as {missing[0]}"

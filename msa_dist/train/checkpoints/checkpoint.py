@@ -1,32 +1,42 @@
-"""Checkpoints on disk. They hold whole tensors by name and no pickle, so any ranks can resume from them.
+"""Reads checkpoints. They hold tensors by name and no pickle, so any ranks can resume from them.
 
 checkpoints/step-00000020/
-    state.json                  the format's version, the `Progress`, the recipe, and the files below
-    rank-00000-000.safetensors  "weights/NAME", "exp_avg/NAME" and "exp_avg_sq/NAME", spread over the ranks
-    config.json and the tokenizer's files
+    state.json                  the format's version, `Progress`, the recipe, the run's identity, every other
+                                file's `Seal`, where each tensor's parts lie, and a checksum of itself
+    rank-00003.safetensors      that rank's parts of "weights/NAME", "exp_avg/NAME" and "exp_avg_sq/NAME"
+    frozen-00003.safetensors    its parts of the weights that do not train: a hard link to the last save's
+    config.json, generation_config.json and the tokenizer's files
 
-A folder gets that name only when it is complete, and loses it before it is deleted.
+A part is a range of a flattened tensor, stored as "KEY@START". A folder gets its name only when it is
+complete and verified, and loses it before it is deleted.
+
+Format 1 has whole tensors in `rank-*` files, and no checksums.
 """
 
-import dataclasses
+import contextlib
+import errno
 import json
-import os
-import shutil
-from collections.abc import Callable, Iterable
+import math
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
-import torch.distributed as dist
+from torch import Tensor
 
-from msa_dist.train.errors import UserError
+from msa_dist.train.checkpoints.tensor_file import Damaged, Seal, TensorFile, checksum
+from msa_dist.train.errors import UserError, explained
 
-FORMAT_VERSION = 1
-_FILE_BYTES = 2**31
-_SCRATCH = "incomplete"
+FORMAT_VERSION = 2
+STATE = "state.json"
+WEIGHTS = "weights"
+_REMAKE_FROZEN = (
+    "the run's other checkpoints may share that file, so keep them all. Train up to the first save of the "
+    "same phase in a new output_dir, with the same recipe and ranks, and copy the file from there"
+)
+_OWN_CHECKSUM = re.compile(rb'\A\{\n"checksum": "(\w*)",\n')
 
 
 @dataclass(frozen=True)
@@ -39,114 +49,151 @@ class Progress:
     optimizer_steps: int = 0
 
 
+def sealed_state(state: dict[str, Any]) -> bytes:
+    """JSON with a line for each entry, after one that has the checksum of all the others."""
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in state.items())
+    rest = (",\n".join(lines) + "\n}\n").encode()
+    return f'{{\n"checksum": "{checksum(rest)}",\n'.encode() + rest
+
+
+def tensor_file_name(group: str, rank: int) -> str:
+    return f"{group}-{rank:05d}.safetensors"
+
+
 class Checkpoint:
+    """Whatever it returns has been checked. A file of tensors is opened when it is first needed.
+
+    Attributes:
+        description: The contents of the config's and the tokenizer's files, by name.
+        shapes: Of the stored tensors, by "KIND/NAME".
+        first_format: The format in which the run began. It goes on reading its data and config as it did.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        try:
-            self.state: dict[str, Any] = json.loads((folder / "state.json").read_text(encoding="utf-8"))
-            if self.state["format_version"] > FORMAT_VERSION:
-                raise UserError(
-                    f"{folder} has format {self.state['format_version']}: upgrade msa-dist to read it"
-                )
+        self._opened: dict[str, TensorFile] = {}
+        with self._blamed():
+            self.state = self._read_state()
             self.progress = Progress(**self.state["progress"])
-            files = [safetensors.safe_open(folder / name, "pt") for name in self.state["files"]]
-        except (OSError, KeyError, json.JSONDecodeError, safetensors.SafetensorError) as error:
+            self.first_format: int = self.state.get("first_format", 1)
+            if any(Path(name).is_absolute() or ".." in Path(name).parts for name in self.state["files"]):
+                raise Damaged(f"{STATE} names a file outside the folder")
+            if self.state["format_version"] == 1:
+                self._open_format_1()
+            else:
+                self._open()
+
+    def _read_state(self) -> dict[str, Any]:
+        content = (self.folder / STATE).read_bytes()
+        state = json.loads(content)
+        if state["format_version"] > FORMAT_VERSION:
             raise UserError(
-                f"{folder} is damaged ({error!r}): move it away to use the one before it"
-            ) from None
-        self._files = {key: file for file in files for key in file.keys()}  # noqa: SIM118
-
-    def read(self, kind: str, name: str) -> torch.Tensor:
-        key = f"{kind}/{name}"
-        if key not in self._files:
-            raise UserError(f"{self.folder} has no {key}: it is the checkpoint of another model")
-        return self._files[key].get_tensor(key)
-
-
-def newest_checkpoint(output_dir: Path) -> Checkpoint | None:
-    folders = _complete(output_dir / "checkpoints")
-    return Checkpoint(folders[-1]) if folders else None
-
-
-def save_checkpoint(
-    output_dir: Path,
-    progress: Progress,
-    tensors: Iterable[tuple[str, str, torch.Tensor]],
-    *,
-    writers: int,
-    settings: dict[str, Any],
-    save_files: Callable[[Path], object],
-    keep: int,
-) -> Path:
-    """Collective. Each run of `writers` consecutive ranks sees the same `tensors`, and shares the writing."""
-    root, rank = output_dir / "checkpoints", dist.get_rank()
-    scratch, folder = root / _SCRATCH, root / f"step-{progress.step:08d}"
-    if rank == 0:
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir(parents=True)
-    dist.barrier()
-    if not scratch.is_dir():
-        raise UserError(
-            f"rank {rank} cannot see {scratch}: output_dir must be on storage that all nodes share"
-        )
-    files: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(files, _write_tensors(scratch, tensors, rank, writers))
-    if rank == 0:
-        state = {
-            "format_version": FORMAT_VERSION,
-            "progress": dataclasses.asdict(progress),
-            "files": [name for names in files for name in names],
-            **settings,
-        }
-        (scratch / "state.json").write_text(json.dumps(state, indent=2), encoding="utf-8")
-        save_files(scratch)
-        for path in [*scratch.iterdir(), scratch]:
-            _flush(path)
-        scratch.rename(folder)
-        _flush(root)
-        for old in _complete(root)[:-keep]:
-            shutil.rmtree(old.rename(scratch))
-    dist.barrier()
-    return folder
-
-
-def _write_tensors(
-    folder: Path, tensors: Iterable[tuple[str, str, torch.Tensor]], rank: int, writers: int
-) -> list[str]:
-    names: list[str] = []
-    held: dict[str, torch.Tensor] = {}
-    dealt = [0] * writers
-
-    def write() -> None:
-        names.append(f"rank-{rank:05d}-{len(names):03d}.safetensors")
-        safetensors.torch.save_file(held, folder / names[-1])
-        _flush(folder / names[-1])
-        held.clear()
-
-    for kind, name, tensor in tensors:
-        writer = dealt.index(min(dealt))
-        dealt[writer] += tensor.nbytes
-        if writer != rank % writers:
-            continue
-        if not tensor.isfinite().all():
-            raise UserError(
-                f"{kind}/{name} is not finite, so nothing was saved: resume with a lower learning rate"
+                f"{self.folder} has format {state['format_version']}: upgrade msa-dist to read it"
             )
-        held[f"{kind}/{name}"] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        if sum(value.nbytes for value in held.values()) >= _FILE_BYTES:
-            write()
-    if held:
-        write()
-    return names
+        if state["format_version"] != 1 or "checksum" in state:
+            own = _OWN_CHECKSUM.match(content)
+            if own is None or own[1].decode() != checksum(content[own.end() :]):
+                raise Damaged(f"{STATE} does not match its checksum")
+        return state
+
+    def _open(self) -> None:
+        self.seals = {name: Seal(*seal) for name, seal in self.state["files"].items()}
+        self.shapes = {key: tuple(tensor["shape"]) for key, tensor in self.state["tensors"].items()}
+        self.description = {}
+        for name, seal in self.seals.items():
+            if not name.endswith(".safetensors"):
+                self.description[name] = content = (self.folder / name).read_bytes()
+                if checksum(content) != seal.checksum:
+                    raise Damaged(f"{name} does not match its checksum")
+
+    def _open_format_1(self) -> None:
+        self.seals = {}
+        self._whole = {key: name for name in self.state["files"] for key in self._file(name).tensors}
+        self.shapes = {key: self._file(name).tensors[key].shape for key, name in self._whole.items()}
+        others = (path for path in self.folder.rglob("*") if path.is_file() and path.suffix != ".safetensors")
+        self.description = {str(path.relative_to(self.folder)): path.read_bytes() for path in others}
+        del self.description[STATE]
+
+    def open_all_files(self) -> None:
+        """Then the checkpoint stays readable after its run has pruned it."""
+        with self._blamed():
+            for name in self.state["files"]:
+                if name.endswith(".safetensors"):
+                    self._file(name)
+
+    def read(self, kind: str, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        shape = self.shape(kind, name)
+        return self.read_range(kind, name, 0, math.prod(shape), dtype).view(shape)
+
+    def shape(self, kind: str, name: str) -> tuple[int, ...]:
+        if f"{kind}/{name}" not in self.shapes:
+            raise UserError(f"{self.folder} has no {kind}/{name}: it is the checkpoint of another model")
+        return self.shapes[f"{kind}/{name}"]
+
+    def read_range(self, kind: str, name: str, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        """Of the flattened tensor."""
+        values = torch.empty(stop - start, dtype=dtype, device="cpu")
+        with self._blamed():
+            for file, key, begin, end in self._parts(f"{kind}/{name}"):
+                if (first := max(start, begin)) < (last := min(stop, end)):
+                    self._file(file).read_into(values[first - start : last - start], key, first - begin)
+        return values
+
+    def _parts(self, key: str) -> Iterator[tuple[str, str, int, int]]:
+        """Each part's file, its key there, and its range."""
+        if self.state["format_version"] == 1:
+            yield self._whole[key], key, 0, math.prod(self.shapes[key])
+            return
+        tensor, start = self.state["tensors"][key], 0
+        for first_rank, ranks, size in tensor["parts"]:
+            for rank in range(first_rank, first_rank + ranks):
+                yield tensor_file_name(tensor["files"], rank), f"{key}@{start}", start, start + size
+                start += size
+
+    def _file(self, name: str) -> TensorFile:
+        if name not in self._opened:
+            self._opened[name] = TensorFile(self.folder / name, self.seals.get(name))
+        return self._opened[name]
+
+    @contextlib.contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except (Damaged, OSError, ValueError, KeyError, TypeError) as error:
+            if not self.folder.exists():
+                raise Pruned(f"{self.folder} was pruned while it was read: raise checkpoint.keep") from None
+            if isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.EIO):
+                raise UserError(f"{self.folder} cannot be read. {explained(error)}") from None
+            cause = str(error) if isinstance(error, Damaged | OSError) else f"{STATE}: {error!r}"
+            is_shared = isinstance(error, Damaged) and "frozen-" in cause
+            cure = _REMAKE_FROZEN if is_shared else "move it away to use the one before it"
+            raise UserError(f"{self.folder} is damaged ({cause}): {cure}") from None
 
 
-def _complete(root: Path) -> list[Path]:
-    return sorted(root.glob("step-" + "[0-9]" * 8))
+class Pruned(UserError):
+    pass
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def complete_checkpoints(output_dir: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted((output_dir / "checkpoints").glob("step-" + "[0-9]" * 8))
+
+
+def newest_checkpoint(
+    output_dir: Path, *, open_all_files: bool = False, known: Checkpoint | None = None
+) -> Checkpoint | None:
+    """Also of a run that is under way. If it is the `known` one, that is not read again."""
+    while folders := complete_checkpoints(output_dir):
+        if known is not None and known.folder == folders[-1]:
+            return known
+        try:
+            checkpoint = Checkpoint(folders[-1])
+            if open_all_files:
+                checkpoint.open_all_files()
+            return checkpoint
+        except Pruned:
+            if complete_checkpoints(output_dir) == folders:
+                raise
+    return None

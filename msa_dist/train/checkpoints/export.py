@@ -1,45 +1,145 @@
-"""Turns a training checkpoint into a folder that `msa_dist.from_pretrained` loads."""
+"""Turns a training checkpoint into a folder for `msa_dist.from_pretrained`, a few tensors at a time."""
 
+import functools
+import json
+import resource
+import shutil
 import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
-import transformers
-from transformers.initialization import no_init_weights
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
-from msa_dist.nn import convert
-from msa_dist.train.checkpoints.checkpoint import Checkpoint, newest_checkpoint
-from msa_dist.train.checkpoints.engine_state import load_weights
-from msa_dist.train.data import load_tokenizer
+from msa_dist.train.checkpoints import description
+from msa_dist.train.checkpoints.checkpoint import STATE, WEIGHTS, Checkpoint, newest_checkpoint
+from msa_dist.train.checkpoints.engine_state import stored_buffers
+from msa_dist.train.checkpoints.tensor_file import Entry, write_tensors
 from msa_dist.train.errors import UserError
-from msa_dist.train.model import add_lora
-from msa_dist.train.recipe import LoraRecipe
+from msa_dist.train.model import empty_model
+from msa_dist.train.recipe import ModelRecipe
+
+SHARD_BYTES = 5 * 10**9
+_STAGING = ".msa-dist-export-"
 
 
 def export(source: Path, destination: Path, *, dtype: str | None = None) -> int:
     """`source` is a checkpoint, or a run's folder for its newest. Returns the step. LoRA is merged in."""
-    checkpoint = Checkpoint(source) if (source / "state.json").exists() else newest_checkpoint(source)
-    if checkpoint is None:
-        raise UserError(f"{source} holds no checkpoint: train with --checkpoint.every above 0")
-    if destination.exists() and (destination.is_file() or any(destination.iterdir())):
+    checkpoint = _open(source)
+    if destination.exists() and (
+        destination.is_file() or any(not path.name.startswith(_STAGING) for path in destination.iterdir())
+    ):
         raise UserError(f"{destination} is in use: name a new or empty folder")
-    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    final_dtype = getattr(torch, dtype) if dtype else config.dtype
-    lora = LoraRecipe(**checkpoint.state["recipe"]["model"]["lora"])
-    with no_init_weights():
-        # Adapters are merged in float32, so that the sum is rounded once.
-        working_dtype = torch.float32 if lora.rank else final_dtype
-        model = convert(transformers.AutoModelForCausalLM.from_config(config, dtype=working_dtype))
-    model.tie_weights()
-    adapted = add_lora(model, lora) if lora.rank else None
-    load_weights(model, checkpoint.read)
-    if adapted is not None:
-        model = adapted.merge_and_unload().to(final_dtype)
-    model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.folder)
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
-        staged = Path(scratch, "export")
-        model.save_pretrained(staged)
-        load_tokenizer(str(checkpoint.folder)).save_pretrained(staged)
-        staged.rename(destination)
+    config = description.stored_config(checkpoint)
+    with torch.device("meta"):
+        model = empty_model(config, getattr(torch, dtype) if dtype else config.dtype)
+    files = _description(checkpoint, model)
+
+    # The files are made inside the destination, which may be a mount point or the working directory.
+    destination.mkdir(parents=True, exist_ok=True)
+    for abandoned in destination.glob(f"{_STAGING}*"):
+        shutil.rmtree(abandoned)
+    with tempfile.TemporaryDirectory(prefix=_STAGING, dir=destination) as scratch:
+        staged = Path(scratch)
+        _write_shards(list(_entries(checkpoint, model)), staged)
+        description.write_description(files, staged)
+        # Nothing loads the folder before it has its config.
+        for path in sorted(staged.iterdir(), key=lambda path: path.name == description.CONFIG):
+            path.rename(destination / path.name)
     return checkpoint.progress.step
+
+
+def _open(source: Path) -> Checkpoint:
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # two for each rank of the run
+    if (source / STATE).exists():
+        checkpoint = Checkpoint(source)
+        checkpoint.open_all_files()
+        return checkpoint
+    if (newest := newest_checkpoint(source, open_all_files=True)) is None:
+        raise UserError(f"{source} holds no checkpoint: train with --checkpoint.every above 0")
+    return newest
+
+
+def _description(checkpoint: Checkpoint, model: Any) -> dict[str, bytes]:
+    if checkpoint.state["format_version"] == 1:
+        asked = checkpoint.state["recipe"]["model"]
+        recipe = ModelRecipe(**{key: asked[key] for key in ("path", "config", "tokenizer")})
+        model.generation_config = description.stored_generation(checkpoint)
+        return description.describe(model, description.stored_tokenizer(checkpoint), recipe, has_text=True)
+    config = json.loads(checkpoint.description[description.CONFIG])
+    config.pop("auto_map", None)
+    config["dtype"] = str(model.dtype).removeprefix("torch.")
+    return checkpoint.description | {description.CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
+
+
+def _entries(checkpoint: Checkpoint, model: Any) -> Iterator[Entry]:
+    """Under the names that `save_pretrained` would use, which may split or fuse a block's tensors."""
+    blocks: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, like in (dict(model.named_parameters()) | stored_buffers(model)).items():
+        blocks[name.rsplit(".", 2)[0]][name] = like.detach()
+    _check_nothing_is_left(checkpoint, {name for block in blocks.values() for name in block})
+    # Most families rename nothing, and then one tensor at a time is enough.
+    groups = []
+    for block in blocks.values():
+        renamed = revert_weight_conversion(model, dict(block)).keys() != block.keys()
+        groups += [block] if renamed else [{name: like} for name, like in block.items()]
+    held: dict[int, dict[str, Tensor]] = {}
+
+    def value(group: int, key: str) -> Tensor:
+        if group not in held:
+            held.clear()
+            trained = {name: _trained(checkpoint, name, like) for name, like in groups[group].items()}
+            held[group] = revert_weight_conversion(model, trained)
+        return held[group].pop(key)
+
+    for number, group in enumerate(groups):
+        for key, like in revert_weight_conversion(model, dict(group)).items():
+            yield Entry(key, like.dtype, tuple(like.shape), functools.partial(value, number, key))
+
+
+def _check_nothing_is_left(checkpoint: Checkpoint, names: set[str]) -> None:
+    for key in checkpoint.shapes:
+        kind, name = key.replace(".base_layer.", ".").split("/", 1)
+        if kind == WEIGHTS and name not in names and ".lora_" not in name:
+            raise UserError(f"{checkpoint.folder} holds {name}, which the model of its config lacks")
+
+
+def _trained(checkpoint: Checkpoint, name: str, like: Tensor) -> Tensor:
+    module, _, leaf = name.rpartition(".")
+    adapted = f"{WEIGHTS}/{module}.base_layer.{leaf}" in checkpoint.shapes
+    stored = f"{module}.base_layer.{leaf}" if adapted else name
+    if checkpoint.shape(WEIGHTS, stored) != like.shape:
+        raise UserError(f"{name} in {checkpoint.folder} does not have the shape that its config gives it")
+    if not adapted or leaf != "weight":
+        return checkpoint.read(WEIGHTS, stored, like.dtype)
+    lora = checkpoint.state["recipe"]["model"]["lora"]
+    down, up = (checkpoint.read(WEIGHTS, f"{module}.lora_{side}.default.weight") for side in "AB")
+    # In float32, so that the sum is rounded once.
+    return (
+        checkpoint.read(WEIGHTS, stored).addmm_(up, down, alpha=lora["alpha"] / lora["rank"]).to(like.dtype)
+    )
+
+
+def _write_shards(entries: list[Entry], folder: Path) -> None:
+    shards: list[list[Entry]] = []
+    room = 0
+    for entry in entries:
+        if entry.nbytes > room or not shards:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(entry)
+        room -= entry.nbytes
+    if len(shards) == 1:
+        write_tensors(folder / "model.safetensors", entries, checksums=False)
+        return
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, start=1):
+        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        write_tensors(folder / name, shard, checksums=False)
+        places |= {entry.key: name for entry in shard}
+    index = {"metadata": {"total_size": sum(entry.nbytes for entry in entries)}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="ascii")

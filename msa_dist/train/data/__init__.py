@@ -2,6 +2,6 @@
 
 from msa_dist.train.data.corpus import Corpus, load_corpus
 from msa_dist.train.data.packing import SequenceStream
-from msa_dist.train.data.tokens import load_tokenizer
+from msa_dist.train.data.tokenizer import load_tokenizer
 
 __all__ = ["Corpus", "SequenceStream", "load_corpus", "load_tokenizer"]

@@ -1,21 +1,17 @@
-"""Finds data files and reads their records."""
+"""Finds the files that a recipe's paths stand for."""
 
-import gzip
-import json
+import glob
 import logging
+import os
 import sysconfig
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-import pyarrow
-import pyarrow.parquet
-
-from msa_dist.train.errors import UserError
+from msa_dist.train.data import hub
+from msa_dist.train.data.records import without_compression
+from msa_dist.train.errors import UserError, explained
 
 log = logging.getLogger(__name__)
-
-Record = tuple[str, dict[str, Any]]  # where it stands, for messages, and its fields
 
 
 def standard_library_files() -> list[Path]:
@@ -27,73 +23,71 @@ def standard_library_files() -> list[Path]:
     return sorted(file for file in files if left_out.isdisjoint(file.relative_to(root).parts))
 
 
-def find_files(paths: str | Sequence[str], include: Sequence[str]) -> list[Path]:
+def find_files(
+    paths: str | Sequence[str], include: Sequence[str], cache: Path, *, as_format_1: bool = False
+) -> list[Path]:
+    """A run that began `as_format_1` still leaves out linked folders, and compressions not named."""
     files = []
     for name in [paths] if isinstance(paths, str) else paths:
-        path = Path(name).expanduser().absolute()
-        if path.is_file():
-            files.append(path)
-        elif path.is_dir():
-            files += _folder_files(path, include)
-        else:
+        found = [name] if os.path.lexists(name) else _matches(name)
+        if not found and hub.is_dataset_name(name):
+            files += hub.dataset_files(name, cache)
+        elif not found:
             raise UserError(f"{name}: no such file or folder")
+        named: dict[Path, Path] = {}  # a `**` or a link may lead to one file twice
+        for path in (Path(each).absolute() for each in found):
+            for file in _folder_files(path, include, as_format_1) if path.is_dir() else [_regular(path)]:
+                named.setdefault(file.parent.resolve() / file.name, file)
+        files += named.values()
     return files
 
 
-def _folder_files(folder: Path, include: Sequence[str]) -> list[Path]:
-    visible = [
-        file
-        for file in sorted(folder.rglob("*"))
-        if file.is_file() and not any(part.startswith(".") for part in file.relative_to(folder).parts)
-    ]
-    files = [
-        file for file in visible if any(Path(str(file).lower()).match(pattern.lower()) for pattern in include)
-    ]
+def _matches(pattern: str) -> list[str]:
+    def found(part: object) -> list[str]:
+        return sorted(glob.glob(str(part), recursive=True))  # noqa: PTH207
+
+    for folder in (Path(each) for parent in Path(pattern).parents for each in found(parent)):
+        if not (folder.suffix or folder.exists()):
+            _regular(folder)
+    return found(pattern)
+
+
+def _regular(path: Path) -> Path:
+    if not path.exists():
+        raise UserError(f"{path} is a link to {path.readlink()}, which does not exist: mend or remove it")
+    if not path.is_file():
+        raise UserError(f"{path} is not a regular file, and data is read more than once: save it to one")
+    return path
+
+
+def _visible(folder: Path, follow: bool, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if (real := folder.resolve()) in above:  # a link back up, to files that are found anyway
+        return
+    try:
+        entries = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    except OSError as error:
+        raise UserError(explained(error)) from None
+    for path in entries:
+        if not path.is_dir():
+            yield path
+        elif follow or not path.is_symlink():
+            yield from _visible(path, follow, (*above, real))
+
+
+def _folder_files(folder: Path, include: Sequence[str], as_format_1: bool) -> list[Path]:
+    def is_wanted(file: Path) -> bool:
+        name = str(file).lower()
+        plain = without_compression(name)[0]
+        is_copy = plain != name and file.with_suffix("").exists()  # of a file that is read uncompressed
+        names = [name] if as_format_1 or plain == name or is_copy else [name, plain, f"{plain}.gz"]
+        return any(Path(each).match(pattern.lower()) for each in names for pattern in filter(None, include))
+
+    visible = sorted(_visible(folder, follow=not as_format_1))
+    # A dangling link with no suffix may have been a folder.
+    files = [_regular(file) for file in visible if is_wanted(file) or not (file.suffix or file.exists())]
     if not files:
         raise UserError(f"{folder} has no file like {', '.join(include)}: name yours in data.include")
     if others := sorted(set(visible) - set(files)):
-        log.warning("%s: data.include leaves out %d file(s), such as %s", folder, len(others), others[0].name)
+        examples = ", ".join({file.suffix: file.name for file in others}.values())
+        log.warning("%s: data.include leaves out %d file(s), such as %.200s", folder, len(others), examples)
     return files
-
-
-def read_records(file: Path, text_key: str) -> Iterator[Record]:
-    """A record for each row of a JSONL or Parquet file; any other file is one record of text."""
-    compressed = file.suffix == ".gz"
-    kind = Path(file.stem if compressed else file.name).suffix.lower()
-    if kind in (".csv", ".tsv", ".arrow"):
-        raise UserError(f"{file}: {kind} tables are not read; write it as JSONL or Parquet")
-    try:
-        if kind == ".parquet":
-            yield from _parquet_rows(file)
-            return
-        with (gzip.open if compressed else open)(file, "rt", encoding="utf-8-sig") as stream:
-            if kind in (".jsonl", ".ndjson", ".json"):
-                yield from _json_lines(file, stream)
-            else:
-                yield str(file), {text_key: stream.read(), "folder": str(file.parent)}
-    except UnicodeDecodeError as error:
-        raise UserError(f"{file} is not UTF-8 text ({error.reason}): save it as UTF-8") from None
-    except (OSError, EOFError, pyarrow.ArrowException) as error:
-        raise UserError(f"{file} cannot be read: {error}") from None
-
-
-def _json_lines(file: Path, lines: Iterator[str]) -> Iterator[Record]:
-    for number, line in enumerate(lines, start=1):
-        if line.isspace():
-            continue
-        where = f"{file}, line {number}"
-        try:
-            fields = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise UserError(
-                f"{where}, column {error.colno}: {error.msg}; each line must be one JSON object"
-            ) from None
-        if not isinstance(fields, dict):
-            raise UserError(f"{where} is a JSON {type(fields).__name__}; each line must be one JSON object")
-        yield where, fields
-
-
-def _parquet_rows(file: Path) -> Iterator[Record]:
-    batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=16)
-    for number, fields in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-        yield f"{file}, row {number}", fields

@@ -1,94 +1,56 @@
-"""Tokenizes records once, into a memory-mapped table that later runs find in the cache."""
+"""Checks records, and turns each into tokens and labels."""
 
-import itertools
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import datasets
 import numpy as np
-import transformers
-from datasets.fingerprint import Hasher
 
 from msa_dist.parallel.layout import IGNORED_LABEL
-from msa_dist.train.data.files import Record, read_records
+from msa_dist.train.data import encoder
+from msa_dist.train.data.records import FOLDER, Record, Repeated
+from msa_dist.train.data.token_file import BY_FOLDER, Tokens, join_key
 from msa_dist.train.errors import UserError
 from msa_dist.train.recipe import DataRecipe
 
-_CACHE_VERSION = 1  # raise it when the same files would give other rows
-_RECORDS_AT_ONCE = 64
+_TOKEN_FIELDS = ("input_ids", "labels", "attention_mask")
 
 
-def load_tokenizer(name: str) -> Any:
-    """`name` is a hub name, a folder, or "bytes": 259 tokens, with nothing to download."""
-    if name == "bytes":
-        return transformers.ByT5Tokenizer(extra_ids=0)
-    try:
-        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f'no tokenizer at {name}: set model.tokenizer to one, or to "bytes" ({error})'
-        ) from None
-
-
-def tokenize_files(files: list[Path], data: DataRecipe, tokenizer: Any, vocab_size: int) -> datasets.Dataset:
-    """A row for each record: `input_ids`, `labels` or null, `length`, and the `key` that joins records."""
-    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    vocabulary = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
-    identity = [
-        _CACHE_VERSION,
-        stamps,
-        data.text_key,
-        data.join_by,
-        vocabulary,
-        tokenizer.eos_token_id,
-        vocab_size,
-    ]
-    ids = datasets.List(datasets.Value("int32"))
-    columns = {
-        "input_ids": ids,
-        "labels": ids,
-        "length": datasets.Value("int64"),
-        "key": datasets.Value("string"),
-    }
-    try:
-        return datasets.Dataset.from_generator(
-            _rows,
-            gen_kwargs={"files": files, "data": data, "tokenizer": tokenizer, "vocab_size": vocab_size},
-            features=datasets.Features(columns),
-            fingerprint=Hasher.hash(repr(identity)),
-            cache_dir=data.cache_dir,
-            num_proc=data.workers if data.workers > 1 else None,
-            writer_batch_size=_RECORDS_AT_ONCE,
-        )
-    except datasets.exceptions.DatasetGenerationError as error:
-        if isinstance(error.__cause__, UserError):
-            raise error.__cause__ from None
-        raise
-
-
-def _rows(files: list[Path], data: DataRecipe, tokenizer: Any, vocab_size: int) -> Iterator[dict[str, Any]]:
-    records = (record for file in files for record in read_records(file, data.text_key))
-    while batch := list(itertools.islice(records, _RECORDS_AT_ONCE)):
-        texts = [_text(record, data.text_key) for record in batch]
-        encoded = iter(_encode(tokenizer, [text for text in texts if text]))
-        for record, text in zip(batch, texts, strict=True):
-            ids, labels = (next(encoded), None) if text else _given_tokens(record)
-            _check_vocabulary(record[0], ids, vocab_size)
+def tokenize_records(
+    records: Iterable[Record], data: DataRecipe, texts: encoder.Encoder, vocab_size: int
+) -> Iterator[Tokens]:
+    """Those that are not empty."""
+    contents = ((record[0], *_content(record, data)) for record in records)
+    for batch in encoder.batches((len(x[1]), x) for x in contents if len(x[1])):
+        try:
+            encoded = iter(texts.encode([content for _, content, _, _ in batch if isinstance(content, str)]))
+        except encoder.Uncuttable:  # so long a text is a batch of its own
+            raise UserError(
+                f"{batch[0][0]} has over {encoder.LONGEST_PIECE:,} characters with no white space at which "
+                "to cut them: split it into records, and join those with data.join_by"
+            ) from None
+        for where, content, labels, key in batch:
+            ids = next(encoded) if isinstance(content, str) else content
+            check_vocabulary(where, ids, vocab_size)
             if labels is not None:
-                _check_vocabulary(record[0], labels[labels != IGNORED_LABEL], vocab_size)
-            key = _key(record, data.join_by) if len(ids) else None
-            yield {"input_ids": ids, "labels": labels, "length": len(ids), "key": key}
-    # The library refuses a table with no rows, in words of its own. Empty rows are never documents.
-    yield {"input_ids": np.empty(0, np.int64), "labels": None, "length": 0, "key": None}
+                check_vocabulary(where, labels[labels != IGNORED_LABEL], vocab_size)
+            if len(ids):
+                yield Tokens(ids, labels, key, isinstance(content, str))
+
+
+def _content(record: Record, data: DataRecipe) -> tuple[Any, np.ndarray | None, int]:
+    """The text or the ids, any labels, and the key that joins it to others."""
+    where, fields = record
+    for name in (data.text_key, data.join_by, *_TOKEN_FIELDS):
+        if name is not None and isinstance(fields.get(name), Repeated):
+            raise UserError(f"{where} has {name!r} twice: keep one")
+    given = fields.get("input_ids") is not None
+    content, labels = _given_tokens(record) if given else (_text(record, data.text_key), None)
+    return content, labels, _key(record, data.join_by) if len(content) else 0
 
 
 def _text(record: Record, text_key: str) -> str:
-    """The text to tokenize: none if the record has tokens already, or is blank."""
+    """The text to tokenize: none if it is blank."""
     where, fields = record
-    if fields.get("input_ids") is not None:
-        return ""
     if text_key not in fields and "input_ids" not in fields:
         raise UserError(
             f"{where} has neither {text_key!r} nor 'input_ids', only {sorted(fields)}: "
@@ -108,36 +70,29 @@ def _text(record: Record, text_key: str) -> str:
     return "" if text.isspace() else text
 
 
-def _encode(tokenizer: Any, texts: list[str]) -> list[np.ndarray]:
-    """Each text's tokens, closed by the end-of-text token."""
-    end = tokenizer.eos_token_id
-    rows: list[Any]
-    if isinstance(tokenizer, transformers.ByT5Tokenizer):  # its own loop takes a second a megabyte
-        rows = [np.frombuffer(text.encode(), np.uint8).astype(np.int32) + tokenizer.offset for text in texts]
-    else:
-        rows = tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"] if texts else []
-    return [np.asarray(row) if end is None or end in row[-1:] else np.append(row, end) for row in rows]
-
-
 def _given_tokens(record: Record) -> tuple[np.ndarray, np.ndarray | None]:
     """The ids and labels of a record that came tokenized, without its padding."""
     where, fields = record
-    if fields.get("input_ids") is None:
-        return np.empty(0, np.int64), None
     columns = {}
-    for name in ("input_ids", "labels", "attention_mask"):
+    for name in _TOKEN_FIELDS:
         if (values := fields.get(name)) is None:
             continue
-        if not isinstance(values, list) or not set(map(type, values)) <= {int}:
+        allowed = {int, bool, float} if name == "attention_mask" else {int}
+        if not isinstance(values, list) or not set(map(type, values)) <= allowed:
             raise UserError(f"{where}: {name!r} must be a flat list of integers")
         if len(values) != len(fields["input_ids"]):
             raise UserError(f"{where} has {len(fields['input_ids'])} input_ids but {len(values)} {name}")
-        columns[name] = np.array(values, dtype=np.int64)
+        if name == "attention_mask" and not all(value >= 0 and value % 1 == 0 for value in set(values)):
+            raise UserError(f"{where}: 'attention_mask' must be 1 for a token and 0 for padding")
+        try:
+            columns[name] = np.array(values, dtype=np.int64)
+        except OverflowError:
+            raise UserError(f"{where}: {name!r} has a number that is far too large") from None
     real = columns["attention_mask"] != 0 if "attention_mask" in columns else slice(None)
     return columns["input_ids"][real], columns["labels"][real] if "labels" in columns else None
 
 
-def _check_vocabulary(where: str, ids: np.ndarray, vocab_size: int) -> None:
+def check_vocabulary(where: str, ids: np.ndarray, vocab_size: int) -> None:
     outside = ids[(ids < 0) | (ids >= vocab_size)]
     if len(outside):
         raise UserError(
@@ -146,12 +101,12 @@ def _check_vocabulary(where: str, ids: np.ndarray, vocab_size: int) -> None:
         )
 
 
-def _key(record: Record, join_by: str | None) -> str | None:
+def _key(record: Record, join_by: str | None) -> int:
     where, fields = record
     if join_by is None:
-        return None
+        return 0
     if fields.get(join_by) is None:
         raise UserError(
             f"{where} has no {join_by!r}, which data.join_by names; its fields are {sorted(fields)}"
         )
-    return str(fields[join_by])
+    return BY_FOLDER if fields[join_by] is FOLDER else join_key(str(fields[join_by]))

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from msa_dist.integrations.deepspeed.sharding import Shard, Sharder
 from msa_dist.train.data import Corpus, SequenceStream, load_corpus
@@ -13,25 +13,45 @@ from msa_dist.train.recipe import Recipe
 log = logging.getLogger(__name__)
 
 
+class Data(NamedTuple):
+    stream: SequenceStream
+    held_out: SequenceStream | None
+    held_out_share: float  # of `data.path`'s documents
+
+
 def load_streams(
-    recipe: Recipe, tokenizer: Any, vocab_size: int, reach: int
-) -> tuple[SequenceStream, SequenceStream | None]:
-    """The training data and the held-out data. `reach` is the most tokens that a sparse query sees."""
+    recipe: Recipe,
+    tokenizer: Any,
+    vocab_size: int,
+    reach: int,
+    *,
+    kept_out: float = 0.0,
+    as_format_1: bool = False,
+) -> Data:
+    """`reach` is the most tokens that a sparse query sees.
+
+    A resumed run has `kept_out` a share of its documents, which stay out even if they are no longer measured.
+    """
     data, held_out = recipe.data, None
-    corpus = load_corpus(data, tokenizer, vocab_size)
-    if recipe.eval.path is not None:
-        held_out = load_corpus(replace(data, path=recipe.eval.path), tokenizer, vocab_size)
-    elif recipe.eval.every and len(corpus) == 1:
+    corpus = load_corpus(data, tokenizer, vocab_size, as_format_1=as_format_1)
+    measures_own = recipe.eval.every > 0 and recipe.eval.path is None
+    share = recipe.eval.fraction if measures_own else kept_out
+    if share and len(corpus) > 1:
+        corpus, own = corpus.split(share, recipe.seed)
+        held_out = own if measures_own else None
+    elif measures_own:
         log.warning("No held-out loss: the data is a single document, and there is no eval.path")
-    elif recipe.eval.every:
-        corpus, held_out = corpus.split(recipe.eval.fraction, recipe.seed)
+        share = kept_out
+    if recipe.eval.path is not None:
+        others = replace(data, path=recipe.eval.path)
+        held_out = load_corpus(others, tokenizer, vocab_size, as_format_1=as_format_1)
     log.info("Data: %s", corpus.describe())
     _warn_unless_long(corpus, recipe, reach)
     stream = SequenceStream(corpus, packing=data.packing, seed=recipe.seed if data.shuffle else None)
     if held_out is None:
-        return stream, None
+        return Data(stream, None, share)
     log.info("Held out: %s", held_out.describe())
-    return stream, SequenceStream(held_out, packing=data.packing, seed=recipe.seed)
+    return Data(stream, SequenceStream(held_out, packing=data.packing, seed=recipe.seed), share)
 
 
 def _warn_unless_long(corpus: Corpus, recipe: Recipe, reach: int) -> None:

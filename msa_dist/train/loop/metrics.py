@@ -1,7 +1,9 @@
 """Reports each step: to metrics.jsonl, a progress bar and DeepSpeed's monitors."""
 
+import itertools
 import json
 import math
+import os
 import resource
 import sys
 from pathlib import Path
@@ -24,8 +26,7 @@ class Reporter:
         self._file = (output_dir / "metrics.jsonl").open("a+b", buffering=0)
         self._file.seek(0)
         lines = self._file.read().splitlines(keepends=True)
-        kept = [line for line in lines if line.endswith(b"\n") and json.loads(line)["step"] <= done]
-        self._file.truncate(sum(map(len, kept)))
+        self._file.truncate(sum(map(len, itertools.takewhile(lambda line: _step(line) <= done, lines))))
         self._monitor = MonitorMaster(get_monitor_config(monitors))
         self._steps = steps
         # disable=None shows the bar on a terminal only; a log file gets the lines.
@@ -43,9 +44,21 @@ class Reporter:
         sys.stdout.flush()
         self._bar.update()
 
+    def flush(self) -> None:
+        """So that no checkpoint outlives the lines of its steps."""
+        os.fsync(self._file.fileno())
+
     def close(self) -> None:
         self._bar.close()
         self._file.close()
+
+
+def _step(line: bytes) -> float:
+    """Infinite for a line that a crash has torn."""
+    try:
+        return json.loads(line)["step"] if line.endswith(b"\n") else math.inf
+    except (ValueError, KeyError, TypeError):
+        return math.inf
 
 
 def peak_memory_gib(device: torch.device) -> float:

@@ -1,5 +1,6 @@
 """Runs a recipe."""
 
+import contextlib
 import dataclasses
 import gc
 import json
@@ -7,6 +8,7 @@ import logging
 import math
 import signal
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -17,10 +19,11 @@ import yaml
 
 from msa_dist.integrations.deepspeed.sharding import Sharder
 from msa_dist.integrations.deepspeed.startup import start_deepspeed
-from msa_dist.train import model
-from msa_dist.train.checkpoints import engine_state
-from msa_dist.train.checkpoints.checkpoint import Progress, save_checkpoint
-from msa_dist.train.checkpoints.resume import check_ranks_agree, checkpoint_to_resume, run_identity
+from msa_dist.train import model, model_config
+from msa_dist.train.checkpoints import description, engine_state
+from msa_dist.train.checkpoints.checkpoint import Progress
+from msa_dist.train.checkpoints.identity import run_identity
+from msa_dist.train.checkpoints.run_folder import RunFolder
 from msa_dist.train.checks import check_against_family, check_against_model, check_device, check_recipe
 from msa_dist.train.data import load_tokenizer
 from msa_dist.train.engines import pipeline_stages
@@ -31,11 +34,13 @@ from msa_dist.train.loop.batches import deal, load_streams
 from msa_dist.train.loop.flops import FlopCounter, peak_tflops
 from msa_dist.train.loop.metrics import MONITORS, Reporter, peak_memory_gib
 from msa_dist.train.loop.phases import Phase, lr_factor, phases_of
+from msa_dist.train.ranks import waiting_for_the_slowest
 from msa_dist.train.recipe import Recipe
 from msa_dist.train.startup import (
     choose_device,
     launched_ranks,
     make_deterministic,
+    share_cores,
     start_ranks,
 )
 
@@ -46,7 +51,12 @@ MOST_SKIPPED_IN_A_ROW = 5
 
 def train(recipe: Recipe) -> bool:
     """Every rank calls this. Returns False if SIGTERM ended the run early, after a checkpoint."""
-    return Trainer(recipe).run()
+    check_recipe(recipe, launched_ranks()[1])
+    # The ranks meet first, so that they can tell a node that still tokenizes from one that has died.
+    start_ranks(choose_device(recipe.parallel.device), recipe.parallel.timeout_s)
+    with waiting_for_the_slowest(recipe.parallel.timeout_s):
+        trainer = Trainer(recipe)
+    return trainer.run()
 
 
 class Trainer:
@@ -61,31 +71,45 @@ class Trainer:
         self.dtype = model.weight_dtype(recipe.model, self.device)
         self.deepspeed_config = deepspeed_config(recipe, self.dtype)
         self.monitors = {name: self.deepspeed_config.pop(name, {}) for name in MONITORS}
-        self.config = model.load_config(recipe.model)
-        model.fit_length(recipe.model, self.config, max(phase.seq_len for phase in self.phases))
-        anatomy = model.examine(self.config)
-        self.settings = model.msa_settings(recipe.model, self.config, anatomy)
+        self.folder = RunFolder(recipe)
+        as_format_1 = self.folder.first_format == 1
+        self.config = model_config.load_config(recipe.model, as_format_1=as_format_1)
+        model_config.fit_length(recipe.model, self.config, max(phase.seq_len for phase in self.phases))
+        anatomy = model_config.examine(self.config)
+        self.settings = model_config.msa_settings(recipe.model, self.config, anatomy)
         check_against_model(recipe, self.world_size, self.settings)
         check_against_family(recipe, self.world_size, self.config, anatomy)
         self.stages = pipeline_stages.split_layers(self.settings.pattern, recipe.parallel.pipeline)
-        self.tokenizer = load_tokenizer(model.tokenizer_name(recipe.model))
+        self.tokenizer = load_tokenizer(model_config.tokenizer_name(recipe.model))
         reach = self.settings.topk * self.settings.block_size
-        self.stream, self.held_out = load_streams(recipe, self.tokenizer, self.config.vocab_size, reach)
-        self.identity = run_identity(recipe, self.stream.corpus)
-        self.checkpoint = checkpoint_to_resume(self.output_dir, self.identity)
-        self.progress = (
-            self.checkpoint.progress if self.checkpoint else Progress(frozen=self.phases[0].frozen)
+        self.stream, self.held_out, share = load_streams(
+            *(recipe, self.tokenizer, self.config.vocab_size, reach),
+            kept_out=self.folder.held_out,
+            as_format_1=as_format_1,
+        )
+        self.folder.identify(
+            run_identity(recipe, self.config, vars(self.settings), self.tokenizer, self.stream.corpus, share)
         )
         self._terminated = False
         self._skipped_in_a_row = 0
 
     def run(self) -> bool:
-        try:
-            self.output_dir.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UserError(f"output_dir cannot be made: {error}") from None
         start_ranks(self.device, self.recipe.parallel.timeout_s)
-        check_ranks_agree(self.recipe, self.identity, self.progress.step)
+        with self._noting_sigterm(), self.folder.owned():
+            return self._run()
+
+    @contextlib.contextmanager
+    def _noting_sigterm(self) -> Iterator[None]:
+        """The handler is set with the first step, and must outlast the last save."""
+        previous = signal.getsignal(signal.SIGTERM)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+    def _run(self) -> bool:
+        checkpoint = self.folder.checkpoint
+        self.progress = checkpoint.progress if checkpoint else Progress(frozen=self.phases[0].frozen)
         if self.progress.step >= self.recipe.train.steps:
             log.info(
                 "%s is at step %d already: raise train.steps to go on", self.output_dir, self.progress.step
@@ -93,17 +117,18 @@ class Trainer:
             return True
         if self.recipe.train.deterministic:
             make_deterministic()
+        if self.deepspeed_config["zero_optimization"].get("offload_optimizer", {}).get("device") == "cpu":
+            share_cores()
         start_deepspeed()
         self._build_model()
         self.engine = self._new_engine(self.progress.frozen)
         self.reporter = self._start_reporting() if self.rank == 0 else None
-        previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
         try:
             return all(
                 self._run_phase(phase) for phase in self.phases if phase.steps[-1] > self.progress.step
             )
         finally:
-            signal.signal(signal.SIGTERM, previous)
             if self.reporter:
                 self.reporter.close()
 
@@ -111,7 +136,19 @@ class Trainer:
         recipe = self.recipe
         torch.manual_seed(recipe.seed)
         zero3 = self.deepspeed_config if recipe.parallel.zero_stage == 3 else None
-        self.model = model.build_model(recipe.model, self.config, self.dtype, zero3=zero3)
+        if (checkpoint := self.folder.checkpoint) is None:
+            self.model = model.build_model(recipe.model, self.config, self.dtype, zero3=zero3)
+        else:
+            log.info("Resuming from %s", checkpoint.folder)
+            if description.has_own_head(checkpoint, self.config):
+                self.config.tie_word_embeddings = False
+            self.model = model.empty_model(self.config, self.dtype, recipe.model, zero3=zero3)
+            self.model.generation_config = description.stored_generation(checkpoint)
+        self.folder.start_saving(
+            lambda: description.describe(
+                self.model, self.tokenizer, recipe.model, has_text=self.stream.corpus.has_text()
+            )
+        )
         if recipe.model.lora.rank:
             model.add_lora(self.model, recipe.model.lora)
         model.save_memory(self.model, recipe.memory)
@@ -130,9 +167,6 @@ class Trainer:
             pipeline_stages.keep_stage(
                 self.model, self.stages[self.rank * len(self.stages) // self.world_size]
             )
-        if self.checkpoint:
-            log.info("Resuming from %s", self.checkpoint.folder)
-            engine_state.load_weights(self.model, self.checkpoint.read)
 
     def _new_engine(self, frozen: bool) -> Engine:
         if len(self.stages) == 1:
@@ -156,9 +190,12 @@ class Trainer:
                 sequences = self.held_out.sample(self.recipe.eval.sequences, phase.seq_len)
                 shards = deal(self.held_out, sequences, sharder, self.recipe.train.micro_batch_size)
                 metrics |= self.engine.evaluate(shards, dense=phase.dense)
-            worst = torch.tensor([peak_memory_gib(self.device), self._terminated], device=self.device)
+            own = [peak_memory_gib(self.device), self._terminated, self.folder.is_troubled()]
+            worst = torch.tensor(own, device=self.device)
             dist.all_reduce(worst, op=dist.ReduceOp.MAX)
-            metrics["peak_memory_gib"], terminated = worst.tolist()
+            metrics["peak_memory_gib"], terminated, troubled = worst.tolist()
+            if troubled:
+                self.folder.raise_trouble()
             if self.reporter:
                 self.reporter.report(metrics)
             self._count_skipped(metrics)
@@ -191,18 +228,19 @@ class Trainer:
             stages=parallel.pipeline,
         )
         sharder.cp.group.set_timeout(timedelta(seconds=parallel.timeout_s))
-        if self.checkpoint:
-            # An optimizer makes room for its state in its first step, so take one that changes nothing.
-            self.engine.step(sharder.shard([None]), dense=phase.dense, lr=0.0, indexer_lr=0.0)
-            engine_state.load_optimizer_state(
-                self.engine, self.checkpoint.read, self.progress.optimizer_steps
-            )
-            self.checkpoint = None
+        self.folder.restore(
+            self.engine,
+            lambda: self.engine.step(sharder.shard([None]), dense=phase.dense, lr=0.0, indexer_lr=0.0),
+        )
         if self.engine.frozen != phase.frozen:
+            self.folder.wait()  # a save may still be reading the frozen weights
             self.engine.close()
             del self.engine
             gc.collect()
             self.engine = self._new_engine(phase.frozen)
+        steps, every = range(self.progress.step + 1, phase.steps.stop), self.recipe.checkpoint.every
+        if any(self._is_due(every, step) for step in (*steps[:every], steps[-1])):
+            self.folder.expect_a_save(self.progress, self.engine)
         return sharder
 
     def _step(self, step: int, phase: Phase, sharder: Sharder) -> dict[str, Any]:
@@ -246,18 +284,10 @@ class Trainer:
             )
 
     def _save(self) -> None:
-        def save_files(folder: Path) -> None:
-            self.model.config.save_pretrained(folder)
-            self.model.generation_config.to_json_file(folder / "generation_config.json")
-            self.tokenizer.save_pretrained(folder)
-
-        folder = save_checkpoint(
-            self.output_dir,
-            self.progress,
-            engine_state.gather_state(self.engine),
-            writers=self.world_size // len(self.stages),
-            settings={"identity": self.identity, "recipe": dataclasses.asdict(self.recipe)},
-            save_files=save_files,
-            keep=self.recipe.checkpoint.keep,
+        started = time.perf_counter()
+        if self.reporter:
+            self.reporter.flush()
+        self.folder.save(self.progress, self.engine)
+        log.info(
+            "Saving step %d held training up for %.1f s", self.progress.step, time.perf_counter() - started
         )
-        log.info("Saved %s", folder)

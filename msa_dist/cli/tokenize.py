@@ -1,0 +1,34 @@
+"""`msa-dist tokenize`."""
+
+from dataclasses import replace
+
+from msa_dist.cli.console import show_log
+from msa_dist.train.parsing import parse_recipe
+
+_DESCRIPTION = (
+    "Fills the token cache for a recipe's data, so that its job starts at once. Needs no GPU and no weights. "
+    "Several of these, on any machines that share data.cache_dir, divide the files."
+)
+
+
+def main(argv: list[str]) -> None:
+    recipe = parse_recipe(argv, "tokenize", _DESCRIPTION)
+
+    from msa_dist.train import model_config
+    from msa_dist.train.checkpoints.run_folder import RunFolder
+    from msa_dist.train.checks import check_ranges
+    from msa_dist.train.data import load_corpus, load_tokenizer
+    from msa_dist.train.data.cache import cache_folder
+
+    show_log()
+    check_ranges(recipe)
+    as_format_1 = RunFolder(recipe).first_format == 1
+    vocab_size = model_config.load_config(recipe.model, as_format_1=as_format_1).vocab_size
+    tokenizer = load_tokenizer(model_config.tokenizer_name(recipe.model))
+    sources = {"Data": recipe.data}
+    if recipe.eval.path is not None:
+        sources["Held out"] = replace(recipe.data, path=recipe.eval.path)
+    for name, data in sources.items():
+        corpus = load_corpus(data, tokenizer, vocab_size, as_format_1=as_format_1)
+        print(f"{name}: {corpus.describe()}; digest {corpus.digest()}")
+    print(f"The tokens are in {cache_folder(recipe.data)}")

@@ -1,0 +1,76 @@
+"""A whole job's time: the steps of each phase, its held-out measurements and its saves."""
+
+import math
+from dataclasses import dataclass, replace
+
+from msa_dist.plan import hardware
+from msa_dist.plan.job import BF16, FP32, Job
+from msa_dist.plan.timing import attention_traffic, compute_seconds
+from msa_dist.plan.zero import zero_traffic
+
+# A forward pass is about a third of a step's arithmetic and traffic, recomputation aside.
+_FORWARD_SHARE = 1 / 3
+
+
+@dataclass(frozen=True)
+class PhasePlan:
+    """Seconds are those of one step, one measurement and one save."""
+
+    job: Job
+    step_seconds: float
+    measurements: int
+    measurement_seconds: float
+    saves: int
+    save_bytes: float  # over all ranks, without the frozen weights, which are written once
+    save_seconds: float  # for which training waits
+
+    @property
+    def seconds(self) -> float:
+        return (
+            len(self.job.phase.steps) * self.step_seconds
+            + self.measurements * self.measurement_seconds
+            + self.saves * self.save_seconds
+        )
+
+
+def _step_seconds(job: Job) -> float:
+    return compute_seconds(job) + (attention_traffic(job) + zero_traffic(job)).seconds(job.cluster.network)
+
+
+def _times_due(job: Job, every: int) -> int:
+    if not every:
+        return 0
+    steps = job.phase.steps
+    after_the_last = steps[-1] == job.recipe.train.steps and steps[-1] % every != 0
+    return steps[-1] // every - (steps[0] - 1) // every + after_the_last
+
+
+def plan_phase(job: Job) -> PhasePlan:
+    recipe, phase, step = job.recipe, job.phase, _step_seconds(job)
+    micro_batches = math.ceil(recipe.eval.sequences / (phase.groups * recipe.train.micro_batch_size))
+    measured = replace(
+        job,
+        recipe=replace(recipe, memory=type(recipe.memory)()),
+        phase=replace(phase, frozen=False, batch_size=recipe.eval.sequences, micro_batches=micro_batches),
+    )
+    size = job.trained * FP32 * (3 if recipe.train.optimizer == "adamw" else 1)
+    own = size / job.cluster.world_size
+    writing = 2 * own * job.cluster.network.node_size / job.cluster.storage  # and reading back
+    if recipe.checkpoint.background:
+        # A save that outlasts the steps until the next holds that one up.
+        waiting = own / hardware.TO_HOST_BYTES_PER_S + max(writing - recipe.checkpoint.every * step, 0)
+    else:
+        waiting = writing
+    return PhasePlan(
+        job,
+        step,
+        _times_due(job, recipe.eval.every),
+        _FORWARD_SHARE * _step_seconds(measured),
+        _times_due(job, recipe.checkpoint.every),
+        size,
+        waiting,
+    )
+
+
+def checkpoint_bytes(plan: PhasePlan) -> float:
+    return plan.save_bytes + BF16 * (plan.job.model.weights - plan.job.trained)

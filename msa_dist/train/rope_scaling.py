@@ -1,0 +1,91 @@
+"""Stretches a model's RoPE to longer sequences."""
+
+from collections.abc import Mapping
+from typing import Any
+
+# What RoPE is before any scaling.
+_UNSCALED = ("rope_theta", "partial_rotary_factor")
+_KEYS = {
+    *(*_UNSCALED, "rope_type", "factor", "original_max_position_embeddings", "attention_factor", "truncate"),
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "low_freq_factor", "high_freq_factor"),
+    *("short_factor", "long_factor"),
+}
+
+
+def _parameters(config: Any) -> dict[str, Any]:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    if "rope_type" not in parameters:
+        raise ValueError(
+            f"{config.model_type} has no RoPE, or one for each kind of layer: "
+            "give its whole rope_parameters in model.config"
+        )
+    return parameters
+
+
+def _respelled(rope: Mapping[str, Any]) -> dict[str, Any]:
+    """Older configs say `type`."""
+    return {"rope_type" if key == "type" else key: value for key, value in rope.items()}
+
+
+def replace_rope(config: Any, rope: Mapping[str, Any] | None) -> None:
+    """Drops any scaling that the model had, and keeps its base unless `rope` has another."""
+    before = getattr(config, "rope_parameters", None) or {}
+    if "rope_type" not in before:
+        config.rope_parameters = rope
+        return
+    unscaled = {key: before[key] for key in _UNSCALED if key in before}
+    config.rope_parameters = {"rope_type": "default", **unscaled, **_respelled(rope or {})}
+    config.standardize_rope_params()
+    config.validate_rope()
+
+
+def scale_rope(config: Any, rope: Mapping[str, Any], *, checked: bool = True) -> None:
+    """Merges `rope` into the config's. A `factor` is the whole one, and not one on top of the model's own."""
+    before, rope = _parameters(config), _respelled(rope)
+    was, kind = before["rope_type"], rope.get("rope_type", before["rope_type"])
+    if checked:
+        _check_composition(before, rope, kind, _own_factor(config))
+    original = {**before, **rope}.get("original_max_position_embeddings", config.max_position_embeddings)
+    kept = before if kind == was else {key: before[key] for key in _UNSCALED if key in before}
+    stretched = {"original_max_position_embeddings": original} if kind in ("yarn", "llama3") else {}
+    if "factor" in rope:
+        reach = original * rope["factor"]
+        if kind == was and before.get("factor"):
+            # Llama 3.1 reaches 16 times its original length with a factor of 8.
+            grown = config.max_position_embeddings * rope["factor"] / before["factor"]
+            reach = max(reach, grown) if stretched else grown
+        config.max_position_embeddings = round(reach)
+    config.rope_parameters = {**kept, **stretched, **rope}
+    config.validate_rope()
+
+
+def _own_factor(config: Any) -> float:
+    """LongRoPE's configs leave it to follow from the two lengths."""
+    parameters, reach = config.rope_parameters, config.max_position_embeddings
+    if parameters["rope_type"] == "default":
+        return 1
+    return parameters.get("factor") or reach / parameters.get("original_max_position_embeddings", reach)
+
+
+def _check_composition(before: Mapping[str, Any], rope: Mapping[str, Any], kind: str, had: float) -> None:
+    was = before["rope_type"]
+    if unknown := sorted(rope.keys() - _KEYS - before.keys()):
+        raise ValueError(f"RoPE has no {unknown[0]}; choose from {', '.join(sorted(_KEYS))}")
+    if kind == "default" and "factor" in rope:
+        raise ValueError("a factor needs a rope_type: linear, yarn or llama3")
+    factor = rope.get("factor", had)
+    if type(factor) not in (int, float) or not 1 <= factor < 2**31:
+        raise ValueError(f"factor is {factor!r}; it must be a number of at least 1")
+    if was != "default" and kind != was:
+        raise ValueError(
+            f"the model is scaled already, by {was} with a factor of {had}, and {kind} would undo that: "
+            f"leave rope_type out and give a factor above {had}, or replace model.config.rope_parameters"
+        )
+    if factor < had:
+        raise ValueError(
+            f"a factor of {factor} would take the place of the model's {had} and shorten its reach: "
+            f"to reach {factor} times as far, give {factor * had}"
+        )
+    start = "original_max_position_embeddings"
+    if was != "default" and start in before and rope.get(start, before[start]) < before[start]:
+        raise ValueError(f"{start} is below the model's {before[start]}, which would shorten its reach")
