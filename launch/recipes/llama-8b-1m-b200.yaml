@@ -3,9 +3,9 @@
 # For another cluster, `msa-dist plan --config` with this file gives the settings to change.
 output_dir: runs/llama-8b-1m-b200
 model:
-  path: meta-llama/Llama-3.1-8B
+  path: meta-llama/Llama-3.1-8B # gated: accept its licence on the hub, and run `hf auth login`
   dtype: bfloat16
-  rope: {factor: 128.0} # times the 8,192 tokens that its llama3 scaling starts from
+  rope: {factor: 64.0} # its own factor of 8 reaches 131,072 tokens
   index_share: FSSS
 data:
   path: data/long-documents

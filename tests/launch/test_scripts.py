@@ -42,7 +42,7 @@ def wait_until(condition, seconds=300):
 
 
 @contextlib.contextmanager
-def two_nodes(arguments, cwd, **popen):
+def two_nodes(arguments, cwd, settings=(), **popen):
     environment = os.environ | {
         "NODES": "2",
         "GPUS_PER_NODE": "1",
@@ -53,6 +53,8 @@ def two_nodes(arguments, cwd, **popen):
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "5",
+        "LOCAL_CACHE": str(cwd / "local"),
+        **dict(settings),
     }
     agents = [subprocess.Popen([TORCHRUN, *arguments], cwd=cwd, env=environment, **popen) for _ in range(2)]
     try:
@@ -69,6 +71,56 @@ def test_two_nodes_restart_after_a_failure_with_their_arguments_intact(tmp_path)
         assert [agent.wait(300) for agent in agents] == [0, 0]
     assert (tmp_path / "died").exists()
     assert [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1)] == [[2, AWKWARD]] * 2
+
+
+# Takes the place of msa_dist.
+REPORTS = """
+import json, os, pathlib
+import torch.distributed as dist
+dist.init_process_group("gloo")
+dist.barrier()
+pathlib.Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(dict(os.environ)))
+"""
+
+
+@pytest.mark.slow
+def test_the_master_may_go_by_another_address_and_kernels_compile_on_the_node(tmp_path):
+    """torchrun itself knows only 127.0.0.1 and the host's name as its own."""
+    (tmp_path / "msa_dist.py").write_text(REPORTS)
+    settings = {
+        "MASTER_ADDR": "127.0.0.2",
+        "PET_LOCAL_ADDR": "",
+        "TRITON_CACHE_DIR": "",
+        "WAIT_SECONDS": "60",
+    }
+    with two_nodes(["train"], tmp_path, settings) as agents:
+        assert [agent.wait(300) for agent in agents] == [0, 0]
+    for rank in (0, 1):
+        seen = json.loads((tmp_path / f"rank{rank}.json").read_text())
+        assert (seen["MASTER_ADDR"], seen["TRITON_CACHE_DIR"]) == (
+            "127.0.0.2",
+            str(tmp_path / "local/triton"),
+        )
+
+
+@pytest.mark.slow
+def test_a_node_waits_for_a_late_master_on_a_second_interface(tmp_path, network_namespaces):
+    """torchrun's own patience ends after about 100 s."""
+    (tmp_path / "msa_dist.py").write_text(REPORTS)
+    environment = os.environ | {"NODES": "2", "GPUS_PER_NODE": "1", "MASTER_ADDR": "192.0.2.1"}
+    environment |= {"PYTHON": sys.executable, "GLOO_SOCKET_IFNAME": "cable", "LOCAL_CACHE": str(tmp_path)}
+    agents = []
+    try:
+        for name, pause in zip(reversed(network_namespaces), (105, 0), strict=True):
+            command = ["ip", "netns", "exec", name, TORCHRUN, "train"]
+            agents.append(subprocess.Popen(command, cwd=tmp_path, env=environment))
+            time.sleep(pause)
+        assert [agent.wait(200) for agent in agents] == [0, 0]
+    finally:
+        for agent in agents:
+            agent.terminate()
+            agent.wait()
+    assert json.loads((tmp_path / "rank1.json").read_text())["MASTER_ADDR"].startswith("192.0.2.")
 
 
 @pytest.mark.slow
@@ -106,15 +158,17 @@ SLURM = {
     "scontrol": 'if [[ $1 == show ]]; then printf "%s\\n" node7 node8; else echo "$*" >scontrol.log; fi',
     "srun": 'while [[ $1 == --* ]]; do shift; done; echo $$ >step; exec "$@"',
     "scancel": 'echo "$*" >scancel.log; kill -TERM "$(<step)"',
-    "python": """printf '%s\\0' "$@" >arguments
+    "getent": "exit 2",  # no name is looked up
+    "python": """[[ $1 != -c ]] || exec "$REAL_PYTHON" "$@"
+        printf '%s\\0' "$@" >arguments
         [[ $STATUS == none ]] || exit "$STATUS"
-        trap 'sleep 0.2; touch saved; exit 1' TERM
+        trap 'sleep 0.2; [[ -z $SAVES ]] || mkdir -p "$SAVES"; touch saved; exit 1' TERM
         touch running
         for _ in {1..600}; do sleep 0.05; done""",
 }
 
 
-def submit(folder, status):
+def submit(folder, status, arguments=AWKWARD, saves=""):
     """Runs a copy of the script from another folder, as Slurm does."""
     (folder / "bin").mkdir()
     for name, body in SLURM.items():
@@ -128,8 +182,11 @@ def submit(folder, status):
         "SLURM_CPUS_ON_NODE": "4",
         "SLURM_SUBMIT_DIR": str(ROOT),
         "STATUS": str(status),
+        "SAVES": saves,
+        "REAL_PYTHON": sys.executable,
+        "LOCAL_CACHE": str(folder),
     }
-    return subprocess.Popen([shutil.copy(SBATCH, folder), *AWKWARD], cwd=folder, env=environment)
+    return subprocess.Popen([shutil.copy(SBATCH, folder), *arguments], cwd=folder, env=environment)
 
 
 @pytest.mark.parametrize("status", [0, 3])
@@ -141,11 +198,29 @@ def test_slurm_starts_torchrun_and_ends_with_its_status(tmp_path, status):
     assert not (tmp_path / "scontrol.log").exists()
 
 
-def test_slurm_saves_and_requeues_before_the_time_limit(tmp_path):
-    job = submit(tmp_path, "none")
-    wait_until((tmp_path / "running").exists)
+def run_out_of_time(folder, *arguments):
+    job = submit(folder, "none", *arguments)
+    wait_until((folder / "running").exists)
     job.send_signal(signal.SIGUSR1)
-    job.wait(60)
+    return job.wait(60)
+
+
+@pytest.mark.parametrize("done", [[], ["step-00000005"]], ids=["new", "resumed"])
+def test_slurm_does_not_requeue_a_job_that_saved_nothing(tmp_path, done):
+    for name in (*done, "incomplete-6-a"):
+        (tmp_path / AWKWARD[2] / "checkpoints" / name).mkdir(parents=True)
+    assert run_out_of_time(tmp_path) != 0
+    assert not (tmp_path / "scontrol.log").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "output_dir"),
+    [(AWKWARD, AWKWARD[2]), (["train", "--config", str(ROOT / "launch/recipes/tiny.yaml")], "runs/tiny")],
+    ids=["option", "recipe"],
+)
+def test_slurm_saves_and_requeues_before_the_time_limit(tmp_path, arguments, output_dir):
+    (tmp_path / output_dir / "checkpoints/step-00000005").mkdir(parents=True)
+    run_out_of_time(tmp_path, arguments, f"{output_dir}/checkpoints/step-00000006")
     assert (tmp_path / "scancel.log").read_text() == "--signal=TERM 42\n"
     assert (tmp_path / "scontrol.log").read_text() == "requeue 42\n"
     assert (tmp_path / "saved").stat().st_mtime_ns <= (tmp_path / "scontrol.log").stat().st_mtime_ns
