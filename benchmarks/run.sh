@@ -27,7 +27,7 @@ training() {
     logged "$python" -m benchmarks.plan_memory "$runs/1m" "$runs/128k" "$runs/64k"
 }
 
-parts=(step slice ranks training retrieval memcheck)
+parts=(step slice saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -44,6 +44,7 @@ for part; do
             logged "$python" -m benchmarks.step_report "$results/step.json" docs/images/step-time.png
             ;;
         slice) logged "$python" -m benchmarks.model_slice --output "$results/slice.json" ;;
+        saves) logged "$python" -m benchmarks.save_stall --output "$results/saves.json" ;;
         ranks)
             logged "$python" -m benchmarks.rank_balance --output "$results/ranks.json"
             logged "$python" -m benchmarks.projected_scaling "$results/ranks.json" docs/images/projected-scaling.png

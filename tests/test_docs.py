@@ -54,6 +54,7 @@ def test_commands_and_recipes_parse(monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT)
     parsers = {
         "train": parse_recipe,
+        "tokenize": parse_recipe,
         "eval": lambda words: parse_options(EvalOptions, "eval", "", words),
         "search-share": lambda words: parse_options(SearchOptions, "search-share", "", words),
     }
