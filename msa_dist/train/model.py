@@ -90,7 +90,7 @@ def _converted(network: Any, model: ModelRecipe) -> Any:
 
 def _load_weights(path: str, config: Any, dtype: torch.dtype) -> Any:
     # The hub's kernels are code from the network, and a resumed run, which loads no base, would lack them.
-    options = {"dtype": dtype, "use_kernels": False}
+    options: dict[str, Any] = {"dtype": dtype, "use_kernels": False}
     if not checkpoint_settings(config):
         model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         return load_whole(model_class, path, {"config": config, **options})
