@@ -15,7 +15,7 @@ DEPENDENT_TESTS := $(addprefix tests/, \
 	parallel/test_agreement.py nn/test_conversion.py nn/test_generation.py nn/test_trainers.py \
 	train/test_export.py train/test_export_fidelity.py train/test_own_scripts.py)
 
-.PHONY: demo test test-slow test-gpu test-install test-oldest test-newest test-dependent lint format
+.PHONY: demo test test-slow test-long test-gpu test-install test-oldest test-newest test-dependent lint format
 
 demo: $(VENV)/train.installed
 	OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --standalone --local-addr 127.0.0.1 \
@@ -25,7 +25,10 @@ test: $(VENV)/dev.installed
 	$(PYTEST) $(WORKERS) -m "not slow and not gpu"
 
 test-slow: $(VENV)/dev.installed
-	$(PYTEST) $(WORKERS) -m "slow and not gpu"
+	$(PYTEST) $(WORKERS) -m "slow and not long and not gpu"
+
+test-long: $(VENV)/dev.installed
+	$(PYTEST) $(WORKERS) -m "long and not gpu"
 
 test-gpu: $(VENV)/dev.installed
 	$(PYTEST) -m gpu

@@ -94,6 +94,7 @@ def trainer_example(folder):
     return execute(blocks("docs/trainers.md", "python"), {})["trainer"].state.log_history[0]["kl"]
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="each rank would take a GPU of its own")
 def test_the_trainers_example(tmp_path):

@@ -103,6 +103,7 @@ def test_the_master_may_go_by_another_address_and_kernels_compile_on_the_node(tm
         )
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_node_waits_for_a_late_master_on_a_second_interface(tmp_path, network_namespaces):
     """torchrun's own patience ends after about 100 s."""

@@ -308,6 +308,7 @@ print(resident_growth(lambda: export(*map(pathlib.Path, sys.argv[3:5]))))
 """
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_an_export_needs_far_less_memory_than_its_model(inputs, run, tmp_path):
     deep = ARCHITECTURE | {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 24}

@@ -60,6 +60,7 @@ def test_resumes_at_another_degree_stage_and_world_size(inputs, tmp_path):
     assert kept == ["step-00000005", "step-00000006"]
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_resumes_with_an_offloaded_optimizer_and_without_background_saves(inputs, tmp_path):
     offloaded = {"parallel.offload_optimizer": True}

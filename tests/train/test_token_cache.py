@@ -191,6 +191,7 @@ print(resident_growth(lambda: load_corpus(data, tokenizer, 10**6)) / 2**20)
 """
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize(("count", "size"), [(1, 10**7), (64, 250_000)])
 def test_memory_is_bounded_by_bytes(tmp_path, count, size):

@@ -67,7 +67,7 @@ ON_GPU = {
 }
 LAUNCHES = {
     "quick": (2, QUICK, ()),
-    "two": (2, TWO_RANKS, pytest.mark.slow),
+    "two": (2, TWO_RANKS, [pytest.mark.slow, pytest.mark.long]),
     "four": (4, FOUR_RANKS, pytest.mark.slow),
     "nccl": (2, ON_GPU, pytest.mark.gpu),
 }
