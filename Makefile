@@ -13,6 +13,7 @@ WORKERS := --numprocesses $(JOBS) --dist loadfile
 DEPENDENT_TESTS := $(addprefix tests/, \
 	op/test_compilation.py op/test_deterministic.py op/test_selection.py op/test_torch_compile.py \
 	parallel/test_agreement.py nn/test_conversion.py nn/test_generation.py nn/test_trainers.py \
+	nn/test_fusion.py nn/test_recomputation.py \
 	train/test_export.py train/test_export_fidelity.py train/test_own_scripts.py)
 
 .PHONY: demo test test-slow test-long test-gpu test-install test-oldest test-newest test-dependent lint format

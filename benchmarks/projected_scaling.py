@@ -12,7 +12,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from msa_dist.kernels.backend import Heads
-from msa_dist.parallel.cost import LayerShape, Network, Split, Traffic, layer_traffic
+from msa_dist.parallel.cost import LayerShape, Network, Split, layer_traffic
 
 DEGREES = (8, 16, 32, 64)
 NETWORK = Network()
@@ -30,7 +30,7 @@ def transfer_ms(report: dict[str, Any], strategy: str, degree: int) -> float:
     layer = LayerShape(Heads(*report["heads"]), report["dim"], index_dim=report["dim"], topk=report["topk"])
     split = Split(strategy, head_degree=1)
     traffic = layer_traffic(layer, report["tokens"], degree, split, NETWORK.node_size, recompute=False)
-    return 1000 * sum(traffic.values(), Traffic()).seconds(NETWORK)
+    return 1000 * traffic.total.seconds(NETWORK)
 
 
 def print_measurements(runs: list[dict[str, Any]]) -> None:

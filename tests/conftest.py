@@ -25,6 +25,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
+def uncompiled():
+    """Inductor takes seconds for each kernel on the CPU. The slow tests run the compiled ones."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@pytest.fixture
 def network_namespaces():
     """Two network namespaces with one cable between them."""
     names = [f"msa{os.getpid()}n{node}" for node in range(2)]

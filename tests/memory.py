@@ -7,13 +7,22 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 
-def peak_bytes(function):
-    """The most that the tensors made during `function()` take at one time."""
+def _live_bytes(function):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         function()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    return int(torch.tensor([event.nbytes() for event in events]).cumsum(0).max())
+    return torch.tensor([event.nbytes() for event in events]).cumsum(0)
+
+
+def peak_bytes(function):
+    """The most that the tensors made during `function()` take at one time."""
+    return int(_live_bytes(function).max())
+
+
+def net_bytes(function):
+    """What the tensors made during `function()` still take at its end."""
+    return int(_live_bytes(function)[-1])
 
 
 def resident_growth(work):

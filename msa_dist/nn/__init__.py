@@ -10,9 +10,12 @@ from msa_dist.nn.indexer import is_indexer_parameter
 from msa_dist.nn.rope import Rope
 
 if TYPE_CHECKING:
+    from msa_dist.integrations.transformers.compiled_fusion import fuse_layers
     from msa_dist.integrations.transformers.conversion import convert, reconfigure
+    from msa_dist.integrations.transformers.linears import use_fp8
     from msa_dist.integrations.transformers.loading import from_pretrained
-    from msa_dist.integrations.transformers.memory import recompute_layers, tile_mlp
+    from msa_dist.integrations.transformers.recomputation import recompute_layers
+    from msa_dist.integrations.transformers.tiles import tile_mlp
 
 __all__ = [
     "LayerTrace",
@@ -22,10 +25,12 @@ __all__ = [
     "Rope",
     "convert",
     "from_pretrained",
+    "fuse_layers",
     "is_indexer_parameter",
     "recompute_layers",
     "reconfigure",
     "tile_mlp",
+    "use_fp8",
 ]
 
 # These are built on the layers here, so they load on first use.
@@ -33,8 +38,10 @@ _HOMES = {
     "convert": "conversion",
     "reconfigure": "conversion",
     "from_pretrained": "loading",
-    "recompute_layers": "memory",
-    "tile_mlp": "memory",
+    "fuse_layers": "compiled_fusion",
+    "recompute_layers": "recomputation",
+    "tile_mlp": "tiles",
+    "use_fp8": "linears",
 }
 
 

@@ -1,6 +1,6 @@
 """What the attention layers of one forward pass share: packing, selections and the index loss."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,10 +11,14 @@ from msa_dist.kernels.backend import accumulator_dtype
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.indexer import Index
 from msa_dist.nn.rope import Rope
-from msa_dist.op.attention import msa_attention
-from msa_dist.op.selection import Selection, select_blocks
+from msa_dist.nn.shared_index import SharedIndex
+from msa_dist.op.attention import attend
+from msa_dist.op.call import InputTensors, Options
+from msa_dist.op.selection import Selection, blocks_of, select_blocks
+from msa_dist.op.tape import current_stretch, setting, slot_for
 from msa_dist.op.tracing import untraced
 from msa_dist.parallel import Layout
+from msa_dist.parallel.agreement import already_agreed
 
 
 class LayerTrace(NamedTuple):
@@ -29,11 +33,6 @@ class LayerTrace(NamedTuple):
     selection: Selection | None  # None where the layer ran dense
     kl: Tensor | None  # None in a D layer and on the fast path
     call: "MSACall"
-
-
-def _detached(x: Tensor) -> Tensor:
-    """It still asks for a gradient, so that recomputation saves the same tensors as the forward did."""
-    return x.detach().requires_grad_(x.requires_grad)
 
 
 class MSACall:
@@ -84,9 +83,8 @@ class MSACall:
         self._visited: set[int] = set()
         self._finished = False
         self._selections: dict[int, Selection] = {}
-        # A checkpointed layer's graph refers to this object. Tensors of that graph kept here beyond the
-        # forward would close a cycle that Python cannot collect, so recomputation gets detached ones.
-        self._index: dict[int, Index] = {}
+        self._shared: dict[int, SharedIndex] = {}
+        self._ranks_agree = False
         self.running_kl: Tensor | None = None
 
     @untraced  # in a compiled backward, the hook that collects the index loss would run before the op
@@ -106,13 +104,15 @@ class MSACall:
             self.cu_seqlens = [row * rows[1] for row in range(rows[0] + 1)]
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
 
-        index_q = index_k = selection = None
+        index_q = index_k = selection = shared = None
         share = 0.0  # of this layer's divergence in the index loss
         if self.config.pattern[layer] != "D":
             source = self.config.indexer_of(layer)
-            index_q, index_k = self._shared_index(layer, source, index, first_run)
-            selection = self._selection(source, index_q, index_k)
+            index_q, index_k = self._index(layer, source, index, first_run)
+            with setting(already_agreed, self._ranks_agree):
+                selection = self._selection(source, index_q, index_k)
             share = 1 / len(self.config.served_by(source)) if self._index_loss else 0.0
+            shared = self._shared.get(source)
 
         kl_weight = kl_out = None
         if share and self._kl_scale is not None:
@@ -120,12 +120,9 @@ class MSACall:
             kl_out = q.new_zeros((), dtype=accumulator_dtype(q.dtype))
             if first_run:
                 self._collect_in_backward(kl_out, share, (q, index_q, k, v, index_k))
-        out, kl = msa_attention(
-            q,
-            k,
-            v,
-            index_q if share else None,
-            index_k if share else None,
+        inputs = InputTensors(q, k, v, index_q if share else None, index_k if share else None)
+        options = Options(
+            topk=None,
             block_size=self.config.block_size,
             cu_seqlens=self.cu_seqlens,
             selection=selection,
@@ -134,8 +131,13 @@ class MSACall:
             kl_weight=kl_weight,
             kl_out=kl_out,
             softmax_scale=softmax_scale,
+            index_scale=None,
             backend=self.config.backend,
+            slot=slot_for(layer),
+            shared_keys=None if shared is None else shared.keys,
         )
+        with setting(already_agreed, self._ranks_agree):
+            out, kl = attend(inputs, options)
         if first_run and kl is not None:
             self.running_kl = share * kl if self.running_kl is None else self.running_kl + share * kl
         if first_run and self._observer is not None:
@@ -148,9 +150,20 @@ class MSACall:
         It is this rank's share under a layout, and None if no layer had an index loss.
         """
         self._finished = True
-        self._index = {source: (_detached(q), _detached(k)) for source, (q, k) in self._index.items()}
+        for shared in self._shared.values():
+            shared.leave_graph()
         kl, self.running_kl = self.running_kl, None
         return kl
+
+    def agree_once(self, model: Mapping[str, object]) -> None:
+        """Collective. Compares what decides all the layers' calls, so that none has to wait for that."""
+        if self.layout is not None:
+            blocks = blocks_of(self._fixed_selection)
+            with self.layout.agreement("a converted model") as facts:
+                facts |= {**vars(self.config), **model, "dense": self.dense, "index_loss": self._index_loss}
+                facts["selection"] = blocks and f"top {blocks.topk}, {blocks.describe()}"
+                facts["gradients, kl_scale given"] = self._needs_backward, self._kl_scale is not None
+            self._ranks_agree = True
 
     def _enter(self, layer: int) -> bool:
         if self._needs_backward and not torch.is_grad_enabled():
@@ -169,25 +182,29 @@ class MSACall:
         self._visited.add(layer)
         return first_run
 
-    def _shared_index(self, layer: int, source: int, index: Index | None, first_run: bool) -> Index:
+    def _index(self, layer: int, source: int, own: Index | None, first_run: bool) -> Index:
         served = self.config.served_by(source)
-        if index is not None:
-            index = index[0].flatten(0, 1), index[1].flatten(0, 1)
-            if first_run and len(served) > 1:
-                self._index[source] = index
-            return index
-        if source not in self._index:
+        if own is not None:
+            own = own[0].flatten(0, 1), own[1].flatten(0, 1)
+            if len(served) == 1:
+                return own
+            if not first_run:
+                self._shared[source].made_again(own)
+                return own
+            self._shared[source] = SharedIndex(own, self.layout is not None and self.layout.distributed)
+        if source not in self._shared:
             raise RuntimeError(
                 f"layer {layer} shares the indexer of layer {source}, which has not run in this MSACall"
             )
-        index = self._index[source]
-        if layer == served[-1] and not self._needs_backward:
-            del self._index[source]
-        return index
+        return self._shared[source].read(first_run, layer == served[-1], self._needs_backward)
 
     def _selection(self, source: int, index_q: Tensor, index_k: Tensor) -> Selection | None:
         if self.dense or self._fixed_selection is not None:
             return self._fixed_selection
+        if current_stretch() is not None:  # memory is so short that only one plan may live
+            for other, selection in self._selections.items():
+                if other != source and (blocks := blocks_of(selection)) is not None:
+                    blocks.forget_plans()
         if source not in self._selections:
             if not self._needs_backward:
                 self._selections.clear()

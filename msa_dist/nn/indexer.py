@@ -57,9 +57,9 @@ class Indexer(nn.Module):
         hidden = hidden.detach()
         if rope is not None and rope.cos.shape[-1] > self.dim:
             if self.truncate_rope:
-                rope = Rope(*(table[..., : self.dim] for table in rope))
+                rope = type(rope)(*(table[..., : self.dim] for table in rope))
             else:
-                rope = Rope(*(slowest_channels(table, self.dim, -1) for table in rope))
+                rope = type(rope)(*(slowest_channels(table, self.dim, -1) for table in rope))
         return (
             project_heads(hidden, self.q_proj, self.q_norm, self.dim, rope),
             project_heads(hidden, self.k_proj, self.k_norm, self.dim, rope),

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from msa_dist.kernels.backend import accumulator_dtype
+from msa_dist.op.tracing import stage
 from msa_dist.parallel.layout import IGNORED_LABEL
 
 LOGITS_AT_ONCE = 2**28  # 1 GiB in float32
@@ -145,6 +146,7 @@ def can_chunk(head: nn.Module) -> bool:
     return isinstance(head, nn.Linear) and type(head).forward is nn.Linear.forward
 
 
+@stage("loss")
 def _in_chunks(
     function: Callable[..., Tensor], head: Any, hidden: Tensor, targets: Tensor, *shaping: Any
 ) -> Tensor:

@@ -66,11 +66,11 @@ def msa_attention(
     sharded = layout is not None or (blocks is not None and blocks.sharded)
     if torch.compiler.is_compiling() and not sharded:
         return traced_attention(inputs, options)
-    return _attention(inputs, options)
+    return attend(inputs, options)
 
 
 @untraced
-def _attention(inputs: InputTensors, options: Options) -> tuple[Tensor, Tensor | None]:
+def attend(inputs: InputTensors, options: Options) -> tuple[Tensor, Tensor | None]:
     call, inputs = prepare(inputs, options)
     out, kl = Attention.apply(call, *as_rows(inputs))
     return out.view(inputs.q.shape), kl

@@ -10,8 +10,10 @@ from msa_dist.kernels import load_backend
 from msa_dist.kernels.backend import Heads, accumulator_dtype
 from msa_dist.op import arguments
 from msa_dist.op.autograd import PreparedCall
+from msa_dist.op.index_keys import SharedKeys
 from msa_dist.op.selected_blocks import Schedule, SelectedBlocks, run_selection
 from msa_dist.op.selection import Selection, blocks_of
+from msa_dist.op.tape import Slot
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.layout import Layout
 from msa_dist.parallel.route import Tokens
@@ -26,7 +28,7 @@ class InputTensors(NamedTuple):
 
 
 class Options(NamedTuple):
-    """The keywords of `msa_attention`."""
+    """The keywords of `msa_attention`, and two that only a model's layers give."""
 
     topk: int | None
     block_size: int | None
@@ -39,6 +41,8 @@ class Options(NamedTuple):
     softmax_scale: float | None
     index_scale: float | None
     backend: str
+    slot: Slot | None = None
+    shared_keys: SharedKeys | None = None
 
 
 def prepare(inputs: InputTensors, options: Options) -> tuple[PreparedCall, InputTensors]:
@@ -82,13 +86,14 @@ def prepare(inputs: InputTensors, options: Options) -> tuple[PreparedCall, Input
                 kernels, tensors["index_q"], tensors["index_k"], tokens, topk, local_blocks=1
             )
         if blocks is None:
-            schedule = Schedule.along(tokens.route(layer, None, q.device), kernels)
+            schedule = Schedule(tokens.route(layer, None, q.device), kernels)
         else:
             schedule = blocks.schedule(kernels, layer)
     kl_terms = tokens.documents.tokens * heads.index_heads
     weight = copy_weight(options.kl_weight, index_q)
+    kl_out, slot, shared_keys = options.kl_out, options.slot, options.shared_keys
     return PreparedCall(
-        schedule, tokens.distributed, heads.kv, *scales, kl_terms, weight, options.kl_out
+        schedule, tokens.distributed, heads.kv, *scales, kl_terms, weight, kl_out, slot, shared_keys
     ), inputs
 
 

@@ -1,7 +1,7 @@
 """The op as `torch.library` operators, which `torch.compile` puts into a graph whole.
 
-They take plain tensors and keep no plan between calls. Each checks and plans with the eager op's own code
-when it runs, so no length or packing enters the graph.
+They take plain tensors. Each checks and plans with the eager op's own code when it runs, so no length or
+packing enters the graph. A selection's ticket leads them to the plans that it has already.
 """
 
 from typing import Any, NamedTuple
@@ -19,10 +19,10 @@ from msa_dist.op.tracing import OPERATOR_TAGS, as_graph_value
 
 _SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? index_q, Tensor? index_k, Tensor? kl_weight, Tensor? kl_out, "
-    "Tensor? cu_seqlens, Tensor? indices, Tensor? selected_cu_seqlens, "
+    "Tensor? cu_seqlens, Tensor? indices, Tensor? selected_cu_seqlens, Tensor? ticket, "
     "int? block_size, float? softmax_scale, float? index_scale, str backend"
 )
-_TENSORS = 10
+_TENSORS = 11
 
 
 class _Operands(NamedTuple):
@@ -36,6 +36,7 @@ class _Operands(NamedTuple):
     cu_seqlens: Tensor | None
     indices: Tensor | None  # None is dense
     selected_cu_seqlens: Tensor | None
+    ticket: Tensor | None
     block_size: int | None
     softmax_scale: float | None
     index_scale: float | None
@@ -45,7 +46,7 @@ class _Operands(NamedTuple):
         selection = None
         if self.indices is not None and self.block_size is not None:
             blocking = Blocking(self.selected_cu_seqlens, self.block_size)
-            selection = Selection(SelectedBlocks(self.indices, blocking))
+            selection = Selection(SelectedBlocks(self.indices, blocking, self.ticket))
         options = Options(
             None, self.block_size, self.cu_seqlens, selection, selection is None, None,
             self.kl_weight, self.kl_out, self.softmax_scale, self.index_scale, self.backend,
@@ -63,13 +64,13 @@ def traced_attention(inputs: InputTensors, options: Options) -> tuple[Tensor, Te
         selection = select_blocks(
             index_q, index_k, topk=topk, block_size=block_size, cu_seqlens=cu_seqlens, backend=options.backend
         )
-    indices = selected_cu_seqlens = None
+    indices = selected_cu_seqlens = ticket = None
     if (blocks := blocks_of(selection)) is not None:
         arguments.check_same("block_size", block_size, blocks.blocking.block_size, "selection")
-        indices, (selected_cu_seqlens, block_size) = blocks.indices, blocks.blocking
+        indices, ticket, (selected_cu_seqlens, block_size) = blocks.indices, blocks.ticket, blocks.blocking
     out, _, kl = _attention(
         q, k, v, index_q, index_k, copy_weight(options.kl_weight, index_q), options.kl_out,
-        cu_seqlens, indices, selected_cu_seqlens,
+        cu_seqlens, indices, selected_cu_seqlens, ticket,
         block_size, options.softmax_scale, options.index_scale, options.backend,
     )  # fmt: skip
     return out, kl

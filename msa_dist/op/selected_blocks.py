@@ -1,5 +1,7 @@
 """The op's own record of a selection, and the plans that follow from it."""
 
+import secrets
+import weakref
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,21 +10,28 @@ from torch import Tensor
 
 from msa_dist.kernels.backend import Backend, Heads
 from msa_dist.op import arguments
+from msa_dist.op.tracing import stage
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.layout import Layout
 from msa_dist.parallel.route import Route, Tokens
 
 
-class Schedule(NamedTuple):
+class Schedule:
     """All that follows from a selection alone: how keys reach the queries, and the kernels' work lists."""
 
-    backend: Backend
-    route: Route
-    plan: Any
+    def __init__(self, route: Route, backend: Backend) -> None:
+        self.route, self.backend = route, backend
+        self._plan: Any = None
+        self.plan()
 
-    @classmethod
-    def along(cls, route: Route, backend: Backend) -> "Schedule":
-        return cls(backend, route, backend.plan(route.work))
+    def plan(self) -> Any:
+        if self._plan is None:
+            with stage("plan"):
+                self._plan = self.backend.plan(self.route.work)
+        return self._plan
+
+    def forget_plan(self) -> None:
+        self._plan = None
 
 
 class Blocking(NamedTuple):
@@ -32,11 +41,24 @@ class Blocking(NamedTuple):
     block_size: int
 
 
-class SelectedBlocks:
-    """What a `Selection` hides from users, who could not change it without making its schedules wrong."""
+_by_ticket: "weakref.WeakValueDictionary[int, SelectedBlocks]" = weakref.WeakValueDictionary()
 
-    def __init__(self, indices: Tensor, tokens: Tokens | Blocking) -> None:
+
+class SelectedBlocks:
+    """What a `Selection` hides from users, who could not change it without making its schedules wrong.
+
+    Attributes:
+        ticket: A number on the host, by which a compiled graph's operators find the plans.
+    """
+
+    def __init__(self, indices: Tensor, tokens: Tokens | Blocking, ticket: Tensor | None = None) -> None:
         self.indices = indices
+        self._plans_elsewhere = ticket is not None
+        if ticket is None:
+            # Not a count, which a selection that was pickled in another process could share.
+            _by_ticket[number := secrets.randbits(63)] = self
+            ticket = torch.tensor(number, device="cpu")
+        self.ticket = ticket
         self.sharded = isinstance(tokens, Layout)
         if isinstance(tokens, Blocking):
             self.blocking = tokens
@@ -44,6 +66,16 @@ class SelectedBlocks:
             self.blocking = Blocking(tokens.documents.bounds, tokens.documents.block_size)
             self.tokens = tokens
         self._schedules: dict[tuple[Backend, Heads], Schedule] = {}
+
+    def ticket_that_holds(self) -> Tensor:
+        """For a graph, which keeps no object: this one lives for as long as the returned tensor's memory."""
+        ticket = self.ticket.clone()
+        weakref.finalize(ticket.untyped_storage(), lambda _: None, self)
+        return ticket
+
+    def _planner(self) -> "SelectedBlocks":
+        """The record that has the plans, if it still lives."""
+        return _by_ticket.get(int(self.ticket), self) if self._plans_elsewhere else self
 
     @cached_property
     def tokens(self) -> Tokens:
@@ -57,18 +89,24 @@ class SelectedBlocks:
     def index_heads(self) -> int:
         return self.indices.shape[-2]
 
+    def forget_plans(self) -> None:
+        """They take twice the indices' memory, and are made again when they are needed."""
+        for schedule in self._schedules.values():
+            schedule.forget_plan()
+
     def describe(self) -> str:
         """For the ranks to compare. Planning is collective, so all must reuse their plans or none."""
         return f"{self.index_heads} heads, {len(self._schedules)} plans"
 
     def schedule(self, backend: Backend, layer: LayerShape) -> Schedule:
-        key = backend, layer.heads
-        if key not in self._schedules:
+        key, schedules = (backend, layer.heads), self._planner()._schedules
+        if key not in schedules:
             route = self.tokens.route(layer, self.indices.flatten(0, -3), self.indices.device)
-            self._schedules[key] = Schedule.along(route, backend)
-        return self._schedules[key]
+            schedules[key] = Schedule(route, backend)
+        return schedules[key]
 
 
+@stage("select")
 def run_selection(
     backend: Backend,
     index_q: Tensor,

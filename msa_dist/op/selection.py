@@ -119,8 +119,10 @@ def select_blocks(
     topk = arguments.resolve_topk(topk)
     arguments.check_flag("fp8", fp8)
     size, bounds = DEFAULT_BLOCK_SIZE if block_size is None else block_size, as_graph_value(cu_seqlens)
-    indices = _select_op(index_q.detach(), index_k.detach(), bounds, topk, size, local_blocks, fp8, backend)
-    return Selection(SelectedBlocks(indices, Blocking(bounds, size)))
+    indices, ticket = _select_op(
+        index_q.detach(), index_k.detach(), bounds, topk, size, local_blocks, fp8, backend
+    )
+    return Selection(SelectedBlocks(indices, Blocking(bounds, size), ticket))
 
 
 @torch.library.custom_op("msa_dist::select", mutates_args=(), tags=OPERATOR_TAGS)
@@ -133,16 +135,18 @@ def _select_op(
     local_blocks: int,
     fp8: bool,
     backend: str,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     with torch.autocast(index_q.device.type, enabled=False):
-        return _select(
-            index_q, index_k, topk, block_size, cu_seqlens, None, local_blocks, fp8, backend
-        ).indices
+        blocks = _select(index_q, index_k, topk, block_size, cu_seqlens, None, local_blocks, fp8, backend)
+    return blocks.indices, blocks.ticket_that_holds()
 
 
 @_select_op.register_fake
-def _(index_q: Tensor, index_k: Tensor, cu_seqlens: Tensor | None, topk: int, *_: object) -> Tensor:
-    return index_q.new_empty((*index_q.shape[:-1], topk), dtype=torch.int32)
+def _(
+    index_q: Tensor, index_k: Tensor, cu_seqlens: Tensor | None, topk: int, *_: object
+) -> tuple[Tensor, Tensor]:
+    indices = index_q.new_empty((*index_q.shape[:-1], topk), dtype=torch.int32)
+    return indices, torch.empty((), dtype=torch.int64, device="cpu")
 
 
 @untraced

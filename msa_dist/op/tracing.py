@@ -1,8 +1,12 @@
-"""Keeps `torch.compile` out of the op's host code, which branches on values and talks to other ranks."""
+"""What torch's tools see of the op.
+
+`torch.compile` stays out of its host code, which branches on values and talks to other ranks.
+"""
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -24,6 +28,13 @@ def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
         return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
     return run
+
+
+@contextmanager
+def stage(name: str) -> Iterator[None]:
+    """Names a block or a function in a profiler's trace."""
+    with torch.profiler.record_function(f"msa: {name}"):
+        yield
 
 
 def as_graph_value(cu_seqlens: Sequence[int] | Tensor | None) -> Tensor | None:

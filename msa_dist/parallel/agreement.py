@@ -5,10 +5,14 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from msa_dist.parallel.peers import Peers
 
 _DIGEST_BYTES = 12
+
+# Set around calls that follow from facts which the ranks have compared already. Comparing stalls the host.
+already_agreed: ContextVar[bool] = ContextVar("msa_already_agreed", default=False)
 
 
 def digest(value: object) -> str:
@@ -27,7 +31,7 @@ def agreement(peers: Peers, facts: dict[str, object]) -> Iterator[dict[str, obje
 
 
 def _compare(peers: Peers, facts: dict[str, str]) -> None:
-    if peers.size == 1:
+    if peers.size == 1 or already_agreed.get():
         return
     text = json.dumps(facts).encode()
     # One fixed size whatever the call, so that even ranks in different calls meet here.

@@ -8,7 +8,7 @@ from torch import Tensor
 from msa_dist.kernels.backend import KeyGrads, Keys
 from msa_dist.kernels.geometry import Placement
 from msa_dist.parallel.key_source import as_every_head
-from msa_dist.parallel.peers import Peers, Transfer
+from msa_dist.parallel.peers import Arriving, Peers, Transfer
 
 
 class AllGather:
@@ -23,19 +23,24 @@ class AllGather:
         """Heads take turns in them. A transfer waits for the kernels queued before it, so reuse is safe."""
         return like[0].new_empty(min(2, self._heads), self._rows, len(like), like[0].shape[2])
 
-    def stream(self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None) -> Iterator[Keys]:
+    def _gather(self, kv: Sequence[Tensor], head: int, buffers: Tensor) -> Transfer:
+        local = torch.stack([tensor[:, head] for tensor in kv], dim=1)
+        return self._peers.all_gather(buffers[head % 2], local)
+
+    def start(self, kv: Sequence[Tensor]) -> Arriving:
         buffers = self._two_buffers(kv)
+        return Arriving(buffers, self._gather(kv, 0, buffers))
+
+    def stream(
+        self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None, first: Arriving | None = None
+    ) -> Iterator[Keys]:
+        buffers = (first or self.start(kv)).wait()
         grad_buffers = None if grads is None else self._two_buffers(grads)
-
-        def gather(head: int) -> Transfer:
-            local = torch.stack([tensor[:, head] for tensor in kv], dim=1)
-            return self._peers.all_gather(buffers[head % 2], local)
-
-        arriving, leaving = gather(0), Transfer((), None)
+        arriving = leaving = Transfer((), None)
         for head in range(self._heads):
             arriving.wait()
             if head + 1 < self._heads:
-                arriving = gather(head + 1)
+                arriving = self._gather(kv, head + 1, buffers)
             key_grads = None
             if grad_buffers is not None:
                 key_grads = KeyGrads(*as_every_head(grad_buffers[head % 2].zero_(), self._heads), self._start)

@@ -1,7 +1,7 @@
 """How many bytes one attention layer makes a rank send in a training step, and how long they take.
 
 The counts are exact for `allgather` and `heads`. For `ring` they are the worst case, in which every rank
-wants every block. Times are a model: bytes over link speed, with no latency and no overlap with compute.
+wants every block. Times are a model: bytes over link speed, with no latency.
 """
 
 import math
@@ -52,6 +52,9 @@ class Traffic:
     def __add__(self, other: "Traffic") -> "Traffic":
         return Traffic(self.inside_node + other.inside_node, self.between_nodes + other.between_nodes)
 
+    def __mul__(self, times: float) -> "Traffic":
+        return Traffic(self.inside_node * times, self.between_nodes * times)
+
     @property
     def total(self) -> float:
         return self.inside_node + self.between_nodes
@@ -72,6 +75,18 @@ def relayed(piece: float, ranks: int, per_node: int) -> Traffic:
     return Traffic(piece * (ranks - 1 - crossings), piece * crossings)
 
 
+class LayerTraffic(NamedTuple):
+    """By what the transfers can run beside."""
+
+    waited_for: Traffic
+    beside_attention: Traffic  # the keys of later heads or hops, and the gradients of earlier ones
+    beside_mlp: Traffic  # what a recomputation with kept results starts early for the backward
+
+    @property
+    def total(self) -> Traffic:
+        return sum(self, Traffic())
+
+
 def layer_traffic(
     layer: LayerShape,
     tokens: int,
@@ -80,42 +95,64 @@ def layer_traffic(
     node_size: int,
     *,
     recompute: bool = True,
+    keeps_results: bool = False,
     fast_path: bool = True,
-) -> dict[str, Traffic]:
-    """Returns the traffic of "queries" (the trade of heads), "keys" and "index keys", with their gradients.
+    moves_index_keys: bool = True,
+) -> LayerTraffic:
+    """`recompute` runs the forward twice but selects once, unless the layer `keeps_results`.
 
-    `recompute` runs the forward twice but selects once. Without `fast_path`, every forward also computes
-    the index loss, for which K and the index keys travel once more.
+    Without `fast_path`, every forward also computes the index loss, for which K and the index keys travel
+    once more. Of the layers that share an indexer, only one `moves_index_keys` in the backward.
     """
     rows, size, heads = tokens / degree, layer.element_bytes, layer.heads
-    forwards = 1 + recompute
+    forwards = 1 + (recompute and not keeps_results)
     loss_passes = forwards if layer.index_dim and not fast_path else 0
-    key_row = math.lcm(heads.kv, split.head_degree) * layer.head_dim
-
-    query_side = 2 * heads.query * layer.head_dim + heads.index_heads * layer.index_dim  # q, out and index_q
-    traded = (forwards + 1) * query_side * size + 2 * key_row * (forwards * size + _GRAD_BYTES)
-    traded += heads.index_heads * layer.topk * _INDEX_BYTES
-    keys = key_row * (2 * (forwards + 1) * size + loss_passes * size + 2 * _GRAD_BYTES)
+    kv_heads = math.lcm(heads.kv, split.head_degree)
+    key_row = kv_heads * layer.head_dim
 
     # Across part of a group, the all-gather is point to point.
     gather = _direct if split.head_degree > 1 else relayed
     key_ranks = degree // split.head_degree, split.key_peers_per_node(node_size)
-    head_ranks = split.head_degree, node_size
 
-    # Selecting gathers every head of the index keys. The index loss gathers those that a rank works on.
-    index_row = layer.index_key_heads * layer.index_dim
-    index_keys = relayed(rows * index_row * size * (layer.topk > 0), degree, node_size)
-    for_loss = rows * layer.index_dim * ((loss_passes + 1) * size + _GRAD_BYTES)
-    if layer.index_key_heads == 1:
-        index_keys += relayed(for_loss, degree, node_size)
-    else:
-        for_loss *= math.lcm(layer.index_key_heads, split.head_degree)
-        index_keys += _direct(for_loss / split.head_degree, *head_ranks) + gather(for_loss, *key_ranks)
-    return {
-        "queries": _direct(rows * traded / split.head_degree, *head_ranks),
-        "keys": (relayed if split.strategy == "ring" else gather)(rows * keys, *key_ranks),
-        "index keys": index_keys,
-    }
+    def traded(row_bytes: float) -> Traffic:
+        return _direct(rows * row_bytes / split.head_degree, split.head_degree, node_size)
+
+    def passed(row_bytes: float) -> Traffic:
+        return (relayed if split.strategy == "ring" else gather)(rows * row_bytes, *key_ranks)
+
+    def index_keys(element_bytes: float) -> tuple[Traffic, Traffic]:
+        """The trade and the gather of the heads that a rank works on."""
+        if layer.index_key_heads == 1:
+            return Traffic(), relayed(rows * layer.index_dim * element_bytes, degree, node_size)
+        row_bytes = math.lcm(layer.index_key_heads, split.head_degree) * layer.index_dim * element_bytes
+        return traded(row_bytes), gather(rows * row_bytes, *key_ranks)
+
+    queries, index_queries = (
+        2 * heads.query * layer.head_dim * size,
+        heads.index_heads * layer.index_dim * size,
+    )
+    waited = traded((forwards + 1) * queries + index_queries + heads.index_heads * layer.topk * _INDEX_BYTES)
+    waited += traded(2 * key_row * ((forwards + keeps_results) * size + _GRAD_BYTES))
+    # Selecting gathers every head of the index keys.
+    waited += relayed(
+        rows * layer.index_key_heads * layer.index_dim * size * (layer.topk > 0), degree, node_size
+    )
+    waited = sum(index_keys(loss_passes * size + moves_index_keys * _GRAD_BYTES), waited)
+    beside_attention = traded(forwards * index_queries)
+
+    # An all-gather waits for its first head, and for its last one's gradients.
+    first = 0 if split.strategy == "ring" else split.head_degree / kv_heads
+    keys = passed(key_row * ((2 * forwards + loss_passes) * size + 2 * _GRAD_BYTES))
+    for_backward, (index_trade, index_gather) = (
+        passed(2 * key_row * size),
+        index_keys(moves_index_keys * size),
+    )
+    waited += keys * first + index_trade
+    beside_attention += (keys + for_backward) * (1 - first)
+    early = for_backward * first + index_gather
+    if keeps_results:
+        return LayerTraffic(waited, beside_attention, early + traded(queries + index_queries))
+    return LayerTraffic(waited + early, beside_attention, Traffic())
 
 
 def possible_splits(heads: Heads, degree: int) -> list[Split]:
@@ -131,7 +168,9 @@ def fastest_split(layer: LayerShape, tokens: int, degree: int, network: Network)
     """Ties go to the simpler: `allgather` launches fewer kernels than `ring`, and plans nothing."""
 
     def seconds(split: Split) -> float:
-        traffic = layer_traffic(layer, tokens, degree, split, network.node_size)
-        return sum(traffic.values(), Traffic()).seconds(network)
+        # Rounded, since equal bytes are summed in different orders.
+        return round(
+            layer_traffic(layer, tokens, degree, split, network.node_size).total.seconds(network), 15
+        )
 
     return min(possible_splits(layer.heads, degree), key=seconds)

@@ -8,16 +8,23 @@ from torch import Tensor
 
 from msa_dist.kernels.backend import KeyGrads, Keys
 from msa_dist.kernels.geometry import Placement
+from msa_dist.parallel.peers import Arriving
 
 
 class KeySource(Protocol):
     block_part: Tensor
     parts: int
 
-    def stream(self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None) -> Iterator[Keys]:
+    def start(self, kv: Sequence[Tensor]) -> Arriving | None:
+        """Starts the transfer that `stream` would have to wait for before its first keys, if there is one."""
+
+    def stream(
+        self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None, first: Arriving | None = None
+    ) -> Iterator[Keys]:
         """Yields every block that the route's work reads, from K and V, or from K alone if V is not read.
 
         Once exhausted, it has added all ranks' dK and dV to `grads`, which are contiguous.
+        `first` is what `start` returned for the same `kv`.
         """
 
 
@@ -30,7 +37,12 @@ class LocalKeys:
         self._start = queries.start_per_head(kv_heads)
         self.block_part = torch.zeros_like(queries.start)
 
-    def stream(self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None) -> Iterator[Keys]:
+    def start(self, kv: Sequence[Tensor]) -> None:
+        """Nothing travels."""
+
+    def stream(
+        self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None, first: Arriving | None = None
+    ) -> Iterator[Keys]:
         key_grads = None if grads is None else KeyGrads(grads[0], grads[1], self._start)
         yield Keys(kv[0], kv[-1], self._start, part=0, kv_heads=range(kv[0].shape[1]), grads=key_grads)
 

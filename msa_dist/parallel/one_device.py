@@ -10,21 +10,28 @@ from msa_dist.kernels.backend import Heads, Work
 from msa_dist.kernels.geometry import Documents, Placement, check_packing, current_queue
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.key_source import KeySource, LocalKeys
+from msa_dist.parallel.peers import Arriving
 from msa_dist.parallel.route import Route
 
 
 class LocalRoute:
+    head_degree = 1
+
     def __init__(self, queries: Placement, heads: Heads, indices: Tensor | None) -> None:
         self.keys: KeySource = LocalKeys(queries, heads.kv)
         self.work = Work(queries, heads, indices, self.keys.block_part, self.keys.parts)
+        self.index_keys = queries
 
-    def spread_queries(self, tensor: Tensor) -> Tensor:
+    def spread_queries(self, tensor: Tensor) -> Arriving:
+        return Arriving(tensor)
+
+    def collect_queries(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    collect_queries = spread_keys = spread_queries
+    spread_keys = collect_queries
 
-    def gather_index_keys(self, index_k: Tensor) -> tuple[Tensor, Placement]:
-        return index_k, self.work.queries
+    def gather_index_keys(self, index_k: Tensor) -> Arriving:
+        return Arriving(index_k)
 
     def collect_key_grads(self, grad: Tensor, heads: int) -> Tensor:
         return grad

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -26,6 +26,18 @@ class Transfer:
         if self.finish is not None:
             self.finish()
         self.works, self.buffers, self.finish = (), None, None
+
+
+class Arriving(NamedTuple):
+    """A tensor that a transfer may still be filling."""
+
+    tensor: Tensor
+    transfer: Transfer | None = None
+
+    def wait(self) -> Tensor:
+        if self.transfer is not None:
+            self.transfer.wait()
+        return self.tensor
 
 
 @dataclass(frozen=True)
@@ -103,10 +115,12 @@ class Peers:
         scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
         return Transfer([scatter(local, whole, group=self.group, async_op=True)], (whole, local))
 
-    def gathered(self, local: Tensor) -> Tensor:
+    def gathering(self, local: Tensor) -> Arriving:
         whole = local.new_empty(self.size * len(local), *local.shape[1:])
-        self.all_gather(whole, local.contiguous()).wait()
-        return whole
+        return Arriving(whole, self.all_gather(whole, local.contiguous()))
+
+    def gathered(self, local: Tensor) -> Tensor:
+        return self.gathering(local).wait()
 
     def scattered_sum(self, whole: Tensor) -> Tensor:
         local = whole.new_empty(len(whole) // self.size, *whole.shape[1:])

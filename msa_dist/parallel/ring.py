@@ -16,7 +16,7 @@ from torch import Tensor
 from msa_dist.kernels.backend import Heads, KeyGrads, Keys
 from msa_dist.kernels.geometry import Placement
 from msa_dist.parallel.key_source import LocalKeys, as_every_head
-from msa_dist.parallel.peers import Message, Peers, Transfer
+from msa_dist.parallel.peers import Arriving, Message, Peers, Transfer
 from msa_dist.parallel.ring_plan import RingPlan
 from msa_dist.parallel.shards import Shards
 
@@ -95,7 +95,12 @@ class Ring:
         outer, inner = self._plan.outer, self._plan.inner
         return outer.station(node_offset) * inner.size + inner.station(lane_offset)
 
-    def stream(self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None) -> Iterator[Keys]:
+    def start(self, kv: Sequence[Tensor]) -> None:
+        """The ring begins with this rank's own keys."""
+
+    def stream(
+        self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None, first: Arriving | None = None
+    ) -> Iterator[Keys]:
         outer, node_size = self._plan.outer, self._plan.inner.size
         (carried,), (read,) = outer.carried, outer.read
         timetable = _Timetable(self._peers)
@@ -110,11 +115,8 @@ class Ring:
                 None if grads is None else grads[0].new_zeros(read[home][outer.here], *pack.shape[1:])
             )
 
-            if hop == 0:
-                first = self._own.stream(kv, grads)
-            else:
-                first = self._offer(hop * node_size, pack, node_grads)
-            yield from self._circle_node(timetable, hop, first, pack, node_grads)
+            held = self._offer(hop * node_size, pack, node_grads) if hop else self._own.stream(kv, grads)
+            yield from self._circle_node(timetable, hop, held, pack, node_grads)
 
             if grads is not None and node_grads is not None:
                 self._return_to_owner(timetable, hop, node_grads, grads)

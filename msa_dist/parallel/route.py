@@ -9,6 +9,7 @@ from msa_dist.kernels.backend import Work
 from msa_dist.kernels.geometry import Documents, Placement
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.key_source import KeySource
+from msa_dist.parallel.peers import Arriving
 
 
 class Route(Protocol):
@@ -20,8 +21,10 @@ class Route(Protocol):
 
     work: Work
     keys: KeySource
+    head_degree: int
+    index_keys: Placement  # of those that `gather_index_keys` brings
 
-    def spread_queries(self, tensor: Tensor) -> Tensor: ...
+    def spread_queries(self, tensor: Tensor) -> Arriving: ...
 
     def collect_queries(self, tensor: Tensor) -> Tensor: ...
 
@@ -30,7 +33,7 @@ class Route(Protocol):
     def collect_key_grads(self, grad: Tensor, heads: int) -> Tensor:
         """`heads` are those of the keys before `spread_keys`, which may have repeated them."""
 
-    def gather_index_keys(self, index_k: Tensor) -> tuple[Tensor, Placement]:
+    def gather_index_keys(self, index_k: Tensor) -> Arriving:
         """The whole sequence's index keys, for the heads that this rank works on."""
 
     def scatter_index_key_grads(self, grad: Tensor, heads: int) -> Tensor:

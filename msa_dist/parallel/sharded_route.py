@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from msa_dist.kernels.backend import Heads, Work
-from msa_dist.kernels.geometry import Placement
 from msa_dist.parallel.allgather import AllGather
 from msa_dist.parallel.cost import Split
 from msa_dist.parallel.key_source import KeySource, LocalKeys
-from msa_dist.parallel.peers import Peers
+from msa_dist.parallel.peers import Arriving, Peers
 from msa_dist.parallel.ring import Ring
 from msa_dist.parallel.shards import Shards
 
@@ -26,13 +25,14 @@ class ShardedRoute:
         indices: Tensor | None,
         device: torch.device,
     ) -> None:
-        self._peers, self._gathered = peers, shards.gathered(device)
+        self._peers, self.head_degree = peers, split.head_degree
+        self.index_keys = shards.gathered(device)
         self._head_peers, self._key_peers = peers.split(split.head_degree)
         key_peers, merged = self._key_peers, shards.merged(split.head_degree)
         repeated = heads._replace(kv=heads.kv * self._copies(heads.kv))
         heads = Heads(*(count // split.head_degree for count in repeated))
         queries = merged.local(key_peers.rank, device)
-        indices = None if indices is None else self.spread_queries(indices)
+        indices = None if indices is None else self.spread_queries(indices).wait()
 
         self.keys: KeySource
         if key_peers.size == 1:
@@ -40,42 +40,42 @@ class ShardedRoute:
         elif split.strategy == "ring":
             self.keys = Ring(key_peers, split.key_peers_per_node(node_size), merged, queries, heads, indices)
         else:
-            self.keys = AllGather(key_peers, self._gathered, heads.kv)
+            self.keys = AllGather(key_peers, self.index_keys, heads.kv)
         self.work = Work(queries, heads, indices, self.keys.block_part, self.keys.parts)
 
     def _copies(self, heads: int) -> int:
         """How often each key head is repeated, so that the ranks can take equal shares."""
         return math.lcm(heads, self._head_peers.size) // heads
 
-    def _trade(self, pieces: Tensor) -> Tensor:
+    def _trade(self, pieces: Tensor) -> Arriving:
         pieces = pieces.contiguous()
         received = torch.empty_like(pieces)
-        self._head_peers.all_to_all(received, pieces).wait()
-        return received
+        return Arriving(received, self._head_peers.all_to_all(received, pieces))
 
-    def spread_queries(self, tensor: Tensor) -> Tensor:
-        if self._head_peers.size == 1:
-            return tensor
-        return self._trade(tensor.unflatten(1, (self._head_peers.size, -1)).transpose(0, 1)).flatten(0, 1)
+    def spread_queries(self, tensor: Tensor) -> Arriving:
+        if self.head_degree == 1:
+            return Arriving(tensor)
+        received, transfer = self._trade(tensor.unflatten(1, (self.head_degree, -1)).transpose(0, 1))
+        return Arriving(received.flatten(0, 1), transfer)
 
     def collect_queries(self, tensor: Tensor) -> Tensor:
-        if self._head_peers.size == 1:
+        if self.head_degree == 1:
             return tensor
-        return torch.cat(self._trade(tensor.unflatten(0, (self._head_peers.size, -1))).unbind(), dim=1)
+        return torch.cat(self._trade(tensor.unflatten(0, (self.head_degree, -1))).wait().unbind(), dim=1)
 
     def spread_keys(self, tensor: Tensor) -> Tensor:
         copies = self._copies(tensor.shape[1])
-        return self.spread_queries(tensor if copies == 1 else tensor.repeat_interleave(copies, dim=1))
+        return self.spread_queries(tensor if copies == 1 else tensor.repeat_interleave(copies, dim=1)).wait()
 
     def collect_key_grads(self, grad: Tensor, heads: int) -> Tensor:
         grad = self.collect_queries(grad)
         return grad if grad.shape[1] == heads else grad.unflatten(1, (heads, -1)).sum(2)
 
-    def gather_index_keys(self, index_k: Tensor) -> tuple[Tensor, Placement]:
+    def gather_index_keys(self, index_k: Tensor) -> Arriving:
         # All ranks need a lone head, and the whole group's collective moves it best. Rows end up the same.
         if index_k.shape[1] == 1:
-            return self._peers.gathered(index_k), self._gathered
-        return self._key_peers.gathered(self.spread_keys(index_k)), self._gathered
+            return self._peers.gathering(index_k)
+        return self._key_peers.gathering(self.spread_keys(index_k))
 
     def scatter_index_key_grads(self, grad: Tensor, heads: int) -> Tensor:
         if heads == 1:

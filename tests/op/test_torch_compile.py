@@ -1,5 +1,6 @@
 """The op inside `torch.compile`. It runs the same kernels, so on the CPU every bit must equal eager's."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from msa_dist import ContextParallel, Selection, flash_msa_func, msa_attention, select_blocks
+from msa_dist.kernels import torch as torch_backend
 from tests.cases import GPU, TORCH, Case, differentiate, error, upstream_gradient
 from tests.ranks import run_ranks
 
@@ -102,6 +104,29 @@ def test_lengths_packings_and_weights_compile_nothing_new(layers, container):
         )
         assert_same(got, expected)
     assert counter.frame_count == 2  # one for the first sizes, and one for all others
+
+
+@compilers
+def test_a_selection_is_planned_once_and_its_plan_dies_with_the_graph(compiler, monkeypatch):
+    plans, plan = [], torch_backend.plan
+
+    def noted(work):
+        plans.append(weakref.ref(made := plan(work)))
+        return made
+
+    def attend(*inputs, selection):
+        return msa_attention(*inputs, selection=selection)
+
+    monkeypatch.setattr(torch_backend, "plan", noted)
+    inputs, compiled = CASE.inputs(TORCH), whole(shared, compiler)
+    for _ in range(2):
+        differentiate(compiled, inputs, **CASE.settings)
+    assert [plan() for plan in plans] == [None, None]
+    for select in (select_blocks, whole(select_blocks, compiler)):
+        selection = select(*inputs[3:], **CASE.settings)
+        for function in (whole(attend, compiler), attend):
+            differentiate(function, inputs, selection=selection)
+    assert len(plans) == 4
 
 
 def test_every_size_may_be_dynamic():

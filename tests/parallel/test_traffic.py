@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.ring_bytes import CountingPeers, measure
 from msa_dist import ContextParallel, Selection, msa_attention, select_blocks
 from msa_dist.kernels.backend import Heads
-from msa_dist.parallel.cost import LayerShape, Network, Split, Traffic, fastest_split, layer_traffic
+from msa_dist.parallel.cost import LayerShape, Network, Split, fastest_split, layer_traffic
 from msa_dist.parallel.peers import Peers
 from tests.cases import BLOCK, run_sharded, sharded_case, strategies
 from tests.ranks import run_ranks
@@ -101,7 +101,7 @@ def check_cost_model():
             layer = LayerShape(heads, case.dim, case.index_dim, index_key_heads, case.topk)
             split = cp.resolve(layer, 128)
             traffic = layer_traffic(layer, 128, cp.degree, split, cp.node_size, fast_path=fast_path)
-            sent, modelled = peers.take_total() / cp.degree, sum(traffic.values(), Traffic()).total
+            sent, modelled = peers.take_total() / cp.degree, traffic.total.total
             assert sent <= modelled if split.strategy == "ring" else sent == modelled, (cp, sent, modelled)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from msa_dist.integrations.transformers import calls
 from msa_dist.integrations.transformers.conversion import converted_backbone
 from msa_dist.integrations.transformers.outputs import tie
+from msa_dist.op.tape import setting
 from msa_dist.parallel.layout import IGNORED_LABEL
 
 _SWITCH = "fused_lm_head"
@@ -52,7 +53,7 @@ def _around_fused_head(model: Any, forward: Callable[..., Any], keywords: dict[s
         whole = outer.packing.unpack(outer.layout.unshard(x, dim=1))
         return whole[:, :-1] if shifts else whole
 
-    with calls.setting(calls.outer_call, outer), outer.backbone.register_forward_hook(shard_targets):
+    with setting(calls.outer_call, outer), outer.backbone.register_forward_hook(shard_targets):
         output = forward(**keywords, shift_labels=local_targets)
     # The loss of a shard would mislead, and both trainers make their own from `log_probs`.
     values = {name: gathered(x) if x.dim() > 1 else x for name, x in output.items() if name != "loss"}

@@ -11,6 +11,7 @@ from torch import Tensor
 from msa_dist.integrations.trainer.shared_batches import check_same_batches, wrap
 from msa_dist.integrations.transformers import calls
 from msa_dist.nn.indexer import is_indexer_parameter
+from msa_dist.op.tape import setting
 from msa_dist.parallel import ContextParallel
 
 _TRAINER = "transformers.trainer"
@@ -112,7 +113,7 @@ class TrainerSupervisor:
 
     def _training_step(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._training, self.wants_logits, self._noted = True, self._reads_logits, []
-        with calls.setting(calls.supervisor, self):
+        with setting(calls.supervisor, self):
             loss = own(*args, **kwargs)
         self._step_kl += [kl * self._share(tokens) for kl, tokens in self._noted]
         if self._accelerator.sync_gradients and self._step_kl:
@@ -138,7 +139,7 @@ class TrainerSupervisor:
             check_same_batches([inputs], self.cp, self._trainer.args.device)
         self._training, self._noted = False, []
         self.wants_logits = self._reads_logits or not prediction_loss_only
-        with calls.setting(calls.supervisor, self):
+        with setting(calls.supervisor, self):
             result = own(model, inputs, prediction_loss_only, *args, **kwargs)
         self._evaluated += self._noted
         return result

@@ -40,6 +40,7 @@ class Anatomy:
     layers: tuple[AttentionLayer, ...]
     native: tuple[str, ...]  # attention modules that stay as they are
     plain_norms: tuple[str, ...]
+    closing_modules: tuple[str, ...]  # in each decoder layer, the name of the last with weights that runs
     unpackable: str | None  # why documents cannot share a row
     unshardable: str | None  # why a rank cannot run on some of the tokens
     absolute_positions: bool

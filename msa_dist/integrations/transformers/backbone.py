@@ -10,18 +10,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from msa_dist.integrations.deepspeed.parameters import full_shape
 from msa_dist.integrations.transformers import calls, fsdp, fusion
 from msa_dist.integrations.transformers.anatomy import Anatomy
 from msa_dist.integrations.transformers.cache import Decode, cached_tokens
+from msa_dist.integrations.transformers.conversion import decoder_layers
 from msa_dist.integrations.transformers.forward_pass import ForwardPass
 from msa_dist.integrations.transformers.interface import IMPLEMENTATION, KEYWORD
 from msa_dist.integrations.transformers.masks import MaskRequest, current_pass
 from msa_dist.integrations.transformers.one_row import OneRow, summed_over_ranks, unmovable
 from msa_dist.integrations.transformers.outputs import extended_output, tie
+from msa_dist.integrations.transformers.recomputation import recomputing
 from msa_dist.nn.call import MSACall
 from msa_dist.nn.packing import Packing, padding_mask
+from msa_dist.op.tape import setting
 from msa_dist.op.tracing import untraced
 from msa_dist.parallel import Layout
+from msa_dist.parallel.agreement import digest
 
 _TORCH_CP = "torch.distributed.tensor.experimental._context_parallel._attention"
 
@@ -30,7 +35,7 @@ _TORCH_CP = "torch.distributed.tensor.experimental._context_parallel._attention"
 def around_backbone(backbone: Any, forward: Callable[..., Any], keywords: dict[str, Any]) -> Any:
     run = _BackboneRun(backbone, keywords)
     try:
-        with calls.setting(current_pass, run.forward_pass):
+        with setting(current_pass, run.forward_pass), recomputing(backbone):
             output = forward(**run.keywords)
     finally:
         kl = run.forward_pass.call.finish()
@@ -200,7 +205,23 @@ class _BackboneRun:
         if self._supervisor is not None:
             options.setdefault("kl_scale", self._supervisor.kl_scale(self._tokens))
         call = MSACall(self._config, cu_seqlens=bounds if layout is None else None, **options)
+        if layout is not None and layout.distributed:
+            call.agree_once(self._describe())
         return self._forward_pass(call, packing, longest)
+
+    def _describe(self) -> dict[str, object]:
+        """What else decides the shapes and the order of the layers' transfers."""
+        backbone, inputs = self._backbone, batch_inputs(self.keywords)
+        weights = [(name, full_shape(x), x.dtype, x.requires_grad) for name, x in backbone.named_parameters()]
+        recomputed = [getattr(layer, "gradient_checkpointing", False) for layer in decoder_layers(backbone)]
+        device = inputs.device.type
+        return {
+            "inputs": (tuple(inputs.shape), inputs.dtype, device, inputs.requires_grad),
+            "weights": f"{sum(x[-1] for x in weights)} of {len(weights)} train, digest {digest(weights)}",
+            "autocast": torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+            "recomputed layers": backbone.training and [number for number, on in enumerate(recomputed) if on],
+            "recomputation": vars(backbone).get("msa_recomputation"),
+        }
 
     def _number_positions(self, packing: Packing, layout: Layout | None) -> None:
         if layout is not None and self._anatomy.unpackable is not None:

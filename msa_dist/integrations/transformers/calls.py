@@ -2,12 +2,11 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -16,12 +15,14 @@ from msa_dist.integrations.transformers.interface import HARMLESS_KEYWORDS
 from msa_dist.nn.packing import Packing
 from msa_dist.parallel import ContextParallel, Layout
 
-Value = TypeVar("Value")
-
 BACKBONE_KEYWORDS = ("layout", "dense", "kl_scale", "index_share", "selection", "observer", "index_loss")
 LOSS_KEYWORDS = ("shift_labels", "num_items_in_batch", "return_logits", "return_log_probs")
 _CACHE_NAMES = ("cache", "past_key_values")  # transformers renamed it within the versions that we support
 _HINTS = {"cu_seqlens": "mark packed documents by position_ids that start again"}
+_MEMORY_NOTE = (
+    "To save memory, call the model with return_logits=False, and use msa_dist.nn.recompute_layers (with a "
+    "lower keep_gib, then offload=True) and msa_dist.nn.tile_mlp, or a higher context-parallel degree."
+)
 
 
 class Supervisor(Protocol):
@@ -58,15 +59,6 @@ supervisor: ContextVar[Supervisor | None] = ContextVar("msa_supervisor", default
 outer_call: ContextVar[OuterCall | None] = ContextVar("msa_outer_call", default=None)
 
 
-@contextmanager
-def setting(variable: ContextVar[Value], value: Value) -> Iterator[Value]:
-    token = variable.set(value)
-    try:
-        yield value
-    finally:
-        variable.reset(token)
-
-
 class WrappedForward:
     """Stands around a module's forward, on the instance. Hooks would miss peft, which calls `forward`."""
 
@@ -92,7 +84,12 @@ class WrappedForward:
         if caches:
             keywords["cache" if "cache" in self._names else "past_key_values"] = caches[0]
         inner = self._patched or partial(type(self._module).forward, self._module)
-        return self._around(self._module, inner, keywords)
+        try:
+            return self._around(self._module, inner, keywords)
+        except torch.OutOfMemoryError as error:
+            if _MEMORY_NOTE not in getattr(error, "__notes__", ()):
+                error.add_note(_MEMORY_NOTE)
+            raise
 
 
 def cache_of(keywords: dict[str, Any]) -> Any:

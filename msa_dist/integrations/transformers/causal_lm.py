@@ -16,6 +16,7 @@ from msa_dist.integrations.transformers.one_row import summed_over_ranks
 from msa_dist.integrations.transformers.outputs import extended_output, tie
 from msa_dist.nn import loss
 from msa_dist.nn.packing import Packing
+from msa_dist.op.tape import setting
 from msa_dist.op.tracing import untraced
 from msa_dist.parallel.layout import IGNORED_LABEL, Layout
 
@@ -118,7 +119,7 @@ class _ModelRun:
 
     @contextlib.contextmanager
     def in_progress(self) -> Iterator[None]:
-        with calls.setting(calls.outer_call, self._outer), contextlib.ExitStack() as undo:
+        with setting(calls.outer_call, self._outer), contextlib.ExitStack() as undo:
             if self._head_input is not None and self._anatomy.head is not None:
                 parent, _, name = self._anatomy.head.name.rpartition(".")
                 modules = self._model.get_submodule(parent)._modules

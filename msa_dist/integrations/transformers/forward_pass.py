@@ -8,6 +8,7 @@ from torch import Tensor
 
 from msa_dist.integrations.transformers.anatomy import AttentionLayer
 from msa_dist.integrations.transformers.cache import Decode, append_index_keys
+from msa_dist.integrations.transformers.fusion import rope_kind
 from msa_dist.integrations.transformers.interface import Visit, check_keywords
 from msa_dist.integrations.transformers.masks import MaskRequest
 from msa_dist.integrations.transformers.projections import split_tables
@@ -64,7 +65,9 @@ class ForwardPass:
         layer: AttentionLayer = module.msa_layer
         self._check(layer, q, mask, keywords)
         call, number, scale = self.call, layer.number, keywords.get("scaling")
-        call.rope = None if layer.tables is None else self._rope(visit.tables, layer.table_channels)
+        call.rope = None
+        if layer.tables is not None:
+            call.rope = rope_kind(module)(*self._rope(visit.tables, layer.table_channels))
         index = run_indexer(module.indexer, number, call.config, visit.hidden, call.rope)
         if index is not None and visit.cache is not None:
             index = index[0], append_index_keys(visit.cache, number, index[1])

@@ -177,6 +177,7 @@ class Probe:
                     for name, module in self.backbone.named_modules()
                     if fusion.is_plain_norm(module, self.twin.generator)
                 ),
+                closing_modules=tuple(map(self._closing_module, self._stack)),
                 unpackable=unpackable,
                 unshardable=unshardable,
                 absolute_positions=absolute,
@@ -187,6 +188,10 @@ class Probe:
 
     def _inside(self, module: nn.Module) -> str:
         return self._paths[module].removeprefix(self._paths[self.backbone]).lstrip(".")
+
+    def _closing_module(self, layer: nn.Module) -> str:
+        names = {module: name for name, module in layer.named_modules() if name and module._parameters}
+        return next((names[module] for module in reversed(self._outputs) if module in names), "")
 
     def _ancestors(self, module: nn.Module) -> list[nn.Module]:
         """The nearest first."""

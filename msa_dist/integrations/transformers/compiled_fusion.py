@@ -1,0 +1,80 @@
+"""Puts compiled kernels in place of a family's gated activation, RoPE and float32 norms."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from msa_dist.integrations.transformers import fusion
+from msa_dist.integrations.transformers.conversion import converted_backbone
+from msa_dist.nn import fused
+
+Forward = Callable[..., Tensor]  # takes the module first
+
+
+def fuse_layers(model: nn.Module) -> list[str]:
+    """Compiles a converted model's elementwise steps, and returns the names of the modules that changed.
+
+    A module changes only if a probe finds that it computes what the kernel does.
+    """
+    backbone = converted_backbone(model)
+    from msa_dist.integrations.transformers.probe import running_twin
+    from msa_dist.integrations.transformers.twin import isolated
+
+    forwards = isolated(lambda: dict(_find_forwards(running_twin(backbone)[0])))
+    for name, forward in forwards.items():
+        module = backbone.get_submodule(name)
+        fusion.patch(module, partial(forward, module))
+    rotating = [layer.name for layer in backbone.msa_anatomy.layers if layer.tables is not None]
+    for name in rotating:
+        vars(backbone.get_submodule(name))["msa_rope"] = fused.FusedRope
+    return [*forwards, *rotating]
+
+
+def _find_forwards(twin: Any) -> Iterator[tuple[str, Forward]]:
+    def inputs(width: int) -> Tensor:
+        """Some are large, so that a clamp shows."""
+        scales = torch.tensor([0.1, 1, 10, 100])[:, None]
+        return (torch.randn(2, 4, width, generator=twin.generator) * scales).to(twin.device)
+
+    for name, module in twin.model.train().named_modules():  # training, so that a dropout shows
+        if forward := _as_gated_mlp(module, inputs) or _as_offset_norm(module, inputs):
+            yield name, forward
+
+
+def _gated_mlp(activation: str, gated: Callable[..., Tensor], mlp: Any, x: Tensor) -> Tensor:
+    halves = (
+        mlp.gate_up_proj(x).chunk(2, -1)
+        if "gate_up_proj" in mlp._modules
+        else (mlp.gate_proj(x), mlp.up_proj(x))
+    )
+    return mlp.down_proj(gated(*halves, activation))
+
+
+def _as_gated_mlp(module: Any, inputs: Callable[[int], Tensor]) -> Forward | None:
+    others = [child for name, child in module.named_children() if not name.endswith("_proj")]
+    width = getattr(module._modules.get("down_proj"), "out_features", None)
+    if width is None or len(others) != 1 or list(others[0].parameters()) or not fusion.takes_one(module):
+        return None
+    (own,), x = others, inputs(width)
+    if fusion.same(lambda: _gated_mlp("", lambda gate, up, _: own(gate) * up, module, x), lambda: module(x)):
+        for activation in fused.ACTIVATIONS:
+            if fusion.same(partial(fused.activate, x, activation), lambda: own(x)):
+                return partial(_gated_mlp, activation, fused.gated)
+    return None
+
+
+def _offset_norm(norm: Callable[..., Tensor], module: Any, x: Tensor) -> Tensor:
+    return norm(x, 1 + module.weight.to(torch.promote_types(x.dtype, torch.float32)), module.eps)
+
+
+def _as_offset_norm(module: Any, inputs: Callable[[int], Tensor]) -> Forward | None:
+    """Gemma's and MiniMax-M3's, whose gain is one more than the weight."""
+    weight = module._parameters.get("weight")
+    if len(module._parameters) != 1 or weight is None or weight.dim() != 1 or not fusion.takes_one(module):
+        return None
+    x = inputs(len(weight)) + 1
+    same = fusion.same(lambda: _offset_norm(fused.wide_norm_definition, module, x), lambda: module(x))
+    return partial(_offset_norm, fused.wide_norm) if same else None

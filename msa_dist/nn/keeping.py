@@ -1,0 +1,52 @@
+"""Spends a memory budget on the results whose recomputation costs most for each byte."""
+
+import math
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+GIB = 2**30
+
+
+class Result(NamedTuple):
+    """Something that a layer's recomputation would have to make again."""
+
+    key: Hashable
+    layer: int
+    size: int  # bytes a token
+    worth: float  # the multiplications behind each of its elements
+
+    @classmethod
+    def of_attention(cls, layer: int, heads: int, head_dim: int, element_bytes: int) -> "Result":
+        """Its output and statistics. They come first, since they also spare the transfers of keys."""
+        return cls(layer, layer, heads * (head_dim * element_bytes + 4), math.inf)
+
+    @classmethod
+    def of_product(cls, key: Hashable, layer: int, inputs: int, outputs: int, element_bytes: int) -> "Result":
+        return cls(key, layer, outputs * element_bytes, inputs)
+
+    @property
+    def is_attention(self) -> bool:
+        return self.worth == math.inf
+
+
+class Kept(NamedTuple):
+    on_device: list[Result]
+    on_host: list[Result]
+
+
+def choose(results: Iterable[Result], tokens: float, device_gib: float, host_gib: float) -> Kept:
+    """The host takes attention only: a product is made again about as fast as it would travel there and back.
+
+    Among equals the device takes the later layers, whose results the backward frees first.
+    """
+    kept, device, host = Kept([], []), device_gib * GIB, host_gib * GIB
+    ranked = sorted(results, key=lambda result: (result.worth, result.layer))
+    for result in (result for result in ranked if result.is_attention):
+        if result.size * tokens <= host:
+            host -= result.size * tokens
+            kept.on_host.append(result)
+    for result in reversed(ranked):
+        if result.size * tokens <= device and not (result.is_attention and result in kept.on_host):
+            device -= result.size * tokens
+            kept.on_device.append(result)
+    return kept

@@ -1,0 +1,223 @@
+"""Compiled elementwise steps and FP8, against the family's own code and torchao's own layer."""
+
+import contextlib
+import copy
+
+import peft
+import pytest
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import counters
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+from msa_dist import convert
+from msa_dist.nn import Rope, fuse_layers, fused, recompute_layers, tile_mlp, use_fp8
+from msa_dist.nn.fp8 import Fp8Products
+from tests.nn.families import family_model, family_tokens
+from tests.nn.models import M3, assert_same_tensors, gradients, packed_positions, perturb
+
+SCALINGS = ["tensorwise", "rowwise"]
+
+
+def sparse(family="llama", **overrides):
+    return convert(family_model(family, **overrides), topk=2, block_size=16, index_share="FS").train()
+
+
+def step(model, lengths=(41, 23), batch=1, **keywords):
+    ids = family_tokens(batch, sum(lengths)).to(model.device)
+    positions = packed_positions(lengths).expand(batch, -1).to(model.device)
+    output = model(input_ids=ids, labels=ids, position_ids=positions, **keywords)
+    output.loss.backward()
+    return gradients(model) | {"loss": output.loss.detach()}
+
+
+def in_first_layer(names):
+    return {name.removeprefix("layers.0.") for name in names if name.startswith("layers.0.")}
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize(
+    ("family", "overrides", "expected"),
+    [
+        ("llama", {"mlp_bias": True}, {"mlp", "self_attn"}),
+        ("phi3", {"partial_rotary_factor": 0.5}, {"mlp", "self_attn"}),
+        ("gemma", {}, {"mlp", "self_attn", "input_layernorm", "post_attention_layernorm"}),
+        ("llama", {"hidden_act": "gelu"}, {"mlp", "self_attn"}),
+        ("llama", {"hidden_act": "relu"}, {"self_attn"}),
+        ("seed_oss", {"residual_dropout": 0.1}, {"self_attn"}),
+        ("qwen2_moe", {}, {"mlp.shared_expert", "self_attn"}),
+        ("cohere", {}, {"mlp", "self_attn"}),
+    ],
+)
+def test_only_what_the_kernels_compute_is_fused(family, overrides, expected):
+    model = sparse(family, **overrides)
+    torch.manual_seed(0)
+    before = step(model, batch=2)
+    assert in_first_layer(fuse_layers(model)) == expected
+    torch.manual_seed(0)
+    assert_same_tensors(step(model, batch=2), before)
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_m3_gets_its_norms_and_keeps_its_clamped_activation():
+    model = convert(family_model(M3)).train()
+    before = step(model)
+    names = fuse_layers(model)
+    assert "layers.0.input_layernorm" in names
+    assert not any("mlp" in name for name in names)
+    assert_same_tensors(step(model), before)
+
+
+def plain_steps(x, other, gain, rope):
+    wide = x.to(gain.dtype)
+    normed = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6) * gain).to(x.dtype)
+    return torch.nn.functional.silu(x) * other, normed, Rope(*rope).rotate(x)
+
+
+def fused_steps(x, other, gain, rope):
+    return fused.gated(x, other, "silu"), fused.wide_norm(x, gain, 1e-6), fused.FusedRope(*rope).rotate(x)
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_the_compiled_kernels_err_no_more_than_plain_bf16(device):
+    torch.manual_seed(0)
+    x, other, upstream = torch.randn(3, 2, 301, 4, 64, device=device).bfloat16()
+    gain, rope = torch.rand(64, device=device), Rope.at(torch.arange(301, device=device), 32, 1e4, x.dtype)
+
+    def run(steps, dtype):
+        leaves = [y.to(dtype).requires_grad_() for y in (x.clone(), other.clone())]
+        leaves.append(gain.to(torch.promote_types(dtype, torch.float32), copy=True).requires_grad_())
+        outputs = steps(*leaves, rope)
+        grads = (torch.autograd.grad(y, leaves, upstream.to(dtype), allow_unused=True) for y in outputs)
+        return [*outputs, *(grad for some in grads for grad in some if grad is not None)]
+
+    runs = run(fused_steps, x.dtype), run(plain_steps, x.dtype), run(plain_steps, torch.float64)
+    for ours, plain, exact in zip(*runs, strict=True):
+        assert (ours - exact).norm() <= 1.05 * (plain - exact).norm() + 1e-6 * exact.norm()
+
+
+@pytest.mark.parametrize(
+    ("device", "backend"),
+    [
+        ("cpu", "eager"),
+        pytest.param("cpu", "inductor", marks=[pytest.mark.slow, pytest.mark.long]),
+        pytest.param("cuda", "inductor", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_new_length_packing_or_phase_compiles_nothing(device, backend):
+    torch.compiler.reset()
+    model = sparse().to(device, torch.bfloat16)
+    fuse_layers(model)
+    use_fp8(model)
+    tile_mlp(model, 2)
+    with torch.compiler.set_stance(force_backend=backend):
+        before = counters["stats"]["unique_graphs"]
+        first = step(model, kl_scale=1.0)
+        graphs = counters["stats"]["unique_graphs"]
+        assert graphs > before
+        recompute_layers(model, keep_gib=1e-4)
+        assert_same_tensors(step(model, kl_scale=1.0), first, tolerance=2e-2)
+        step(model, (100,), dense=True)
+        step(model, (3, 40, 35), batch=3)
+        with torch.no_grad():
+            model.eval()(family_tokens(1, 59).to(device))
+    assert counters["stats"]["unique_graphs"] == graphs
+
+
+def with_torchao(model, scaling):
+    recipe = Float8LinearConfig.from_recipe_name(scaling)
+    object.__setattr__(recipe, "emulate", model.device.type == "cpu")
+    apart = ("indexer", "lm_head", "lora_")
+    return convert_to_float8_training(
+        model, config=recipe, module_filter_fn=lambda _, name: not any(word in name for word in apart)
+    )
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize("scaling", SCALINGS)
+@pytest.mark.parametrize("lora", [False, True], ids=["all-weights", "lora"])
+def test_fp8_is_torchaos_own_layer(scaling, lora):
+    ours = sparse("qwen2")
+    if lora:
+        config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], modules_to_save=["indexer"])
+        ours = perturb(peft.get_peft_model(ours, config), seed=1)
+    theirs, unrounded = with_torchao(copy.deepcopy(ours), scaling), step(ours, (40, 21))
+    use_fp8(ours, scaling)
+    expected = step(theirs, (40, 21))
+    assert expected["loss"] != unrounded["loss"]
+    assert_same_tensors(step(ours, (40, 21)), expected, tolerance=1e-5)
+    recompute_layers(ours, keep_gib=1e-4)
+    assert_same_tensors(step(ours, (40, 21)), expected, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_compiled_fp8_errs_as_little_as_torchaos_own_layer(device, scaling):
+    model = sparse("qwen2").to(device, torch.bfloat16)
+    exact, theirs = copy.deepcopy(model).double(), with_torchao(copy.deepcopy(model), scaling)
+    use_fp8(model, scaling)
+    x, upstream = torch.randn(2, 1, 208, 64, device=device).bfloat16()
+
+    def run(model):
+        layer = model.model.layers[0].self_attn.q_proj
+        leaves = x.to(model.dtype, copy=True).requires_grad_(), layer.weight, layer.bias
+        out = layer(leaves[0])
+        return out, *torch.autograd.grad(out, leaves, upstream.to(out.dtype))
+
+    for ours, own, true in zip(run(model), run(theirs), run(exact), strict=True):
+        assert (ours - true).norm() <= 1.1 * (own - true).norm()
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_fp8_traces_once_for_the_tensor_cores(scaling, monkeypatch):
+    """The meta device checks their alignments and layouts, which the CPU's emulation does not have."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # it has none
+    torch.compiler.reset()
+    products, weight, graphs = Fp8Products(scaling), torch.empty(96, 64, device="meta").bfloat16(), []
+
+    def compile_graph(graph, _):
+        graphs.append(graph)
+        return graph
+
+    with torch.compiler.set_stance(force_backend=aot_autograd(fw_compiler=compile_graph)):
+        for tokens in (301, 64, 1000):
+            x, grad = weight.new_empty(tokens, 64), weight.new_empty(tokens, 96)
+            assert products.output(x, weight, None).shape == grad.shape
+            assert products.input_gradient(grad, weight).shape == x.shape
+            assert products.weight_gradient(grad, x).shape == weight.shape
+    assert [graph.code.count("aten._scaled_mm") for graph in graphs] == [1, 1, 1]
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_fp8_leaves_indexers_routers_and_the_head_alone():
+    model = sparse("qwen2_moe")
+    names = set(model.state_dict())
+    use_fp8(model)
+    tile_mlp(model, 8)
+    taken = {name for name, module in model.named_modules() if "msa_products" in vars(module)}
+    assert {name.split(".")[3] for name in taken} == {"self_attn", "mlp"}
+    assert all(name.endswith("_proj") and "indexer" not in name for name in taken)
+    assert set(model.state_dict()) == names
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_fused_fp8_tiles_take_fewer_tokens_than_tiles():
+    model = sparse()
+    fuse_layers(model)
+    use_fp8(model, "rowwise")
+    whole = step(model, (3,))["loss"]
+    tile_mlp(model, 8)
+    torch.testing.assert_close(step(model, (3,))["loss"], whole)
+
+
+def test_fp8_refuses_what_it_cannot_multiply():
+    with pytest.raises(ValueError, match="tensorwise"):
+        use_fp8(sparse(), "blockwise")
+    model = sparse(intermediate_size=40)
+    with pytest.raises(ValueError, match="gate_proj is 64 × 40"):
+        use_fp8(model)
+    assert not any("msa_products" in vars(module) for module in model.modules())
