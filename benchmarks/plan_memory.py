@@ -32,7 +32,7 @@ def compare(run: str, gpu: str) -> float:
     plan = estimate(recipe, ModelShape.of(recipe.model), cluster)
 
     steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    predicted, measured = plan.memory.peak / GIB, max(step["peak_memory_gib"] for step in steps)
+    predicted, measured = plan.peak / GIB, max(step["peak_memory_gib"] for step in steps)
     seconds = [step["step_s"] for step in steps if step["phase"] == plan.job.phase.name]
     error = predicted / measured - 1
     # A phase's first step also compiles the kernels.

@@ -32,6 +32,7 @@ parallel:
   device: cuda
 memory:
   recompute: true
+  budget_gib: auto
 checkpoint:
   every: 50
 eval:

@@ -31,6 +31,7 @@ parallel:
   device: cuda
 memory:
   recompute: true
+  budget_gib: auto
 checkpoint:
   every: 50
 eval:

@@ -25,13 +25,15 @@ warmup: # dense, so on short sequences, each on a GPU of its own
   cp: 1
   indexer_lr: 1.0e-3
 parallel:
-  cp: 16
+  cp: 8 # a sequence stays inside a node
   strategy: allgather
-  head_degree: 8 # heads inside a node, keys between two nodes
   zero_stage: 3
   device: cuda
 memory:
   recompute: true
+  budget_gib: auto
+  mlp_tiles: 8
+  offload_activations: true # 288 GiB of each node's host memory
 checkpoint:
   every: 50
 eval:

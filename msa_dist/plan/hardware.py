@@ -3,27 +3,37 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msa_dist.nn.keeping import GIB
 from msa_dist.parallel.cost import Network
+from msa_dist.train.loop.memory import USABLE_MEMORY
 
-GIB = 2**30
 
-# The Triton kernels on one H100: a stage's arithmetic, as timing.py counts it, over its time. The sparse
-# stages are summed over the benchmark's three shapes, with planning as part of selection; the dense ones
-# are at 32,768 tokens and MiniMax-M3's heads.
-SELECT_TFLOPS = 560
-SPARSE_FORWARD_TFLOPS = 194
-SPARSE_BACKWARD_TFLOPS = 259
-DENSE_FORWARD_TFLOPS = 489
-DENSE_BACKWARD_TFLOPS = 308
-INDEX_LOSS_TFLOPS = 138
+class Rates(NamedTuple):
+    """TFLOP/s on one H100: a stage's arithmetic, as timing.py counts it, over its time.
+
+    The sparse stages are summed over the benchmark's three shapes, with planning as part of selection. The
+    dense ones are at 32,768 tokens and MiniMax-M3's heads.
+    """
+
+    select: float
+    sparse_forward: float
+    sparse_backward: float
+    dense_forward: float
+    dense_backward: float
+    index_loss: float
+
+
+KERNEL_TFLOPS = {"triton": Rates(560, 194, 259, 489, 308, 138), "cute": Rates(747, 243, 361, 489, 386, 217)}
+# The ring launches kernels for every hop and adds up the gradients that return.
+RING_SLOWDOWN = 1.3
 # Assumed, for the projections and MLPs together with the norms and activations between them.
 LINEAR_TFLOPS = 550
+# Assumed too. Those of FP8 are from four compiled layers of Llama 8B with torchao's own linear layers.
+FUSED_SPEEDUP = 1.08
+FP8_SPEEDUP = {None: 1.0, "tensorwise": 1.3, "rowwise": 1.23}
 # Assumed: a GPU's copy into fresh host memory, and a node's transfers to shared storage.
 TO_HOST_BYTES_PER_S = 2e9
 STORAGE_BYTES_PER_S = 1e9
-
-# The rest is for CUDA's context, NCCL's buffers, the allocator's gaps and the error of the prediction.
-USABLE_MEMORY = 0.85
 
 
 class Gpu(NamedTuple):
@@ -32,12 +42,13 @@ class Gpu(NamedTuple):
     memory: float
     speed: float  # dense bf16 TFLOP/s over the H100's, by which all rates are scaled
     nvlink: float  # bytes a second in one direction
+    runs_cute: bool
 
 
 GPUS = {
-    "H100": Gpu(79.6 * GIB, 1.0, 450e9),
-    "H200": Gpu(140.4 * GIB, 1.0, 450e9),
-    "B200": Gpu(179.0 * GIB, 2250 / 989, 900e9),
+    "H100": Gpu(79.6 * GIB, 1.0, 450e9, True),
+    "H200": Gpu(140.4 * GIB, 1.0, 450e9, True),
+    "B200": Gpu(179.0 * GIB, 2250 / 989, 900e9, False),
 }
 
 

@@ -1,5 +1,6 @@
 """The sizes that memory and time follow from: the model's, and those of one phase on one rank."""
 
+import importlib.util
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,16 +8,19 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from msa_dist.integrations.transformers.conversion import decoder_layers
+from msa_dist.integrations.transformers.conversion import converted_backbone, decoder_layers
 from msa_dist.integrations.transformers.m3 import M3
+from msa_dist.integrations.transformers.recomputation import keepable_results
 from msa_dist.kernels.backend import Heads
 from msa_dist.nn import MSAConfig, is_indexer_parameter
+from msa_dist.nn.keeping import Kept, Result, choose
 from msa_dist.parallel.cost import LayerShape, Network, Split, fastest_split
 from msa_dist.plan.hardware import Cluster
 from msa_dist.train import model as models
 from msa_dist.train import model_config
 from msa_dist.train.engines.optimizer import set_trainable
 from msa_dist.train.errors import UserError
+from msa_dist.train.loop.memory import HostUse, host_use
 from msa_dist.train.loop.phases import Phase
 from msa_dist.train.recipe import ModelRecipe, Recipe
 
@@ -44,6 +48,8 @@ class ModelShape:
     weights: int
     trained: int
     indexer_weights: int
+    results: tuple[Result, ...]  # that recomputation can keep; a product's key is its name
+    closes_with_norm: bool  # so that recomputation needs the MLP's result
 
     @classmethod
     def of(cls, recipe: ModelRecipe) -> Self:
@@ -67,6 +73,8 @@ class ModelShape:
         query_heads, kv_heads, head_dim = first.heads, first.kv_heads, first.head_dim
         index_heads, index_key_heads, index_dim = msa.index_shape(query_heads, kv_heads, head_dim)
         heads = Heads(query_heads, kv_heads, index_heads)
+        names = {module: name for layer in layers for name, module in layer.named_modules()}
+        results = keepable_results(converted_backbone(network), BF16)
         return cls(
             name=config.model_type,
             msa=msa,
@@ -78,6 +86,8 @@ class ModelShape:
             weights=sum(weight.numel() for weight in weights.values()),
             trained=sum(weight.numel() for weight in weights.values() if weight.requires_grad),
             indexer_weights=sum(weights[name].numel() for name in weights if is_indexer_parameter(name)),
+            results=tuple(result._replace(key=names.get(result.key, "")) for result in results),
+            closes_with_norm=not anatomy.closing_modules[0].startswith("mlp."),
         )
 
     @property
@@ -105,6 +115,7 @@ class Job:
     phase: Phase
     model: ModelShape
     cluster: Cluster
+    keep_gib: float = 0.0  # what `memory.budget_gib` leaves for results
 
     @property
     def sequences(self) -> int:
@@ -131,6 +142,44 @@ class Job:
             network = Network(min(cp, self.cluster.network.node_size))
             return fastest_split(self.attention("F"), self.tokens, cp, network)
         return Split(strategy, cp if strategy == "heads" else self.phase.head_degree)
+
+    @property
+    def has_ring(self) -> bool:
+        return self.split.strategy == "ring" and self.phase.cp > self.split.head_degree
+
+    @cached_property
+    def kernels(self) -> str:
+        """Those that the trainer would choose with the packages that are installed here."""
+        shape, msa, backend = self.model.attention, self.model.msa, self.recipe.model.backend
+        covered = shape.head_dim == shape.index_dim == msa.block_size == 128 and msa.topk <= 16
+        available = backend == "cute" or (
+            backend == "auto" and importlib.util.find_spec("cutlass") is not None
+        )
+        return "cute" if available and covered and self.cluster.gpu.runs_cute else "triton"
+
+    @cached_property
+    def host(self) -> HostUse:
+        return host_use(self.recipe, self.phase, self.model.msa, self.model.hidden * BF16)
+
+    @cached_property
+    def _kept(self) -> list[Kept]:
+        chosen = choose(self.model.results, self.local_tokens, self.keep_gib, self.host.attention_gib)
+        by_layer = [Kept([], []) for _ in self.model.layers]
+        for place, results in enumerate(chosen):
+            for result in results:
+                if result.is_attention or not self.phase.frozen:  # which has no use for a product
+                    by_layer[result.layer][place].append(result)
+        return by_layer
+
+    def kept(self, layer: int) -> Kept:
+        return self._kept[layer]
+
+    def keeps_attention(self, layer: int) -> bool:
+        return any(result.is_attention for results in self.kept(layer) for result in results)
+
+    def passes(self, layer: int) -> bool:
+        """Whether the layer runs once more, to make the next one's input."""
+        return (layer + 1) % self.host.input_every > 0 and layer + 1 < len(self.model.layers)
 
     def is_dense(self, role: str) -> bool:
         return role == "D" or self.phase.dense

@@ -3,13 +3,16 @@
 tests/plan/test_memory.py holds this against the real trainer, so change the two together.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
+from msa_dist.nn.keeping import GIB, Result
 from msa_dist.nn.loss import LOGITS_AT_ONCE
 from msa_dist.plan import op_memory
 from msa_dist.plan.job import BF16, FP32, Job, Layer
 from msa_dist.plan.zero import ZeroMemory, zero_memory
+from msa_dist.train.loop.memory import device_budget_gib
 from msa_dist.train.model_config import is_pretrained
 
 CUBLAS_WORKSPACES = 64 << 20
@@ -33,16 +36,44 @@ def peak_memory(job: Job) -> Memory:
     return max(_moments(job, zero_memory(job)), key=lambda memory: memory.peak)
 
 
+def spend_budget(job: Job) -> Job:
+    """As the trainer does: what a step that keeps nothing leaves, less what early transfers then take."""
+    if (budget := device_budget_gib(job.recipe, job.cluster.gpu.memory)) is None:
+        return job
+    job = replace(job, keep_gib=max(budget - peak_memory(job).peak / GIB, 0))
+    excess = max(peak_memory(job).peak / GIB - budget, 0)
+    return replace(job, keep_gib=max(job.keep_gib - excess, 0))
+
+
+def _bytes(job: Job, results: Iterable[Result]) -> float:
+    return job.local_tokens * sum(result.size for result in results)
+
+
+def _waiting(job: Job, number: int) -> float:
+    """What a layer holds on the device from its forward to its backward."""
+    settings, layer, every = job.recipe.memory, job.model.layers[number], job.host.input_every
+    if not settings.recompute:
+        return job.local_tokens * (_attention_saves(job, layer) + _mlp_saves(job, layer))
+    held = (number % every == 0) + _holds_mlp_result(job)
+    hidden = job.local_tokens * job.model.hidden * BF16
+    return hidden * held * (not settings.offload_activations) + _bytes(job, job.kept(number).on_device)
+
+
+def _holds_mlp_result(job: Job) -> bool:
+    return job.model.closes_with_norm and job.recipe.memory.mlp_tiles > 1 and job.host.input_every == 1
+
+
 def _moments(job: Job, zero: ZeroMemory) -> Iterator[Memory]:
     model, settings, tokens = job.model, job.recipe.memory, job.local_tokens
     hidden = tokens * model.hidden * BF16
-    host = zero.host + hidden * len(model.layers) * settings.offload_activations
+    numbers = range(len(model.layers))
+    host = zero.host + job.host.inputs_gib * GIB * (1 + _holds_mlp_result(job))
+    host += sum(_bytes(job, job.kept(number).on_host) for number in numbers)
     yield Memory("the update", zero.resident + zero.update, 0, 0, host)
     if not is_pretrained(job.recipe.model):
         yield Memory("start-up, since random weights reach the GPU whole", BF16 * model.weights, 0, 0, host)
 
-    saved = [tokens * (_attention_saves(job, layer) + _mlp_saves(job, layer)) for layer in model.layers]
-    waiting = [hidden * (not settings.offload_activations)] * len(saved) if settings.recompute else saved
+    waiting = [_waiting(job, number) for number in numbers]
     shared = _shared_by_layers(job)
     # Gradients of earlier micro-batches are there from the start.
     accumulates = job.phase.micro_batches > 1
@@ -65,9 +96,10 @@ def _moments(job: Job, zero: ZeroMemory) -> Iterator[Memory]:
     for number, layer in reversed(list(enumerate(model.layers))):
         done += layer.weights
         gradients = zero.gradients * (1 if accumulates else done / model.weights)
-        # The layer's gradient, and the input that is being fetched for the next one.
-        working = hidden * (1 + (settings.offload_activations and number > 0))
-        working += _layer_peak(job, layer) + zero.reducing * layer.largest * (head > 0)
+        working = hidden  # the layer's gradient
+        if number > 0 and job.host.input_every == 1:  # what is being fetched for the next one
+            working += hidden * settings.offload_activations + _bytes(job, job.kept(number - 1).on_host)
+        working += _layer_peak(job, number) + zero.reducing * layer.largest * (head > 0)
         kept = shared + sum(waiting[:number])
         yield Memory(f"layer {number}'s backward", state + gradients, kept, working, host)
 
@@ -82,13 +114,15 @@ def _shared_by_layers(job: Job) -> float:
     msa = job.model.msa
     indexers = [layer for layer, role in enumerate(msa.pattern) if role == "F"]
     shared = sum(len(msa.served_by(layer)) > 1 for layer in indexers) if job.recipe.memory.recompute else 0
+    if job.host.input_every > 1:  # each is made again with its group's inputs
+        shared = 0
     per_token = BF16 * (shared * _index_width(job) + 2 * job.model.attention.head_dim)
-    return len(indexers) * op_memory.selection_bytes(job) + job.local_tokens * per_token
+    return op_memory.selection_bytes(job, len(indexers)) + job.local_tokens * per_token
 
 
 def _norm_saves(job: Job) -> int:
-    """Bytes a channel. MiniMax-M3 keeps its own norm, which saves two float32 copies."""
-    return 2 * FP32 if job.model.is_m3 else BF16
+    """Bytes a channel. Unless it is fused, MiniMax-M3's own norm saves two float32 copies."""
+    return 2 * FP32 if job.model.is_m3 and not job.recipe.model.fuse else BF16
 
 
 def _attention_saves(job: Job, layer: Layer) -> float:
@@ -111,7 +145,8 @@ def _attention_saves(job: Job, layer: Layer) -> float:
 
 def _inside_mlp(job: Job, layer: Layer) -> float:
     """Bytes a token that an untiled MLP saves. MiniMax-M3's clamped activation has twice the steps."""
-    return BF16 * (layer.mlp_width * (8 if job.model.is_m3 else 4) + 2 * layer.experts * job.model.hidden)
+    steps = 8 if job.model.is_m3 else 4 - (job.recipe.model.fuse and not layer.experts)
+    return BF16 * (layer.mlp_width * steps + 2 * layer.experts * job.model.hidden)
 
 
 def _mlp_saves(job: Job, layer: Layer) -> float:
@@ -121,7 +156,8 @@ def _mlp_saves(job: Job, layer: Layer) -> float:
     return job.model.hidden * (_norm_saves(job) + BF16) + inside
 
 
-def _layer_peak(job: Job, layer: Layer) -> float:
+def _layer_peak(job: Job, number: int) -> float:
+    layer = job.model.layers[number]
     tokens, tiles, shape = job.local_tokens, job.recipe.memory.mlp_tiles, job.model.attention
     attention = _attention_saves(job, layer)
     # The backward adds two gradients to what the MLP saved; without one, its gate is gone before the product.
@@ -134,4 +170,12 @@ def _layer_peak(job: Job, layer: Layer) -> float:
     # The gradients that S layers have summed for their indexer.
     pending = _index_width(job) * BF16 * ("S" in job.model.msa.pattern)
     op = max(op_memory.backward_bytes(job, layer.role), op_memory.planning_bytes(job))
-    return tokens * (attention + pending) + max(tokens * mlp, op - tokens * released)
+    beside_mlp = 0.0
+    if tiles > 1:  # untiled, the kept products are those that the MLP would make anyway
+        beside_mlp += _bytes(job, (x for x in job.kept(number).on_device if str(x.key).startswith("mlp.")))
+    if job.phase.cp > 1 and "S" in job.model.msa.pattern:
+        beside_mlp += op_memory.index_key_bytes(job, layer.role)
+    if job.keeps_attention(number):
+        # Its own tensors wait beside those that it sends and those that arrive.
+        beside_mlp += op_memory.first_keys_bytes(job) + 1.5 * op_memory.traded_bytes(job, layer.role)
+    return tokens * (attention + pending) + max(tokens * mlp + beside_mlp, op - tokens * released)

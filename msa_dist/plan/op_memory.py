@@ -20,18 +20,19 @@ def _key_ranks(job: Job) -> int:
     return job.phase.cp // job.split.head_degree
 
 
-def _has_ring(job: Job) -> bool:
-    return job.split.strategy == "ring" and _key_ranks(job) > 1
-
-
 def key_width(job: Job) -> int:
     """Of K, once its heads are repeated for ranks that split them."""
     return math.lcm(job.model.attention.heads.kv, job.split.head_degree) * job.model.attention.head_dim
 
 
-def selection_bytes(job: Job) -> float:
-    """The indices, their copy after a trade of heads, and the plan's place and row of each edge."""
-    return 0 if job.phase.dense else _edges(job) * _INDEX * (3 + (job.split.head_degree > 1))
+def selection_bytes(job: Job, selections: int) -> float:
+    """The indices, their copy after a trade of heads, and each plan's place and row of each edge."""
+    plans = selections if job.host.input_every == 1 else min(selections, 1)
+    return (
+        0
+        if job.phase.dense
+        else _edges(job) * _INDEX * (selections * (1 + (job.split.head_degree > 1)) + 2 * plans)
+    )
 
 
 def planning_bytes(job: Job) -> float:
@@ -45,7 +46,7 @@ def _capacity(job: Job, role: str) -> float:
         tuning.chunk_edges(job.phase.seq_len // msa.block_size, shape.heads.group),
         job.local_tokens * job.split.head_degree * msa.topk,
     )
-    budget = tuning.RING_SCRATCH_BYTES if _has_ring(job) else tuning.SCRATCH_BYTES
+    budget = tuning.RING_SCRATCH_BYTES if job.has_ring else tuning.SCRATCH_BYTES
     edge_bytes = max(shape.heads.group * shape.head_dim, msa.block_size) * BF16
     return max(chunk, min(_edges(job), budget / edge_bytes))
 
@@ -65,7 +66,7 @@ def _query_gradient(job: Job, role: str) -> int:
     """The bytes of one element. A ring that merges more than once keeps a float32 sum beside the result."""
     if job.is_dense(role):
         return FP32
-    return BF16 + FP32 * (_has_ring(job) and _capacity(job, role) < _edges(job))
+    return BF16 + FP32 * (job.has_ring and _capacity(job, role) < _edges(job))
 
 
 def _other_ranks_keys(job: Job) -> float:
@@ -73,7 +74,7 @@ def _other_ranks_keys(job: Job) -> float:
     ranks, head_dim = _key_ranks(job), job.model.attention.head_dim
     if ranks == 1:
         return 0
-    if _has_ring(job):
+    if job.has_ring:
         per_node = job.split.key_peers_per_node(job.cluster.network.node_size)
         packs, gradient_packs = (4, 6) if 1 < per_node < ranks else (3, 4)
         return 2 * job.local_tokens * key_width(job) * (packs * BF16 + gradient_packs * FP32)
@@ -91,8 +92,34 @@ def backward_bytes(job: Job, role: str) -> float:
         dq = _query_gradient(job, role)
         dout = BF16 * (1 + (head_degree > 1))
         per_token += heads.query * shape.head_dim * (dq + dout) + 2 * key_width(job) * FP32
-    key_heads = (
-        math.lcm(shape.index_key_heads, head_degree) // head_degree if shape.index_key_heads > 1 else 1
+    return (
+        job.local_tokens * per_token
+        + index_key_bytes(job, role)
+        + _scratch(job, role)
+        + _other_ranks_keys(job)
     )
-    index_keys = job.tokens * key_heads * shape.index_dim * (BF16 + FP32)
-    return job.local_tokens * per_token + index_keys + _scratch(job, role) + _other_ranks_keys(job)
+
+
+def index_key_bytes(job: Job, role: str) -> float:
+    """The gathered keys, and the sum of their gradients."""
+    shape, head_degree = job.attention(role), job.split.head_degree
+    heads = math.lcm(shape.index_key_heads, head_degree) // head_degree if shape.index_key_heads > 1 else 1
+    return job.tokens * heads * shape.index_dim * (BF16 + FP32)
+
+
+def traded_bytes(job: Job, role: str) -> float:
+    """One more copy of the op's inputs and output, if it trades heads."""
+    shape = job.attention(role)
+    width = (
+        2 * shape.heads.query * shape.head_dim
+        + shape.heads.index_heads * shape.index_dim
+        + 2 * key_width(job)
+    )
+    return job.local_tokens * width * BF16 * (job.split.head_degree > 1)
+
+
+def first_keys_bytes(job: Job) -> float:
+    """The buffers of an all-gather that has started."""
+    head_dim = job.model.attention.head_dim
+    buffers = min(2, key_width(job) // head_dim // job.split.head_degree)
+    return 2 * job.tokens * head_dim * buffers * BF16 * (_key_ranks(job) > 1 and not job.has_ring)

@@ -4,15 +4,16 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from msa_dist.plan.hardware import GIB, USABLE_MEMORY, Cluster
+from msa_dist.plan.hardware import GIB, Cluster
 from msa_dist.plan.job import ModelShape
 from msa_dist.plan.schedule import checkpoint_bytes
 from msa_dist.plan.search import JobPlan
+from msa_dist.train.loop.memory import USABLE_MEMORY
 from msa_dist.train.recipe import MemoryRecipe, Recipe
 
 _COLUMNS = (
     *("", "DP", "CP", "strategy", "head_degree", "ZeRO", "saves by"),
-    *("peak GiB", "fits", "sent in node", "sent across", "job hours", "projected s"),
+    *("needs GiB", "fits", "fills GiB", "sent in node", "sent across", "job hours", "projected s"),
 )
 
 
@@ -41,7 +42,7 @@ def _row(label: str, plan: JobPlan) -> tuple[object, ...]:
     return (
         *(label, job.phase.groups, job.phase.cp, job.recipe.parallel.strategy, job.split.head_degree),
         *(job.recipe.parallel.zero_stage, _savings(job.recipe.memory)),
-        *(f"{plan.memory.peak / GIB:.1f}", "yes" if plan.fits else "NO"),
+        *(f"{plan.memory.peak / GIB:.1f}", "yes" if plan.fits else "NO", f"{plan.peak / GIB:.1f}"),
         *(f"{plan.traffic.inside_node / GIB:,.1f}", f"{plan.traffic.between_nodes / GIB:,.1f}"),
         f"{plan.job_seconds / 3600:,.1f}",
         f"{plan.seconds:.2f}",
@@ -76,6 +77,18 @@ def whole_job(label: str, plan: JobPlan) -> str:
     return _aligned((label, "count", "", "s each", "hours"), *rows, total)
 
 
+def _kept(plan: JobPlan) -> str:
+    job, layers = plan.job, range(len(plan.job.model.layers))
+    attention = sum(map(job.keeps_attention, layers))
+    products = sum(not result.is_attention for layer in layers for result in job.kept(layer).on_device)
+    text = ""
+    if attention or products:
+        text += f"Recomputation keeps {attention} layers' attention and {products} products.\n"
+    if job.host.input_every > 1:
+        text += f"The host holds the input of one layer in {job.host.input_every}.\n"
+    return text
+
+
 def explain(plan: JobPlan) -> str:
     memory, cluster = plan.memory, plan.job.cluster
     on_host = memory.host * cluster.network.node_size
@@ -83,8 +96,10 @@ def explain(plan: JobPlan) -> str:
         f"Row 1 peaks in {memory.moment}:\n"
         f"{memory.state / GIB:.1f} GiB of weights, gradients and optimizer, "
         f"{memory.kept / GIB:.1f} kept for the backward, {memory.working / GIB:.1f} working.\n"
+        + _kept(plan)
         + (f"It offloads {on_host / GIB:,.0f} GiB to each node's host memory.\n" if on_host else "")
-        + f"It computes for {plan.compute_seconds:.2f} s, and sends "
+        + f"It computes for {plan.compute_seconds:.2f} s with the {plan.job.kernels} kernels, and waits "
+        f"{plan.seconds - plan.compute_seconds:.2f} s for transfers.\nIt sends "
         f"{plan.attention_traffic.total / GIB:,.1f} GiB for attention "
         f"and {plan.zero_traffic.total / GIB:,.1f} for ZeRO.\n"
         f"Figures are for one GPU and one step, bytes in GiB. "

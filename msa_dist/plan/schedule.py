@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 from msa_dist.plan import hardware
 from msa_dist.plan.job import BF16, FP32, Job
-from msa_dist.plan.timing import attention_traffic, compute_seconds
-from msa_dist.plan.zero import zero_traffic
+from msa_dist.plan.timing import StepTime, step_time
 
 # A forward pass is about a third of a step's arithmetic and traffic, recomputation aside.
 _FORWARD_SHARE = 1 / 3
@@ -17,12 +16,16 @@ class PhasePlan:
     """Seconds are those of one step, one measurement and one save."""
 
     job: Job
-    step_seconds: float
+    step: StepTime
     measurements: int
     measurement_seconds: float
     saves: int
     save_bytes: float  # over all ranks, without the frozen weights, which are written once
     save_seconds: float  # for which training waits
+
+    @property
+    def step_seconds(self) -> float:
+        return self.step.total
 
     @property
     def seconds(self) -> float:
@@ -31,10 +34,6 @@ class PhasePlan:
             + self.measurements * self.measurement_seconds
             + self.saves * self.save_seconds
         )
-
-
-def _step_seconds(job: Job) -> float:
-    return compute_seconds(job) + (attention_traffic(job) + zero_traffic(job)).seconds(job.cluster.network)
 
 
 def _times_due(job: Job, every: int) -> int:
@@ -46,10 +45,11 @@ def _times_due(job: Job, every: int) -> int:
 
 
 def plan_phase(job: Job) -> PhasePlan:
-    recipe, phase, step = job.recipe, job.phase, _step_seconds(job)
+    recipe, phase, step = job.recipe, job.phase, step_time(job)
     micro_batches = math.ceil(recipe.eval.sequences / (phase.groups * recipe.train.micro_batch_size))
     measured = replace(
         job,
+        keep_gib=0.0,
         recipe=replace(recipe, memory=type(recipe.memory)()),
         phase=replace(phase, frozen=False, batch_size=recipe.eval.sequences, micro_batches=micro_batches),
     )
@@ -58,14 +58,14 @@ def plan_phase(job: Job) -> PhasePlan:
     writing = 2 * own * job.cluster.network.node_size / job.cluster.storage  # and reading back
     if recipe.checkpoint.background:
         # A save that outlasts the steps until the next holds that one up.
-        waiting = own / hardware.TO_HOST_BYTES_PER_S + max(writing - recipe.checkpoint.every * step, 0)
+        waiting = own / hardware.TO_HOST_BYTES_PER_S + max(writing - recipe.checkpoint.every * step.total, 0)
     else:
         waiting = writing
     return PhasePlan(
         job,
         step,
         _times_due(job, recipe.eval.every),
-        _FORWARD_SHARE * _step_seconds(measured),
+        _FORWARD_SHARE * step_time(measured).total,
         _times_due(job, recipe.checkpoint.every),
         size,
         waiting,

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from msa_dist.parallel.cost import Traffic, possible_splits
 from msa_dist.plan.hardware import Cluster
 from msa_dist.plan.job import Job, ModelShape
-from msa_dist.plan.memory import Memory, peak_memory
+from msa_dist.plan.memory import Memory, peak_memory, spend_budget
 from msa_dist.plan.schedule import PhasePlan, plan_phase
-from msa_dist.plan.timing import attention_traffic, compute_seconds
+from msa_dist.plan.timing import attention_traffic
 from msa_dist.plan.zero import zero_traffic
 from msa_dist.train.checks import check_against_model, check_recipe
 from msa_dist.train.errors import UserError
@@ -20,13 +20,16 @@ _MLP_TILES = 8
 
 @dataclass(frozen=True)
 class JobPlan:
-    """Memory is that of the fullest phase; traffic and time are those of one step of the last."""
+    """Memory is that of the fullest phase; traffic and time are those of one step of the last.
+
+    `memory` is what the job needs, and `peak` what it takes once its budget is spent.
+    """
 
     job: Job
     memory: Memory
+    peak: float
     attention_traffic: Traffic
     zero_traffic: Traffic
-    compute_seconds: float
     phases: tuple[PhasePlan, ...]
 
     @property
@@ -38,9 +41,12 @@ class JobPlan:
         return self.attention_traffic + self.zero_traffic
 
     @property
+    def compute_seconds(self) -> float:
+        return self.phases[-1].step.computing
+
+    @property
     def seconds(self) -> float:
-        """No transfer is taken to overlap compute."""
-        return self.compute_seconds + self.traffic.seconds(self.job.cluster.network)
+        return self.phases[-1].step_seconds
 
     @property
     def fits(self) -> bool:
@@ -53,15 +59,19 @@ def estimate(recipe: Recipe, model: ModelShape, cluster: Cluster) -> JobPlan:
     check_recipe(recipe, cluster.world_size)
     check_against_model(recipe, cluster.world_size, model.msa)
     jobs = [Job(recipe, phase, model, cluster) for phase in phases_of(recipe, cluster.world_size)]
-    memory, last = max(map(peak_memory, jobs), key=lambda memory: memory.peak), jobs[-1]
-    phases = tuple(map(plan_phase, jobs))
-    return JobPlan(last, memory, attention_traffic(last), zero_traffic(last), compute_seconds(last), phases)
+    memory = max(map(peak_memory, jobs), key=lambda memory: memory.peak)
+    jobs = list(map(spend_budget, jobs))
+    peak, last = max(peak_memory(job).peak for job in jobs), jobs[-1]
+    return JobPlan(
+        last, memory, peak, attention_traffic(last), zero_traffic(last), tuple(map(plan_phase, jobs))
+    )
 
 
 def ranked_plans(recipe: Recipe, model: ModelShape, cluster: Cluster) -> list[JobPlan]:
     """Those that fit, the shortest job first, and then the others, smallest first.
 
-    Each saves no more memory than it must, and at least as much as the recipe says.
+    Each saves no more memory than it must, and at least as much as the recipe says. One that
+    recomputes spends the spare memory on results.
     """
     plans, refusals = [], []
     for spread in _spreads(recipe, model, cluster.world_size):
@@ -109,6 +119,8 @@ def _spreads(recipe: Recipe, model: ModelShape, world_size: int) -> Iterator[Rec
 
 
 def _savings(least: MemoryRecipe) -> list[MemoryRecipe]:
-    recomputed = replace(least, recompute=True)
+    budget = "auto" if least.budget_gib is None else least.budget_gib
+    recomputed = replace(least, recompute=True, budget_gib=budget)
     tiled = replace(recomputed, mlp_tiles=max(least.mlp_tiles, _MLP_TILES))
-    return [least, recomputed, tiled, replace(tiled, offload_activations=True)]
+    savings = [recomputed, tiled, replace(tiled, offload_activations=True)]
+    return savings if least.recompute else [least, *savings]

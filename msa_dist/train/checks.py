@@ -42,6 +42,8 @@ _AT_LEAST = {
     "parallel.pipeline": 1,
     "parallel.timeout_s": 1,
     "memory.mlp_tiles": 1,
+    "memory.budget_gib": 0,
+    "memory.host_gib": 0,
     "checkpoint.every": 0,
     "checkpoint.keep": 1,
     "eval.every": 0,
@@ -88,9 +90,19 @@ def check_recipe(recipe: Recipe, world_size: int) -> None:
         recipe.memory.recompute or not recipe.memory.offload_activations,
         "memory.offload_activations moves the inputs of recomputed layers: set memory.recompute too",
     )
+    for key in ("budget_gib", "host_gib"):
+        _require(
+            recipe.memory.recompute or getattr(recipe.memory, key) is None,
+            f"memory.{key} is for what recomputed layers keep: set memory.recompute too",
+        )
+    _require(
+        all(1 <= step <= recipe.train.steps for step in recipe.log.profile),
+        f"log.profile is {recipe.log.profile}, but the steps are 1 to {recipe.train.steps}",
+    )
     _check_ranks(recipe, world_size)
     for key, wanted, package in [
         ("model.lora", recipe.model.lora.rank, "peft"),
+        ("model.fp8", recipe.model.fp8, "torchao"),
         ("log.tensorboard", recipe.log.tensorboard, "tensorboard"),
         ("log.wandb", recipe.log.wandb, "wandb"),
     ]:

@@ -18,10 +18,11 @@ from msa_dist.integrations.transformers.weight_files import weight_files
 from msa_dist.nn import (
     convert,
     from_pretrained,
+    fuse_layers,
     is_indexer_parameter,
-    recompute_layers,
     reconfigure,
     tile_mlp,
+    use_fp8,
 )
 from msa_dist.train.errors import UserError
 from msa_dist.train.model_config import (
@@ -31,7 +32,7 @@ from msa_dist.train.model_config import (
     index_shapes,
     is_pretrained,
 )
-from msa_dist.train.recipe import LoraRecipe, MemoryRecipe, ModelRecipe
+from msa_dist.train.recipe import LoraRecipe, ModelRecipe, Recipe
 
 log = logging.getLogger(__name__)
 
@@ -145,9 +146,13 @@ def add_lora(network: Any, lora: LoraRecipe) -> Any:
     return peft.get_peft_model(network, config, autocast_adapter_dtype=False)
 
 
-def save_memory(network: Any, memory: MemoryRecipe) -> None:
-    if memory.mlp_tiles > 1:
+def tune_layers(network: Any, recipe: Recipe) -> None:
+    """All that changes how the layers compute, apart from recomputation, which depends on the phase."""
+    if recipe.model.fuse:
+        log.info("Fusing the elementwise steps of %d modules", len(fuse_layers(network)))
+    if recipe.model.fp8:
+        with blamed_on("model.fp8"):
+            use_fp8(network, recipe.model.fp8)
+    if recipe.memory.mlp_tiles > 1:
         with blamed_on("memory.mlp_tiles"):
-            tile_mlp(network, memory.mlp_tiles)
-    if memory.recompute:
-        recompute_layers(network, offload=memory.offload_activations)
+            tile_mlp(network, recipe.memory.mlp_tiles)

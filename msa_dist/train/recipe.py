@@ -40,6 +40,8 @@ class ModelRecipe:
         index_loss_weight: Weight of the index loss.
         index_fp8: Score the blocks in FP8.
         backend: The kernels to use.
+        fuse: Compile the layers' elementwise steps into fused kernels.
+        fp8: Multiply in FP8 in the layers' linear layers, with one scale for each tensor or for each row.
     """
 
     path: str | None = None
@@ -57,6 +59,8 @@ class ModelRecipe:
     index_fp8: bool | None = None
     backend: str = "auto"
     lora: LoraRecipe = field(default_factory=LoraRecipe)
+    fuse: bool = False
+    fp8: Literal["tensorwise", "rowwise"] | None = None
 
     def __post_init__(self) -> None:
         self.path, self.tokenizer = expanded(self.path), expanded(self.tokenizer)
@@ -195,11 +199,15 @@ class MemoryRecipe:
         recompute: Keep only each layer's input and selection, and run the layer again in the backward pass.
         mlp_tiles: Run each MLP on one of this many parts of the tokens at a time.
         offload_activations: Keep the inputs of recomputed layers in host memory.
+        budget_gib: Keep results from being recomputed, up to this peak on the device; auto is 85% of it.
+        host_gib: Host memory for each rank's activations. Default: all inputs, and no results of attention.
     """
 
     recompute: bool = False
     mlp_tiles: int = 1
     offload_activations: bool = False
+    budget_gib: Literal["auto"] | float | None = None
+    host_gib: float | None = None
 
 
 @dataclass
@@ -245,11 +253,13 @@ class LogRecipe:
         tensorboard: Write to output_dir/tensorboard.
         wandb: The Weights & Biases project to write to.
         peak_tflops: One device's peak, for the model FLOP utilisation. Known for A100, H100, H200 and B200.
+        profile: Steps of which to write a profiler's trace to output_dir/profile.
     """
 
     tensorboard: bool = False
     wandb: str | None = None
     peak_tflops: float | None = None
+    profile: list[int] = field(default_factory=list)
 
 
 @dataclass

@@ -21,6 +21,8 @@ from tests.train.runs import read_metrics, run_each
 ROOT = Path(__file__).parents[2]
 RECIPES = ["llama-8b-1m-h100", "llama-8b-1m-b200", "qwen3-8b-1m-h100", "qwen3-8b-1m-b200"]
 
+ONE_GPU = ["llama-8b-512k-one-h100", "llama-8b-1m-one-h200"]
+
 
 def recipe_file(name):
     return ROOT / f"launch/recipes/{name}.yaml"
@@ -46,8 +48,17 @@ def test_a_recipe_fits_with_room_and_is_nearly_the_fastest_plan(name):
     assert plan.seconds < 1.05 * ranked_plans(recipe, model, cluster)[0].seconds
 
 
+@pytest.mark.parametrize("name", ONE_GPU)
+def test_a_recipe_for_one_gpu_fits_it_and_its_host(name):
+    recipe = parse_recipe([f"--config={recipe_file(name)}", f"--model.path={config_folder(name)}"])
+    plan = estimate(recipe, ModelShape.of(recipe.model), Cluster(GPUS[name[-4:].upper()], 1, Network(1)))
+    assert recipe.train.seq_len == load_config(recipe.model).max_position_embeddings
+    assert plan.fits
+    assert plan.memory.host < 90 * 2**30
+
+
 @pytest.mark.parametrize(
-    "name", [RECIPES[-1], *(pytest.param(x, marks=pytest.mark.slow) for x in RECIPES[:-1])]
+    "name", [RECIPES[-1], *(pytest.param(x, marks=pytest.mark.slow) for x in RECIPES[:-1] + ONE_GPU[:1])]
 )
 def test_a_shrunken_recipe_trains(name, tmp_path):
     """Two ranks stand for a node. Only sizes and paths change."""
@@ -60,7 +71,7 @@ def test_a_shrunken_recipe_trains(name, tmp_path):
     (tmp_path / "data.jsonl").write_text("\n".join(records))
 
     parallel = parse_recipe([f"--config={recipe_file(name)}"]).parallel
-    ranks = parallel.cp // 4
+    ranks = (parallel.cp or 4) // 4
     changes = {
         "config": recipe_file(name),
         "output_dir": tmp_path / "run",

@@ -63,6 +63,15 @@ class Meter(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.live, self.bytes, self.peak, self.sent = {}, 0, 0, 0
+        self.on_host = self.host_peak = 0
+
+    def count_on_host(self, tensor):
+        def change(size):
+            self.on_host += size
+            self.host_peak = max(self.host_peak, self.on_host)
+
+        change(tensor.nbytes)
+        weakref.finalize(tensor.untyped_storage(), change, -tensor.nbytes)
 
     def take_peak_gib(self, _device):
         peak, self.peak = self.peak, self.bytes
@@ -85,9 +94,8 @@ class Meter(TorchDispatchMode):
             return self._communicate(operation, args, kwargs)
         if kwargs.get("device") == _META or any(x.is_meta for x in _tensors(args)):
             return operation(*args, **kwargs)
-        on_host = kwargs.pop("pin_memory", False)
         result = self._compute(operation, args, kwargs)
-        if not (on_host or operation.is_view or operation._schema.is_mutable):
+        if not (operation.is_view or operation._schema.is_mutable):
             for tensor in _tensors(result):
                 self._track(tensor, operation)
         return result
@@ -159,28 +167,35 @@ def _as_on_a_gpu(meter):
     def nothing(*args, **kwargs):
         """Unlike a mock, this keeps no argument alive."""
 
-    def offloads(_tensor):
-        return sys._getframe(1).f_globals["__name__"] == "msa_dist.integrations.transformers.memory"
+    def on_host(size, _device):
+        with torch.utils._python_dispatch._disable_current_modes():
+            buffer = _zeros_like(torch.empty(size, dtype=torch.uint8, device=_META))
+        meter.count_on_host(buffer)
+        return buffer
 
-    class Stream:
-        __init__ = wait_stream = nothing
+    def fused(function):
+        """A compiled kernel allocates its results alone."""
+
+        def run(*args):
+            results = function(*tree_map_only(torch.Tensor, _on_meta, args))
+            return tree_map_only(torch.Tensor, lambda x: torch.zeros(x.shape, dtype=x.dtype), results)
+
+        return run
 
     return [
         mock.patch.object(InterpretedFunction, "run", nothing),
         mock.patch.object(TritonBackend, "check", nothing),
         mock.patch.object(TritonBackend, "select", select),
         mock.patch.object(dist.ProcessGroup, "set_timeout", nothing),
-        mock.patch.object(torch.Tensor, "is_cuda", property(offloads), create=True),
+        mock.patch("msa_dist.nn.offload._host_buffer", on_host),
+        mock.patch("msa_dist.nn.compiled._kernel", fused),
         mock.patch("torch.nn.functional.rms_norm", _rms_norm),
-        mock.patch("torch.cuda.Stream", Stream),
-        mock.patch("torch.cuda.current_stream", Stream),
-        mock.patch("torch.cuda.stream", contextlib.nullcontext),
         mock.patch("msa_dist.train.loop.trainer.peak_memory_gib", meter.take_peak_gib),
     ]
 
 
 def dry_run(world_size, arguments, meter):
-    """Writes the usual metrics to the recipe's output_dir, and the last step's traffic to sent_bytes.txt."""
+    """Writes the usual metrics to the recipe's output_dir, with sent_bytes.txt and host_bytes.txt."""
     os.environ.update(RANK="0", WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(min(8, world_size)))
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
     from msa_dist.train import startup
@@ -197,6 +212,7 @@ def dry_run(world_size, arguments, meter):
         meter.sent = 0
         results = step(*args, **kwargs)
         Path(recipe.output_dir, "sent_bytes.txt").write_text(str(meter.sent))
+        Path(recipe.output_dir, "host_bytes.txt").write_text(str(meter.host_peak))
         return results
 
     with contextlib.ExitStack() as stack:

@@ -17,6 +17,7 @@ from msa_dist.plan.hardware import GIB, GPUS, Cluster
 from msa_dist.plan.job import ModelShape
 from msa_dist.plan.memory import CUBLAS_WORKSPACES
 from msa_dist.plan.search import estimate
+from msa_dist.train.loop.memory import device_budget_gib
 from msa_dist.train.parsing import parse_recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
@@ -44,6 +45,7 @@ SMALL = model(
 SMALL += " --model.index_share FS --model.index_key_heads 1 --model.index_dim 96 --train.seq_len 262144"
 WIDE = "--model.path tests/plan/configs/qwen3-8b/config.json --model.index_share FSSS"
 SAVING = "--memory.recompute true --memory.mlp_tiles 8"
+KEEPING = f"{SAVING} --train.steps 4"  # the third step spends the budget, and the fourth may spend less
 WEIGHTS = f"{WIDE} --memory.recompute true --train.seq_len 4096"
 FROZEN = "--warmup.steps 2 --warmup.freeze_backbone true"
 # Few enough selected blocks for a dry run to follow them through the ring's plan.
@@ -73,6 +75,9 @@ CASES = {
     "auto": f"8 {SMALL} {SAVING} --parallel.strategy auto --train.seq_len 1048576",
     **{f"zero-{stage}": f"4 {WEIGHTS} --parallel.zero_stage {stage}" for stage in range(4)},
     "m3": f"32 {M3} --train.seq_len 1048576 --memory.recompute true --parallel.zero_stage 3",
+    "budget": f"1 {SMALL} {KEEPING} --memory.budget_gib 17 --model.fuse true",
+    "budget-hybrid": f"8 {SMALL} {KEEPING} --memory.budget_gib 5.5 --parallel.head_degree 2",
+    "attention-on-host": f"2 {SMALL} {SAVING} --memory.offload_activations true --memory.host_gib 2.2",
     "8b-h100": f"32 {recipe('qwen3-8b-1m-h100')} {WIDE} --train.batch_size 2 --eval.every 0",
     "8b-b200": f"16 {recipe('qwen3-8b-1m-b200')} {WIDE} --train.batch_size 2 --eval.every 0",
 }
@@ -104,13 +109,18 @@ def assert_predicted(ranks, run):
     plan = estimate(recipe, ModelShape.of(recipe.model), cluster)
     steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert steps[-1]["tokens"] == recipe.train.batch_size * plan.job.phase.seq_len, "too little text"
-    peak = max(step["peak_memory_gib"] for step in steps)
-    assert (plan.memory.peak - CUBLAS_WORKSPACES) / GIB == pytest.approx(peak, rel=0.1), run.name
+    peaks = [step["peak_memory_gib"] for step in steps]
+    assert (plan.memory.peak - CUBLAS_WORKSPACES) / GIB == pytest.approx(max(peaks[:2]), rel=0.1), run.name
+    if recipe.memory.budget_gib:
+        assert (plan.peak - CUBLAS_WORKSPACES) / GIB == pytest.approx(peaks[-1], rel=0.1), run.name
+        assert peaks[1] < peaks[-1] <= device_budget_gib(recipe, cluster.gpu.memory), run.name
+    assert plan.memory.host == pytest.approx(int((run / "host_bytes.txt").read_text()), rel=0.03), run.name
     sent = float((run / "sent_bytes.txt").read_text())
     if plan.job.split.strategy == "ring" or plan.job.phase.frozen:  # upper bounds
         assert sent <= plan.traffic.total, run.name
     else:
         assert plan.traffic.total == pytest.approx(sent, rel=0.03), run.name
+    return max(peaks) * GIB, plan.memory.host
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +132,15 @@ def runs(tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_memory_and_bytes_are_those_of_the_trainer(runs, name):
     assert_predicted(*runs[name])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["llama-8b-512k-one-h100", "llama-8b-1m-one-h200"])
+def test_the_longest_sequences_fit_one_gpu(name, tmp_path):
+    case = f"1 {recipe(name)} --model.path tests/plan/configs/llama-3.1-8b/config.json"
+    on_device, on_host = assert_predicted(*dry_runs({name: case}, tmp_path)[name])
+    assert on_device <= Cluster(GPUS[name[-4:].upper()], 1, Network(1)).usable_memory
+    assert on_host <= 90 * GIB
 
 
 def test_the_benchmark_compares_finished_runs(runs, tmp_path):

@@ -59,7 +59,7 @@ def test_plans_that_fit_come_first_and_the_fastest_of_them_first(llama):
     fitting = [plan for plan in plans if plan.fits]
     assert 0 < len(fitting) < len(plans)
     assert plans[: len(fitting)] == sorted(fitting, key=lambda plan: plan.seconds)
-    assert plans[0].job.split == ("allgather", 8)
+    assert plans[0].job.split.head_degree == 8
 
 
 def test_memory_is_saved_only_as_far_as_needed(llama):
@@ -102,11 +102,26 @@ def test_the_whole_job_is_planned_phase_by_phase(llama, capsys):
 
 
 def test_time_follows_the_links_and_the_gpu(llama):
-    recipe = parse_recipe(MILLION)
+    recipe = parse_recipe([*MILLION, "--model.backend=triton"])
     usual, slow = (estimate(recipe, llama, cluster(4, between_nodes=speed)) for speed in (50e9, 25e9))
-    assert slow.seconds - usual.seconds == pytest.approx(usual.traffic.between_nodes / 50e9)
+    assert 0 < slow.seconds - usual.seconds <= usual.traffic.between_nodes / 50e9
     assert estimate(recipe, llama, cluster(1)).traffic.between_nodes == 0
     assert estimate(recipe, llama, cluster(4, "B200")).compute_seconds < usual.compute_seconds / 2
+
+
+def test_each_setting_for_speed_shortens_the_step(llama):
+    spread = ["--parallel.head_degree=8", "--parallel.zero_stage=3", "--memory.recompute=true"]
+
+    def plan(*more):
+        return estimate(parse_recipe([*MILLION, *spread, *more]), llama, cluster(4))
+
+    usual, kept = plan(), plan("--memory.budget_gib=auto")
+    assert usual.compute_seconds < usual.seconds < usual.compute_seconds + usual.traffic.seconds(Network())
+    assert kept.seconds - kept.compute_seconds < 0.7 * (usual.seconds - usual.compute_seconds)
+    assert kept.memory == usual.memory
+    assert usual.peak < kept.peak <= cluster(4).usable_memory
+    for faster in (kept, plan("--model.fuse=true"), plan("--model.fp8=rowwise")):
+        assert faster.compute_seconds < usual.compute_seconds < plan("--model.backend=triton").compute_seconds
 
 
 def test_arithmetic_is_counted_as_by_the_trainer_s_flop_counter(llama, monkeypatch):
@@ -114,8 +129,8 @@ def test_arithmetic_is_counted_as_by_the_trainer_s_flop_counter(llama, monkeypat
     from msa_dist.train import model, model_config
     from msa_dist.train.loop.flops import FlopCounter
 
-    for name in (name for name in vars(hardware) if name.endswith("_TFLOPS")):
-        monkeypatch.setattr(hardware, name, 1)
+    monkeypatch.setattr(hardware, "LINEAR_TFLOPS", 1)
+    monkeypatch.setitem(hardware.KERNEL_TFLOPS, "cute", hardware.Rates(*[1] * 6))
     recipe = parse_recipe(MILLION)
     plan = estimate(recipe, llama, cluster(1))
     with torch.device("meta"):

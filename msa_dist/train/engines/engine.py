@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from msa_dist.integrations.deepspeed.sharding import Shard
 from msa_dist.integrations.deepspeed.startup import initialize
+from msa_dist.op.tracing import stage
 from msa_dist.train.engines.optimizer import build_optimizer, set_trainable
 from msa_dist.train.recipe import Recipe
 
@@ -73,9 +74,12 @@ class Engine:
             self.deepspeed.set_gradient_accumulation_boundary(shard is shards[-1])
             # The fast path rides on the backbone's backward, which a frozen one is better off without.
             kl_scale = None if self.frozen else shard.kl_scale
-            output = self.deepspeed(**shard.inputs, dense=dense, kl_scale=kl_scale, return_logits=False)
-            self.deepspeed.backward(poisoned_unless_finite(shard.scale_loss(output.loss)))
-            self.deepspeed.step()
+            with stage("forward"):
+                output = self.deepspeed(**shard.inputs, dense=dense, kl_scale=kl_scale, return_logits=False)
+            with stage("backward"):
+                self.deepspeed.backward(poisoned_unless_finite(shard.scale_loss(output.loss)))
+            with stage("optimizer"):
+                self.deepspeed.step()
             shares.append(loss_shares(shard, output.lm_loss, output.kl))
         return torch.stack(shares).sum(0)
 

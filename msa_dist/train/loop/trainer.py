@@ -30,10 +30,13 @@ from msa_dist.train.engines import pipeline_stages
 from msa_dist.train.engines.deepspeed_config import deepspeed_config
 from msa_dist.train.engines.engine import Engine
 from msa_dist.train.errors import UserError
+from msa_dist.train.loop import out_of_memory
 from msa_dist.train.loop.batches import deal, load_streams
 from msa_dist.train.loop.flops import FlopCounter, peak_tflops
+from msa_dist.train.loop.memory import MemoryBudget, host_use, limit_fragmentation
 from msa_dist.train.loop.metrics import MONITORS, Reporter, peak_memory_gib
 from msa_dist.train.loop.phases import Phase, lr_factor, phases_of
+from msa_dist.train.loop.profiling import profiled
 from msa_dist.train.ranks import waiting_for_the_slowest
 from msa_dist.train.recipe import Recipe
 from msa_dist.train.startup import (
@@ -79,6 +82,8 @@ class Trainer:
         self.settings = model_config.msa_settings(recipe.model, self.config, anatomy)
         check_against_model(recipe, self.world_size, self.settings)
         check_against_family(recipe, self.world_size, self.config, anatomy)
+        token_bytes = self.config.get_text_config().hidden_size * self.dtype.itemsize
+        self.host_use = {phase: host_use(recipe, phase, self.settings, token_bytes) for phase in self.phases}
         self.stages = pipeline_stages.split_layers(self.settings.pattern, recipe.parallel.pipeline)
         self.tokenizer = load_tokenizer(model_config.tokenizer_name(recipe.model))
         reach = self.settings.topk * self.settings.block_size
@@ -92,11 +97,17 @@ class Trainer:
         )
         self._terminated = False
         self._skipped_in_a_row = 0
+        self._stepping_in: Phase | None = None
 
     def run(self) -> bool:
         start_ranks(self.device, self.recipe.parallel.timeout_s)
         with self._noting_sigterm(), self.folder.owned():
-            return self._run()
+            try:
+                return self._run()
+            except torch.OutOfMemoryError as error:
+                raise out_of_memory.explained(
+                    error, self.recipe, self.world_size, self._stepping_in
+                ) from error
 
     @contextlib.contextmanager
     def _noting_sigterm(self) -> Iterator[None]:
@@ -119,6 +130,7 @@ class Trainer:
             make_deterministic()
         if self.deepspeed_config["zero_optimization"].get("offload_optimizer", {}).get("device") == "cpu":
             share_cores()
+        limit_fragmentation(self.recipe, self.device)
         start_deepspeed()
         self._build_model()
         self.engine = self._new_engine(self.progress.frozen)
@@ -151,7 +163,7 @@ class Trainer:
         )
         if recipe.model.lora.rank:
             model.add_lora(self.model, recipe.model.lora)
-        model.save_memory(self.model, recipe.memory)
+        model.tune_layers(self.model, recipe)
         self.flops = FlopCounter(self.model, lora=recipe.model.lora.rank > 0)
         log.info(
             "Model: %s, %.1fM parameters in %s on %s, layers %s, top %d of blocks of %d",
@@ -183,9 +195,12 @@ class Trainer:
         return Reporter(self.output_dir, self.progress.step, self.recipe.train.steps, self.monitors)
 
     def _run_phase(self, phase: Phase) -> bool:
-        sharder = self._enter(phase)
+        self._stepping_in = None
+        budget = MemoryBudget(self.model, self.recipe, phase, self.host_use[phase], self.device)
+        sharder, self._stepping_in = self._enter(phase), phase
         for step in range(self.progress.step + 1, phase.steps.stop):
-            metrics = self._step(step, phase, sharder)
+            with profiled(self.recipe, step):
+                metrics, longest_shard = self._step(step, phase, sharder)
             if self.held_out and self._is_due(self.recipe.eval.every, step):
                 sequences = self.held_out.sample(self.recipe.eval.sequences, phase.seq_len)
                 shards = deal(self.held_out, sequences, sharder, self.recipe.train.micro_batch_size)
@@ -196,6 +211,7 @@ class Trainer:
             metrics["peak_memory_gib"], terminated, troubled = worst.tolist()
             if troubled:
                 self.folder.raise_trouble()
+            budget.note_step(metrics["peak_memory_gib"], longest_shard)
             if self.reporter:
                 self.reporter.report(metrics)
             self._count_skipped(metrics)
@@ -243,7 +259,8 @@ class Trainer:
             self.folder.expect_a_save(self.progress, self.engine)
         return sharder
 
-    def _step(self, step: int, phase: Phase, sharder: Sharder) -> dict[str, Any]:
+    def _step(self, step: int, phase: Phase, sharder: Sharder) -> tuple[dict[str, Any], int]:
+        """Returns the metrics, and the most tokens that this rank took at once."""
         train, started = self.recipe.train, time.perf_counter()
         # Random numbers depend on the step alone, so there is no generator state to store.
         torch.manual_seed(hash((self.recipe.seed, step, self.rank)))
@@ -269,7 +286,7 @@ class Trainer:
             "step_s": seconds,
             "tflops": tflops,
             "mfu": tflops / peak if peak else None,
-        }
+        }, max(shard.inputs["input_ids"].numel() for shard in shards)
 
     def _count_skipped(self, metrics: dict[str, Any]) -> None:
         if math.isfinite(metrics["grad_norm"]):

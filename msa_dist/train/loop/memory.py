@@ -1,0 +1,142 @@
+"""Works out what recomputed layers keep, on the device and on the host."""
+
+import logging
+import math
+import os
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from msa_dist.nn import MSAConfig, recompute_layers
+from msa_dist.nn.keeping import GIB
+from msa_dist.train.errors import UserError
+from msa_dist.train.loop.phases import Phase
+from msa_dist.train.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+# The rest is for CUDA's context, NCCL's buffers, the allocator's gaps and the error of a prediction.
+USABLE_MEMORY = 0.85
+# The first has start-up's peak, and lacks the optimizer's state.
+_MEASURED_STEP = 2
+
+
+class HostUse(NamedTuple):
+    input_every: int
+    inputs_gib: float
+    attention_gib: float  # of each micro-batch
+
+
+def _in_flight(recipe: Recipe, phase: Phase) -> int:
+    """The micro-batches whose activations a rank holds at once."""
+    return min(recipe.parallel.pipeline, phase.micro_batches)
+
+
+def _local_tokens(recipe: Recipe, phase: Phase) -> float:
+    sequences = min(recipe.train.micro_batch_size, math.ceil(phase.batch_size / phase.groups))
+    return sequences * phase.seq_len / phase.cp
+
+
+def host_use(recipe: Recipe, phase: Phase, settings: MSAConfig, token_bytes: int) -> HostUse:
+    """Holds as many of the layers' inputs as `memory.host_gib` allows, and leaves the rest to attention.
+
+    Stretches between held inputs are whole IndexShare groups, whose index then need not be held either.
+    """
+    memory, pattern, in_flight = recipe.memory, settings.pattern, _in_flight(recipe, phase)
+    layers = math.ceil(len(pattern) / recipe.parallel.pipeline)
+    one_input = _local_tokens(recipe, phase) * token_bytes / GIB * memory.offload_activations
+
+    def inputs_gib(every: int) -> float:
+        """Those inside a stretch wait on the host too, all but the last."""
+        return one_input * (in_flight * math.ceil(layers / every) + max(every - 2, 0))
+
+    if memory.host_gib is None:
+        return HostUse(1, inputs_gib(1), 0.0)
+    group = max((len(settings.served_by(i)) for i, role in enumerate(pattern) if role == "F"), default=1)
+    choices = [1] if recipe.parallel.zero_stage == 3 else [1, *range(group, layers + 1, group)]
+    for every in choices:
+        if inputs_gib(every) <= memory.host_gib:
+            return HostUse(every, inputs_gib(every), (memory.host_gib - inputs_gib(every)) / in_flight)
+    other = "a parallel.zero_stage below 3" if recipe.parallel.zero_stage == 3 else "shorter sequences"
+    raise UserError(
+        f"memory.host_gib is {memory.host_gib:g}, but in the {phase.name} phase the layers' inputs need at "
+        f"least {min(map(inputs_gib, choices)):.3g} GiB: raise it or parallel.cp, or use {other}"
+    )
+
+
+def device_budget_gib(recipe: Recipe, device_bytes: float) -> float | None:
+    budget = recipe.memory.budget_gib
+    return USABLE_MEMORY * device_bytes / GIB if budget == "auto" else budget
+
+
+def _local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+class MemoryBudget:
+    """Sets a phase's recomputation. It measures a step that keeps nothing on the device, and spends the rest.
+
+    What is kept changes no result, so a resumed run may decide otherwise.
+    """
+
+    def __init__(self, model: Any, recipe: Recipe, phase: Phase, host: HostUse, device: torch.device) -> None:
+        self._model, self._recipe, self._phase, self._host, self._device = model, recipe, phase, host, device
+        self._steps, self._keep_gib = 0, 0.0
+        on_host = psutil.virtual_memory().total / _local_ranks()
+        total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else on_host
+        self._budget_gib = device_budget_gib(recipe, total)
+        if host.inputs_gib > on_host / GIB:
+            log.warning(
+                "The layers' inputs take %.0f GiB of a rank's %.0f of host memory: set memory.host_gib",
+                *(host.inputs_gib, on_host / GIB),
+            )
+        if host.input_every > 1:
+            log.info(
+                "The host holds the input of one layer in %d; the others run once more", host.input_every
+            )
+        self._apply()
+
+    def _apply(self) -> None:
+        if self._recipe.memory.recompute:
+            recompute_layers(
+                self._model,
+                offload=self._recipe.memory.offload_activations,
+                input_every=self._host.input_every,
+                keep_gib=self._keep_gib / _in_flight(self._recipe, self._phase),
+                keep_host_gib=self._host.attention_gib,
+            )
+
+    def note_step(self, peak_gib: float, tokens: int) -> None:
+        """Collective. Takes the highest peak of any rank, and the length of this rank's longest shard."""
+        self._steps += 1
+        if self._budget_gib is None or self._steps < _MEASURED_STEP:
+            return
+        if self._steps == _MEASURED_STEP:
+            spare = self._budget_gib - self._peak_at_full_length(peak_gib, tokens)
+        elif self._keep_gib and peak_gib > self._budget_gib:  # transfers that start early need room too
+            spare = self._keep_gib - (peak_gib - self._budget_gib)
+        else:
+            return
+        self._keep_gib = max(spare, 0.0)
+        log.info(
+            "The step peaked at %.1f of %.1f GiB; recomputation now keeps up to %.1f GiB of results",
+            *(peak_gib, self._budget_gib, self._keep_gib),
+        )
+        self._apply()
+
+    def _peak_at_full_length(self, peak_gib: float, tokens: int) -> float:
+        resident = torch.cuda.memory_allocated(self._device) / GIB if self._device.type == "cuda" else 0.0
+        most = torch.tensor([resident, tokens], device=self._device)
+        dist.all_reduce(most, op=dist.ReduceOp.MAX)
+        resident, longest = most.tolist()
+        return resident + (peak_gib - resident) * max(_local_tokens(self._recipe, self._phase) / longest, 1)
+
+
+def limit_fragmentation(recipe: Recipe, device: torch.device) -> None:
+    """Tensors of gigabytes leave gaps in the allocator's fixed segments that no later one fits."""
+    fills_memory = recipe.memory.budget_gib is not None or recipe.memory.host_gib is not None
+    chosen = os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
+    if device.type == "cuda" and fills_memory and not chosen:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
