@@ -27,7 +27,18 @@ training() {
     logged "$python" -m benchmarks.plan_memory "$runs/1m" "$runs/128k" "$runs/64k"
 }
 
-parts=(step slice saves ranks training retrieval memcheck)
+longest() {
+    local runs gpu=H100 run=8b-512k
+    runs=$(mktemp -d)
+    if nvidia-smi --list-gpus | grep -q H200; then
+        gpu=H200 run=8b-1m
+    fi
+    logged "$python" -m benchmarks.trainer_runs --output "$results/$run.json" --folder "$runs" "$run"
+    logged "$python" -m benchmarks.plan_memory --gpu "$gpu" "$runs/$run"
+    rm -r "$runs"
+}
+
+parts=(step slice 8b longest fp8 simulation saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -44,6 +55,10 @@ for part; do
             logged "$python" -m benchmarks.step_report "$results/step.json" docs/images/step-time.png
             ;;
         slice) logged "$python" -m benchmarks.model_slice --output "$results/slice.json" ;;
+        8b) logged "$python" -m benchmarks.trainer_runs --output "$results/8b.json" 8b-{plain,bf16,fp8,cudnn} ;;
+        longest) longest ;;
+        fp8) logged "$python" -m benchmarks.trainer_runs --output "$results/fp8.json" smollm2-{bf16,fp8} ;;
+        simulation) logged "$python" -m benchmarks.simulated_rank --output "$results/simulated_rank.json" ;;
         saves) logged "$python" -m benchmarks.save_stall --output "$results/saves.json" ;;
         ranks)
             logged "$python" -m benchmarks.rank_balance --output "$results/ranks.json"

@@ -13,9 +13,8 @@ import time
 from pathlib import Path
 
 import torch
-import transformers
 
-from benchmarks.model_slice import CONFIG
+from benchmarks.model_slice import random_model
 from msa_dist.train.checkpoints.checkpoint import complete_checkpoints
 from msa_dist.train.loop.trainer import Trainer
 from msa_dist.train.parsing import parse_recipe
@@ -37,16 +36,13 @@ class TimedTrainer(Trainer):
 
 
 def save_random_base(folder: Path) -> None:
-    config = transformers.AutoConfig.from_pretrained(CONFIG)
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder, max_shard_size="5GB")
+    if not folder.exists():
+        random_model().save_pretrained(folder, max_shard_size="5GB")
+        torch.cuda.empty_cache()
 
 
 def measure(folder: Path, changes: list[str]) -> dict[str, object]:
-    if not (folder / "base").exists():
-        save_random_base(folder / "base")
-        torch.cuda.empty_cache()
+    save_random_base(folder / "base")
     places = [f"--model.path={folder / 'base'}", f"--output_dir={folder / 'run'}"]
     trainer = TimedTrainer(parse_recipe([*RECIPE.split(), *places, *changes]))
     trainer.stalls = {}

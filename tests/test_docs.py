@@ -70,7 +70,8 @@ def test_commands_and_recipes_parse(monkeypatch, tmp_path):
 
 def test_every_page_with_python_is_run_below():
     names = {Path(page).stem for page in PAGES if blocks(page, "python")}
-    assert names == {"README", "api", "flash-msa", "models", "trainers", "context-parallelism", "deepspeed"}
+    on_ranks = {"trainers", "context-parallelism", "deepspeed"}
+    assert names == {"README", "api", "flash-msa", "models", "speed-and-memory", *on_ranks}
 
 
 @pytest.mark.parametrize(("page", "count"), [("README.md", 1), ("docs/api.md", None)])
@@ -87,6 +88,12 @@ def test_the_flash_msa_example():
 def test_the_models_examples(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     assert execute(blocks("docs/models.md", "python"), {})["loss"].isfinite()
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_the_example_of_speed_and_memory():
+    model = execute(blocks("docs/speed-and-memory.md", "python"), {})["model"]
+    assert all(weight.grad.any() for weight in model.parameters())
 
 
 def trainer_example(folder):
