@@ -18,7 +18,7 @@ import torch.distributed as dist
 import transformers
 
 from msa_dist import ContextParallel, convert, from_pretrained
-from msa_dist.nn import is_indexer_parameter, reconfigure
+from msa_dist.nn import fuse_layers, is_indexer_parameter, recompute_layers, reconfigure, tile_mlp
 from tests.nn.families import CAUSAL, family_model, family_tokens
 from tests.nn.models import BLOCK, gradients, packed_positions
 from tests.ranks import run_ranks
@@ -93,6 +93,25 @@ def check_chunked_loss(model):
     assert_same_gradients(*results)
 
 
+@torch.compiler.set_stance("force_eager")
+def check_recomputation(model):
+    """On a copy, with all that saves memory or time and claims the same gradients."""
+    model = copy.deepcopy(model).train()
+
+    def step():
+        torch.manual_seed(0)
+        loss = model(input_ids=IDS, labels=IDS, kl_scale=1.0).loss
+        loss.backward()
+        return {"loss": loss, **gradients(model)}
+
+    expected = step()
+    fuse_layers(model)
+    unless_refused(lambda: tile_mlp(model, 2), "cannot run in tiles")
+    for settings in ({"keep_gib": 3e-4}, {"offload": True, "input_every": 3, "keep_host_gib": 6e-5}):
+        if unless_refused(lambda x=settings: recompute_layers(model, **x), "gradient checkpointing"):
+            assert_same_gradients(step(), expected)
+
+
 @torch.no_grad()
 def check_packing(model):
     packed = model(input_ids=IDS.view(1, -1), position_ids=packed_positions([LENGTH] * 2)).logits
@@ -155,6 +174,7 @@ def examine(model_type, multimodal=False):
     except ValueError as error:
         return {"untried" if "cannot be examined" in str(error) else "refused": str(error)}
     check_equals_the_original(model, original)
+    check_recomputation(model)  # with every block, since rounding may turn a tie between two
     reconfigure(model, topk=2)
     check_generation(model)
     check_saving(model)

@@ -206,6 +206,7 @@ FAULTS = {
     "No space left on device: free some space": (saver, "write_tensors", fail_for_lack_of_space),
     "the storage did not return what was written": (saver, "write_tensors", lose_a_byte),
     "storage that all nodes share": (saver.Saver, "_write_own_files", write_elsewhere),
+    "MemoryError": (saver, "write_tensors", mock.Mock(side_effect=MemoryError)),
 }
 
 
@@ -226,6 +227,22 @@ def test_a_failed_save_is_a_message_and_prunes_nothing(inputs, saved, tmp_path):
             assert "step 3 was not saved" in of_rank[message]
             assert message in of_rank[message]
             assert names_in(folder) == ["step-00000001", "step-00000002"]
+
+
+def run_without_the_right_to_prune(arguments, rename=Path.rename):
+    def refuse(folder, target):
+        if "pruned" in target.name:
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        return rename(folder, target)
+
+    with mock.patch.object(Path, "rename", refuse):
+        run_each([arguments])
+
+
+def test_a_checkpoint_that_cannot_be_pruned_fails_no_save(inputs, tmp_path):
+    changes = {"checkpoint.every": 2, "checkpoint.keep": 1}
+    run_ranks(1, run_without_the_right_to_prune, options(inputs, tmp_path, changes))
+    assert names_in(tmp_path) == ["step-00000002", "step-00000003"]
 
 
 def scratch_names(runs):

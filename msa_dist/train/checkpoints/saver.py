@@ -130,7 +130,7 @@ class Saver:
         try:
             try:
                 report = self._write_own_files(scratch, folder, parts)
-            except (OSError, Damaged, UserError) as error:
+            except Exception as error:  # of any kind, or rank 0 would wait out the timeout
                 report = {"error": _cause(error)}
             store.set(str(self._rank), json.dumps(report))
             if self._rank == 0:
@@ -236,8 +236,11 @@ class Saver:
         scratch.rename(folder)
         _flush(self._root)
         log.info("Saved %s", folder)
-        for old in complete_checkpoints(self._root.parent)[: -self._recipe.checkpoint.keep]:
-            old.rename(self._root / f"{_SCRATCH}-pruned-{old.name}-{self._token}")
+        try:
+            for old in complete_checkpoints(self._root.parent)[: -self._recipe.checkpoint.keep]:
+                old.rename(self._root / f"{_SCRATCH}-pruned-{old.name}-{self._token}")
+        except OSError as error:
+            log.warning("An older checkpoint stays until the next save: %s", explained(error))
         self._remove_scratch()
 
     def _remove_scratch(self) -> None:
@@ -255,7 +258,9 @@ def _synchronize() -> None:
 def _cause(error: Exception) -> str:
     if isinstance(error, Damaged):
         return f"the storage did not return what was written: {error}"
-    return explained(error) if isinstance(error, OSError) else str(error)
+    if isinstance(error, OSError):
+        return explained(error)
+    return str(error) if isinstance(error, UserError) else repr(error)
 
 
 def _on_the_host(part: Part) -> Part:
