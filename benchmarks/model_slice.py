@@ -8,11 +8,14 @@ With `--settings plain` it also measures an older release that is first on PYTHO
 import argparse
 import gc
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 import msa_dist
 import msa_dist.nn
@@ -85,11 +88,21 @@ class Slice:
             msa_dist.nn.use_fp8(self.model, "rowwise" if setting == "fp8-rowwise" else "tensorwise")
         if setting not in ("plain", "compiled-layers"):
             self.spend_budget()
+        elif setting == "compiled-layers":
+            self.compile_layers()
         elif self.input_ids.numel() == LONG:
             msa_dist.nn.recompute_layers(self.model)
-        if setting == "compiled-layers":
-            for layer in self.model.model.layers:
-                layer.compile()
+
+    def compile_layers(self) -> None:
+        """Inside the checkpoint: around attention's graph break, a checkpoint would run eagerly."""
+        torch.compiler.reset()
+        run = torch.compile(lambda layer, *args: layer(*args))
+        around = partial(checkpoint, run, use_reentrant=False) if self.input_ids.numel() == LONG else run
+        self.model.model._set_gradient_checkpointing(enable=True, gradient_checkpointing_func=around)
+        before = counters["stats"]["unique_graphs"]
+        self.step()
+        if counters["stats"]["unique_graphs"] == before:
+            raise RuntimeError("torch.compile made no graph of the layers")
 
 
 def measure(tokens: int, setting: str) -> dict[str, float]:

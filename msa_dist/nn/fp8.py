@@ -57,11 +57,19 @@ def _aligned(rows: Tensor) -> Tensor:
     return (F.pad(rows, (0, 0, 0, missing)) if missing else rows).unflatten(0, (-1, ALIGNMENT))
 
 
+def check_device(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise ValueError(
+            f"FP8 needs compute capability 8.9, which a {torch.cuda.get_device_name(device)} lacks"
+        )
+
+
 class Fp8Products:
     def __init__(self, scaling: str) -> None:
         self.scaling = scaling
 
     def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        check_device(x.device)
         if not len(x):  # an empty tile has no largest value to scale by
             return F.linear(x, weight, bias)
         out = run_compiled(_output, (x,), weight, self.scaling)

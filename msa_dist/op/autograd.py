@@ -104,7 +104,8 @@ class Attention(torch.autograd.Function):
         # Unpacking may recompute a checkpointed forward, which sets autocast for itself.
         saved, call, fetch = ctx.saved_tensors, ctx.call, None
         if call.slot is not None and call.distributed:
-            fetch, call.slot.note = call.slot.note, None
+            # There is none if a checkpoint inside the layer has recomputed the op.
+            fetch, call.slot.note = call.slot.note or _Fetch(call, saved, any(ctx.needs_input_grad[4:])), None
             saved = fetch.saved()
         with torch.autocast(saved[0].device.type, enabled=False):
             return None, *backward_pass(call, saved, any(ctx.needs_input_grad[4:]), dout, dkl, fetch)

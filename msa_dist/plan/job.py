@@ -87,7 +87,7 @@ class ModelShape:
             trained=sum(weight.numel() for weight in weights.values() if weight.requires_grad),
             indexer_weights=sum(weights[name].numel() for name in weights if is_indexer_parameter(name)),
             results=tuple(result._replace(key=names.get(result.key, "")) for result in results),
-            closes_with_norm=not anatomy.closing_modules[0].startswith("mlp."),
+            closes_with_norm=anatomy.closes_with_norm,
         )
 
     @property
@@ -159,7 +159,9 @@ class Job:
 
     @cached_property
     def host(self) -> HostUse:
-        return host_use(self.recipe, self.phase, self.model.msa, self.model.hidden * BF16)
+        return host_use(
+            self.recipe, self.phase, self.model.msa, self.model.hidden * BF16, self.model.closes_with_norm
+        )
 
     @cached_property
     def _kept(self) -> list[Kept]:

@@ -12,7 +12,7 @@ from msa_dist.nn.loss import LOGITS_AT_ONCE
 from msa_dist.plan import op_memory
 from msa_dist.plan.job import BF16, FP32, Job, Layer
 from msa_dist.plan.zero import ZeroMemory, zero_memory
-from msa_dist.train.loop.memory import device_budget_gib
+from msa_dist.train.loop.memory import device_budget_gib, holds_mlp_results
 from msa_dist.train.model_config import is_pretrained
 
 CUBLAS_WORKSPACES = 64 << 20
@@ -54,20 +54,16 @@ def _waiting(job: Job, number: int) -> float:
     settings, layer, every = job.recipe.memory, job.model.layers[number], job.host.input_every
     if not settings.recompute:
         return job.local_tokens * (_attention_saves(job, layer) + _mlp_saves(job, layer))
-    held = (number % every == 0) + _holds_mlp_result(job)
+    held = (number % every == 0) + holds_mlp_results(job.recipe, every, job.model.closes_with_norm)
     hidden = job.local_tokens * job.model.hidden * BF16
     return hidden * held * (not settings.offload_activations) + _bytes(job, job.kept(number).on_device)
-
-
-def _holds_mlp_result(job: Job) -> bool:
-    return job.model.closes_with_norm and job.recipe.memory.mlp_tiles > 1 and job.host.input_every == 1
 
 
 def _moments(job: Job, zero: ZeroMemory) -> Iterator[Memory]:
     model, settings, tokens = job.model, job.recipe.memory, job.local_tokens
     hidden = tokens * model.hidden * BF16
     numbers = range(len(model.layers))
-    host = zero.host + job.host.inputs_gib * GIB * (1 + _holds_mlp_result(job))
+    host = zero.host + job.host.inputs_gib * GIB
     host += sum(_bytes(job, job.kept(number).on_host) for number in numbers)
     yield Memory("the update", zero.resident + zero.update, 0, 0, host)
     if not is_pretrained(job.recipe.model):

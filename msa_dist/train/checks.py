@@ -13,6 +13,7 @@ from msa_dist.nn import MSAConfig
 from msa_dist.train.engines.pipeline_stages import can_split, split_layers
 from msa_dist.train.errors import UserError
 from msa_dist.train.loop.phases import phases_of
+from msa_dist.train.model_config import blamed_on
 from msa_dist.train.recipe import Recipe
 
 _AT_LEAST = {
@@ -146,6 +147,11 @@ def check_device(recipe: Recipe, device: torch.device) -> None:
         device.type == "cpu" or recipe.model.dtype != "float32" or backend == "torch",
         "the GPU kernels take no float32: set model.dtype to bfloat16, or model.backend to the slow 'torch'",
     )
+    if recipe.model.fp8:
+        from msa_dist.nn import fp8
+
+        with blamed_on("model.fp8"):
+            fp8.check_device(device)
 
 
 def check_against_model(recipe: Recipe, world_size: int, settings: MSAConfig) -> None:

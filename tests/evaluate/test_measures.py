@@ -179,7 +179,7 @@ def everything(strategies):
 
 @pytest.mark.parametrize(
     ("degree", "strategies"),
-    [(3, ["allgather", "ring"]), pytest.param(2, ["heads", "auto"], marks=pytest.mark.slow)],
+    [pytest.param(3, ["allgather", "ring"], marks=pytest.mark.slow), (2, ["heads", "auto"])],
 )
 def test_every_rank_measures_what_one_process_does(degree, strategies):
     (expected,) = everything(["allgather"])

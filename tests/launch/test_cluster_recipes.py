@@ -37,7 +37,9 @@ def config_folder(name):
     )
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(
+    "name", [RECIPES[0], *(pytest.param(x, marks=pytest.mark.slow) for x in RECIPES[1:])]
+)
 def test_a_recipe_fits_with_room_and_is_nearly_the_fastest_plan(name):
     recipe = parse_recipe([f"--config={recipe_file(name)}", f"--model.path={config_folder(name)}"])
     nodes, gpu = int(re.search(r"--nodes (\d+)", recipe_file(name).read_text())[1]), GPUS[name[-4:].upper()]
@@ -48,6 +50,7 @@ def test_a_recipe_fits_with_room_and_is_nearly_the_fastest_plan(name):
     assert plan.seconds < 1.05 * ranked_plans(recipe, model, cluster)[0].seconds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONE_GPU)
 def test_a_recipe_for_one_gpu_fits_it_and_its_host(name):
     recipe = parse_recipe([f"--config={recipe_file(name)}", f"--model.path={config_folder(name)}"])

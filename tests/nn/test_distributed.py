@@ -67,7 +67,7 @@ def run_all_cases(degree):
     return [[run_case(*case, cp) for cp in groups] for case in CASES]
 
 
-@pytest.mark.parametrize("degree", [2, 4])
+@pytest.mark.parametrize("degree", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_every_strategy_matches_one_process(degree):
     for case, results in zip(CASES, run_ranks(degree, run_all_cases, degree)[0], strict=True):
         expected = run_case(*case)

@@ -59,6 +59,21 @@ def test_only_what_the_kernels_compute_is_fused(family, overrides, expected):
 
 
 @pytest.mark.usefixtures("uncompiled")
+def test_an_adapters_dropout_is_fused_around_and_a_hook_or_a_patch_is_left():
+    model = sparse()
+    layers = model.model.layers
+    layers[0].mlp.act_fn.register_forward_hook(lambda _, __, output: 2 * output)
+    layers[1].mlp.forward = lambda x: layers[1].mlp.down_proj(layers[1].mlp.up_proj(x))
+    config = peft.LoraConfig(target_modules=["up_proj", "down_proj"], lora_dropout=0.3)
+    model = perturb(peft.get_peft_model(model, config), seed=1)
+    torch.manual_seed(0)
+    before = step(model)
+    assert [name for name in fuse_layers(model) if "mlp" in name] == ["layers.2.mlp", "layers.3.mlp"]
+    torch.manual_seed(0)
+    assert_same_tensors(step(model), before)
+
+
+@pytest.mark.usefixtures("uncompiled")
 def test_m3_gets_its_norms_and_keeps_its_clamped_activation():
     model = convert(family_model(M3)).train()
     before = step(model)

@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from benchmarks.ring_bytes import CountingPeers
 from msa_dist import ContextParallel
@@ -60,7 +61,7 @@ def sharded_gradients(degree):
     return results
 
 
-@pytest.mark.parametrize("degree", [2, 4])
+@pytest.mark.parametrize("degree", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_kept_results_give_the_gradients_of_the_definition(degree):
     found = run_ranks(degree, sharded_gradients, degree)[0]
     for (pattern, _, frozen, keywords), results in zip(CASES, found, strict=True):
@@ -158,8 +159,19 @@ def fsdp_gradients():
     return found
 
 
+def check_fsdp1_is_no_disagreement():
+    """It shows each rank another part of each weight."""
+    model, batch = sparse_model(), ContextParallel().layout(BOUNDS, BLOCK).shard_batch({"input_ids": IDS})
+    expected, policy = model(**batch).loss, ModuleWrapPolicy({type(model.model.layers[0])})
+    model = FullyShardedDataParallel(
+        model, auto_wrap_policy=policy, use_orig_params=True, device_id=torch.device("cpu")
+    )
+    torch.testing.assert_close(model(**batch).loss, expected)
+
+
 def on_two_ranks():
     check_transfers()
+    check_fsdp1_is_no_disagreement()
     return disagreements(), fsdp_gradients()
 
 

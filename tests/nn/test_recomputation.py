@@ -9,12 +9,15 @@ from collections import Counter
 import peft
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from msa_dist import convert
+from msa_dist.integrations.transformers.recomputation import keepable_results
 from msa_dist.kernels import torch as torch_backend
 from msa_dist.nn import fuse_layers, is_indexer_parameter, offload, recompute_layers, tile_mlp
 from msa_dist.nn.keeping import GIB, Result, choose
+from msa_dist.train.engines.pipeline_stages import keep_stage
 from tests import memory
 from tests.nn.families import family_model, family_tokens
 from tests.nn.models import (
@@ -38,6 +41,11 @@ SETTINGS = [
     {"input_every": 3},
     {"offload": True, "input_every": 4, "keep_gib": 6e-5, "keep_host_gib": 2e-5},
 ]
+
+
+def compiled(module):
+    module.compile(backend="aot_eager")
+    return module
 
 
 def step(model, ids=IDS, **keywords):
@@ -92,9 +100,8 @@ def test_drawn_families_and_settings_change_no_bit(seed):
             keep_host_gib=rng.choice([0, 3e-5]),
         )
         assert_same_tensors(step(model, ids, **keywords), expected, tolerance=0)
-        if not torch.is_autocast_enabled("cpu"):  # a kept product's backward sums in another order
-            recompute_layers(model, input_every=rng.choice([1, 2]), keep_gib=rng.choice([1e-4, math.inf]))
-            assert_same_tensors(step(model, ids, **keywords), expected, tolerance=1e-5)
+        recompute_layers(model, input_every=rng.choice([1, 2]), keep_gib=rng.choice([1e-4, math.inf]))
+        assert_same_tensors(step(model, ids, **keywords), expected, tolerance=0)
 
 
 def test_a_dropout_after_a_kept_mlp_draws_what_it_drew():
@@ -238,6 +245,33 @@ def test_nothing_waits_for_the_garbage_collector(backward, monkeypatch):
         assert not alive
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("part", ["mlp", "self_attn"])
+@pytest.mark.parametrize("wrap", [checkpoint_wrapper, pytest.param(compiled, marks=pytest.mark.slow)])
+def test_a_checkpoint_or_a_compiled_module_inside_a_layer(wrap, part):
+    model = sparse_model(index_share="FS").train()
+    expected = step(model)
+    recompute_layers(model, keep_gib=1)
+    for layer in model.model.layers:
+        setattr(layer, part, wrap(getattr(layer, part)))
+    with torch.compiler.set_stance("default"):
+        found = {name.replace("._checkpoint_wrapped_module", ""): x for name, x in step(model).items()}
+    assert_same_tensors(found, expected, tolerance=1e-5)
+
+
+def test_a_pipeline_stage_spends_its_budget_on_its_own_layers():
+    model = sparse_model()
+    keep_stage(model, range(2))
+    assert {result.layer for result in keepable_results(model.model, 2)} == {0, 1}
+
+
+def test_projections_that_another_rope_kernel_could_overwrite_are_not_kept():
+    model = convert(family_model("cohere"), topk=2, block_size=16)
+    names = {module: name for name, module in model.named_modules()}
+    products = [names[result.key] for result in keepable_results(model.model, 2) if not result.is_attention]
+    assert products
+    assert all(".mlp." in name for name in products)
 
 
 def test_the_settings_outlast_transformers_own_switch(monkeypatch):

@@ -61,7 +61,9 @@ def check_strategies(modes_each, seed):
         assert_same(results, run_whole(case, case.inputs(seed=turn), **MODES[mode]), context)
 
 
-@pytest.mark.parametrize(("degree", "modes_each"), [(2, 6), (3, 6), (4, 6)])
+@pytest.mark.parametrize(
+    ("degree", "modes_each"), [(2, 6), (3, 6), pytest.param(4, 6, marks=pytest.mark.slow)]
+)
 def test_strategies_match_the_reference_and_one_process(degree, modes_each):
     run_ranks(degree, check_strategies, modes_each, degree)
 

@@ -78,6 +78,7 @@ def test_resumes_into_and_out_of_a_pipeline(inputs, tmp_path):
     relay(inputs, tmp_path, [(4, [piped] * 3), (2, [layout(2, 2)]), (4, [piped]), (1, [layout(0, 1)])])
 
 
+@pytest.mark.slow
 def test_bf16_resumes_bit_for_bit(inputs, tmp_path):
     """The float32 originals must survive, not only the rounded weights."""
     runs = []

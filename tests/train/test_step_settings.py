@@ -2,7 +2,9 @@
 
 import gzip
 import json
+from unittest import mock
 
+import psutil
 import pytest
 import torch
 
@@ -23,13 +25,16 @@ WIDE = {"hidden_size": 384, "intermediate_size": 384, "head_dim": 96, "initializ
 
 
 def run_uncompiled(command_lines):
-    with torch.compiler.set_stance("force_eager"):
+    """On hosts that differ a little in size."""
+    total = psutil.virtual_memory().total + 2**20 * torch.distributed.get_rank()
+    with torch.compiler.set_stance("force_eager"), mock.patch.object(memory, "psutil") as host:
+        host.virtual_memory().total = total
         run_each(command_lines)
 
 
 def test_budgets_and_fusion_make_the_plain_update(inputs, tmp_path):
     cases = {
-        "zero3": {"parallel.zero_stage": 3},
+        "zero3": {"parallel.zero_stage": 3, "memory.budget_gib": "auto"},
         "zero2-heads": {"parallel.zero_stage": 2, "parallel.strategy": "heads"},
         "every-second-input": {"memory.host_gib": 3.1e-5},
         "pipeline": {
@@ -44,7 +49,8 @@ def test_budgets_and_fusion_make_the_plain_update(inputs, tmp_path):
         plain.assert_same_updates(tmp_path / name)
 
 
-@pytest.mark.parametrize("lora", [2, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [2, pytest.param(0, marks=pytest.mark.long)])
 def test_fp8_under_zero3_with_its_default_thresholds_trains_as_zero1(inputs, tmp_path, lora):
     common = {"model.path": None, "model.config": ARCHITECTURE | WIDE, "parallel.deepspeed": None}
     common |= {"model.lora.rank": lora, "warmup.freeze_backbone": True, "train.batch_size": 1}
@@ -63,17 +69,19 @@ def test_fp8_under_zero3_with_its_default_thresholds_trains_as_zero1(inputs, tmp
         assert_same_metrics(tmp_path / name, read_metrics(tmp_path / "zero1"), rtol=1e-4)
 
 
-def host_use(*changes):
+def host_use(*changes, closes_with_norm=False):
     """Of Llama 8B on one device."""
     settings = ["--memory.recompute=true", "--memory.offload_activations=true", "--train.batch_size=1"]
     recipe = parse_recipe(["--model.path=any", "--warmup.steps=0", *settings, *changes])
-    return memory.host_use(recipe, phases_of(recipe, 1)[0], MSAConfig("FSSS" * 8), token_bytes=8192)
+    return memory.host_use(recipe, phases_of(recipe, 1)[0], MSAConfig("FSSS" * 8), 8192, closes_with_norm)
 
 
 def test_the_host_holds_fewer_inputs_only_when_it_must():
     assert host_use("--train.seq_len=1048576") == (1, 256, 0)
     assert host_use("--train.seq_len=131072", "--memory.host_gib=90") == (1, 32, 58)
     assert host_use("--train.seq_len=1048576", "--memory.host_gib=90") == (4, 80, 10)
+    tiled = ["--train.seq_len=131072", "--memory.host_gib=90", "--memory.mlp_tiles=8"]
+    assert host_use(*tiled, closes_with_norm=True) == (1, 64, 26)
     with pytest.raises(UserError, match=r"host_gib is 60, .* at least 80 GiB"):
         host_use("--train.seq_len=1048576", "--memory.host_gib=60")
     with pytest.raises(UserError, match="zero_stage below 3"):

@@ -48,6 +48,11 @@ class Anatomy:
     head: Head | None  # None if the logits are any other function of the hidden state
     plain_loss: bool  # next-token cross-entropy, plus perhaps the routers' weighted loss
 
+    @property
+    def closes_with_norm(self) -> bool:
+        """Whether some layer goes on after its MLP, whose result a recomputation then needs."""
+        return any(name.partition(".")[0] not in ("mlp", "feed_forward") for name in self.closing_modules)
+
     def check_pattern(self, pattern: str) -> None:
         if len(pattern) != self.depth:
             raise ValueError(f"config.msa describes {len(pattern)} layers; the model has {self.depth}")

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from msa_dist.integrations.deepspeed.parameters import full_shape
 from msa_dist.integrations.transformers import calls, fsdp, fusion
 from msa_dist.integrations.transformers.anatomy import Anatomy
 from msa_dist.integrations.transformers.cache import Decode, cached_tokens
@@ -212,12 +211,14 @@ class _BackboneRun:
     def _describe(self) -> dict[str, object]:
         """What else decides the shapes and the order of the layers' transfers."""
         backbone, inputs = self._backbone, batch_inputs(self.keywords)
-        weights = [(name, full_shape(x), x.dtype, x.requires_grad) for name, x in backbone.named_parameters()]
+        # Not their shapes: FSDP's first version shows each rank its own part.
+        weights = [(name, x.dtype, x.requires_grad) for name, x in backbone.named_parameters()]
         recomputed = [getattr(layer, "gradient_checkpointing", False) for layer in decoder_layers(backbone)]
         device = inputs.device.type
         return {
             "inputs": (tuple(inputs.shape), inputs.dtype, device, inputs.requires_grad),
             "weights": f"{sum(x[-1] for x in weights)} of {len(weights)} train, digest {digest(weights)}",
+            "attention layers": digest(self._anatomy.layers),
             "autocast": torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
             "recomputed layers": backbone.training and [number for number, on in enumerate(recomputed) if on],
             "recomputation": vars(backbone).get("msa_recomputation"),

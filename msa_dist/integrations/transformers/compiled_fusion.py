@@ -24,13 +24,18 @@ def fuse_layers(model: nn.Module) -> list[str]:
     from msa_dist.integrations.transformers.twin import isolated
 
     forwards = isolated(lambda: dict(_find_forwards(running_twin(backbone)[0])))
+    changed = []
     for name, forward in forwards.items():
         module = backbone.get_submodule(name)
-        fusion.patch(module, partial(forward, module))
+        # The twin has no hooks, and the kernel would pass by any on the activation.
+        if not any(child._forward_hooks or child._forward_pre_hooks for child in _activations(module)):
+            fusion.patch(module, partial(forward, module))
+            own = vars(module)
+            changed += [name] * (own["forward"] in (own["msa_forward"], own.get("msa_tiled_forward")))
     rotating = [layer.name for layer in backbone.msa_anatomy.layers if layer.tables is not None]
     for name in rotating:
         vars(backbone.get_submodule(name))["msa_rope"] = fused.FusedRope
-    return [*forwards, *rotating]
+    return [*changed, *rotating]
 
 
 def _find_forwards(twin: Any) -> Iterator[tuple[str, Forward]]:
@@ -39,7 +44,8 @@ def _find_forwards(twin: Any) -> Iterator[tuple[str, Forward]]:
         scales = torch.tensor([0.1, 1, 10, 100])[:, None]
         return (torch.randn(2, 4, width, generator=twin.generator) * scales).to(twin.device)
 
-    for name, module in twin.model.train().named_modules():  # training, so that a dropout shows
+    for name, module in twin.model.named_modules():
+        module.training = True  # so that its own dropout shows, and not an adapter's inside it
         if forward := _as_gated_mlp(module, inputs) or _as_offset_norm(module, inputs):
             yield name, forward
 
@@ -53,12 +59,17 @@ def _gated_mlp(activation: str, gated: Callable[..., Tensor], mlp: Any, x: Tenso
     return mlp.down_proj(gated(*halves, activation))
 
 
+def _activations(mlp: nn.Module) -> list[nn.Module]:
+    return [child for name, child in mlp.named_children() if not name.endswith("_proj")]
+
+
 def _as_gated_mlp(module: Any, inputs: Callable[[int], Tensor]) -> Forward | None:
-    others = [child for name, child in module.named_children() if not name.endswith("_proj")]
+    others = _activations(module)
     width = getattr(module._modules.get("down_proj"), "out_features", None)
     if width is None or len(others) != 1 or list(others[0].parameters()) or not fusion.takes_one(module):
         return None
     (own,), x = others, inputs(width)
+    own.train()
     if fusion.same(lambda: _gated_mlp("", lambda gate, up, _: own(gate) * up, module, x), lambda: module(x)):
         for activation in fused.ACTIVATIONS:
             if fusion.same(partial(fused.activate, x, activation), lambda: own(x)):

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from msa_dist.integrations.transformers.conversion import converted_backbone, decoder_layers
 from msa_dist.nn.linear import PlainProducts, linear
 from msa_dist.op.tape import slot_for
+from msa_dist.op.tracing import untraced
 
 FP8_SCALINGS = ("tensorwise", "rowwise")
 # A router's narrow product gains nothing from FP8, and its rounding would change the experts.
@@ -27,11 +26,10 @@ def linear_layers(model: nn.Module) -> Iterator[tuple[int, str, nn.Linear]]:
                 yield number, name, module
 
 
+@untraced
 def _forward(module: Any, input: Tensor) -> Tensor:
-    products, slot = vars(module).get("msa_products"), slot_for(module)
-    if products is None and slot is None:
-        return F.linear(input, module.weight, module.bias)
-    return linear(input, module.weight, module.bias, products or PlainProducts(), slot)
+    products = vars(module).get("msa_products") or PlainProducts()
+    return linear(input, module.weight, module.bias, products, slot_for(module))
 
 
 def take_over(name: str, module: nn.Linear) -> None:
@@ -55,8 +53,6 @@ def use_fp8(model: nn.Module, scaling: str = "tensorwise") -> None:
     name = converted_backbone(model).config.model_type
     if importlib.util.find_spec("torchao") is None:
         raise ImportError("FP8 needs torchao: install msa-dist's 'fp8' extra")
-    if torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9):
-        raise ValueError(f"FP8 needs compute capability 8.9, which a {torch.cuda.get_device_name()} lacks")
     from msa_dist.nn.fp8 import ALIGNMENT, Fp8Products
 
     found = [

@@ -64,11 +64,19 @@ def recompute_layers(
 
 
 def keepable_results(backbone: Any, element_bytes: int) -> list[Result]:
-    anatomy = backbone.msa_anatomy
-    results = [Result.of_attention(x.number, x.heads, x.head_dim, element_bytes) for x in anatomy.layers]
+    anatomy, layers = backbone.msa_anatomy, decoder_layers(backbone)
+    here = [
+        x for x in anatomy.layers if any(layers[x.number].children())
+    ]  # and not in another pipeline stage
+    results = [Result.of_attention(x.number, x.heads, x.head_dim, element_bytes) for x in here]
+    # Another library's RoPE kernel may overwrite a projection's result where torch cannot see it.
+    foreign = {*anatomy.native, *(x.name for x in here if x.tables is not None and not x.plain_rope)}
+    exposed = {
+        x for name, attention in backbone.named_modules() if name in foreign for x in attention.modules()
+    }
     for number, name, module in linears.linear_layers(backbone):
         # No gradient needs the result that closes a layer, so that is never made again.
-        if name.removesuffix(".base_layer") != anatomy.closing_modules[number]:
+        if module not in exposed and name.removesuffix(".base_layer") != anatomy.closing_modules[number]:
             results.append(
                 Result.of_product(module, number, module.in_features, module.out_features, element_bytes)
             )

@@ -39,7 +39,14 @@ def _local_tokens(recipe: Recipe, phase: Phase) -> float:
     return sequences * phase.seq_len / phase.cp
 
 
-def host_use(recipe: Recipe, phase: Phase, settings: MSAConfig, token_bytes: int) -> HostUse:
+def holds_mlp_results(recipe: Recipe, input_every: int, closes_with_norm: bool) -> bool:
+    """Beside the layers' inputs, so that tiles before a norm do not run a third time."""
+    return closes_with_norm and recipe.memory.mlp_tiles > 1 and input_every == 1
+
+
+def host_use(
+    recipe: Recipe, phase: Phase, settings: MSAConfig, token_bytes: int, closes_with_norm: bool = False
+) -> HostUse:
     """Holds as many of the layers' inputs as `memory.host_gib` allows, and leaves the rest to attention.
 
     Stretches between held inputs are whole IndexShare groups, whose index then need not be held either.
@@ -50,7 +57,8 @@ def host_use(recipe: Recipe, phase: Phase, settings: MSAConfig, token_bytes: int
 
     def inputs_gib(every: int) -> float:
         """Those inside a stretch wait on the host too, all but the last."""
-        return one_input * (in_flight * math.ceil(layers / every) + max(every - 2, 0))
+        held = 1 + holds_mlp_results(recipe, every, closes_with_norm)
+        return one_input * (in_flight * held * math.ceil(layers / every) + max(every - 2, 0))
 
     if memory.host_gib is None:
         return HostUse(1, inputs_gib(1), 0.0)
@@ -78,7 +86,7 @@ def _local_ranks() -> int:
 class MemoryBudget:
     """Sets a phase's recomputation. It measures a step that keeps nothing on the device, and spends the rest.
 
-    What is kept changes no result, so a resumed run may decide otherwise.
+    All ranks make one together. What is kept changes no result, so a resumed run may decide otherwise.
     """
 
     def __init__(self, model: Any, recipe: Recipe, phase: Phase, host: HostUse, device: torch.device) -> None:
@@ -86,7 +94,11 @@ class MemoryBudget:
         self._steps, self._keep_gib = 0, 0.0
         on_host = psutil.virtual_memory().total / _local_ranks()
         total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else on_host
-        self._budget_gib = device_budget_gib(recipe, total)
+        # Ranks must keep the same, and nodes with the same GPUs can report different totals.
+        least = torch.tensor(total, dtype=torch.float64, device=device)
+        if recipe.memory.budget_gib == "auto":
+            dist.all_reduce(least, op=dist.ReduceOp.MIN)
+        self._budget_gib = device_budget_gib(recipe, least.item())
         if host.inputs_gib > on_host / GIB:
             log.warning(
                 "The layers' inputs take %.0f GiB of a rank's %.0f of host memory: set memory.host_gib",

@@ -83,7 +83,10 @@ class Trainer:
         check_against_model(recipe, self.world_size, self.settings)
         check_against_family(recipe, self.world_size, self.config, anatomy)
         token_bytes = self.config.get_text_config().hidden_size * self.dtype.itemsize
-        self.host_use = {phase: host_use(recipe, phase, self.settings, token_bytes) for phase in self.phases}
+        self.host_use = {
+            phase: host_use(recipe, phase, self.settings, token_bytes, anatomy.closes_with_norm)
+            for phase in self.phases
+        }
         self.stages = pipeline_stages.split_layers(self.settings.pattern, recipe.parallel.pipeline)
         self.tokenizer = load_tokenizer(model_config.tokenizer_name(recipe.model))
         reach = self.settings.topk * self.settings.block_size
