@@ -96,11 +96,12 @@ def check_chunked_loss(model):
 @torch.compiler.set_stance("force_eager")
 def check_recomputation(model):
     """On a copy, with all that saves memory or time and claims the same gradients."""
-    model = copy.deepcopy(model).train()
+    # In their own order, one of the tokens ties two of Aria's experts to 1e-6, which rounding then decides.
+    model, ids = copy.deepcopy(model).train(), IDS.flip(1)
 
     def step():
         torch.manual_seed(0)
-        loss = model(input_ids=IDS, labels=IDS, kl_scale=1.0).loss
+        loss = model(input_ids=ids, labels=ids, kl_scale=1.0).loss
         loss.backward()
         return {"loss": loss, **gradients(model)}
 
