@@ -191,7 +191,9 @@ class MSACall:
             if not first_run:
                 self._shared[source].made_again(own)
                 return own
-            self._shared[source] = SharedIndex(own, self.layout is not None and self.layout.distributed)
+            # An observer may ask for the gradient of the keys that it sees, so that must pass through them.
+            pools_keys = self.layout is not None and self.layout.distributed and self._observer is None
+            self._shared[source] = SharedIndex(own, pools_keys)
         if source not in self._shared:
             raise RuntimeError(
                 f"layer {layer} shares the indexer of layer {source}, which has not run in this MSACall"

@@ -19,8 +19,8 @@ class SharedIndex:
         keys: Under context parallelism, moves the keys once for the backward of all these layers.
     """
 
-    def __init__(self, index: Index, distributed: bool) -> None:
-        self.keys = SharedKeys() if distributed and index[1].requires_grad else None
+    def __init__(self, index: Index, pools_keys: bool) -> None:
+        self.keys = SharedKeys() if pools_keys and index[1].requires_grad else None
         self._index: Index | None = index[0], self.keys.pass_through(index[1]) if self.keys else index[1]
         # While all readers lie in the F layer's stretch, the backward runs that layer again before them.
         self._stretch = current_stretch()

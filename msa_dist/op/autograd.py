@@ -187,7 +187,8 @@ def backward_pass(
     index = None
     index_keys, first_keys = (None, None) if fetch is None else (fetch.index_keys, fetch.first_keys)
     if weight is not None or call.kl_out is not None:
-        index_keys = index_keys or _index_keys(call, index_k)
+        if index_keys is None or call.shared_keys is not None:  # which has those of this very backward
+            index_keys = _index_keys(call, index_k)
         index = _index_loss(call, index_q, index_keys, value=call.kl_out is not None, weight=weight)
 
     dq = dk = dv = d_index_q = d_index_k = None

@@ -15,7 +15,15 @@ from benchmarks.ring_bytes import CountingPeers
 from msa_dist import ContextParallel
 from msa_dist.nn import fuse_layers, is_indexer_parameter, recompute_layers, tile_mlp
 from msa_dist.parallel.peers import Transfer
-from tests.nn.models import BLOCK, assert_same_tensors, by_definition, gradients, sparse_model, tokens
+from tests.nn.models import (
+    BLOCK,
+    assert_same_tensors,
+    by_definition,
+    gradients,
+    packed_positions,
+    sparse_model,
+    tokens,
+)
 from tests.ranks import run_ranks
 
 LENGTHS = [100, 43]
@@ -169,7 +177,18 @@ def check_fsdp1_is_no_disagreement():
     torch.testing.assert_close(model(**batch).loss, expected)
 
 
+def check_an_observer_gets_the_gradient_of_shared_keys():
+    model, layout, grads = sparse_model(index_share="FSSS"), ContextParallel().layout(BOUNDS, BLOCK), []
+    whole = {"input_ids": IDS, "position_ids": packed_positions(LENGTHS)}
+    for batch in (layout.shard_batch({"input_ids": IDS}), whole):
+        traces = []
+        kl = model(**batch, observer=traces.append).kl
+        grads += torch.autograd.grad(kl, traces[0].index_k)
+    torch.testing.assert_close(layout.unshard(grads[0]), grads[1])
+
+
 def on_two_ranks():
+    check_an_observer_gets_the_gradient_of_shared_keys()
     check_transfers()
     check_fsdp1_is_no_disagreement()
     return disagreements(), fsdp_gradients()
