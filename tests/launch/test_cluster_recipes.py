@@ -61,7 +61,12 @@ def test_a_recipe_for_one_gpu_fits_it_and_its_host(name):
 
 
 @pytest.mark.parametrize(
-    "name", [RECIPES[-1], *(pytest.param(x, marks=pytest.mark.slow) for x in RECIPES[:-1] + ONE_GPU[:1])]
+    "name",
+    [
+        RECIPES[-1],
+        *(pytest.param(x, marks=pytest.mark.slow) for x in RECIPES[:-1]),
+        pytest.param(ONE_GPU[0], marks=[pytest.mark.slow, pytest.mark.long]),
+    ],
 )
 def test_a_shrunken_recipe_trains(name, tmp_path):
     """Two ranks stand for a node. Only sizes and paths change."""
@@ -90,6 +95,7 @@ def test_a_shrunken_recipe_trains(name, tmp_path):
         "warmup.steps": 1,
         "warmup.seq_len": 64,
         "warmup.batch_size": ranks,
+        "eval.every": 100,
         "eval.sequences": 1,
         "parallel.cp": ranks,
         "parallel.head_degree": min(parallel.head_degree, 2),

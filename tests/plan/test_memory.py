@@ -74,12 +74,16 @@ CASES = {
     "accumulation": f"4 {SMALL} {SAVING} --parallel.strategy heads --parallel.cp 2 --train.batch_size 4",
     "auto": f"8 {SMALL} {SAVING} --parallel.strategy auto --train.seq_len 1048576",
     **{f"zero-{stage}": f"4 {WEIGHTS} --parallel.zero_stage {stage}" for stage in range(4)},
-    "m3": f"32 {M3} --train.seq_len 1048576 --memory.recompute true --parallel.zero_stage 3",
     "budget": f"1 {SMALL} {KEEPING} --memory.budget_gib 17 --model.fuse true",
     "budget-hybrid": f"8 {SMALL} {KEEPING} --memory.budget_gib 5.5 --parallel.head_degree 2",
     "attention-on-host": f"2 {SMALL} {SAVING} --memory.offload_activations true --memory.host_gib 2.2",
-    "8b-h100": f"32 {recipe('qwen3-8b-1m-h100')} {WIDE} --train.batch_size 2 --eval.every 0",
-    "8b-b200": f"16 {recipe('qwen3-8b-1m-b200')} {WIDE} --train.batch_size 2 --eval.every 0",
+}
+# Here `auto` would be a share of this machine's memory.
+CLUSTER = f"{WIDE} --train.batch_size 2 --eval.every 0 --memory.budget_gib null"
+LARGE_CASES = {
+    "m3": f"32 {M3} --train.seq_len 1048576 --memory.recompute true --parallel.zero_stage 3",
+    "8b-h100": f"32 {recipe('qwen3-8b-1m-h100')} {CLUSTER}",
+    "8b-b200": f"16 {recipe('qwen3-8b-1m-b200')} {CLUSTER}",
 }
 
 
@@ -132,6 +136,12 @@ def runs(tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_memory_and_bytes_are_those_of_the_trainer(runs, name):
     assert_predicted(*runs[name])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", LARGE_CASES)
+def test_large_jobs_are_predicted_too(name, tmp_path):
+    assert_predicted(*dry_runs({name: LARGE_CASES[name]}, tmp_path)[name])
 
 
 @pytest.mark.long

@@ -113,7 +113,9 @@ def train_and_export_twice(inputs, drawn):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(1, 3), pytest.param(range(3, 13), marks=pytest.mark.slow)], ids=["2 draws", "10 draws"]
+    "seeds",
+    [range(1, 3), pytest.param(range(3, 13), marks=[pytest.mark.slow, pytest.mark.long])],
+    ids=["2 draws", "10 draws"],
 )
 def test_an_export_is_the_trained_model(inputs, tmp_path, seeds):
     drawn = {tmp_path / str(seed): draw(seed, tmp_path / str(seed)) for seed in seeds}

@@ -76,10 +76,11 @@ def test_the_tiny_recipe_under_torchrun(inputs, tmp_path, one_rank):
     "spread",
     [
         "--parallel.cp=4 --parallel.zero_stage=3",
-        pytest.param("--parallel.cp=2", marks=pytest.mark.slow),
-        pytest.param("--parallel.pipeline=2", marks=pytest.mark.slow),
+        "--parallel.cp=2",
+        "--parallel.pipeline=2",
     ],
 )
+@pytest.mark.slow
 def test_the_tiny_recipe_on_four_ranks(inputs, tmp_path, one_rank, spread):
     run_ranks(4, run_each, [tiny(inputs, tmp_path, *spread.split())])
     assert_same_metrics(tmp_path, one_rank)
@@ -98,7 +99,9 @@ def test_sigterm_without_a_launcher_then_the_same_command(inputs, tmp_path, one_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
+@pytest.mark.parametrize(
+    "fault", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)], ids=["killed", "hung"]
+)
 def test_a_lost_rank_ends_the_job(inputs, tmp_path, fault):
     with started(
         two_ranks(), tiny(inputs, tmp_path, "--train.steps=100000", "--parallel.timeout_s=45")

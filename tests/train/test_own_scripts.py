@@ -132,6 +132,7 @@ def run_examples(commands):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the examples would need a GPU for each rank")
+@pytest.mark.slow
 def test_the_examples_train_as_one_rank_does():
     ((deepspeed, plain),) = run_ranks(1, run_examples, ["deepspeed_script.py --cp 1", "ddp_or_fsdp.py"])
     commands = ["deepspeed_script.py --cp 2", "ddp_or_fsdp.py --wrap ddp", "ddp_or_fsdp.py --wrap fsdp"]

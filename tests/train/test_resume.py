@@ -125,12 +125,16 @@ def run_until_killed(arguments, victim, forwards, during_save, countdown):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_twenty_kills_at_random_moments(inputs, tmp_path):
     common = ADAMW | {"train.steps": 40, "train.batch_size": 1, "train.schedule": "cosine", "warmup.steps": 4}
     common |= layout(3, 2) | {"model.lora.rank": 2}
     killed = options(inputs, tmp_path / "killed", common | {"checkpoint.every": 1, "checkpoint.keep": 1})
     rng, torn_saves, steps = random.Random(0), 0, set()
-    for attempt in range(20):
+    for attempt in range(40):
+        # How far a background save gets depends on the machine, so some need more kills to spread them.
+        if attempt >= 20 and torn_saves >= 6 and len(steps) >= 8:
+            break
         during_save, victim = attempt % 2 == 1, rng.randrange(2)
         events = 50_000 if not during_save else 6 if victim else 40
         moment = victim, rng.randrange(3), during_save, rng.randrange(events)
@@ -149,7 +153,8 @@ def test_twenty_kills_at_random_moments(inputs, tmp_path):
 WIDE = {"hidden_size": 384, "intermediate_size": 384, "head_dim": 96, "initializer_range": 0.02}
 
 
-@pytest.mark.parametrize("lora", [2, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [2, 0])
 def test_zero3_after_a_frozen_warm_up_trains_as_zero1(inputs, tmp_path, lora):
     common = {"model.path": None, "model.config": ARCHITECTURE | WIDE, "parallel.deepspeed": None}
     common |= {"model.lora.rank": lora, "memory.recompute": True, "warmup.freeze_backbone": True}
