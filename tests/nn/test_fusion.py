@@ -229,6 +229,15 @@ def test_fused_fp8_tiles_take_fewer_tokens_than_tiles():
     torch.testing.assert_close(step(model, (3,))["loss"], whole)
 
 
+@pytest.mark.usefixtures("uncompiled")
+def test_evaluation_shows_the_weights_without_fp8():
+    model, ids = sparse().eval(), family_tokens(1, 40)
+    expected = model(ids).logits
+    use_fp8(model)
+    assert torch.equal(model(ids).logits, expected)
+    assert not torch.equal(model.train()(ids).logits, expected)
+
+
 def test_fp8_refuses_what_it_cannot_multiply():
     with pytest.raises(ValueError, match="tensorwise"):
         use_fp8(sparse(), "blockwise")

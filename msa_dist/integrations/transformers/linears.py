@@ -28,8 +28,8 @@ def linear_layers(model: nn.Module) -> Iterator[tuple[int, str, nn.Linear]]:
 
 @untraced
 def _forward(module: Any, input: Tensor) -> Tensor:
-    products = vars(module).get("msa_products") or PlainProducts()
-    return linear(input, module.weight, module.bias, products, slot_for(module))
+    products = vars(module).get("msa_products") if module.training else None
+    return linear(input, module.weight, module.bias, products or PlainProducts(), slot_for(module))
 
 
 def take_over(name: str, module: nn.Linear) -> None:
@@ -46,7 +46,8 @@ def take_over(name: str, module: nn.Linear) -> None:
 def use_fp8(model: nn.Module, scaling: str = "tensorwise") -> None:
     """Runs the decoder layers' linear layers in FP8, with torchao's "tensorwise" or "rowwise" scales.
 
-    The weights keep their dtype. Indexers, adapters, routers, stacked experts and the head stay as they are.
+    It acts in training mode only. The weights keep their dtype, and indexers, adapters, routers, stacked
+    experts and the head stay as they are.
     """
     if scaling not in FP8_SCALINGS:
         raise ValueError(f"scaling is {scaling!r}; it must be one of {FP8_SCALINGS}")
