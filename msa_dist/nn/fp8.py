@@ -4,6 +4,8 @@ torchao's own `Float8Linear` is one autograd function. Here its three products a
 frozen weight costs no gradient and a recomputation can leave the first out.
 """
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -57,6 +59,7 @@ def _aligned(rows: Tensor) -> Tensor:
     return (F.pad(rows, (0, 0, 0, missing)) if missing else rows).unflatten(0, (-1, ALIGNMENT))
 
 
+@functools.cache  # it stands before every product
 def check_device(device: torch.device) -> None:
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         raise ValueError(

@@ -1,15 +1,19 @@
 """A linear layer whose result a recomputation can take from a tape, in any precision."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from msa_dist.op.arguments import autocast
 from msa_dist.op.tape import Slot
+
+
+def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
+    return isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
 
 
 class Products(Protocol):

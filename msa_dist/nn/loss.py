@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from msa_dist.kernels.backend import accumulator_dtype
+from msa_dist.nn.linear import is_plain_linear
 from msa_dist.op.tracing import stage
 from msa_dist.parallel.layout import IGNORED_LABEL
 
@@ -142,15 +143,11 @@ class _ChunkedLogProbs(torch.autograd.Function):
         return *grads, None, None, None, None
 
 
-def can_chunk(head: nn.Module) -> bool:
-    return isinstance(head, nn.Linear) and type(head).forward is nn.Linear.forward
-
-
 @stage("loss")
 def _in_chunks(
     function: Callable[..., Tensor], head: Any, hidden: Tensor, targets: Tensor, *shaping: Any
 ) -> Tensor:
-    if not can_chunk(head):
+    if not is_plain_linear(head):
         raise ValueError(
             f"return_logits=False needs lm_head to be a plain Linear, and it is a "
             f"{type(head).__name__}: keep adapters off lm_head, or pass return_logits=True"

@@ -1,7 +1,6 @@
 """The sizes that memory and time follow from: the model's, and those of one phase on one rank."""
 
 import importlib.util
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -21,7 +20,7 @@ from msa_dist.train import model_config
 from msa_dist.train.engines.optimizer import set_trainable
 from msa_dist.train.errors import UserError
 from msa_dist.train.loop.memory import HostUse, host_use
-from msa_dist.train.loop.phases import Phase
+from msa_dist.train.loop.phases import Phase, sequences_at_once
 from msa_dist.train.recipe import ModelRecipe, Recipe
 
 BF16, FP32 = 2, 4
@@ -120,7 +119,7 @@ class Job:
     @property
     def sequences(self) -> int:
         """In a micro-batch."""
-        return min(self.recipe.train.micro_batch_size, math.ceil(self.phase.batch_size / self.phase.groups))
+        return sequences_at_once(self.recipe.train, self.phase)
 
     @property
     def tokens(self) -> int:

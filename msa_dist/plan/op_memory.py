@@ -69,6 +69,10 @@ def _query_gradient(job: Job, role: str) -> int:
     return BF16 + FP32 * (job.has_ring and _capacity(job, role) < _edges(job))
 
 
+def _gather_buffers(job: Job) -> int:
+    return min(2, key_width(job) // job.model.attention.head_dim // job.split.head_degree)
+
+
 def _other_ranks_keys(job: Job) -> float:
     """The buffers in which K and V arrive and their gradients leave."""
     ranks, head_dim = _key_ranks(job), job.model.attention.head_dim
@@ -78,7 +82,7 @@ def _other_ranks_keys(job: Job) -> float:
         per_node = job.split.key_peers_per_node(job.cluster.network.node_size)
         packs, gradient_packs = (4, 6) if 1 < per_node < ranks else (3, 4)
         return 2 * job.local_tokens * key_width(job) * (packs * BF16 + gradient_packs * FP32)
-    buffers = min(2, key_width(job) // head_dim // job.split.head_degree)
+    buffers = _gather_buffers(job)
     # Part of a group has no reduce-scatter, so it receives all pieces before it sums them.
     received = FP32 * (job.split.head_degree > 1)
     return 2 * job.tokens * head_dim * (buffers * (BF16 + FP32) + received + FP32 / ranks)
@@ -121,5 +125,5 @@ def traded_bytes(job: Job, role: str) -> float:
 def first_keys_bytes(job: Job) -> float:
     """The buffers of an all-gather that has started."""
     head_dim = job.model.attention.head_dim
-    buffers = min(2, key_width(job) // head_dim // job.split.head_degree)
+    buffers = _gather_buffers(job)
     return 2 * job.tokens * head_dim * buffers * BF16 * (_key_ranks(job) > 1 and not job.has_ring)

@@ -8,8 +8,7 @@ from msa_dist.plan.hardware import GIB, Cluster
 from msa_dist.plan.job import ModelShape
 from msa_dist.plan.schedule import checkpoint_bytes
 from msa_dist.plan.search import JobPlan
-from msa_dist.train.loop.memory import USABLE_MEMORY
-from msa_dist.train.recipe import MemoryRecipe, Recipe
+from msa_dist.train.recipe import USABLE_MEMORY, MemoryRecipe, Recipe
 
 _COLUMNS = (
     *("", "DP", "CP", "strategy", "head_degree", "ZeRO", "saves by"),

@@ -5,6 +5,9 @@ from typing import Any, Literal
 
 from msa_dist.train.paths import expanded
 
+# The rest is for CUDA's context, NCCL's buffers, the allocator's gaps and the error of a prediction.
+USABLE_MEMORY = 0.85
+
 
 @dataclass
 class LoraRecipe:

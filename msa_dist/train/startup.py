@@ -18,9 +18,13 @@ def launched_ranks() -> tuple[int, int]:
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
+def ranks_on_this_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def choose_device(wanted: str = "auto") -> torch.device:
     gpus, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    local_ranks = ranks_on_this_node()
     if wanted == "auto" and 0 < gpus < local_ranks:
         log.warning(
             "%d ranks but only %d GPU(s), and each rank needs its own: using the CPU", local_ranks, gpus
@@ -60,6 +64,6 @@ def make_deterministic() -> None:
 def share_cores() -> None:
     """For an optimizer that steps on the host. torchrun would leave each rank a single thread."""
     if torch.get_num_threads() == 1:
-        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        ranks = ranks_on_this_node()
         torch.set_num_threads(max(len(os.sched_getaffinity(0)) // ranks, 1))
         log.info("The offloaded optimizer takes %d thread(s) on each rank", torch.get_num_threads())

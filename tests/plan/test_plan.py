@@ -59,7 +59,7 @@ def test_plans_that_fit_come_first_and_the_fastest_of_them_first(llama):
     fitting = [plan for plan in plans if plan.fits]
     assert 0 < len(fitting) < len(plans)
     assert plans[: len(fitting)] == sorted(fitting, key=lambda plan: plan.seconds)
-    assert plans[0].job.split.head_degree == 8
+    assert plans[0].job.split == ("ring", 8)
 
 
 def test_memory_is_saved_only_as_far_as_needed(llama):
@@ -105,6 +105,10 @@ def test_time_follows_the_links_and_the_gpu(llama):
     recipe = parse_recipe([*MILLION, "--model.backend=triton"])
     usual, slow = (estimate(recipe, llama, cluster(4, between_nodes=speed)) for speed in (50e9, 25e9))
     assert 0 < slow.seconds - usual.seconds <= usual.traffic.between_nodes / 50e9
+    # With a sequence to each node only ZeRO-1's transfers cross, and nothing hides those.
+    apart = parse_recipe([*MILLION, "--parallel.cp=8", "--train.batch_size=4"])
+    fast, slow = (estimate(apart, llama, cluster(4, between_nodes=speed)) for speed in (50e9, 25e9))
+    assert slow.seconds - fast.seconds == pytest.approx(fast.traffic.between_nodes / 50e9)
     assert estimate(recipe, llama, cluster(1)).traffic.between_nodes == 0
     assert estimate(recipe, llama, cluster(4, "B200")).compute_seconds < usual.compute_seconds / 2
 

@@ -15,6 +15,7 @@ from msa_dist.integrations.transformers.head import router_loss_weight
 from msa_dist.integrations.transformers.one_row import summed_over_ranks
 from msa_dist.integrations.transformers.outputs import extended_output, tie
 from msa_dist.nn import loss
+from msa_dist.nn.linear import is_plain_linear
 from msa_dist.nn.packing import Packing
 from msa_dist.op.tape import setting
 from msa_dist.op.tracing import untraced
@@ -76,7 +77,7 @@ class _ModelRun:
         self._family_loss = self._labelled and not plain
         head = self._anatomy.head
         spared = self._supervisor is not None and not self._supervisor.wants_logits and self._labelled
-        spared = spared and plain and head is not None and loss.can_chunk(model.get_submodule(head.name))
+        spared = spared and plain and head is not None and is_plain_linear(model.get_submodule(head.name))
         self._head_input = None
         if self._family_loss:
             keywords |= self._for_the_family(keywords, given)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from msa_dist.integrations.transformers import fusion
 from msa_dist.integrations.transformers.conversion import converted_backbone
+from msa_dist.kernels.backend import accumulator_dtype
 from msa_dist.nn import fused
 
 Forward = Callable[..., Tensor]  # takes the module first
@@ -31,7 +32,8 @@ def fuse_layers(model: nn.Module) -> list[str]:
         if not any(child._forward_hooks or child._forward_pre_hooks for child in _activations(module)):
             fusion.patch(module, partial(forward, module))
             own = vars(module)
-            changed += [name] * (own["forward"] in (own["msa_forward"], own.get("msa_tiled_forward")))
+            if own["forward"] in (own["msa_forward"], own.get("msa_tiled_forward")):
+                changed.append(name)
     rotating = [layer.name for layer in backbone.msa_anatomy.layers if layer.tables is not None]
     for name in rotating:
         vars(backbone.get_submodule(name))["msa_rope"] = fused.FusedRope
@@ -78,7 +80,7 @@ def _as_gated_mlp(module: Any, inputs: Callable[[int], Tensor]) -> Forward | Non
 
 
 def _offset_norm(norm: Callable[..., Tensor], module: Any, x: Tensor) -> Tensor:
-    return norm(x, 1 + module.weight.to(torch.promote_types(x.dtype, torch.float32)), module.eps)
+    return norm(x, 1 + module.weight.to(accumulator_dtype(x.dtype)), module.eps)
 
 
 def _as_offset_norm(module: Any, inputs: Callable[[int], Tensor]) -> Forward | None:

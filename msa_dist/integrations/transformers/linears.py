@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from msa_dist.integrations.transformers.conversion import converted_backbone, decoder_layers
-from msa_dist.nn.linear import PlainProducts, linear
+from msa_dist.nn.linear import PlainProducts, is_plain_linear, linear
 from msa_dist.op.tape import slot_for
 from msa_dist.op.tracing import untraced
 
@@ -22,7 +22,7 @@ def linear_layers(model: nn.Module) -> Iterator[tuple[int, str, nn.Linear]]:
     for number, layer in enumerate(decoder_layers(model)):
         for name, module in layer.named_modules():
             apart = any(part == "indexer" or part.startswith("lora_") for part in name.split("."))
-            if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward and not apart:
+            if is_plain_linear(module) and not apart:
                 yield number, name, module
 
 

@@ -65,9 +65,8 @@ def recompute_layers(
 
 def keepable_results(backbone: Any, element_bytes: int) -> list[Result]:
     anatomy, layers = backbone.msa_anatomy, decoder_layers(backbone)
-    here = [
-        x for x in anatomy.layers if any(layers[x.number].children())
-    ]  # and not in another pipeline stage
+    # Another pipeline stage's layers are empty stand-ins.
+    here = [x for x in anatomy.layers if any(layers[x.number].children())]
     results = [Result.of_attention(x.number, x.heads, x.head_dim, element_bytes) for x in here]
     # Another library's RoPE kernel may overwrite a projection's result where torch cannot see it.
     foreign = {*anatomy.native, *(x.name for x in here if x.tables is not None and not x.plain_rope)}
@@ -180,7 +179,7 @@ class _Layer:
                 ).detach()
 
 
-class _ForwardPass:
+class _RecomputedPass:
     def __init__(self, backbone: Any, settings: Recomputation) -> None:
         self._backbone, self._settings = backbone, settings
         self._hold: Hold = OnHost if settings.offload else OnDevice
@@ -224,7 +223,7 @@ class _ForwardPass:
         return output
 
 
-_current_pass: ContextVar[_ForwardPass | None] = ContextVar("msa_recomputation", default=None)
+_current_pass: ContextVar[_RecomputedPass | None] = ContextVar("msa_recomputation", default=None)
 
 
 @untraced
@@ -247,7 +246,7 @@ def recomputing(backbone: Any) -> Iterator[None]:
                 "input_every runs layers out of turn, when ZeRO-3 or FSDP has not gathered their weights: "
                 "leave it at 1, and spread the sequence with context parallelism instead"
             )
-    with setting(_current_pass, None if settings is None else _ForwardPass(backbone, settings)):
+    with setting(_current_pass, None if settings is None else _RecomputedPass(backbone, settings)):
         yield
 
 

@@ -12,13 +12,12 @@ import torch.distributed as dist
 from msa_dist.nn import MSAConfig, recompute_layers
 from msa_dist.nn.keeping import GIB
 from msa_dist.train.errors import UserError
-from msa_dist.train.loop.phases import Phase
-from msa_dist.train.recipe import Recipe
+from msa_dist.train.loop.phases import Phase, sequences_at_once
+from msa_dist.train.recipe import USABLE_MEMORY, Recipe
+from msa_dist.train.startup import ranks_on_this_node
 
 log = logging.getLogger(__name__)
 
-# The rest is for CUDA's context, NCCL's buffers, the allocator's gaps and the error of a prediction.
-USABLE_MEMORY = 0.85
 # The first has start-up's peak, and lacks the optimizer's state.
 _MEASURED_STEP = 2
 
@@ -35,8 +34,7 @@ def _in_flight(recipe: Recipe, phase: Phase) -> int:
 
 
 def _local_tokens(recipe: Recipe, phase: Phase) -> float:
-    sequences = min(recipe.train.micro_batch_size, math.ceil(phase.batch_size / phase.groups))
-    return sequences * phase.seq_len / phase.cp
+    return sequences_at_once(recipe.train, phase) * phase.seq_len / phase.cp
 
 
 def holds_mlp_results(recipe: Recipe, input_every: int, closes_with_norm: bool) -> bool:
@@ -79,10 +77,6 @@ def device_budget_gib(recipe: Recipe, device_bytes: float) -> float | None:
     return USABLE_MEMORY * device_bytes / GIB if budget == "auto" else budget
 
 
-def _local_ranks() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
 class MemoryBudget:
     """Sets a phase's recomputation. It measures a step that keeps nothing on the device, and spends the rest.
 
@@ -92,7 +86,7 @@ class MemoryBudget:
     def __init__(self, model: Any, recipe: Recipe, phase: Phase, host: HostUse, device: torch.device) -> None:
         self._model, self._recipe, self._phase, self._host, self._device = model, recipe, phase, host, device
         self._steps, self._keep_gib = 0, 0.0
-        on_host = psutil.virtual_memory().total / _local_ranks()
+        on_host = psutil.virtual_memory().total / ranks_on_this_node()
         total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else on_host
         # Ranks must keep the same, and nodes with the same GPUs can report different totals.
         least = torch.tensor(total, dtype=torch.float64, device=device)

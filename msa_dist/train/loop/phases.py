@@ -63,6 +63,11 @@ def phases_of(recipe: Recipe, world_size: int) -> list[Phase]:
     return [phase for phase in phases if phase.steps]
 
 
+def sequences_at_once(train: TrainRecipe, phase: Phase) -> int:
+    """In the largest micro-batch."""
+    return min(train.micro_batch_size, math.ceil(phase.batch_size / phase.groups))
+
+
 def lr_factor(train: TrainRecipe, step: int, first_step: int = 1) -> float:
     """The share of the peak learning rate at `step`, for weights that train from `first_step` on."""
     done = step - first_step
