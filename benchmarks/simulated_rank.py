@@ -24,6 +24,7 @@ from msa_dist.nn import fuse_layers, recompute_layers
 from msa_dist.parallel.cost import Network, Traffic, relayed
 from msa_dist.parallel.peers import Message, Peers, Transfer
 
+LAYERS, VOCABULARY = 32, 128_256
 BLOCK_SIZE, TOPK = 128, 16
 _CYCLES = 20_000_000
 
@@ -99,7 +100,9 @@ def measure(options: argparse.Namespace) -> dict[str, float]:
         )
         for rank in range(options.head_degree)
     ]
-    model = convert(random_model(num_hidden_layers=options.layers), index_share="FSSS").train()
+    part = options.layers / LAYERS
+    model = random_model(num_hidden_layers=options.layers, vocab_size=int(VOCABULARY * part))
+    convert(model, index_share="FSSS").train()
     link.selections = diffuse_selection(torch.stack([x.positions for x in layouts])).to(model.device)
     fuse_layers(model)
     batch = layouts[0].shard_batch(
@@ -111,7 +114,7 @@ def measure(options: argparse.Namespace) -> dict[str, float]:
         model.zero_grad()
 
     times = {}
-    for name, keep_gib in {"kept": options.keep_gib, "recomputed": 0.0}.items():
+    for name, keep_gib in {"kept": options.keep_gib * part, "recomputed": 0.0}.items():
         recompute_layers(model, keep_gib=keep_gib)
         step()
         for links, network in {"free": Network(8, math.inf, math.inf), "modelled": Network()}.items():
@@ -129,7 +132,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=1 << 20)
     parser.add_argument("--cp", type=int, default=16, help="as in launch/recipes/llama-8b-1m-h100.yaml")
     parser.add_argument("--head-degree", type=int, default=8)
-    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--layers", type=int, default=LAYERS, help="the head and --keep-gib shrink with it")
     parser.add_argument("--keep-gib", type=float, default=17.0, help="enough for attention at the defaults")
     options = parser.parse_args()
     settings = {name: value for name, value in vars(options).items() if name != "output"}
