@@ -109,7 +109,7 @@ def measure(tokens: int, setting: str) -> dict[str, float]:
     case = Slice(tokens)
     case.set_up(setting)
     memory = case.memory()
-    ms = elapsed_ms(case.step, seconds=6)
+    ms = elapsed_ms(case.step, seconds=2)
     named, is_indexer = case.model.named_parameters(), msa_dist.nn.is_indexer_parameter
     weights = sum(x.numel() for name, x in named if "embed" not in name and not is_indexer(name))
     return {"ms": ms, **memory, "floor_ms": 6 * weights * tokens / product_flops_per_ms()}

@@ -1,4 +1,4 @@
-"""Runs the trainer on one GPU, each run in a process of its own, and collects time, memory and loss.
+"""Runs the trainer on one GPU, each run in a process of its own, and collects its last step's figures.
 
     python -m benchmarks.trainer_runs --output benchmarks/results/runs.json RUN ...
 
@@ -9,7 +9,6 @@ Arguments after `--` change every run's recipe.
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -24,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 RECIPES = ROOT / "launch/recipes"
 PLAIN = [*RECIPE.split(), "--train.steps=3"]
 # The third step is the first that spends the budget.
-FAST = [*PLAIN, "--train.steps=5", "--model.fuse=true", "--memory.budget_gib=auto"]
+FAST = [*PLAIN, "--train.steps=4", "--model.fuse=true", "--memory.budget_gib=auto"]
 ONE_DOCUMENT = ["--model.tokenizer=bytes", "--data.path=null", "--data.packing=concatenate"]
 LONGEST = [*ONE_DOCUMENT, "--warmup.steps=0", "--train.steps=2"]
 SMOLLM2 = [f"--config={RECIPES}/smollm2-convert.yaml", "--model.block_size=128", "--model.fuse=true"]
@@ -42,25 +41,30 @@ RUNS = {
 }
 
 
+def arguments(name: str, folder: Path) -> list[str]:
+    base = [f"--model.path={folder / 'base'}"] if name.startswith("8b") else []
+    return ["train", *RUNS[name], "--checkpoint.every=0", f"--output_dir={folder / name}", *base]
+
+
+def figures(run_folder: Path, host_gib: float) -> dict[str, Any]:
+    steps = [json.loads(line) for line in (run_folder / "metrics.jsonl").read_text().splitlines()]
+    return {
+        **{key: steps[-1].get(key) for key in ("step_s", "tokens_per_s", "mfu", "loss", "eval_loss")},
+        "all_steps_s": [step["step_s"] for step in steps[:8]],
+        "peak_gib": max(step["peak_memory_gib"] for step in steps),
+        "host_gib": host_gib,
+    }
+
+
 def run(name: str, folder: Path, checkout: Path, changes: list[str]) -> dict[str, Any]:
-    arguments = [*RUNS[name], "--checkpoint.every=0", f"--output_dir={folder / name}"]
     if name.startswith("8b"):
         save_random_base(folder / "base")
-        arguments.append(f"--model.path={folder / 'base'}")
     program = "benchmarks.cudnn_rank" if name.endswith("cudnn") else "msa_dist"
-    process = subprocess.Popen([sys.executable, "-m", program, "train", *arguments, *changes], cwd=checkout)
-    _, status, usage = os.wait4(process.pid, 0)
+    command = [sys.executable, "-m", program, *arguments(name, folder), *changes]
+    _, status, usage = os.wait4(subprocess.Popen(command, cwd=checkout).pid, 0)
     if status:
         return {"failed_with": os.waitstatus_to_exitcode(status)}
-    steps = [json.loads(line) for line in (folder / name / "metrics.jsonl").read_text().splitlines()]
-    timed = steps[2:] or steps[-1:]
-    return {
-        **{key: statistics.median(step[key] for step in timed) for key in ("step_s", "tokens_per_s")},
-        "first_step_s": steps[0]["step_s"],
-        "peak_gib": max(step["peak_memory_gib"] for step in steps),
-        "host_gib": usage.ru_maxrss / 2**20,
-        **{key: steps[-1].get(key) for key in ("mfu", "loss", "eval_loss")},
-    }
+    return figures(folder / name, usage.ru_maxrss / 2**20)
 
 
 def main() -> None:

@@ -10,12 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchao.float8 import Float8LinearConfig, GemmInputRole, LinearMMConfig, ScaledMMConfig
-from torchao.float8.float8_scaling_utils import get_maybe_axiswise_dim, hp_tensor_to_float8_dynamic
+from torchao.float8.float8_training_tensor import hp_tensor_and_scale_to_float8
+from torchao.float8.float8_utils import amax_to_scale
 
 from msa_dist.nn.compiled import run_compiled
 
 ALIGNMENT = 16  # of the sizes that the tensor cores take
 _RECIPES = {name: Float8LinearConfig.from_recipe_name(name) for name in ("tensorwise", "rowwise")}
+
+
+def _row_major(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.T
 
 
 def _cast(x: Tensor, role: GemmInputRole, summed_axis: int, scaling: str) -> Tensor:
@@ -24,15 +29,11 @@ def _cast(x: Tensor, role: GemmInputRole, summed_axis: int, scaling: str) -> Ten
     products = recipe.gemm_config_output, recipe.gemm_config_grad_input, recipe.gemm_config_grad_weight
     # The CPU rounds the operands in the same way, and multiplies them in float32.
     settings = [ScaledMMConfig(x.device.type == "cpu", product.use_fast_accum) for product in products]
-    return hp_tensor_to_float8_dynamic(
-        x,
-        cast.target_dtype,
-        LinearMMConfig(*settings),
-        gemm_input_role=role,
-        scaling_granularity=cast.scaling_granularity,
-        axiswise_dim=get_maybe_axiswise_dim(summed_axis, cast.scaling_granularity),
-        round_scales_to_power_of_2=recipe.round_scales_to_power_of_2,
-    )
+    axis = summed_axis if scaling == "rowwise" else None
+    # Row by row, since the compiler's one reduction over a varying number of rows is several times slower.
+    largest = x.abs().amax(axis, keepdim=True) if axis is not None else _row_major(x).abs().amax(-1).amax()
+    scale = amax_to_scale(largest, cast.target_dtype, recipe.round_scales_to_power_of_2)
+    return hp_tensor_and_scale_to_float8(x, scale, cast.target_dtype, LinearMMConfig(*settings), role, axis)
 
 
 def _output(x: Tensor, weight: Tensor, scaling: str) -> Tensor:

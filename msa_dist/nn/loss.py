@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from msa_dist.kernels.backend import accumulator_dtype
+from msa_dist.nn.compiled import run_compiled
 from msa_dist.nn.linear import is_plain_linear
 from msa_dist.op.tracing import stage
 from msa_dist.parallel.layout import IGNORED_LABEL
@@ -39,15 +40,55 @@ class _Grads(NamedTuple):
     bias: Tensor | None
 
 
-class _Scorer(NamedTuple):
+class Scoring(NamedTuple):
     """The logits are `cap * tanh(scale * linear(hidden) / cap)`, or without a cap only scaled."""
 
+    scale: float = 1.0
+    cap: float | None = None
+    compiled: bool = False
+
+
+def _score_in_place(
+    logits: Tensor, targets: Tensor, scale: float, cap: float | None, with_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The targets' log-probabilities, and the gradient of minus those by the scaled logits."""
+    slope = None
+    if cap is not None:
+        logits.mul_(scale / cap).tanh_()
+        slope = logits.square().neg_().add_(1) if with_gradient else None
+        logits.mul_(cap)
+    elif scale != 1:
+        logits.mul_(scale)
+    log_probabilities = logits.log_softmax(-1, dtype=accumulator_dtype(logits.dtype))
+    log_likelihood = log_probabilities.gather(1, targets)
+    if not with_gradient:
+        return log_likelihood, None
+    d_logits = torch.exp(log_probabilities, out=logits)
+    d_logits.scatter_(1, targets, log_likelihood.expm1().to(d_logits.dtype))
+    return log_likelihood, d_logits if slope is None else d_logits.mul_(slope)
+
+
+def _score_in_one_kernel(
+    logits: Tensor, targets: Tensor, scale: float, cap: float | None, with_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The same for the compiler, which then writes no float32 tensor of the logits' size."""
+    wide = logits.to(accumulator_dtype(logits.dtype)) * scale
+    wide = wide if cap is None else cap * torch.tanh(wide / cap)
+    log_probabilities = wide.log_softmax(-1)
+    log_likelihood = log_probabilities.gather(1, targets)
+    if not with_gradient:
+        return log_likelihood, None
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets
+    d_logits = log_likelihood.expm1().where(is_target, log_probabilities.exp())
+    return log_likelihood, (d_logits if cap is None else d_logits * (1 - (wide / cap) ** 2)).to(logits.dtype)
+
+
+class _Scorer(NamedTuple):
     hidden: Tensor  # [tokens, hidden_size]
     weight: Tensor
     bias: Tensor | None
     targets: Tensor  # [tokens]
-    scale: float
-    cap: float | None
+    scoring: Scoring
 
     def empty_grads(self, wanted: tuple[bool, ...]) -> _Grads:
         wide = accumulator_dtype(self.hidden.dtype)
@@ -66,21 +107,14 @@ class _Scorer(NamedTuple):
     def _chunk(self, rows: slice, grads: _Grads | None, token_weights: Tensor | None) -> Tensor:
         hidden, labelled = self.hidden[rows], self.targets[rows, None] != IGNORED_LABEL
         targets = self.targets[rows, None] * labelled
-        logits, slope = F.linear(hidden, self.weight, self.bias), None
-        if self.cap is not None:
-            logits.mul_(self.scale / self.cap).tanh_()
-            slope = None if grads is None else logits.square().neg_().add_(1)
-            logits.mul_(self.cap)
-        elif self.scale != 1:
-            logits.mul_(self.scale)
-        log_probabilities = logits.log_softmax(-1, dtype=accumulator_dtype(hidden.dtype))
-        log_likelihood = log_probabilities.gather(1, targets)
-        if grads is not None and any(grad is not None for grad in grads):
-            d_logits = torch.exp(log_probabilities, out=logits)
-            d_logits.scatter_(1, targets, log_likelihood.expm1().to(d_logits.dtype))
-            if slope is not None:
-                d_logits.mul_(slope)
-            factor = self.scale if token_weights is None else self.scale * token_weights[rows, None]
+        logits, (scale, cap, compiled) = F.linear(hidden, self.weight, self.bias), self.scoring
+        settings = scale, cap, grads is not None and any(grad is not None for grad in grads)
+        if compiled:
+            log_likelihood, d_logits = run_compiled(_score_in_one_kernel, (logits, targets), *settings)
+        else:
+            log_likelihood, d_logits = _score_in_place(logits, targets, *settings)
+        if grads is not None and d_logits is not None:
+            factor = scale if token_weights is None else scale * token_weights[rows, None]
             self._add_grads(grads, rows, d_logits, labelled, factor)
         return log_likelihood.where(labelled, 0)[:, 0]
 
@@ -119,7 +153,7 @@ class _ChunkedLoss(torch.autograd.Function):
             else torch.mul(unscaled, grad[None], out=torch.empty_like(unscaled, dtype=dtype))
             for unscaled, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
         )
-        return *scaled, None, None, None, None
+        return *scaled, None, None, None
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
@@ -129,23 +163,23 @@ class _ChunkedLogProbs(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         scorer, device = _Scorer(*inputs[:-1]), inputs[0].device.type
         ctx.save_for_backward(*scorer[:4])
-        ctx.shaping = scorer[4:]
+        ctx.scoring = scorer.scoring
         ctx.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         return torch.cat(list(scorer.chunks(None)))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        scorer = _Scorer(*ctx.saved_tensors, *ctx.shaping)
+        scorer = _Scorer(*ctx.saved_tensors, ctx.scoring)
         grads = scorer.empty_grads(ctx.needs_input_grad)
         with torch.autocast(*ctx.autocast):
             list(scorer.chunks(grads, -grad))
-        return *grads, None, None, None, None
+        return *grads, None, None, None
 
 
 @stage("loss")
 def _in_chunks(
-    function: Callable[..., Tensor], head: Any, hidden: Tensor, targets: Tensor, *shaping: Any
+    function: Callable[..., Tensor], head: Any, hidden: Tensor, targets: Tensor, scoring: Scoring
 ) -> Tensor:
     if not is_plain_linear(head):
         raise ValueError(
@@ -155,7 +189,7 @@ def _in_chunks(
 
     def score(hidden: Tensor) -> Tensor:
         inputs = hidden.flatten(0, -2), head.weight, head.bias, targets.flatten()
-        return function(*inputs, *shaping, torch.is_grad_enabled())
+        return function(*inputs, scoring, torch.is_grad_enabled())
 
     # ZeRO-3 and FSDP gather a weight around its module's call. One call for all chunks also keeps
     # ranks with different numbers of tokens in step.
@@ -169,15 +203,11 @@ def _in_chunks(
             vars(head)["forward"] = own_forward
 
 
-def chunked_summed_loss(
-    head: nn.Module, hidden: Tensor, targets: Tensor, scale: float = 1.0, cap: float | None = None
-) -> Tensor:
+def chunked_summed_loss(head: nn.Module, hidden: Tensor, targets: Tensor, scoring: Scoring) -> Tensor:
     """`summed_loss` of the head's scaled and capped logits, with a bounded number of them in memory."""
-    return _in_chunks(_ChunkedLoss.apply, head, hidden, targets, scale, cap)
+    return _in_chunks(_ChunkedLoss.apply, head, hidden, targets, scoring)
 
 
-def chunked_log_probs(
-    head: nn.Module, hidden: Tensor, targets: Tensor, scale: float = 1.0, cap: float | None = None
-) -> Tensor:
+def chunked_log_probs(head: nn.Module, hidden: Tensor, targets: Tensor, scoring: Scoring) -> Tensor:
     """`log_probs`, likewise."""
-    return _in_chunks(_ChunkedLogProbs.apply, head, hidden, targets, scale, cap).view_as(targets)
+    return _in_chunks(_ChunkedLogProbs.apply, head, hidden, targets, scoring).view_as(targets)

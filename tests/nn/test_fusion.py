@@ -68,9 +68,46 @@ def test_an_adapters_dropout_is_fused_around_and_a_hook_or_a_patch_is_left():
     model = perturb(peft.get_peft_model(model, config), seed=1)
     torch.manual_seed(0)
     before = step(model)
-    assert [name for name in fuse_layers(model) if "mlp" in name] == ["layers.2.mlp", "layers.3.mlp"]
+    assert [name for name in fuse_layers(model) if name.endswith("mlp")] == ["layers.2.mlp", "layers.3.mlp"]
     torch.manual_seed(0)
     assert_same_tensors(step(model), before)
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize("variant", [{}, {"use_dora": True}, {"lora_bias": True}], ids=str)
+def test_fused_adapters_follow_what_peft_does_to_them_later(variant):
+    def config(**settings):
+        return peft.LoraConfig(target_modules=["q_proj", "o_proj"], lora_alpha=24, **settings)
+
+    plain = peft.get_peft_model(sparse("qwen2"), config(lora_dropout=0.3))
+    plain.add_adapter("other", config(r=4))
+    ours = copy.deepcopy(perturb(plain, seed=1))
+    assert "layers.0.self_attn.q_proj" in fuse_layers(ours)
+
+    def results(model):
+        torch.manual_seed(0)
+        yield step(model)
+        model.add_adapter("later", config(init_lora_weights=False, **variant))
+        model.base_model.set_adapter(["default", "other", "later"])
+        yield step(model)
+        with model.disable_adapter():
+            yield {"logits": model(family_tokens(1, 40)).logits}
+        model.base_model.set_adapter("other")
+        model.merge_adapter()
+        yield {"logits": model(family_tokens(1, 40)).logits}
+
+    for found, expected in zip(list(results(ours)), list(results(plain)), strict=True):
+        assert_same_tensors(found, expected)
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize("keywords", [{}, {"return_log_probs": True}], ids=["loss", "log-probs"])
+def test_the_fused_loss_honours_a_familys_scale(keywords, monkeypatch):
+    model = sparse("granite", logits_scaling=0.25)
+    expected = step(model)
+    fuse_layers(model)
+    monkeypatch.delattr("msa_dist.nn.loss._score_in_place")
+    assert_same_tensors(step(model, return_logits=False, **keywords), expected)
 
 
 @pytest.mark.usefixtures("uncompiled")
@@ -129,12 +166,12 @@ def test_a_new_length_packing_or_phase_compiles_nothing(device, backend):
     tile_mlp(model, 2)
     with torch.compiler.set_stance(force_backend=backend):
         before = counters["stats"]["unique_graphs"]
-        first = step(model, kl_scale=1.0)
+        first = step(model, kl_scale=1.0, return_logits=False)
         graphs = counters["stats"]["unique_graphs"]
         assert graphs > before
         recompute_layers(model, keep_gib=1e-4)
-        assert_same_tensors(step(model, kl_scale=1.0), first, tolerance=2e-2)
-        step(model, (100,), dense=True)
+        assert_same_tensors(step(model, kl_scale=1.0, return_logits=False), first, tolerance=2e-2)
+        step(model, (100,), dense=True, return_logits=False)
         step(model, (3, 40, 35), batch=3)
         with torch.no_grad():
             model.eval()(family_tokens(1, 59).to(device))

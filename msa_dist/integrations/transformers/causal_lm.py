@@ -187,7 +187,8 @@ class _ModelRun:
             assert self._head_input is not None
             assert self._anatomy.head is not None
             hidden, head = self._head_input.hidden, self._anatomy.head
-            inputs = self._head_input.head, hidden, targets.to(hidden.device), head.scale, head.cap
+            scoring = loss.Scoring(head.scale, head.cap, hasattr(self._outer.backbone, "msa_fused"))
+            inputs = self._head_input.head, hidden, targets.to(hidden.device), scoring
             summed, each = loss.chunked_summed_loss, loss.chunked_log_probs  # type: ignore[assignment]
         if not self._log_probs:
             return summed(*inputs), None

@@ -1,4 +1,4 @@
-"""Puts compiled kernels in place of a family's gated activation, RoPE and float32 norms."""
+"""Puts compiled kernels in place of a family's gated activation, RoPE, float32 norms and loss."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -29,7 +29,8 @@ def fuse_layers(model: nn.Module) -> list[str]:
     for name, forward in forwards.items():
         module = backbone.get_submodule(name)
         # The twin has no hooks, and the kernel would pass by any on the activation.
-        if not any(child._forward_hooks or child._forward_pre_hooks for child in _activations(module)):
+        passed_by = _activations(module) if "down_proj" in module._modules else []
+        if not any(child._forward_hooks or child._forward_pre_hooks for child in passed_by):
             fusion.patch(module, partial(forward, module))
             own = vars(module)
             if own["forward"] in (own["msa_forward"], own.get("msa_tiled_forward")):
@@ -37,6 +38,7 @@ def fuse_layers(model: nn.Module) -> list[str]:
     rotating = [layer.name for layer in backbone.msa_anatomy.layers if layer.tables is not None]
     for name in rotating:
         vars(backbone.get_submodule(name))["msa_rope"] = fused.FusedRope
+    backbone.msa_fused = True
     return [*changed, *rotating]
 
 
@@ -48,8 +50,9 @@ def _find_forwards(twin: Any) -> Iterator[tuple[str, Forward]]:
 
     for name, module in twin.model.named_modules():
         module.training = True  # so that its own dropout shows, and not an adapter's inside it
-        if forward := _as_gated_mlp(module, inputs) or _as_offset_norm(module, inputs):
-            yield name, forward
+        for recognise in (_as_gated_mlp, _as_offset_norm, _as_lora):
+            if forward := recognise(module, inputs):
+                yield name, forward
 
 
 def _gated_mlp(activation: str, gated: Callable[..., Tensor], mlp: Any, x: Tensor) -> Tensor:
@@ -91,3 +94,25 @@ def _as_offset_norm(module: Any, inputs: Callable[[int], Tensor]) -> Forward | N
     x = inputs(len(weight)) + 1
     same = fusion.same(lambda: _offset_norm(fused.wide_norm_definition, module, x), lambda: module(x))
     return partial(_offset_norm, fused.wide_norm) if same else None
+
+
+def _lora(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Scales an adapter between its two products, where a token has only `rank` values."""
+    adapters = [name for name in layer.active_adapters if name in layer.lora_A]
+    unusual = args or kwargs or layer.disable_adapters or layer.merged or layer.lora_variant
+    if unusual or any(layer.lora_B[name].bias is not None for name in adapters):
+        return type(layer).forward(layer, x, *args, **kwargs)
+    result = base = layer.base_layer(x)
+    for name in adapters:
+        down, up = layer.lora_A[name], layer.lora_B[name]
+        x = layer._cast_input_dtype(x, down.weight.dtype)
+        result = result + up(down(layer.lora_dropout[name](x)) * layer.scaling[name])
+    return result.to(base.dtype)
+
+
+def _as_lora(module: Any, inputs: Callable[[int], Tensor]) -> Forward | None:
+    """peft's own layer around a linear one, and none of its subclasses for quantized weights."""
+    if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return None
+    x = inputs(module.in_features)
+    return _lora if fusion.same(lambda: _lora(module, x), lambda: module(x)) else None
