@@ -21,9 +21,10 @@ from benchmarks.save_stall import RECIPE, save_random_base
 
 ROOT = Path(__file__).parents[1]
 RECIPES = ROOT / "launch/recipes"
-PLAIN = [*RECIPE.split(), "--train.steps=3"]
+PLAIN = [*RECIPE.split(), "--train.steps=2"]
 # The third step is the first that spends the budget.
 FAST = [*PLAIN, "--train.steps=4", "--model.fuse=true", "--memory.budget_gib=auto"]
+FAST += ["--memory.host_gib=70", "--memory.mlp_tiles=4"]
 ONE_DOCUMENT = ["--model.tokenizer=bytes", "--data.path=null", "--data.packing=concatenate"]
 LONGEST = [*ONE_DOCUMENT, "--warmup.steps=0", "--train.steps=2"]
 SMOLLM2 = [f"--config={RECIPES}/smollm2-convert.yaml", "--model.block_size=128", "--model.fuse=true"]
