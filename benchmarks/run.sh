@@ -38,7 +38,7 @@ longest() {
     rm -r "$runs"
 }
 
-parts=(step slice 8b longest fp8 simulation saves ranks training retrieval memcheck)
+parts=(step slice elementwise 8b longest fp8 simulation saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -55,10 +55,11 @@ for part; do
             logged "$python" -m benchmarks.step_report "$results/step.json" docs/images/step-time.png
             ;;
         slice) logged "$python" -m benchmarks.model_slice --output "$results/slice.json" ;;
+        elementwise) logged "$python" -m benchmarks.elementwise --output "$results/elementwise.json" ;;
         8b) logged "$python" -m benchmarks.trainer_runs --output "$results/8b.json" 8b-{plain,bf16,fp8,cudnn} ;;
         longest) longest ;;
         fp8) logged "$python" -m benchmarks.trainer_runs --output "$results/fp8.json" smollm2-{bf16,fp8} ;;
-        simulation) logged "$python" -m benchmarks.simulated_rank --output "$results/simulated_rank.json" ;;
+        simulation) logged "$python" -m benchmarks.simulated_rank --layers 4 --output "$results/simulated_rank.json" ;;
         saves) logged "$python" -m benchmarks.save_stall --output "$results/saves.json" ;;
         ranks)
             logged "$python" -m benchmarks.rank_balance --output "$results/ranks.json"

@@ -34,7 +34,7 @@ RUNS = {
     "8b-plain": PLAIN,
     "8b-bf16": FAST,
     "8b-fp8": [*FAST, "--model.fp8=tensorwise"],
-    "8b-cudnn": [*FAST, "--train.steps=3", "--model.index_share=D"],
+    "8b-cudnn": [*FAST, "--train.steps=2", "--model.index_share=D"],
     "8b-512k": [f"--config={RECIPES}/llama-8b-512k-one-h100.yaml", *LONGEST],
     "8b-1m": [f"--config={RECIPES}/llama-8b-1m-one-h200.yaml", *LONGEST],
     "smollm2-bf16": SMOLLM2,

@@ -28,9 +28,9 @@ KERNEL_TFLOPS = {"triton": Rates(560, 194, 259, 489, 308, 138), "cute": Rates(74
 RING_SLOWDOWN = 1.3
 # Assumed, for the projections and MLPs together with the norms and activations between them.
 LINEAR_TFLOPS = 550
-# Assumed too. Those of FP8 are from four compiled layers of Llama 8B with torchao's own linear layers.
-FUSED_SPEEDUP = 1.08
-FP8_SPEEDUP = {None: 1.0, "tensorwise": 1.3, "rowwise": 1.23}
+# Fitted to LoRA steps of Llama 8B on an H200; rowwise is scaled from a trial of torchao's own layers.
+FUSED_SPEEDUP = 1.05
+FP8_SPEEDUP = {None: 1.0, "tensorwise": 1.43, "rowwise": 1.35}
 # Assumed: a GPU's copy into fresh host memory, and a node's transfers to shared storage.
 TO_HOST_BYTES_PER_S = 2e9
 STORAGE_BYTES_PER_S = 1e9
