@@ -170,7 +170,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        scorer = _Scorer(*ctx.saved_tensors, ctx.scoring)
+        scorer = _Scorer._make((*ctx.saved_tensors, ctx.scoring))
         grads = scorer.empty_grads(ctx.needs_input_grad)
         with torch.autocast(*ctx.autocast):
             list(scorer.chunks(grads, -grad))
