@@ -39,6 +39,18 @@ class Heads(NamedTuple):
         return range(kv_heads.start * ratio, kv_heads.stop * ratio)
 
 
+class SelectionRule(NamedTuple):
+    """A query takes its `local_blocks` most recent blocks, then the best earlier ones, `topk` in all.
+
+    With `fp8`, each query and each block of keys is scaled by its own power of two and rounded to e4m3.
+    Neither scale depends on what else a rank holds, so every layout selects the same.
+    """
+
+    topk: int
+    local_blocks: int = 1
+    fp8: bool = False
+
+
 @dataclass(frozen=True)
 class Work:
     """Which queries attend to which blocks, and how the blocks will arrive."""
@@ -103,20 +115,9 @@ class Backend(Protocol):
         """Raises if this backend cannot compute on the tensor's device or dtype."""
 
     def select(
-        self,
-        index_q: Tensor,
-        queries: Placement,
-        index_k: Tensor,
-        keys: Placement,
-        topk: int,
-        local_blocks: int,
-        fp8: bool,
+        self, index_q: Tensor, queries: Placement, index_k: Tensor, keys: Placement, rule: SelectionRule
     ) -> Tensor:
-        """Returns int32 `[rows, index heads, topk]`. `index_k` covers the whole sequence.
-
-        With `fp8`, each query and each block of keys is scaled by its own power of two and rounded to e4m3.
-        Neither scale depends on what else a rank holds, so every layout selects the same.
-        """
+        """Returns int32 `[rows, index heads, topk]`. `index_k` covers the whole sequence."""
 
     def plan(self, work: Work) -> Any:
         """Schedules the work once, for every forward and backward that shares the selection."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from msa_dist.kernels import load_backend
-from msa_dist.kernels.backend import Heads, accumulator_dtype
+from msa_dist.kernels.backend import Heads, SelectionRule, accumulator_dtype
 from msa_dist.op import arguments
 from msa_dist.op.autograd import PreparedCall
 from msa_dist.op.index_keys import SharedKeys
@@ -83,7 +83,7 @@ def prepare(inputs: InputTensors, options: Options) -> tuple[PreparedCall, Input
     with torch.autocast(q.device.type, enabled=False):
         if blocks is None and not dense:
             blocks = run_selection(
-                kernels, tensors["index_q"], tensors["index_k"], tokens, topk, local_blocks=1
+                kernels, tensors["index_q"], tensors["index_k"], tokens, SelectionRule(topk)
             )
         if blocks is None:
             schedule = Schedule(tokens.route(layer, None, q.device), kernels)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import Backend, Heads
+from msa_dist.kernels.backend import Backend, Heads, SelectionRule
 from msa_dist.op import arguments
 from msa_dist.op.tracing import stage
 from msa_dist.parallel.cost import LayerShape
@@ -108,18 +108,10 @@ class SelectedBlocks:
 
 @stage("select")
 def run_selection(
-    backend: Backend,
-    index_q: Tensor,
-    index_k: Tensor,
-    tokens: Tokens,
-    topk: int,
-    local_blocks: int,
-    fp8: bool = False,
+    backend: Backend, index_q: Tensor, index_k: Tensor, tokens: Tokens, rule: SelectionRule
 ) -> SelectedBlocks:
     with torch.no_grad(), torch.autocast(index_q.device.type, enabled=False):
         all_keys, keys = tokens.gather_index_keys(index_k.detach().flatten(0, -3))
         queries = tokens.placement(index_q.device)
-        indices = backend.select(
-            index_q.detach().flatten(0, -3), queries, all_keys, keys, topk, local_blocks, fp8
-        )
-    return SelectedBlocks(indices.view(*index_q.shape[:-1], topk), tokens)
+        indices = backend.select(index_q.detach().flatten(0, -3), queries, all_keys, keys, rule)
+    return SelectedBlocks(indices.view(*index_q.shape[:-1], rule.topk), tokens)

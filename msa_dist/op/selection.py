@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from msa_dist.kernels import load_backend
+from msa_dist.kernels.backend import SelectionRule
 from msa_dist.kernels.geometry import DEFAULT_BLOCK_SIZE
 from msa_dist.op import arguments
 from msa_dist.op.selected_blocks import Blocking, SelectedBlocks, run_selection
@@ -172,4 +173,4 @@ def _select(
         arguments.check_flag("fp8", fp8)
         tokens = arguments.locate_tokens("index_q", index_q.shape[:-2], cu_seqlens, block_size, layout)
         facts |= arguments.describe(tensors) | {"topk": topk, "local_blocks": local_blocks, "fp8": fp8}
-    return run_selection(kernels, index_q, index_k, tokens, topk, local_blocks, fp8)
+    return run_selection(kernels, index_q, index_k, tokens, SelectionRule(topk, local_blocks, fp8))

@@ -11,7 +11,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from msa_dist.kernels import torch as blockwise
-from msa_dist.kernels.backend import Heads, IndexGrads, IndexLoss, KeyGrads, Keys, Upstream, Work
+from msa_dist.kernels.backend import (
+    Heads,
+    IndexGrads,
+    IndexLoss,
+    KeyGrads,
+    Keys,
+    SelectionRule,
+    Upstream,
+    Work,
+)
 from msa_dist.kernels.geometry import Documents
 from msa_dist.kernels.triton import TritonBackend, tuning
 
@@ -40,8 +49,8 @@ def step(kernels, dim, block_size, dense, parts, group=16):
     rows = Documents([0, tokens], block_size).in_order(torch.device("cpu"))
     q, k = (torch.zeros(tokens, count, dim, dtype=torch.bfloat16) for count in (group, 1))
     for fp8 in {False, tuning.architecture() >= 89}:
-        kernels.select(k, rows, k, rows, 16, 1, fp8)
-    indices = None if dense else blockwise.select(k, rows, k, rows, 16, 1, False)
+        kernels.select(k, rows, k, rows, SelectionRule(16, fp8=fp8))
+    indices = None if dense else blockwise.select(k, rows, k, rows, SelectionRule(16))
     plan = kernels.plan(Work(rows, heads, indices, torch.zeros(2, dtype=torch.int64), parts))
     start, grad = rows.start_per_head(1), k.float()
     stream = [Keys(k, k, start, 0, range(1), KeyGrads(grad, grad, start))]

@@ -7,6 +7,7 @@ lack, and the selection, since they round the scores to 16 bits before ranking t
 from torch import Tensor
 
 from msa_dist.kernels import load_backend
+from msa_dist.kernels.backend import SelectionRule
 from msa_dist.kernels.flash_msa.limits import check
 from msa_dist.kernels.flash_msa.passes import BatchPlan as plan
 from msa_dist.kernels.flash_msa.passes import backward, forward
@@ -16,14 +17,6 @@ __all__ = ["backward", "check", "forward", "plan", "select"]
 
 
 def select(
-    index_q: Tensor,
-    queries: Placement,
-    index_k: Tensor,
-    keys: Placement,
-    topk: int,
-    local_blocks: int,
-    fp8: bool,
+    index_q: Tensor, queries: Placement, index_k: Tensor, keys: Placement, rule: SelectionRule
 ) -> Tensor:
-    return load_backend("auto", index_q.device).select(
-        index_q, queries, index_k, keys, topk, local_blocks, fp8
-    )
+    return load_backend("auto", index_q.device).select(index_q, queries, index_k, keys, rule)

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import FP8_EXPONENT, FP8_MAX_SHIFT, accumulator_dtype
+from msa_dist.kernels.backend import FP8_EXPONENT, FP8_MAX_SHIFT, SelectionRule, accumulator_dtype
 from msa_dist.kernels.geometry import Placement
 
 
@@ -19,20 +19,14 @@ def fp8_inputs(index_q: Tensor, packed_keys: Tensor, block: Tensor) -> tuple[Ten
 
 
 def select(
-    index_q: Tensor,
-    queries: Placement,
-    index_k: Tensor,
-    keys: Placement,
-    topk: int,
-    local_blocks: int,
-    fp8: bool,
+    index_q: Tensor, queries: Placement, index_k: Tensor, keys: Placement, rule: SelectionRule
 ) -> Tensor:
     """Scores one block of queries at a time, so the products' shapes and bits are the same on any layout."""
-    documents = queries.documents
+    documents, topk, local_blocks = queries.documents, rule.topk, rule.local_blocks
     dtype = accumulator_dtype(index_q.dtype)
     heads, key_heads = index_q.shape[1], index_k.shape[1]
     packed_keys = index_k[keys.order]
-    if fp8:
+    if rule.fp8:
         index_q, packed_keys = fp8_inputs(index_q, packed_keys, keys.own_block[keys.order])
     packed_keys = packed_keys.to(dtype).transpose(0, 1).contiguous()
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import IndexLoss, Keys, Upstream, Work
+from msa_dist.kernels.backend import IndexLoss, Keys, SelectionRule, Upstream, Work
 from msa_dist.kernels.geometry import Placement
 from msa_dist.kernels.triton import passes, tuning
 from msa_dist.kernels.triton.dense_plan import DensePlan
@@ -46,19 +46,12 @@ class TritonBackend:
             )
 
     def select(
-        self,
-        index_q: Tensor,
-        queries: Placement,
-        index_k: Tensor,
-        keys: Placement,
-        topk: int,
-        local_blocks: int,
-        fp8: bool,
+        self, index_q: Tensor, queries: Placement, index_k: Tensor, keys: Placement, rule: SelectionRule
     ) -> Tensor:
-        kernel = self.select_kernel(queries.documents.block_size, index_q.shape[2], topk)
-        indices = torch.full((*index_q.shape[:2], topk), -1, dtype=torch.int32, device=index_q.device)
+        kernel = self.select_kernel(queries.documents.block_size, index_q.shape[2], rule.topk)
+        indices = torch.full((*index_q.shape[:2], rule.topk), -1, dtype=torch.int32, device=index_q.device)
         with torch.cuda.device_of(index_q):
-            kernel.run(prepare_inputs(index_q, index_k, keys, fp8), queries, local_blocks, indices)
+            kernel.run(prepare_inputs(index_q, index_k, keys, rule.fp8), queries, rule.local_blocks, indices)
         return indices
 
     def plan(self, work: Work) -> TaskPlan:

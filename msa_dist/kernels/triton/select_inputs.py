@@ -1,4 +1,4 @@
-"""Index queries and keys as selection reads them: packed, and in FP8 scaled as `Backend.select` describes."""
+"""Index queries and keys as selection reads them: packed, and in FP8 scaled as `SelectionRule` describes."""
 
 from typing import NamedTuple
 
