@@ -21,6 +21,17 @@ def _scores(queries: Tensor, keys: Tensor) -> Tensor:
     return torch.einsum("ihd,jhd->ihj", queries, keys)
 
 
+def _block_scores(queries: Tensor, keys: Tensor, block_size: int) -> Tensor:
+    return torch.stack([block.amax(-1) for block in _scores(queries, keys).split(block_size, dim=-1)], dim=-1)
+
+
+def _scouts(queries: Tensor, block_size: int, run: int = 8) -> Tensor:
+    """For each token, the mean of the `run` queries in its block that end at the first of its own run."""
+    firsts = (token - token % run for token in range(len(queries)))
+    spans = (queries[max(first - run + 1, first - first % block_size) : first + 1] for first in firsts)
+    return torch.stack([span.double().mean(0) for span in spans]).to(queries.dtype)
+
+
 def reference_select(
     index_q: Tensor,
     index_k: Tensor,
@@ -29,15 +40,22 @@ def reference_select(
     block_size: int,
     cu_seqlens: Sequence[int] | Tensor | None = None,
     local_blocks: int = 1,
+    candidates: int = 0,
 ) -> Tensor:
     """Returns int32 `[tokens, index_heads, topk]`: blocks of the document, ascending, then -1."""
     dtype = torch.promote_types(index_q.dtype, torch.float32)
     indices = torch.full((*index_q.shape[:2], topk), -1, dtype=torch.int32, device=index_q.device)
     for document in _documents(cu_seqlens, len(index_q)):
-        scores = _scores(index_q[document].to(dtype), index_k[document].to(dtype))
-        scores = torch.stack([block.amax(-1) for block in scores.split(block_size, dim=-1)], dim=-1)
+        keys = index_k[document].to(dtype)
+        scores = _block_scores(index_q[document].to(dtype), keys, block_size)
         own = torch.arange(len(scores), device=scores.device)[:, None, None] // block_size
         blocks = torch.arange(scores.shape[-1], device=scores.device)
+        if candidates:
+            ahead = _block_scores(_scouts(index_q[document], block_size).to(dtype), keys, block_size)
+            ahead = (ahead.float().view(torch.int32) >> 16 << 16).view(torch.float32)  # bfloat16's digits
+            ahead = ahead.masked_fill(blocks > own - local_blocks, -torch.inf)
+            ranks = ahead.argsort(dim=-1, descending=True, stable=True).argsort(dim=-1)
+            scores = scores.masked_fill(ranks >= candidates, -torch.inf)
         scores = scores.masked_fill(blocks > own - local_blocks, torch.inf).masked_fill(
             blocks > own, -torch.inf
         )

@@ -18,6 +18,7 @@ class SetupOptions:
         topk: Blocks that a query attends to. Default: the model's.
         block_size: Tokens in a block. Default: the model's.
         index_share: A pattern of F, S and D, or n for an indexer in every n-th layer. Default: the model's.
+        index_candidates: Choose among this many blocks, which neighbouring queries share. Default: all.
         backend: The kernels to use.
         seq_len: Tokens in a sequence. Default: four times as many as a query sees.
         sequences: The most sequences to measure. Each is a stretch of one document.
@@ -34,6 +35,7 @@ class SetupOptions:
     topk: int | None = None
     block_size: int | None = None
     index_share: int | str | None = None
+    index_candidates: int | None = None
     backend: str = "auto"
     data: DataRecipe = field(default_factory=DataRecipe)
     seq_len: int | None = None

@@ -48,7 +48,7 @@ def _model_recipe(options: SetupOptions) -> ModelRecipe:
         raise UserError(f"{path} holds a training run: first run msa-dist export {path} FOLDER")
     if path.is_file():
         raise UserError(f"{path} is a file: name the folder that holds the model")
-    shared = ("tokenizer", "dtype", "topk", "block_size", "index_share", "backend")
+    shared = ("tokenizer", "dtype", "topk", "block_size", "index_share", "index_candidates", "backend")
     return ModelRecipe(path=options.model, **{name: getattr(options, name) for name in shared})
 
 
@@ -129,6 +129,7 @@ class Setup:
             "seq_len": self.seq_len,
             "sequences": len(self.documents),
             **{name: getattr(self.settings, name) for name in ("pattern", "topk", "block_size")},
+            "index_candidates": self.settings.index_candidates,
         }
 
     def start(self) -> Runner:

@@ -44,11 +44,13 @@ class SelectionRule(NamedTuple):
 
     With `fp8`, each query and each block of keys is scaled by its own power of two and rounded to e4m3.
     Neither scale depends on what else a rank holds, so every layout selects the same.
+    With `candidates`, it chooses only among that many blocks, as `neighbours.py` describes.
     """
 
     topk: int
     local_blocks: int = 1
     fp8: bool = False
+    candidates: int = 0
 
 
 @dataclass(frozen=True)

@@ -219,6 +219,7 @@ class MSACall:
                 cu_seqlens=self.cu_seqlens,
                 layout=self.layout,
                 fp8=self.config.index_fp8,
+                candidates=self.config.index_candidates,
                 backend=self.config.backend,
             )
         return self._selections[source]

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from msa_dist.kernels import BACKENDS
 from msa_dist.kernels.geometry import BLOCK_SIZES, DEFAULT_BLOCK_SIZE
-from msa_dist.op.arguments import DEFAULT_TOPK, MAX_DIM, MAX_TOPK, check_flag
+from msa_dist.op.arguments import DEFAULT_TOPK, MAX_DIM, MAX_TOPK, check_candidates, check_flag
 
 FORMAT_VERSION = 1
 
@@ -56,6 +56,7 @@ class MSAConfig:
     index_loss_weight: float = 1.0
     index_fp8: bool = False
     backend: str = "auto"
+    index_candidates: int = 0
 
     def __post_init__(self) -> None:
         expand_pattern(self.pattern, len(self.pattern))
@@ -70,6 +71,7 @@ class MSAConfig:
             if value is not None and (type(value) is not int or value < 1):
                 raise ValueError(f"{name} is {value!r}; it must be a positive integer")
         check_flag("index_fp8", self.index_fp8)
+        check_candidates("index_candidates", self.index_candidates, self.topk)
         if self.backend not in ("auto", *BACKENDS):
             raise ValueError(f"backend is {self.backend!r}; it must be 'auto' or one of {BACKENDS}")
         if not self.index_loss_weight >= 0:
@@ -109,8 +111,9 @@ class MSAConfig:
         return replace(self, pattern="".join("D" if role == "D" else next(roles) for role in self.pattern))
 
     def to_stored(self) -> dict[str, Any]:
-        """The backend belongs to the machine, so it is left out."""
-        settings = {name: value for name, value in asdict(self).items() if name != "backend"}
+        """The backend and the candidates belong to a run and not to the model, so they are left out."""
+        settings = asdict(self)
+        del settings["backend"], settings["index_candidates"]
         return {"format_version": FORMAT_VERSION, **settings}
 
     @classmethod

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from msa_dist.kernels.backend import Backend, Heads
 from msa_dist.kernels.geometry import DEFAULT_BLOCK_SIZE, Documents
+from msa_dist.kernels.neighbours import MAX_CANDIDATES
 from msa_dist.parallel.layout import Layout
 from msa_dist.parallel.one_device import whole_sequence
 from msa_dist.parallel.route import Tokens
@@ -122,6 +123,14 @@ def check_count(name: str, count: int, most: int) -> None:
         raise TypeError(f"{name} is {count!r}; it must be an int from 1 to {most}")
     if not 1 <= count <= most:
         raise ValueError(f"{name} is {count}; it must be from 1 to {most}")
+
+
+def check_candidates(name: str, value: object, topk: int) -> None:
+    if type(value) is not int or not (value == 0 or topk <= value <= MAX_CANDIDATES):
+        raise ValueError(
+            f"{name} is {value!r}; it must be an integer from topk ({topk}) to {MAX_CANDIDATES}, "
+            "or 0 to score every block"
+        )
 
 
 def check_flag(name: str, flag: bool) -> None:

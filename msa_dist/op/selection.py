@@ -105,23 +105,27 @@ def select_blocks(
     layout: Layout | None = None,
     local_blocks: int = 1,
     fp8: bool = False,
+    candidates: int = 0,
     backend: str = "auto",
 ) -> Selection:
     """Takes each token's `local_blocks` most recent blocks, then the best earlier ones, `topk` in all.
 
     A block's score is the largest `index_q . index_k` over its tokens; ties go to the lower block. There is
     no gradient. `fp8` scores in scaled e4m3, which is faster on an H100 and changes a few close choices.
-    The other arguments are those of `msa_attention`.
+    With `candidates`, each eight neighbouring tokens first pick that many earlier blocks together, and each
+    chooses among those: an approximation for very long documents. The other arguments are `msa_attention`'s.
     """
     if not torch.compiler.is_compiling() or layout is not None:
-        blocks = _select(index_q, index_k, topk, block_size, cu_seqlens, layout, local_blocks, fp8, backend)
+        rule = topk, local_blocks, fp8, candidates
+        blocks = _select(index_q, index_k, block_size, cu_seqlens, layout, backend, *rule)
         return Selection(blocks)
     index_q, index_k = arguments.autocast("index_q", index_q), arguments.autocast("index_k", index_k)
     topk = arguments.resolve_topk(topk)
     arguments.check_flag("fp8", fp8)
+    arguments.check_candidates("candidates", candidates, topk)
     size, bounds = DEFAULT_BLOCK_SIZE if block_size is None else block_size, as_graph_value(cu_seqlens)
     indices, ticket = _select_op(
-        index_q.detach(), index_k.detach(), bounds, topk, size, local_blocks, fp8, backend
+        index_q.detach(), index_k.detach(), bounds, topk, size, local_blocks, fp8, backend, candidates
     )
     return Selection(SelectedBlocks(indices, Blocking(bounds, size), ticket))
 
@@ -136,9 +140,11 @@ def _select_op(
     local_blocks: int,
     fp8: bool,
     backend: str,
+    candidates: int = 0,
 ) -> tuple[Tensor, Tensor]:
     with torch.autocast(index_q.device.type, enabled=False):
-        blocks = _select(index_q, index_k, topk, block_size, cu_seqlens, None, local_blocks, fp8, backend)
+        rule = topk, local_blocks, fp8, candidates
+        blocks = _select(index_q, index_k, block_size, cu_seqlens, None, backend, *rule)
     return blocks.indices, blocks.ticket_that_holds()
 
 
@@ -154,13 +160,14 @@ def _(
 def _select(
     index_q: Tensor,
     index_k: Tensor,
-    topk: int | None,
     block_size: int | None,
     cu_seqlens: Sequence[int] | Tensor | None,
     layout: Layout | None,
+    backend: str,
+    topk: int | None,
     local_blocks: int,
     fp8: bool,
-    backend: str,
+    candidates: int,
 ) -> SelectedBlocks:
     with arguments.agreement("select_blocks", layout) as facts:
         index_q, index_k = arguments.autocast("index_q", index_q), arguments.autocast("index_k", index_k)
@@ -171,6 +178,8 @@ def _select(
         topk = arguments.resolve_topk(topk)
         arguments.check_count("local_blocks", local_blocks, topk)
         arguments.check_flag("fp8", fp8)
+        arguments.check_candidates("candidates", candidates, topk)
         tokens = arguments.locate_tokens("index_q", index_q.shape[:-2], cu_seqlens, block_size, layout)
-        facts |= arguments.describe(tensors) | {"topk": topk, "local_blocks": local_blocks, "fp8": fp8}
-    return run_selection(kernels, index_q, index_k, tokens, SelectionRule(topk, local_blocks, fp8))
+        rule = SelectionRule(topk, local_blocks, fp8, candidates)
+        facts |= arguments.describe(tensors) | rule._asdict()
+    return run_selection(kernels, index_q, index_k, tokens, rule)

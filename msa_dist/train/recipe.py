@@ -44,6 +44,7 @@ class ModelRecipe:
         index_fp8: Score the blocks in FP8.
         backend: The kernels to use.
         fuse: Compile the layers' elementwise steps into fused kernels.
+        index_candidates: Choose among this many blocks, which neighbouring queries share; null scores all.
         fp8: Multiply in FP8 in the layers' linear layers, with one scale for each tensor or for each row.
     """
 
@@ -64,6 +65,7 @@ class ModelRecipe:
     lora: LoraRecipe = field(default_factory=LoraRecipe)
     fuse: bool = False
     fp8: Literal["tensorwise", "rowwise"] | None = None
+    index_candidates: int | None = None
 
     def __post_init__(self) -> None:
         self.path, self.tokenizer = expanded(self.path), expanded(self.tokenizer)

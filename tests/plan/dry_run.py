@@ -154,7 +154,8 @@ def _rms_norm(*args):
 def _as_on_a_gpu(meter):
     from triton.runtime.interpreter import InterpretedFunction
 
-    from msa_dist.kernels.triton import TritonBackend
+    from msa_dist.kernels.triton import TritonBackend, sparse_plan
+    from tests.op.plans import edge_bounds
 
     def select(backend, index_q, queries, *args, select=TritonBackend.select, **kwargs):
         """The worst case for a ring: a rank wants every earlier block."""
@@ -163,6 +164,14 @@ def _as_on_a_gpu(meter):
             if not _is_large(indices):
                 indices.random_().remainder_((queries.own_block - queries.first_block + 1)[:, None, None])
         return indices
+
+    def make_tasks(work, indices, cuts, make_tasks=sparse_plan.make_tasks):
+        """A ring's host reads from the skipped kernels how many edges each segment has."""
+        tasks, places = make_tasks(work, indices, cuts)
+        with torch.utils._python_dispatch._disable_current_modes():
+            if not _is_large(indices):
+                tasks.bounds[:, 1] = torch.tensor(edge_bounds(work, indices, cuts))
+        return tasks, places
 
     def nothing(*args, **kwargs):
         """Unlike a mock, this keeps no argument alive."""
@@ -186,6 +195,7 @@ def _as_on_a_gpu(meter):
         mock.patch.object(InterpretedFunction, "run", nothing),
         mock.patch.object(TritonBackend, "check", nothing),
         mock.patch.object(TritonBackend, "select", select),
+        mock.patch.object(sparse_plan, "make_tasks", make_tasks),
         mock.patch.object(dist.ProcessGroup, "set_timeout", nothing),
         mock.patch("msa_dist.nn.offload._host_buffer", on_host),
         mock.patch("msa_dist.nn.compiled._kernel", fused),

@@ -23,6 +23,7 @@ def convert(
     index_share: IndexShare | None = None,
     index_loss_weight: float | None = None,
     index_fp8: bool | None = None,
+    index_candidates: int | None = None,
     backend: str = "auto",
 ) -> Model:
     """Gives a transformers decoder, or a multimodal model's text tower, sparse attention, and returns it.
@@ -33,7 +34,7 @@ def convert(
     are top 16 of blocks of 128, an indexer in every layer with a query and a key head for each KV head,
     and a weight of 1 on the index loss. `index_share` is a string of F (has an indexer), S (shares the
     last one) and D (dense), repeated over the layers; or the layers per indexer; or a list for all layers.
-    `index_fp8`, off by default, selects with `select_blocks(fp8=True)`.
+    `index_fp8` and `index_candidates`, off by default, are `select_blocks`'s `fp8` and `candidates`.
     """
     _check_model(model)
     from msa_dist.integrations.transformers import surgery
@@ -55,6 +56,7 @@ def convert(
         index_dim=index_dim,
         index_loss_weight=index_loss_weight,
         index_fp8=index_fp8,
+        index_candidates=index_candidates,
     )
     settings = replace(settings, backend=backend)
     if probe is not None:
@@ -71,6 +73,7 @@ def reconfigure(
     index_share: IndexShare | None = None,
     index_loss_weight: float | None = None,
     index_fp8: bool | None = None,
+    index_candidates: int | None = None,
 ) -> Model:
     """Changes a converted model's settings. A layer that stops being F loses its indexer for good."""
     backbone = converted_backbone(model)
@@ -81,6 +84,7 @@ def reconfigure(
         "block_size": block_size,
         "index_loss_weight": index_loss_weight,
         "index_fp8": index_fp8,
+        "index_candidates": index_candidates,
     }
     settings = replace(backbone.msa, **{name: value for name, value in changes.items() if value is not None})
     apply_settings(backbone, settings if index_share is None else settings.with_index_share(index_share))

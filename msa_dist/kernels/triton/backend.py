@@ -9,14 +9,15 @@ from torch import Tensor
 from msa_dist.kernels.backend import IndexLoss, Keys, SelectionRule, Upstream, Work
 from msa_dist.kernels.geometry import Placement
 from msa_dist.kernels.triton import passes, tuning
+from msa_dist.kernels.triton.candidates import select_scouted, unscouted
 from msa_dist.kernels.triton.dense_plan import DensePlan
 from msa_dist.kernels.triton.gradients import recompute
 from msa_dist.kernels.triton.index_loss import learn
 from msa_dist.kernels.triton.passes import Kernel, TaskPlan
 from msa_dist.kernels.triton.select import select
 from msa_dist.kernels.triton.select_inputs import prepare_inputs
+from msa_dist.kernels.triton.shared_tiles import sparse_plan
 from msa_dist.kernels.triton.sparse_forward import partial_attention
-from msa_dist.kernels.triton.sparse_plan import SparsePlan
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,15 @@ class TritonBackend:
         kernel = self.select_kernel(queries.documents.block_size, index_q.shape[2], rule.topk)
         indices = torch.full((*index_q.shape[:2], rule.topk), -1, dtype=torch.int32, device=index_q.device)
         with torch.cuda.device_of(index_q):
-            kernel.run(prepare_inputs(index_q, index_k, keys, rule.fp8), queries, rule.local_blocks, indices)
+            inputs = prepare_inputs(index_q, index_k, keys, rule.fp8)
+            if rule.candidates:
+                select_scouted(index_q, inputs, queries, rule, indices)
+                queries = queries.derived(unscouted, rule)
+            kernel.run(inputs, queries, rule.local_blocks, indices)
         return indices
 
     def plan(self, work: Work) -> TaskPlan:
-        return DensePlan(work) if work.indices is None else SparsePlan(work, work.indices)
+        return DensePlan(work) if work.indices is None else sparse_plan(work, work.indices)
 
     def forward(
         self, plan: TaskPlan, q: Tensor, stream: Iterable[Keys], scale: float

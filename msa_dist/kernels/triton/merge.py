@@ -26,6 +26,7 @@ class Totals(NamedTuple):
     values: Tensor | None  # [rows, query heads, dim]
     lse: Tensor | None
     unfinished: Tensor | None = None  # float32 as `values`: rows whose edges span several merges wait here
+    begun: bool = False  # rows whose `lse` is not -inf hold a result to go on from
 
 
 @triton.jit(do_not_specialize=["begin", "end", "segments", "first_unit", "end_unit", "rows"])
@@ -43,6 +44,7 @@ def _merge_kernel(
     values,
     lse,
     unfinished,
+    begun: tl.constexpr,
     group: tl.constexpr,
     index_heads: tl.constexpr,
     topk: tl.constexpr,
@@ -74,13 +76,20 @@ def _merge_kernel(
     if partial_lse is not None:
         edge_lse = tl.load(partial_lse + sources, present, other=-float("inf"))
         peak = tl.max(edge_lse, axis=1)
-        if unfinished is not None:
+        if begun:
+            earlier_lse = tl.load(lse + targets, live, other=-float("inf")) * LOG2_E
+            from_values = earlier_lse != -float("inf")
+            live &= ~from_values | (tl.max(present.to(tl.int32), axis=1) > 0)
+            if unfinished is not None:
+                from_values &= ~resumes
+        elif unfinished is not None:
             earlier_lse = tl.load(lse + targets, resumes, other=-float("inf")) * LOG2_E
+        if begun or unfinished is not None:
             peak = tl.maximum(peak, earlier_lse)
         peak = tl.where(peak == -float("inf"), 0.0, peak)
         weights = tl.exp2(edge_lse - peak[:, None])
         total = tl.sum(weights, axis=1)
-        if unfinished is not None:
+        if begun or unfinished is not None:
             earlier_weight = tl.exp2(earlier_lse - peak)
             total += earlier_weight
             # Several warps read each earlier log-sum-exp, and one overwrites it.
@@ -106,6 +115,9 @@ def _merge_kernel(
         if unfinished is not None:
             earlier = tl.load(unfinished + offsets, tile_mask(resumes, dim, DIM), other=0.0)
             merged += earlier if partial_lse is None else earlier * earlier_weight[:, None]
+        if begun:
+            shared = tl.load(values + offsets, tile_mask(live & from_values, dim, DIM), other=0.0)
+            merged += shared * earlier_weight[:, None]
         if partial_lse is not None:
             merged *= tl.where(total == 0, 0.0, 1 / total)[:, None]
         if unfinished is not None:

@@ -1,17 +1,18 @@
 """The forward and the backward as sequences of kernels."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from msa_dist.kernels.backend import Heads, IndexLoss, Keys, Upstream
-from msa_dist.kernels.triton.access import Launch, rows_of
+from msa_dist.kernels.triton.access import Launch, Rows, rows_of
 from msa_dist.kernels.triton.dense_forward import dense_attention
 from msa_dist.kernels.triton.dense_plan import DensePlan
 from msa_dist.kernels.triton.gradients import QueryGrads, teacher_terms
 from msa_dist.kernels.triton.merge import Partials, Totals, merge_partials
+from msa_dist.kernels.triton.shared_tiles import SharingPlan
 from msa_dist.kernels.triton.sparse_forward import partial_attention
 from msa_dist.kernels.triton.sparse_plan import Merge, SparsePlan
 from msa_dist.kernels.triton.statistics import pack_statistics
@@ -37,15 +38,25 @@ def _totals(plan: SparsePlan, capacity: int, values: Tensor, lse: Tensor | None 
     return Totals(values, lse, values if in_place else values.new_empty(values.shape, dtype=torch.float32))
 
 
+def _after_shared_tiles(
+    plan: SharingPlan, q: Rows, stream: Iterable[Keys], scale: float, out: Tensor, lse: Tensor
+) -> Iterator[Keys]:
+    for keys in stream:
+        plan.attend(q, keys, scale, out, lse)
+        yield keys
+
+
 def sparse_forward(
     kernel: Kernel, plan: SparsePlan, q: Tensor, stream: Iterable[Keys], scale: float
 ) -> tuple[Tensor, Tensor]:
     work, queries = plan.work, rows_of(q)
     group, size, dim = work.heads.group, work.queries.documents.block_size, q.shape[2]
+    out, lse, begun = q.new_empty(q.shape), _empty_lse(q), isinstance(plan, SharingPlan)
+    if isinstance(plan, SharingPlan):
+        plan, stream = plan.rest, _after_shared_tiles(plan, queries, stream, scale, out, lse)
     capacity = plan.capacity(group * dim * q.itemsize)
-    out, lse = q.new_empty(q.shape), _empty_lse(q)
     partials = Partials(q.new_empty(capacity, group, dim), lse.new_empty(capacity, group), kernel.interleaved)
-    totals = _totals(plan, capacity, out, lse)
+    totals = _totals(plan, capacity, out, lse)._replace(begun=begun)
     for step in plan.steps(stream, capacity):
         if isinstance(step, Merge):
             merge_partials(plan, step, partials, totals)

@@ -57,7 +57,7 @@ def _pack_keys_kernel(
     store_tile(target, tl.load(packed_start + block) + keys, head, live, tile, dim, DIM)
 
 
-def _quantize_queries(index_q: Tensor) -> Tensor:
+def quantize_queries(index_q: Tensor) -> Tensor:
     rows, heads, dim = index_q.shape
     quantized = index_q.new_empty(index_q.shape, dtype=torch.float8_e4m3fn)
     _quantize_queries_kernel[(triton.cdiv(rows * heads, _QUERY_ROWS),)](
@@ -95,7 +95,7 @@ def prepare_inputs(index_q: Tensor, index_k: Tensor, keys: Placement, fp8: bool)
     if fp8:
         if tuning.architecture() < 89:
             raise ValueError("fp8=True needs a GPU of compute capability 8.9 or later; leave it False")
-        index_q = _quantize_queries(index_q)
+        index_q = quantize_queries(index_q)
     if fp8 or not torch.equal(keys.start, keys.documents.block_start):
         index_k, block_scales = _pack_keys(index_k, keys, fp8)
     return SelectionInputs(aligned(index_q), aligned(index_k), block_scales)

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from msa_dist.kernels.backend import Keys, Work
-from msa_dist.kernels.geometry import Placement, upload
+from msa_dist.kernels.geometry import Placement
 from msa_dist.kernels.triton import tuning
-from msa_dist.kernels.triton.access import Launch, Tasks
+from msa_dist.kernels.triton.access import Launch
+from msa_dist.kernels.triton.task_table import Cuts, make_tasks
 
 
 class Merge(NamedTuple):
@@ -74,51 +75,13 @@ class SparsePlan:
         task_edges = max(1, tuning.TASK_ROWS // work.heads.group)
         bounds = work.queries.derived(_segment_bounds, heads, topk, self._chunk_rows, task_edges)
 
-        sort_keys, order = self._sort_keys(indices).flatten().sort(stable=True)
-        places = torch.arange(len(order), dtype=torch.int32, device=order.device)
-        # [heads, rows, topk]: each edge's sorted place. Unused slots lie past the last segment.
-        self.places = torch.empty_like(places).index_copy_(0, order, places).view(heads, rows, topk)
-        edge_rows = order.int().div_(topk, rounding_mode="floor").remainder_(rows)
-        del order
-        self.tasks = self._cut_tasks(sort_keys, places, edge_rows, task_edges, bounds[0][-1])
-
+        cuts = Cuts(self._chunk_rows, self._chunks, task_edges, most_tasks=bounds[0][-1])
+        with torch.cuda.device_of(indices):
+            self.tasks, self.places = make_tasks(work, indices, cuts)
         if work.parts > 1:
             # How edges fall into parts has no useful bound. The exchange has already waited for the device.
             bounds = self.tasks.bounds.T.tolist()
         self._task_bounds, self._edge_bounds = bounds
-
-    def _sort_keys(self, indices: Tensor) -> Tensor:
-        """`[heads, rows, topk]`: segment x blocks + block."""
-        work, device = self.work, indices.device
-        rows, heads, _ = indices.shape
-        blocks = work.queries.documents.blocks
-        dtype = torch.int32 if self.segments * blocks < 2**31 else torch.int64
-        selected = work.queries.selected_blocks(indices).transpose(0, 1)
-        segment = torch.arange(rows, dtype=dtype, device=device)[:, None] // self._chunk_rows
-        segment = segment + torch.arange(heads, dtype=dtype, device=device)[:, None, None] * self._chunks
-        if work.parts > 1:
-            segment = segment + upload(work.block_part * heads * self._chunks, device)[selected]
-        return (segment * blocks + selected).masked_fill_(selected < 0, self.segments * blocks)
-
-    def _cut_tasks(
-        self, sort_keys: Tensor, places: Tensor, rows: Tensor, task_edges: int, bound: int
-    ) -> Tasks:
-        blocks = self.work.queries.documents.blocks
-        segment_keys = torch.arange(self.segments + 1, dtype=sort_keys.dtype, device=rows.device) * blocks
-        edge_bounds = torch.searchsorted(sort_keys, segment_keys, out_int32=True)
-        used = edge_bounds[-1]
-
-        # Cut from each run's end, so the short task comes first and never waits its turn behind a long one.
-        left_in_run = torch.searchsorted(sort_keys, sort_keys, right=True, out_int32=True) - places
-        starts_task = (left_in_run.roll(1) == 1) | (left_in_run % task_edges == 0)
-        starts_task &= places < used
-        firsts = starts_task.nonzero_static(size=bound + 1, fill_value=len(places))[:, 0].int().minimum(used)
-        first = firsts[:-1]
-        task_keys = sort_keys[first.clamp(max=len(places) - 1)]
-        head = task_keys // (blocks * self._chunks) % self.work.heads.index_heads
-        table = torch.stack([head.int(), (task_keys % blocks).int(), first, firsts.diff(), first], dim=1)
-        task_bounds = torch.searchsorted(firsts, edge_bounds, out_int32=True)
-        return Tasks(table, rows, torch.stack([task_bounds, edge_bounds], dim=1), self.work.queries.table)
 
     @property
     def edges(self) -> int:
