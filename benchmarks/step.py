@@ -1,9 +1,10 @@
-"""Times one layer's training step beside Flash-MSA and cuDNN's dense attention.
+"""Times one layer's training step beside Flash-MSA, cuDNN's dense attention and fla-core's NSA.
 
     python -m benchmarks.step --output benchmarks/results/step.json
 
 A step is selection, forward, backward and the index loss's gradient, on one bf16 sequence with heads of 128,
-one index key head, block 128 and top 16. It needs an 80 GB GPU and the 'cute' and 'flash-msa' extras.
+one index key head, block 128 and top 16. It needs an 80 GB GPU, the 'cute' and 'flash-msa' extras,
+and fla-core.
 """
 
 import argparse
@@ -14,8 +15,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -23,6 +26,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.clocks import KernelClock, elapsed_ms
+from benchmarks.trained_selection import statistics, trained_index
 from msa_dist import Selection, msa_attention, select_blocks
 from msa_dist.kernels import load_backend
 from msa_dist.kernels.backend import Heads, Work
@@ -30,12 +34,15 @@ from msa_dist.kernels.geometry import Documents
 
 DIM = BLOCK = 128
 TOPK = 16
+CANDIDATES = 128
+PEERS = ["cudnn", "flash-msa", "fla"]
 
 
 class Shape(NamedTuple):
     tokens: int
     heads: int
     kv_heads: int  # and index heads
+    dim: int = DIM
 
 
 SHAPES = {
@@ -54,18 +61,17 @@ SWEEP = {
 }
 
 
-def make_inputs(shape: Shape, concentrated: bool = False) -> list[Tensor]:
-    """q, k, v, index_q, index_k and the output's gradient. Standard normal inputs select diffusely."""
+def make_inputs(shape: Shape, trained: bool = False) -> list[Tensor]:
+    """q, k, v, index_q, index_k and the output's gradient. Standard normal inputs select at random."""
     torch.manual_seed(0)
     counts = shape.heads, shape.kv_heads, shape.kv_heads, shape.kv_heads, 1, shape.heads
     tensors = [
-        torch.randn(1, shape.tokens, count, DIM, device="cuda", dtype=torch.bfloat16) for count in counts
+        torch.randn(1, shape.tokens, count, shape.dim, device="cuda", dtype=torch.bfloat16)
+        for count in counts
     ]
-    if concentrated:
-        # As trained indexers do: every query wants block 0, and runs of 256 neighbours mostly agree.
-        index_q, index_k = tensors[3:5]
-        index_q.mul_(0.2).add_(torch.randn_like(index_q[:, ::256]).repeat_interleave(256, dim=1))
-        index_q[..., 0], index_k[..., 0], index_k[:, 0, :, 0] = 4, 0, 32
+    if trained:
+        index = trained_index(shape.tokens, shape.kv_heads, shape.dim, BLOCK, TOPK, "cuda")
+        tensors[3:5] = (x[None].bfloat16() for x in index)
     return [tensor.requires_grad_() for tensor in tensors[:5]] + tensors[5:]
 
 
@@ -73,6 +79,15 @@ def our_step(tensors: list[Tensor], kl_weight: float | None = 1.0, **options: An
     out, kl = msa_attention(*tensors[:5], kl_weight=kl_weight, **options)
     outputs, grads = ([out], tensors[5:]) if kl is None else ([out, kl], [tensors[5], None])
     torch.autograd.grad(outputs, tensors[:5], grads)
+
+
+def candidates_step(tensors: list[Tensor]) -> None:
+    our_step(tensors, selection=select(tensors, candidates=CANDIDATES))
+
+
+def shared_tiles_step(tensors: list[Tensor], **options: Any) -> None:
+    with mock.patch("msa_dist.kernels.triton.shared_tiles.ENABLED", True):
+        our_step(tensors, **options)
 
 
 def flash_msa_step(tensors: list[Tensor]) -> None:
@@ -83,9 +98,9 @@ def flash_msa_step(tensors: list[Tensor]) -> None:
     torch.autograd.grad([out, kl], tensors[:5], [dout, torch.ones_like(kl)])
 
 
-def flash_msa_inputs(shape: Shape, concentrated: bool) -> list[Tensor]:
+def flash_msa_inputs(shape: Shape, trained: bool) -> list[Tensor]:
     """In its own layouts, so that it pays for no copy."""
-    *inputs, dout = make_inputs(shape, concentrated)
+    *inputs, dout = make_inputs(shape, trained)
     return [x.detach().transpose(1, 2).contiguous().requires_grad_() for x in inputs] + [dout.flatten(2)]
 
 
@@ -115,8 +130,8 @@ def measure(step: Callable[[list[Tensor]], object], inputs: Callable[[], list[Te
     return {"ms": milliseconds, "peak_gib": (torch.cuda.max_memory_allocated() - before) / 2**30}
 
 
-def select(tensors: list[Tensor], fp8: bool = False) -> Selection:
-    return select_blocks(tensors[3], tensors[4], fp8=fp8)
+def select(tensors: list[Tensor], **options: Any) -> Selection:
+    return select_blocks(tensors[3], tensors[4], **options)
 
 
 def measure_sharing(shape: Shape) -> dict[str, float]:
@@ -134,12 +149,52 @@ def measure_sharing(shape: Shape) -> dict[str, float]:
     }
 
 
+def blocks_kept(exact: Selection, other: Selection) -> float:
+    wanted = exact.indices
+    return (wanted[..., None] == other.indices[..., None, :]).any(-1)[wanted >= 0].float().mean().item()
+
+
 def measure_fp8(shape: Shape) -> dict[str, float]:
     tensors = make_inputs(shape)
-    exact, rounded = select(tensors).indices, select(tensors, fp8=True).indices
-    kept = (exact[..., None] == rounded[..., None, :]).any(-1)[exact >= 0]
-    times = {f"{name}_ms": elapsed_ms(partial(select, tensors, name == "fp8")) for name in ("bf16", "fp8")}
-    return times | {"blocks_kept": kept.float().mean().item()}
+    times = {
+        f"{name}_ms": elapsed_ms(partial(select, tensors, fp8=name == "fp8")) for name in ("bf16", "fp8")
+    }
+    return times | {"blocks_kept": blocks_kept(select(tensors), select(tensors, fp8=True))}
+
+
+def measure_candidates(shape: Shape) -> dict[str, float]:
+    tensors = make_inputs(shape, trained=True)
+    exact, figures = select(tensors), {"exact_ms": elapsed_ms(partial(select, tensors))}
+    for name, fp8 in (("bf16", False), ("fp8", True)):
+        cheaper = partial(select, tensors, fp8=fp8, candidates=CANDIDATES)
+        figures |= {f"{name}_blocks_kept": blocks_kept(exact, cheaper()), f"{name}_ms": elapsed_ms(cheaper)}
+    return figures
+
+
+def measure_selection(shape: Shape) -> dict[str, float]:
+    """How close the trained case comes to the real one."""
+    return statistics(select(make_inputs(shape, trained=True)).indices[0, shape.tokens // 2 :])
+
+
+def measure_fla(shape: Shape) -> dict[str, float]:
+    """Attention's forward and backward for a given trained selection, without an index loss."""
+    from fla.ops.nsa import parallel_nsa
+
+    q, k, v, *_, dout = tensors = make_inputs(shape, trained=True)
+    selection = select(tensors)
+    indices = selection.indices.long()
+    counts = (indices >= 0).sum(-1)
+    forms = {
+        "ours": lambda: msa_attention(q, k, v, None, None, selection=selection)[0],
+        "fla": lambda: parallel_nsa(q, k, v, block_indices=indices, block_counts=counts, block_size=BLOCK),
+    }
+
+    def step(name: str) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(forms[name](), (q, k, v), dout)
+
+    errors = [(a - b).float().norm() / b.float().norm() for a, b in zip(*map(step, forms), strict=True)]
+    times = {f"{name}_ms": elapsed_ms(partial(step, name)) for name in forms}
+    return times | {"gradients_differ_by": max(errors).item()}
 
 
 def measure_ceilings() -> dict[str, float]:
@@ -182,9 +237,9 @@ def measure_kernels(shape: Shape, steps: int = 6) -> dict[str, dict[str, float]]
 def experiments(peers: list[str]) -> dict[str, Callable[[], Any]]:
     runs: dict[str, Callable[[], Any]] = {"ceilings": measure_ceilings}
 
-    def add(name: str, step: Callable[..., object], shape: Shape, concentrated: bool = False) -> None:
+    def add(name: str, step: Callable[..., object], shape: Shape, trained: bool = False) -> None:
         inputs = flash_msa_inputs if step is flash_msa_step else make_inputs
-        runs[name] = partial(measure, step, partial(inputs, shape, concentrated))
+        runs[name] = partial(measure, step, partial(inputs, shape, trained))
 
     for name, shape in (SHAPES | SWEEP).items():
         add(f"{name}/auto", our_step, shape)
@@ -193,7 +248,16 @@ def experiments(peers: list[str]) -> dict[str, Callable[[], Any]]:
         if "cudnn" in peers and shape.tokens <= 131072:
             add(f"{name}/cudnn", cudnn_step, shape)
     for name in "ABC":
-        add(f"{name}/auto/concentrated", our_step, SHAPES[name], concentrated=True)
+        add(f"{name}/auto/trained", our_step, SHAPES[name], trained=True)
+        add(f"{name}/shared-tiles", shared_tiles_step, SHAPES[name])
+        add(f"{name}/shared-tiles/trained", shared_tiles_step, SHAPES[name], trained=True)
+        runs[f"{name}/selection"] = partial(measure_selection, SHAPES[name])
+    add("C/candidates/trained", candidates_step, SHAPES["C"], trained=True)
+    runs["C/candidates"] = partial(measure_candidates, SHAPES["C"])
+    for dim, backend in product((64, 256), ("triton", "cute")):
+        add(f"B/heads-of-{dim}/{backend}", partial(our_step, backend=backend), SHAPES["B"]._replace(dim=dim))
+    if "fla" in peers:  # it needs 16 or more heads for each KV head
+        runs |= {f"{name}/fla": partial(measure_fla, SHAPES[name]) for name in "AC"}
     add("A/true-kl", partial(our_step, kl_weight=None), SHAPES["A"])
     add("A/deterministic", deterministic_step, SHAPES["A"])
     add("32K/warm-up", partial(our_step, dense=True), SHAPES["32K"])
@@ -204,14 +268,14 @@ def experiments(peers: list[str]) -> dict[str, Callable[[], Any]]:
         for name, shape in SHAPES.items():
             add(f"{name}/flash-msa", flash_msa_step, shape)
             if name in "ABC":
-                add(f"{name}/flash-msa/concentrated", flash_msa_step, shape, concentrated=True)
+                add(f"{name}/flash-msa/trained", flash_msa_step, shape, trained=True)
     return runs | {f"{name}/kernels": partial(measure_kernels, SHAPES[name]) for name in "ABC"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--peers", nargs="*", default=["cudnn", "flash-msa"], choices=["cudnn", "flash-msa"])
+    parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
     parser.add_argument("--only", default="", help="a regular expression that picks runs, such as ^A/")
     options = parser.parse_args()
     packages = ["torch", "triton", "nvidia-cutlass-dsl", *({"flash-msa"} & set(options.peers))]

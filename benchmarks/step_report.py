@@ -35,7 +35,7 @@ def print_table(header: Row, rows: Iterable[Row]) -> None:
 
 def step_rows(report: Report) -> Iterator[Row]:
     for name in SHAPES:
-        for suffix, selection in (("", "diffuse"), ("/concentrated", "concentrated")):
+        for suffix, selection in (("", "random"), ("/trained", "trained")):
             runs = {each: report.get(f"{name}/{each}{suffix}") for each in CONTENDERS}
             if ours := runs["auto"]:
                 cells = (f"{run['ms']:,.1f} ({run['peak_gib']:.1f})" if run else "" for run in runs.values())

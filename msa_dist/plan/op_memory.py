@@ -1,19 +1,28 @@
-"""The bytes that the op takes on one rank with the Triton backend, besides the tensors that it is given."""
+"""The bytes that the op takes on one rank, besides the tensors that it is given."""
 
 import math
 
-from msa_dist.kernels.triton import tuning
+from msa_dist.kernels.backend import Heads
+from msa_dist.kernels.triton.scratch import Footprint
 from msa_dist.plan.job import BF16, FP32, Job
 
 _INDEX = 4
-_STATISTICS = 16  # what the backward keeps of each row's softmax
-# The keys, their sorted copy and order, and the sort's own second copy of both.
-_SORTING = 36
 
 
-def _edges(job: Job) -> float:
-    """An edge is one block that one index head of one token selected."""
-    return job.local_tokens * job.model.attention.heads.index_heads * job.model.msa.topk
+def _footprint(job: Job, role: str = "F") -> Footprint:
+    """Of the backend, which works on the rows and heads that a trade of heads leaves it."""
+    shape, msa, degree = job.attention(role), job.model.msa, job.split.head_degree
+    heads = shape.heads.query, key_width(job) // shape.head_dim, shape.heads.index_heads
+    return Footprint(
+        rows=round(job.local_tokens * degree),
+        heads=Heads(*(count // degree for count in heads)),
+        head_dim=shape.head_dim,
+        index_dim=shape.index_dim,
+        document_tokens=job.phase.seq_len,
+        block_size=msa.block_size,
+        topk=0 if job.is_dense(role) else msa.topk,
+        in_parts=job.has_ring,
+    )
 
 
 def _key_ranks(job: Job) -> int:
@@ -26,47 +35,16 @@ def key_width(job: Job) -> int:
 
 
 def selection_bytes(job: Job, selections: int) -> float:
-    """The indices, their copy after a trade of heads, and each plan's place and row of each edge."""
+    """The indices, their copy after a trade of heads, and their plans."""
+    if job.phase.dense:
+        return 0
     plans = selections if job.host.input_every == 1 else min(selections, 1)
-    return (
-        0
-        if job.phase.dense
-        else _edges(job) * _INDEX * (selections * (1 + (job.split.head_degree > 1)) + 2 * plans)
-    )
+    indices = job.local_tokens * job.model.attention.heads.index_heads * job.model.msa.topk * _INDEX
+    return indices * selections * (1 + (job.split.head_degree > 1)) + plans * _footprint(job).plan
 
 
 def planning_bytes(job: Job) -> float:
-    return 0 if job.phase.dense else _edges(job) * _SORTING
-
-
-def _capacity(job: Job, role: str) -> float:
-    """The edges that scratch holds, as in `SparsePlan.capacity`."""
-    shape, msa = job.attention(role), job.model.msa
-    chunk = min(
-        tuning.chunk_edges(job.phase.seq_len // msa.block_size, shape.heads.group),
-        job.local_tokens * job.split.head_degree * msa.topk,
-    )
-    budget = tuning.RING_SCRATCH_BYTES if job.has_ring else tuning.SCRATCH_BYTES
-    edge_bytes = max(shape.heads.group * shape.head_dim, msa.block_size) * BF16
-    return max(chunk, min(_edges(job), budget / edge_bytes))
-
-
-def _scratch(job: Job, role: str) -> float:
-    """The backward's partial query gradients and teacher rows."""
-    shape, msa = job.attention(role), job.model.msa
-    teacher = msa.block_size * BF16 * (role != "D")
-    if job.is_dense(role):
-        edges = _edges(job) / msa.topk * job.phase.seq_len / msa.block_size / 2
-        return min(edges * teacher, tuning.SCRATCH_BYTES)
-    partial = shape.heads.group * shape.head_dim * BF16
-    return _capacity(job, role) * (partial + teacher + shape.index_dim * BF16)
-
-
-def _query_gradient(job: Job, role: str) -> int:
-    """The bytes of one element. A ring that merges more than once keeps a float32 sum beside the result."""
-    if job.is_dense(role):
-        return FP32
-    return BF16 + FP32 * (job.has_ring and _capacity(job, role) < _edges(job))
+    return _footprint(job).planning
 
 
 def _gather_buffers(job: Job) -> int:
@@ -90,18 +68,12 @@ def _other_ranks_keys(job: Job) -> float:
 
 def backward_bytes(job: Job, role: str) -> float:
     shape, head_degree = job.attention(role), job.split.head_degree
-    heads = shape.heads
-    per_token = _STATISTICS * (heads.query + heads.index_heads) + FP32 * heads.index_heads * shape.index_dim
+    per_token = FP32 * shape.heads.index_heads * shape.index_dim
     if not job.phase.frozen:
-        dq = _query_gradient(job, role)
         dout = BF16 * (1 + (head_degree > 1))
-        per_token += heads.query * shape.head_dim * (dq + dout) + 2 * key_width(job) * FP32
-    return (
-        job.local_tokens * per_token
-        + index_key_bytes(job, role)
-        + _scratch(job, role)
-        + _other_ranks_keys(job)
-    )
+        per_token += shape.heads.query * shape.head_dim * dout + 2 * key_width(job) * FP32
+    in_backend = _footprint(job, role).backward(makes_dq=not job.phase.frozen)
+    return job.local_tokens * per_token + index_key_bytes(job, role) + in_backend + _other_ranks_keys(job)
 
 
 def index_key_bytes(job: Job, role: str) -> float:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from msa_dist.kernels.backend import Keys, Work
 from msa_dist.kernels.geometry import Placement
-from msa_dist.kernels.triton import tuning
+from msa_dist.kernels.triton import scratch, tuning
 from msa_dist.kernels.triton.access import Launch
 from msa_dist.kernels.triton.task_table import Cuts, make_tasks
 
@@ -27,14 +27,6 @@ class Merge(NamedTuple):
     begin: int
     end: int
     units: range
-
-
-def _chunk_rows(queries: Placement, group: int, topk: int) -> int:
-    """Longer chunks make longer tasks; shorter ones need less scratch and keep their queries in cache."""
-    documents = queries.documents
-    edges = tuning.chunk_edges(int(documents.block_place.max()) + 1, group)
-    chunks = -(-queries.rows // max(1, edges // topk))
-    return max(-(-queries.rows // chunks), documents.block_size)
 
 
 def _visible_blocks(queries: Placement, chunk_rows: int, chunks: int) -> Tensor:
@@ -69,7 +61,9 @@ class SparsePlan:
                 "raise the context-parallel degree"
             )
         self.work = work
-        self._chunk_rows = _chunk_rows(work.queries, work.heads.group, topk)
+        documents = work.queries.documents
+        visible = int(documents.block_place.max()) + 1
+        self._chunk_rows = scratch.chunk_rows(rows, visible, documents.block_size, work.heads.group, topk)
         self._chunks = -(-rows // self._chunk_rows)
         self.segments = work.parts * heads * self._chunks
         task_edges = max(1, tuning.TASK_ROWS // work.heads.group)
@@ -89,9 +83,8 @@ class SparsePlan:
 
     def capacity(self, edge_bytes: int) -> int:
         """The edges that scratch should hold."""
-        budget = tuning.SCRATCH_BYTES if self.work.parts == 1 else tuning.RING_SCRATCH_BYTES
         largest_segment = max(end - begin for begin, end in pairwise(self._edge_bounds))
-        return max(1, largest_segment, min(self.edges, budget // edge_bytes))
+        return scratch.sparse_capacity(self.edges, largest_segment, edge_bytes, self.work.parts > 1)
 
     @cached_property
     def _previous_tasks(self) -> Tensor:
