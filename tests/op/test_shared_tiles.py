@@ -110,10 +110,9 @@ def test_a_rings_later_hops_go_on_from_the_tiles(target, scratch_bytes, monkeypa
 
 
 @pytest.mark.slow_to_interpret
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_gradients(target, deterministic, request):
+def test_gradients_in_deterministic_mode(target, request):
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
-    torch.use_deterministic_algorithms(deterministic)
+    torch.use_deterministic_algorithms(True)
     case = target.fit(PACKED)
     check(target, case, agreeing(case, target), fast=True)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from msa_dist.kernels.backend import Heads, Work
-from msa_dist.kernels.geometry import Documents
+from msa_dist.kernels.geometry import Documents, Placement
 from msa_dist.kernels.triton.task_table import Cuts, make_tasks
 from msa_dist.reference import reference_select
 from tests.cases import BLOCK, TRITON_TARGETS, Case, random_packing
@@ -54,14 +54,12 @@ def test_drawn_selections(target, seed):
     check_plan(work, indices, Cuts(chunk_rows, -(-rows.rows // chunk_rows), rng.choice([1, 5, 16, 300]), 0))
 
 
-@pytest.mark.slow_to_interpret
 @pytest.mark.parametrize("target", TRITON_TARGETS[:2])
 def test_keys_past_2_to_the_31(target):
-    rows = Documents(range(0, 8200, 2), BLOCK).in_order(torch.device(target.device))
-    indices = torch.zeros(rows.rows, 1, 1, dtype=torch.int32, device=target.device)
-    block_part, cuts = torch.arange(rows.documents.blocks) % 64, Cuts(1, rows.rows, 4, rows.rows)
-    work = Work(rows, Heads(1, 1, 1), indices, block_part, 64)
-    assert work.parts * cuts.chunks * rows.documents.blocks > 2**31
-    tasks, _ = make_tasks(work, indices, cuts)
-    assert tasks.bounds[:, 1].tolist() == edge_bounds(work, indices, cuts)
-    assert torch.equal(tasks.table[:, 1], tasks.rows // 2)
+    """A rank holds the last 40 of a million documents."""
+    documents, device = Documents(torch.arange(2**20 + 1), BLOCK), torch.device(target.device)
+    rows = Placement(documents, (torch.arange(-(2**20), 0) + 40).clamp(min=-1), 40, device)
+    indices = torch.zeros(40, 1, 1, dtype=torch.int32, device=device)
+    work = Work(rows, Heads(1, 1, 1), indices, torch.arange(2**20) % 64, parts=64)
+    assert work.parts * rows.rows * documents.blocks > 2**31
+    check_plan(work, indices, Cuts(1, rows.rows, 4, 0))
