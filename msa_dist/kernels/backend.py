@@ -6,9 +6,9 @@ order of their parts, then heads, and only a part after the first may be left ou
 queued all its work on a `Keys` before it asks for the next, because the sender then moves the buffers on.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -110,6 +110,28 @@ class IndexLoss:
     grads: IndexGrads | None
 
 
+class CachedTokens(NamedTuple):
+    """The rows of a decoding step's cache, new tokens included. Positions and blocks count real tokens."""
+
+    block_size: int
+    positions: Tensor  # int32 [batch, new tokens]: -1 for padding
+    slots: Tensor | None  # int32 [batch, tokens]: each position's place, then the padding's; None if unpadded
+
+    @classmethod
+    def of(cls, real: Tensor, new: int, block_size: int) -> Self:
+        """`real` is boolean `[batch, tokens]`. Looking for padding waits for the device."""
+        positions = (real.cumsum(1, dtype=torch.int32)[:, -new:] - 1).where(real[:, -new:], -1)
+        slots = None if real.all() else real.argsort(dim=1, descending=True, stable=True).int()
+        return cls(block_size, positions, slots)
+
+    def in_runs(self, length: int) -> Iterator[tuple[slice, Self]]:
+        """A few of the new tokens at a time, which bounds a pass's memory."""
+        length = max(1, length)
+        for first in range(0, self.positions.shape[1], length):
+            run = slice(first, first + length)
+            yield run, self._replace(positions=self.positions[:, run])
+
+
 class Backend(Protocol):
     """Padding rows, and rows that selected nothing, give zeros and a log-sum-exp of -inf."""
 
@@ -141,3 +163,17 @@ class Backend(Protocol):
 
         With `upstream` it returns dQ and adds to each `Keys.grads`; with `index` it adds to that.
         """
+
+    def decode_select(
+        self, index_q: Tensor, index_k: Tensor, tokens: CachedTokens, rule: SelectionRule
+    ) -> Tensor:
+        """As `select`, for the new tokens: int32 `[batch, new tokens, index heads, topk]`.
+
+        Both decoding passes take `[batch, tokens, heads, dim]`. They read the cache with the strides that
+        it has, and cast what they read to the queries' dtype.
+        """
+
+    def decode_attend(
+        self, q: Tensor, k: Tensor, v: Tensor, indices: Tensor | None, tokens: CachedTokens, scale: float
+    ) -> Tensor:
+        """The new tokens' attention to the blocks of `indices`; None takes every visible block."""

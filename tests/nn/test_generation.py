@@ -1,8 +1,12 @@
+import copy
+
 import pytest
 import torch
 
+from msa_dist import convert
 from msa_dist.integrations.transformers import cache
-from tests.nn.models import M3, sparse_model, tokens
+from tests.cases import error, interpreted
+from tests.nn.models import M3, assert_same_tensors, dense_model, gradients, sparse_model, tokens
 
 PROMPTS = tokens(2, 45)
 MASK = torch.ones_like(PROMPTS)
@@ -36,7 +40,7 @@ def test_the_cache_changes_no_token(model_type, pattern, beams):
 @pytest.mark.parametrize(("dense", "fp8"), [(False, False), (True, False), (False, True)])
 @torch.no_grad()
 def test_many_tokens_continue_a_cache(dense, fp8, monkeypatch):
-    monkeypatch.setattr(cache, "_SCORES_AT_ONCE", 10_000)
+    monkeypatch.setattr("msa_dist.kernels.torch.decode._NUMBERS_AT_ONCE", 10_000)
     model, ids = sparse_model(index_share="FSF", index_heads=4, index_fp8=fp8).eval(), tokens(2, 100)
     mask = torch.ones_like(ids)
     mask[0, 25:40], mask[1, :7] = 0, 0
@@ -50,6 +54,85 @@ def test_rejected_guesses_are_cropped_from_the_cache():
     model, prompt = sparse_model().eval(), tokens(1, 20).repeat(1, 3) % 7
     guessed = model.generate(prompt, assistant_model=sparse_model("qwen3").eval(), **OPTIONS)
     assert torch.equal(guessed, model.generate(prompt, use_cache=False, **OPTIONS))
+
+
+@pytest.mark.slow
+@interpreted
+def test_the_triton_kernels_generate_the_uncached_tokens(monkeypatch):
+    monkeypatch.setattr("msa_dist.kernels.triton.decode_access.PROGRAMS", 8)
+    options = OPTIONS | {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+    cached, uncached = (
+        sparse_model(index_share="FSDS", backend=backend)
+        .eval()
+        .generate(PROMPTS, attention_mask=MASK, use_cache=backend == "triton", **options)
+        for backend in ("triton", "torch")
+    )
+    assert torch.equal(cached.sequences, uncached.sequences)
+    torch.testing.assert_close(cached.logits, uncached.logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("autocast", [False, True])
+@torch.no_grad()
+def test_generating_on_a_gpu_is_as_exact_as_the_uncached_forward(autocast):
+    """Every block is selected, since in 16 bits a close choice may go either way."""
+    model, exact = (
+        convert(dense_model(head_dim=128), topk=4, index_share="FSDF", backend=backend).cuda().eval()
+        for backend in ("auto", "torch")
+    )
+    prompts = tokens(2, 380).cuda()
+    mask = torch.ones(2, 388, dtype=torch.long, device="cuda")
+    mask[1, :140] = 0
+    with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+        model = model if autocast else model.bfloat16()
+        cached = model.generate(
+            prompts, attention_mask=mask[:, :380], return_dict_in_generate=True, output_logits=True, **OPTIONS
+        )
+        uncached = model(cached.sequences, attention_mask=mask).logits[:, -9:-1]
+    expected = exact(cached.sequences, attention_mask=mask).logits[:, -9:-1]
+    assert error(torch.stack(cached.logits, dim=1), expected) <= 2 * error(uncached, expected)
+
+
+def test_gradients_pass_through_a_cache():
+    model, ids = sparse_model(index_share="FSD").eval(), tokens(1, 70)
+    past = model(ids[:, :60], use_cache=True, index_loss=False).past_key_values
+    model(ids[:, 60:], past_key_values=past).logits.square().sum().backward()
+    cached = gradients(model)
+    model(ids, index_loss=False).logits[:, 60:].square().sum().backward()
+    assert_same_tensors(cached, gradients(model))
+
+
+@torch.no_grad()
+def test_index_keys_grow_in_place_and_follow_their_layer(monkeypatch):
+    monkeypatch.setattr(cache, "_SPARE_TOKENS", 4)
+    model, ids = sparse_model().eval(), tokens(2, 80)
+    expected = model(ids).logits
+
+    def continues(past, rows, end):
+        start = past.get_seq_length()
+        logits = model(ids[rows, start:end], past_key_values=past).logits
+        torch.testing.assert_close(logits, expected[rows, start:end], atol=1e-4, rtol=0)
+        return past.layers[0].msa_index_keys.buffer
+
+    with torch.inference_mode():
+        past = model(ids[:, :46]).past_key_values
+    buffer = continues(past, [0, 1], 47)
+    assert continues(past, [0, 1], 51) is buffer
+    assert continues(past, [0, 1], 52) is not buffer
+    branch = copy.deepcopy(past)
+    branch.batch_repeat_interleave(2)
+    branch.batch_select_indices(torch.tensor([3, 0, 1]))
+    branch.crop(-10)
+    continues(branch, [1, 0, 0], 80)
+    continues(past, [0, 1], 80)
+
+
+@torch.no_grad()
+def test_a_cache_without_the_index_keys_is_refused():
+    model = sparse_model().eval()
+    past = model(PROMPTS, index_share="FS").past_key_values
+    with pytest.raises(ValueError, match="lacks keys of layer 1"):
+        model(PROMPTS[:, :1], past_key_values=past)
 
 
 def test_a_static_cache_is_refused():

@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from msa_dist.kernels import torch as blockwise
 from msa_dist.kernels.backend import (
+    CachedTokens,
     Heads,
     IndexGrads,
     IndexLoss,
@@ -60,6 +61,17 @@ def step(kernels, dim, block_size, dense, parts, group=16):
     kernels.backward(plan, q, lse, stream, 1.0, None, IndexLoss(k, k, rows, 1.0, grad.sum(), None))
 
 
+def decoding_step(kernels, dim, block_size, padded, new=1, length=300):
+    """A padded batch goes with a float32 cache, as autocast leaves it, since both need more shared memory."""
+    real = torch.arange(length)[None] >= padded
+    tokens, q = CachedTokens.of(real, new, block_size), torch.zeros(1, new, 32, dim, dtype=torch.bfloat16)
+    k = torch.zeros(1, 2, length, dim, dtype=torch.float32 if padded else q.dtype).transpose(1, 2)
+    for fp8 in {False, tuning.architecture() >= 89}:
+        indices = kernels.decode_select(q[:, :, :2], k, tokens, SelectionRule(16, fp8=fp8))
+    for chosen in (indices, None):
+        kernels.decode_attend(q, k, k, chosen, tokens, 1.0)
+
+
 if __name__ == "__main__":
     arch, dim, block_size = map(int, sys.argv[1:])
     compiled = compile_instead_of_launching(arch)
@@ -67,6 +79,12 @@ if __name__ == "__main__":
         for parts in (1, 2):
             torch.use_deterministic_algorithms(parts == 2)
             step(TritonBackend(), dim, block_size, dense, parts)
+    for padded in (False, True):
+        decoding_step(TritonBackend(), dim, block_size, padded)
+    before = len(compiled)
+    for new, length in ((1, 2), (16, 4096), (3, 4097)):
+        decoding_step(TritonBackend(), dim, block_size, False, new, length)
+    assert len(compiled) == before, "a new length compiled a decoding kernel again"
     needs = [
         {
             "name": binary.name,

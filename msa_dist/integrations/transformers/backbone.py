@@ -12,7 +12,7 @@ from torch import Tensor
 
 from msa_dist.integrations.transformers import calls, fsdp, fusion
 from msa_dist.integrations.transformers.anatomy import Anatomy
-from msa_dist.integrations.transformers.cache import Decode, cached_tokens
+from msa_dist.integrations.transformers.cache import cached_tokens
 from msa_dist.integrations.transformers.conversion import decoder_layers
 from msa_dist.integrations.transformers.forward_pass import ForwardPass
 from msa_dist.integrations.transformers.interface import IMPLEMENTATION, KEYWORD
@@ -21,6 +21,7 @@ from msa_dist.integrations.transformers.one_row import OneRow, summed_over_ranks
 from msa_dist.integrations.transformers.outputs import extended_output, tie
 from msa_dist.integrations.transformers.recomputation import recomputing
 from msa_dist.nn.call import MSACall
+from msa_dist.nn.decode import Decode
 from msa_dist.nn.packing import Packing, padding_mask
 from msa_dist.op.tape import setting
 from msa_dist.op.tracing import untraced
@@ -143,13 +144,12 @@ class _BackboneRun:
         shape = len(self._inputs), past + self._inputs.shape[1]
         real = self._inputs.new_ones(shape).bool()
         if self._padding is not None:
-            real = padding_mask(self._padding, shape)
+            real = padding_mask(self._padding, shape).to(real.device)
         if self._counts_positions():
             self.keywords["position_ids"] = (real.cumsum(1) - 1)[:, past:]
         self._tokens = 0
-        return self._forward_pass(
-            Decode(self._config, real, self._options.get("dense", False)), None, shape[1]
-        )
+        call = Decode(self._config, real, shape[1] - past, self._options.get("dense", False))
+        return self._forward_pass(call, None, shape[1])
 
     def _start(self) -> ForwardPass:
         keywords, options, layout = self.keywords, self._options, self._options.get("layout")

@@ -7,12 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from msa_dist.integrations.transformers.anatomy import AttentionLayer
-from msa_dist.integrations.transformers.cache import Decode, append_index_keys
+from msa_dist.integrations.transformers.cache import append_index_keys
 from msa_dist.integrations.transformers.fusion import rope_kind
 from msa_dist.integrations.transformers.interface import Visit, check_keywords
 from msa_dist.integrations.transformers.masks import MaskRequest
 from msa_dist.integrations.transformers.projections import split_tables
 from msa_dist.nn.call import MSACall
+from msa_dist.nn.decode import Decode
 from msa_dist.nn.indexer import run_indexer
 from msa_dist.nn.packing import Packing
 from msa_dist.nn.rope import Rope

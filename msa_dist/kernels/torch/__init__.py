@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from msa_dist.kernels.torch.attention import backward, forward
+from msa_dist.kernels.torch.decode import decode_attend, decode_select
 from msa_dist.kernels.torch.select import select
 from msa_dist.kernels.torch.tiles import TilePlan as plan
 
-__all__ = ["backward", "check", "forward", "plan", "select"]
+__all__ = ["backward", "check", "decode_attend", "decode_select", "forward", "plan", "select"]
 
 
 def check(name: str, tensor: Tensor) -> None:

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import IndexLoss, Keys, SelectionRule, Upstream, Work
+from msa_dist.kernels.backend import CachedTokens, IndexLoss, Keys, SelectionRule, Upstream, Work
 from msa_dist.kernels.geometry import Placement
 from msa_dist.kernels.triton import passes, tuning
 from msa_dist.kernels.triton.candidates import select_scouted, unscouted
+from msa_dist.kernels.triton.decode_attend import attend_to_cache
+from msa_dist.kernels.triton.decode_select import select_from_cache
 from msa_dist.kernels.triton.dense_plan import DensePlan
 from msa_dist.kernels.triton.gradients import recompute
 from msa_dist.kernels.triton.index_loss import learn
@@ -88,6 +90,18 @@ class TritonBackend:
         )
         with torch.cuda.device_of(q):
             return passes.backward(kernels, plan, q, lse, stream, scale, upstream, index)
+
+    def decode_select(
+        self, index_q: Tensor, index_k: Tensor, tokens: CachedTokens, rule: SelectionRule
+    ) -> Tensor:
+        with torch.cuda.device_of(index_q):
+            return select_from_cache(index_q, index_k, tokens, rule)
+
+    def decode_attend(
+        self, q: Tensor, k: Tensor, v: Tensor, indices: Tensor | None, tokens: CachedTokens, scale: float
+    ) -> Tensor:
+        with torch.cuda.device_of(q):
+            return attend_to_cache(q, k, v, indices, tokens, scale)
 
     def select_kernel(self, block_size: int, dim: int, topk: int) -> Kernel:
         return Kernel(select)

@@ -1,0 +1,158 @@
+"""Attention of new tokens to a cache: each program takes a share of the keys, and the results are merged."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from msa_dist.kernels.backend import CachedTokens
+from msa_dist.kernels.triton import tuning
+from msa_dist.kernels.triton.access import LOG2_E, tile_mask
+from msa_dist.kernels.triton.decode_access import (
+    PROGRAMS,
+    cache_arguments,
+    find_slots,
+    head_of,
+    load_cached,
+    share_out,
+    stages,
+)
+
+_ROWS = 64
+_KEYS = 64
+_MOST_SPLITS = tl.constexpr(PROGRAMS)
+_MERGED_AT_ONCE = tl.constexpr(32)
+_STRIDES = [f"{name}_{axis}" for name in "kv" for axis in ("batch", "token", "head")]
+
+
+@triton.jit(do_not_specialize=[*_STRIDES, "positions", "new", "length", "each"])
+def _decode_attention_kernel(
+    q,
+    k,
+    k_batch: tl.int64,
+    k_token: tl.int64,
+    k_head: tl.int64,
+    K_UNIT: tl.constexpr,
+    v,
+    v_batch: tl.int64,
+    v_token: tl.int64,
+    v_head: tl.int64,
+    V_UNIT: tl.constexpr,
+    indices,
+    positions,
+    slots,
+    partial_out,
+    partial_lse,
+    scale,
+    new,
+    length,
+    each,
+    group: tl.constexpr,
+    index_heads: tl.constexpr,
+    kv_heads: tl.constexpr,
+    dim: tl.constexpr,
+    topk: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIM: tl.constexpr,
+):
+    # A tile's pairs of a token and a query head read the same keys, so with a selection it holds one token.
+    together = new if indices is None else 1
+    tiles = (together * group + ROWS - 1) // ROWS
+    unit = tl.program_id(0) // tiles
+    head, first_token = unit % index_heads, (unit // index_heads).to(tl.int64) * together
+    row = first_token // new
+    pairs = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
+    live = pairs < together * group
+    tokens = first_token + pairs // group
+    queries = (tokens * index_heads + head) * group + pairs % group
+    columns = tl.arange(0, DIM)[None, :]
+    q_tile = tl.load(q + queries[:, None] * dim + columns, tile_mask(live, dim, DIM), other=0.0)
+    own = tl.load(positions + tokens, live, other=-1)
+    last = tl.max(own)
+    k = head_of(k, row, k_batch, head // (index_heads // kv_heads), k_head, K_UNIT)
+    v = head_of(v, row, v_batch, head // (index_heads // kv_heads), v_head, V_UNIT)
+
+    peak = tl.full([ROWS], -float("inf"), tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    out = tl.zeros([ROWS, DIM], tl.float32)
+    steps = (last + KEYS) // KEYS if indices is None else topk * (BLOCK // KEYS)
+    first = tl.program_id(1) * each
+    for step in range(first, tl.minimum(first + each, steps)):
+        start = step * KEYS
+        if indices is not None:
+            start = tl.load(indices + unit.to(tl.int64) * topk + start // BLOCK) * BLOCK + start % BLOCK
+        keys = start + tl.arange(0, KEYS)  # negative for an unused slot
+        held = (keys >= 0) & (keys <= last)
+        key_slots = find_slots(slots, row, length, keys, held)
+        k_tile = load_cached(k, key_slots, k_token, held, K_UNIT, dim, DIM).to(q_tile.dtype)
+        v_tile = load_cached(v, key_slots, v_token, held, V_UNIT, dim, DIM).to(q_tile.dtype)
+        scores = tl.dot(q_tile, tl.trans(k_tile)) * (scale * LOG2_E)
+        scores = tl.where(held[None, :] & (keys[None, :] <= own[:, None]), scores, -float("inf"))
+        earlier, peak = peak, tl.maximum(peak, tl.max(scores, axis=1))
+        shift = tl.where(peak == -float("inf"), 0.0, peak)
+        weights, decay = tl.exp2(scores - shift[:, None]), tl.exp2(earlier - shift)
+        total = total * decay + tl.sum(weights, axis=1)
+        out = tl.dot(weights.to(v_tile.dtype), v_tile, out * decay[:, None])
+
+    total = tl.where(total == 0, 1.0, total)
+    places = queries * tl.num_programs(1) + tl.program_id(1)
+    tl.store(partial_lse + places, peak + tl.log2(total), live)
+    tl.store(partial_out + places[:, None] * dim + columns, out / total[:, None], tile_mask(live, dim, DIM))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _decode_merge_kernel(partial_out, partial_lse, out, splits, dim: tl.constexpr, DIM: tl.constexpr):
+    query = tl.program_id(0).to(tl.int64)
+    partial_out += query * splits * dim
+    partial_lse += query * splits
+    every = tl.arange(0, _MOST_SPLITS)
+    lse = tl.load(partial_lse + every, every < splits, other=-float("inf"))
+    peak = tl.max(lse)
+    peak = tl.where(peak == -float("inf"), 0.0, peak)
+    total = tl.sum(tl.exp2(lse - peak))
+
+    columns = tl.arange(0, DIM)
+    merged = tl.zeros([_MERGED_AT_ONCE, DIM], tl.float32)
+    for first in range(0, splits, _MERGED_AT_ONCE):
+        some = first + tl.arange(0, _MERGED_AT_ONCE)
+        weights = tl.exp2(tl.load(partial_lse + some, some < splits, other=-float("inf")) - peak)
+        sources = partial_out + some[:, None] * dim + columns[None, :]
+        merged += weights[:, None] * tl.load(sources, tile_mask(some < splits, dim, DIM), other=0.0)
+    result = tl.sum(merged, axis=0) / tl.where(total == 0, 1.0, total)
+    tl.store(out + query * dim + columns, result, columns < dim)
+
+
+@cache
+def _tiles(block_size: int, dim: int, itemsize: int, group: int, dense: bool, padded: bool) -> dict[str, Any]:
+    width = tuning.padded(dim)
+    rows, keys = (_ROWS, _KEYS) if dense else (min(_ROWS, tuning.padded(group)), min(_KEYS, block_size))
+    buffers = stages(2 * keys * width * itemsize, padded)
+    return {"BLOCK": block_size, "ROWS": rows, "KEYS": keys, "DIM": width, "num_stages": buffers}
+
+
+def attend_to_cache(
+    q: Tensor, k: Tensor, v: Tensor, indices: Tensor | None, tokens: CachedTokens, scale: float
+) -> Tensor:
+    (batch, new, heads, dim), (_, length, kv_heads, _) = q.shape, k.shape
+    index_heads, topk = (kv_heads, 0) if indices is None else indices.shape[2:]
+    group, itemsize = heads // index_heads, max(k.itemsize, v.itemsize)
+    tiles = _tiles(tokens.block_size, dim, itemsize, group, indices is None, tokens.slots is not None)
+    together, keys = (new, length) if indices is None else (1, topk * tokens.block_size)
+    units = batch * new // together * index_heads * -(-together * group // tiles["ROWS"])
+    splits, each = share_out(-(-keys // tiles["KEYS"]), units)
+
+    partial_out = q.new_empty((batch, new, heads, splits, dim), dtype=torch.float32)
+    partial_lse = partial_out.new_empty((batch, new, heads, splits))  # in base 2
+    _decode_attention_kernel[(units, splits)](
+        q.contiguous(), *cache_arguments(k), *cache_arguments(v), indices, tokens.positions.contiguous(),
+        tokens.slots, partial_out, partial_lse, scale, new, length, each,
+        group, index_heads, kv_heads, dim, topk, **tiles,
+    )  # fmt: skip
+    out = q.new_empty(q.shape)
+    _decode_merge_kernel[(batch * new * heads,)](partial_out, partial_lse, out, splits, dim, tiles["DIM"])
+    return out

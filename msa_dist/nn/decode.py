@@ -1,0 +1,39 @@
+"""What the attention layers share in a forward pass that continues a cache."""
+
+from torch import Tensor
+
+from msa_dist.kernels import load_backend
+from msa_dist.kernels.backend import CachedTokens, SelectionRule
+from msa_dist.nn.config import MSAConfig
+from msa_dist.nn.indexer import Index
+from msa_dist.nn.rope import Rope
+from msa_dist.op.decode import cached_attention, cached_selection
+
+
+class Decode:
+    """Attends from the last `new` tokens of `real`, `[batch, cached and new tokens]`, to all of them."""
+
+    def __init__(self, config: MSAConfig, real: Tensor, new: int, dense: bool) -> None:
+        self.config, self._dense, self._shape = config, dense, real.shape
+        self.rope: Rope | None = None
+        self._kernels = load_backend(config.backend, real.device)
+        self._tokens = CachedTokens.of(real, new, config.block_size)
+        self._rule = SelectionRule(config.topk, config.local_blocks, config.index_fp8)
+        self._indices: Tensor | None = None  # of the last F layer
+
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, index: Index | None, softmax_scale: float | None
+    ) -> Tensor:
+        """As `MSACall.attend`, with keys, values and index keys of the cached tokens too."""
+        if any(cached.shape[:2] != self._shape for cached in (k, v, *(index or ())[1:])):
+            raise ValueError(
+                f"the cache lacks keys of layer {layer}: it must come from this converted model, "
+                "with the same index_share"
+            )
+        if index is not None and not self._dense:
+            self._indices = cached_selection(self._kernels, *index, self._tokens, self._rule)
+        indices = None if self.config.pattern[layer] == "D" else self._indices
+        return cached_attention(self._kernels, q, k, v, indices, self._tokens, softmax_scale)
+
+    def finish(self) -> None:
+        """Cached decoding has no index loss."""
