@@ -60,7 +60,7 @@ class Layer:
 
     def check(self, name: str, out: Tensor, role: str, padding: int) -> None:
         exact, plain = (self.by_definition(role, padding, dtype) for dtype in (torch.float64, out.dtype))
-        error, limit = (out.view(exact.shape) - exact).norm(), 2 * (plain - exact).norm()
+        error, limit = (out.reshape(exact.shape) - exact).norm(), 2 * (plain - exact).norm()
         if not error <= limit:
             raise RuntimeError(f"{name} is off by {error:.3g}, and twice plain torch's error is {limit:.3g}")
 

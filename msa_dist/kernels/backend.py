@@ -121,7 +121,7 @@ class CachedTokens(NamedTuple):
     def of(cls, real: Tensor, new: int, block_size: int) -> Self:
         """`real` is boolean `[batch, tokens]`. Looking for padding waits for the device."""
         positions = (real.cumsum(1, dtype=torch.int32)[:, -new:] - 1).where(real[:, -new:], -1)
-        slots = None if real.all() else real.argsort(dim=1, descending=True, stable=True).int()
+        slots = None if real.all() else (~real).byte().argsort(dim=1, stable=True).int().contiguous()
         return cls(block_size, positions, slots)
 
     def in_runs(self, length: int) -> Iterator[tuple[slice, Self]]:
@@ -176,4 +176,4 @@ class Backend(Protocol):
     def decode_attend(
         self, q: Tensor, k: Tensor, v: Tensor, indices: Tensor | None, tokens: CachedTokens, scale: float
     ) -> Tensor:
-        """The new tokens' attention to the blocks of `indices`; None takes every visible block."""
+        """The new tokens' attention to the blocks that `decode_select` returned, or with None to all."""

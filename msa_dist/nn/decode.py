@@ -2,12 +2,11 @@
 
 from torch import Tensor
 
-from msa_dist.kernels import load_backend
-from msa_dist.kernels.backend import CachedTokens, SelectionRule
+from msa_dist.kernels.backend import SelectionRule
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.indexer import Index
 from msa_dist.nn.rope import Rope
-from msa_dist.op.decode import cached_attention, cached_selection
+from msa_dist.op.decode import DecodingStep
 
 
 class Decode:
@@ -16,8 +15,7 @@ class Decode:
     def __init__(self, config: MSAConfig, real: Tensor, new: int, dense: bool) -> None:
         self.config, self._dense, self._shape = config, dense, real.shape
         self.rope: Rope | None = None
-        self._kernels = load_backend(config.backend, real.device)
-        self._tokens = CachedTokens.of(real, new, config.block_size)
+        self._step = DecodingStep(real, new, config.block_size, config.backend)
         self._rule = SelectionRule(config.topk, config.local_blocks, config.index_fp8)
         self._indices: Tensor | None = None  # of the last F layer
 
@@ -31,9 +29,9 @@ class Decode:
                 "with the same index_share"
             )
         if index is not None and not self._dense:
-            self._indices = cached_selection(self._kernels, *index, self._tokens, self._rule)
+            self._indices = self._step.select(*index, self._rule)
         indices = None if self.config.pattern[layer] == "D" else self._indices
-        return cached_attention(self._kernels, q, k, v, indices, self._tokens, softmax_scale)
+        return self._step.attend(q, k, v, indices, softmax_scale)
 
     def finish(self) -> None:
         """Cached decoding has no index loss."""

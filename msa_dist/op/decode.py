@@ -6,34 +6,38 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from msa_dist.kernels import load_backend
 from msa_dist.kernels import torch as blockwise
 from msa_dist.kernels.backend import Backend, CachedTokens, SelectionRule
 from msa_dist.op import arguments
 
 
-def cached_selection(
-    kernels: Backend, index_q: Tensor, index_k: Tensor, tokens: CachedTokens, rule: SelectionRule
-) -> Tensor:
-    index_q = arguments.autocast("index_q", index_q)
-    kernels.check("index_q", index_q)
-    return kernels.decode_select(index_q, index_k, tokens, rule)
+class DecodingStep:
+    """For the last `new` tokens of `real`, which is boolean `[batch, cached and new tokens]`."""
 
+    def __init__(self, real: Tensor, new: int, block_size: int, backend: str) -> None:
+        self._kernels = load_backend(backend, real.device)
+        self._tokens = CachedTokens.of(real, new, block_size)
+        self._checked: set[tuple[torch.dtype, int]] = set()
 
-def cached_attention(
-    kernels: Backend,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    indices: Tensor | None,
-    tokens: CachedTokens,
-    softmax_scale: float | None,
-) -> Tensor:
-    q = arguments.autocast("q", q)
-    kernels.check("q", q)
-    scale = arguments.resolve_scale("softmax_scale", softmax_scale, q.shape[-1])
-    if torch.is_grad_enabled():
-        return _CachedAttention.apply(q, k, v, kernels, indices, tokens, scale)
-    return kernels.decode_attend(q, k, v, indices, tokens, scale)
+    def select(self, index_q: Tensor, index_k: Tensor, rule: SelectionRule) -> Tensor:
+        return self._kernels.decode_select(self._queries("index_q", index_q), index_k, self._tokens, rule)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, indices: Tensor | None, softmax_scale: float | None
+    ) -> Tensor:
+        q, scale = self._queries("q", q), arguments.resolve_scale("softmax_scale", softmax_scale, q.shape[-1])
+        if torch.is_grad_enabled():
+            return _CachedAttention.apply(q, k, v, self._kernels, indices, self._tokens, scale)
+        return self._kernels.decode_attend(q, k, v, indices, self._tokens, scale)
+
+    def _queries(self, name: str, queries: Tensor) -> Tensor:
+        queries = arguments.autocast(name, queries)
+        kind = queries.dtype, queries.shape[-1]
+        if kind not in self._checked:  # once for all layers, to spare the host's time
+            self._kernels.check(name, queries)
+            self._checked.add(kind)
+        return queries
 
 
 class _CachedAttention(torch.autograd.Function):

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from msa_dist import select_blocks
-from msa_dist.kernels import load_backend
-from msa_dist.kernels.backend import CachedTokens, SelectionRule
-from msa_dist.op.decode import cached_attention, cached_selection
+from msa_dist.kernels.backend import SelectionRule
+from msa_dist.op.decode import DecodingStep
 from msa_dist.reference import reference_attention, reference_select
 from tests.cases import EXACT, GPU, GPU_TARGETS, INTERPRETER, TARGETS, Case, error, interpreted, large
 
@@ -40,14 +39,12 @@ def batch_of(case, target, padding=((),)):
 
 
 def select(target, case, index_q, index_k, real, new, **rule):
-    kernels, tokens = load_backend(target.backend, real.device), CachedTokens.of(real, new, case.block_size)
-    rule = SelectionRule(case.topk, **rule)
-    return cached_selection(kernels, index_q[:, -new:], as_cached(index_k, real), tokens, rule)
+    step = DecodingStep(real, new, case.block_size, target.backend)
+    return step.select(index_q[:, -new:], as_cached(index_k, real), SelectionRule(case.topk, **rule))
 
 
 def attend(target, case, q, k, v, indices, real, new):
-    kernels, tokens = load_backend(target.backend, real.device), CachedTokens.of(real, new, case.block_size)
-    return cached_attention(kernels, q[:, -new:], k, v, indices, tokens, None)
+    return DecodingStep(real, new, case.block_size, target.backend).attend(q[:, -new:], k, v, indices, None)
 
 
 def by_rows(function, inputs, real, fill):
@@ -208,6 +205,18 @@ def test_autocast_reads_a_float32_cache(target):
             results.append(attend(target, case, q, k, v, select(target, case, *index, real, 1), real, 1))
     assert results[0].dtype == half
     assert torch.equal(*results)
+
+
+def test_flash_msa_decodes_on_our_kernels(monkeypatch):
+    monkeypatch.setattr("msa_dist.kernels.flash_msa.check", lambda name, tensor: None)
+    check(EXACT._replace(backend="flash_msa"), Case(), 2, PADDED)
+
+
+def test_a_dtype_that_the_backend_lacks_is_refused():
+    target = (GPU if torch.cuda.is_available() else INTERPRETER)._replace(dtype=torch.float64)
+    (q, k, v, *_), real = batch_of(Case(), target)
+    with pytest.raises(TypeError, match=r"q is torch\.float64"):
+        attend(target, Case(), q, k, v, None, real, 1)
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS)

@@ -1,7 +1,7 @@
 """How the decoding kernels read a cache, and share it out over the GPU.
 
-A step's time on the host is about that on the GPU, so what follows from the shapes alone is computed once,
-and `triton.cdiv`, which takes microseconds, is not used.
+A step takes about as long on the host as on the GPU. So tile shapes are cached, and the kernels avoid what
+adds microseconds to a launch: `triton.cdiv`, and global constants, which Triton compares every time.
 """
 
 import math
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from msa_dist.kernels.triton.access import tile_mask
 
-# About two for each multiprocessor of an H100, so that all run at once.
+# About two for each multiprocessor of an H100, so that all run at once. It must be a power of two.
 PROGRAMS = 256
 _BUFFER_BYTES = 96 << 10
 

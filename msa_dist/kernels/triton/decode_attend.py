@@ -23,8 +23,7 @@ from msa_dist.kernels.triton.decode_access import (
 
 _ROWS = 64
 _KEYS = 64
-_MOST_SPLITS = tl.constexpr(PROGRAMS)
-_MERGED_AT_ONCE = tl.constexpr(32)
+_MERGED_AT_ONCE = 32
 _STRIDES = [f"{name}_{axis}" for name in "kv" for axis in ("batch", "token", "head")]
 
 
@@ -44,9 +43,8 @@ def _decode_attention_kernel(
     indices,
     positions,
     slots,
-    partial_out,
-    partial_lse,
-    scale,
+    partials,
+    scale,  # for exponents in base 2
     new,
     length,
     each,
@@ -55,6 +53,7 @@ def _decode_attention_kernel(
     kv_heads: tl.constexpr,
     dim: tl.constexpr,
     topk: tl.constexpr,
+    WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -91,7 +90,7 @@ def _decode_attention_kernel(
         key_slots = find_slots(slots, row, length, keys, held)
         k_tile = load_cached(k, key_slots, k_token, held, K_UNIT, dim, DIM).to(q_tile.dtype)
         v_tile = load_cached(v, key_slots, v_token, held, V_UNIT, dim, DIM).to(q_tile.dtype)
-        scores = tl.dot(q_tile, tl.trans(k_tile)) * (scale * LOG2_E)
+        scores = tl.dot(q_tile, tl.trans(k_tile)) * scale
         scores = tl.where(held[None, :] & (keys[None, :] <= own[:, None]), scores, -float("inf"))
         earlier, peak = peak, tl.maximum(peak, tl.max(scores, axis=1))
         shift = tl.where(peak == -float("inf"), 0.0, peak)
@@ -100,28 +99,36 @@ def _decode_attention_kernel(
         out = tl.dot(weights.to(v_tile.dtype), v_tile, out * decay[:, None])
 
     total = tl.where(total == 0, 1.0, total)
-    places = queries * tl.num_programs(1) + tl.program_id(1)
-    tl.store(partial_lse + places, peak + tl.log2(total), live)
-    tl.store(partial_out + places[:, None] * dim + columns, out / total[:, None], tile_mask(live, dim, DIM))
+    partials += (queries * tl.num_programs(1) + tl.program_id(1)) * WIDTH
+    tl.store(partials[:, None] + columns, out / total[:, None], tile_mask(live, dim, DIM))
+    tl.store(partials + dim, peak + tl.log2(total), live)
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _decode_merge_kernel(partial_out, partial_lse, out, splits, dim: tl.constexpr, DIM: tl.constexpr):
+def _decode_merge_kernel(
+    partials,
+    out,
+    splits,
+    dim: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+):
     query = tl.program_id(0).to(tl.int64)
-    partial_out += query * splits * dim
-    partial_lse += query * splits
-    every = tl.arange(0, _MOST_SPLITS)
-    lse = tl.load(partial_lse + every, every < splits, other=-float("inf"))
+    partials += query * splits * WIDTH
+    every = tl.arange(0, MOST_SPLITS)
+    lse = tl.load(partials + every * WIDTH + dim, every < splits, other=-float("inf"))
     peak = tl.max(lse)
     peak = tl.where(peak == -float("inf"), 0.0, peak)
     total = tl.sum(tl.exp2(lse - peak))
 
     columns = tl.arange(0, DIM)
-    merged = tl.zeros([_MERGED_AT_ONCE, DIM], tl.float32)
-    for first in range(0, splits, _MERGED_AT_ONCE):
-        some = first + tl.arange(0, _MERGED_AT_ONCE)
-        weights = tl.exp2(tl.load(partial_lse + some, some < splits, other=-float("inf")) - peak)
-        sources = partial_out + some[:, None] * dim + columns[None, :]
+    merged = tl.zeros([ROWS, DIM], tl.float32)
+    for first in range(0, splits, ROWS):
+        some = first + tl.arange(0, ROWS)
+        weights = tl.exp2(tl.load(partials + some * WIDTH + dim, some < splits, other=-float("inf")) - peak)
+        sources = partials + some[:, None] * WIDTH + columns[None, :]
         merged += weights[:, None] * tl.load(sources, tile_mask(some < splits, dim, DIM), other=0.0)
     result = tl.sum(merged, axis=0) / tl.where(total == 0, 1.0, total)
     tl.store(out + query * dim + columns, result, columns < dim)
@@ -146,13 +153,15 @@ def attend_to_cache(
     units = batch * new // together * index_heads * -(-together * group // tiles["ROWS"])
     splits, each = share_out(-(-keys // tiles["KEYS"]), units)
 
-    partial_out = q.new_empty((batch, new, heads, splits, dim), dtype=torch.float32)
-    partial_lse = partial_out.new_empty((batch, new, heads, splits))  # in base 2
+    width = dim + 8  # an output, its log-sum-exp in base 2, and a gap that keeps rows aligned
+    partials = q.new_empty((batch, new, heads, splits, width), dtype=torch.float32)
     _decode_attention_kernel[(units, splits)](
         q.contiguous(), *cache_arguments(k), *cache_arguments(v), indices, tokens.positions.contiguous(),
-        tokens.slots, partial_out, partial_lse, scale, new, length, each,
-        group, index_heads, kv_heads, dim, topk, **tiles,
+        tokens.slots, partials, scale * LOG2_E.value, new, length, each,
+        group, index_heads, kv_heads, dim, topk, width, **tiles,
     )  # fmt: skip
     out = q.new_empty(q.shape)
-    _decode_merge_kernel[(batch * new * heads,)](partial_out, partial_lse, out, splits, dim, tiles["DIM"])
+    _decode_merge_kernel[(batch * new * heads,)](
+        partials, out, splits, dim, width, tiles["DIM"], PROGRAMS, _MERGED_AT_ONCE
+    )
     return out

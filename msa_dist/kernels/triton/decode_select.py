@@ -19,16 +19,13 @@ from msa_dist.kernels.triton.decode_access import (
     share_out,
     stages,
 )
-from msa_dist.kernels.triton.select import EMPTY_SLOT, LOWEST_SCORE
 from msa_dist.kernels.triton.select_inputs import _scale as fp8_scale
 
 _SCORES_AT_ONCE = 2**26
 # Mostly unused, but with this many a warp holds whole rows of scores, and memory still bounds the loop.
 _ROWS = 64
 _RANKED_AT_ONCE = 8192
-_COLUMNS = tl.constexpr(64)  # at least the largest topk
-_INT_MAX = tl.constexpr(2**31 - 1)
-_NO_ENTRY = tl.constexpr(2**32 - 2**63)
+_COLUMNS = 64  # at least the largest topk
 
 
 @triton.jit
@@ -86,7 +83,7 @@ def _decode_scores_kernel(
         score = tl.max(tl.dot(q, tl.trans(k)), axis=1)
         if fp8:
             score *= 1 / scale
-        tl.store(scores + block, tl.where(score > LOWEST_SCORE, score, LOWEST_SCORE), live)
+        tl.store(scores + block, tl.where(score == score, score, -float("inf")), live)  # NaN ranks last
 
 
 @triton.jit
@@ -96,10 +93,10 @@ def _count_larger(entries):
 
 
 @triton.jit
-def _largest(entries):
-    """The `_COLUMNS` largest, descending. Only `_NO_ENTRY` may be there twice."""
-    here = _count_larger(entries)[:, None] == tl.arange(0, _COLUMNS)[None, :]
-    return tl.max(tl.where(here, entries[:, None], _NO_ENTRY), axis=0)
+def _largest(entries, COLUMNS: tl.constexpr, NO_ENTRY: tl.constexpr):
+    """The `COLUMNS` largest, descending. Only `NO_ENTRY` may be there twice."""
+    here = _count_larger(entries)[:, None] == tl.arange(0, COLUMNS)[None, :]
+    return tl.max(tl.where(here, entries[:, None], NO_ENTRY), axis=0)
 
 
 @triton.jit(do_not_specialize=["positions", "length"])
@@ -113,33 +110,36 @@ def _decode_rank_kernel(
     local_blocks: tl.constexpr,
     BLOCK: tl.constexpr,
     RANKED: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):
+    NO_ENTRY: tl.constexpr = 2**32 - 2**63
+    UNUSED: tl.constexpr = 2**30  # sorts after every block
     query = tl.program_id(0).to(tl.int64)
     scores += query * (length // BLOCK)
     candidates = _visible_blocks(tl.load(positions + query // heads), BLOCK) - local_blocks
     wanted: tl.constexpr = topk - local_blocks
-    slots = tl.arange(0, _COLUMNS)
-    best = tl.full([_COLUMNS], _NO_ENTRY, tl.int64)
+    slots = tl.arange(0, COLUMNS)
+    best = tl.full([COLUMNS], NO_ENTRY, tl.int64)
     if wanted > 0:
-        to_beat = tl.full([], _NO_ENTRY, tl.int64)
+        to_beat = tl.full([], NO_ENTRY, tl.int64)
         for first in range(0, candidates, RANKED):
-            blocks = first + tl.arange(0, RANKED // _COLUMNS)[:, None] * _COLUMNS + slots[None, :]
+            blocks = first + tl.arange(0, RANKED // COLUMNS)[:, None] * COLUMNS + slots[None, :]
             bits = tl.load(scores + blocks, blocks < candidates, other=0.0).to(tl.int32, bitcast=True)
             # An entry is an integer that sorts by score, with ties to the lower block.
-            order = tl.where(bits < 0, -(bits & _INT_MAX), bits).to(tl.int64)
-            entries = tl.where(blocks < candidates, order << 32 | (blocks ^ _INT_MAX), _NO_ENTRY)
+            order = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64)
+            entries = tl.where(blocks < candidates, order << 32 | (blocks ^ 0x7FFFFFFF), NO_ENTRY)
             # Each round takes the best that is left in every column, so two or three are usually enough.
             leaders = tl.max(entries, axis=0)
             while tl.max(leaders) > to_beat:
-                best = _largest(tl.interleave(best, leaders))
-                to_beat = tl.max(tl.where(slots == wanted - 1, best, _NO_ENTRY))
-                leaders = tl.max(tl.where(entries < leaders[None, :], entries, _NO_ENTRY), axis=0)
+                best = _largest(tl.interleave(best, leaders), COLUMNS, NO_ENTRY)
+                to_beat = tl.max(tl.where(slots == wanted - 1, best, NO_ENTRY))
+                leaders = tl.max(tl.where(entries < leaders[None, :], entries, NO_ENTRY), axis=0)
 
-    chosen = tl.where(best > _NO_ENTRY, best.to(tl.int32) ^ _INT_MAX, -1)
+    chosen = tl.where(best > NO_ENTRY, best.to(tl.int32) ^ 0x7FFFFFFF, -1)
     chosen = tl.where(slots < wanted, chosen, candidates + slots - wanted)
-    chosen = tl.where((chosen >= 0) & (slots < topk), chosen, EMPTY_SLOT + slots)
+    chosen = tl.where((chosen >= 0) & (slots < topk), chosen, UNUSED + slots)
     place = _count_larger(-chosen)
-    tl.store(indices + query * topk + place, tl.where(chosen < EMPTY_SLOT, chosen, -1), place < topk)
+    tl.store(indices + query * topk + place, tl.where(chosen < UNUSED, chosen, -1), place < topk)
 
 
 @cache
@@ -170,6 +170,6 @@ def select_from_cache(index_q: Tensor, index_k: Tensor, tokens: CachedTokens, ru
     indices = positions.new_empty((batch, new, heads, rule.topk))
     _decode_rank_kernel[(batch * new * heads,)](
         scores, positions, indices, length, heads, rule.topk, rule.local_blocks,
-        BLOCK=tokens.block_size, RANKED=_RANKED_AT_ONCE, num_warps=8,
+        BLOCK=tokens.block_size, RANKED=_RANKED_AT_ONCE, COLUMNS=_COLUMNS, num_warps=8,
     )  # fmt: skip
     return indices
