@@ -23,7 +23,8 @@ from msa_dist.kernels.backend import (
     Work,
 )
 from msa_dist.kernels.geometry import Documents
-from msa_dist.kernels.triton import TritonBackend, tuning
+from msa_dist.kernels.triton import TritonBackend, shared_tiles, sparse_plan, tuning
+from tests.op.plans import edge_bounds
 
 
 class AbsentGpu:
@@ -40,8 +41,14 @@ def compile_instead_of_launching(arch):
         binary = launch(kernel, *args, grid=grid, warmup=True, **options)
         compiled[binary.hash] = binary
 
+    def make_tasks(work, indices, cuts, make_tasks=sparse_plan.make_tasks):
+        """A ring's host sizes its scratch by what the kernels would have written."""
+        tasks, places = make_tasks(work, indices, cuts)
+        tasks.bounds[:] = torch.tensor(edge_bounds(work, indices, cuts))[:, None]
+        return tasks, places
+
     triton.runtime.driver.set_active(AbsentGpu(arch))
-    triton.JITFunction.run = build
+    triton.JITFunction.run, sparse_plan.make_tasks = build, make_tasks
     return compiled
 
 
@@ -59,6 +66,13 @@ def step(kernels, dim, block_size, dense, parts, group=16):
     index = IndexLoss(k, k, rows, 1.0, grad.sum(), IndexGrads(grad.sum(), grad, grad))
     kernels.backward(plan, q, lse, stream, 1.0, Upstream(out, out), index)
     kernels.backward(plan, q, lse, stream, 1.0, None, IndexLoss(k, k, rows, 1.0, grad.sum(), None))
+
+
+def select_among_candidates(kernels, dim, block_size, blocks):
+    rows = Documents([0, 5, blocks * block_size], block_size).in_order(torch.device("cpu"))
+    k = torch.zeros(rows.rows, 1, dim, dtype=torch.bfloat16)
+    for fp8 in {False, tuning.architecture() >= 89}:
+        kernels.select(k, rows, k, rows, SelectionRule(16, fp8=fp8, candidates=16))
 
 
 def decoding_step(kernels, dim, block_size, padded, new=1, length=300):
@@ -79,12 +93,16 @@ if __name__ == "__main__":
         for parts in (1, 2):
             torch.use_deterministic_algorithms(parts == 2)
             step(TritonBackend(), dim, block_size, dense, parts)
+    shared_tiles.ENABLED = True
+    step(TritonBackend(), dim, block_size, False, parts=2)
+    select_among_candidates(TritonBackend(), dim, block_size, 20)
     for padded in (False, True):
         decoding_step(TritonBackend(), dim, block_size, padded)
     before = len(compiled)
     for new, length in ((1, 2), (16, 4096), (3, 4097)):
         decoding_step(TritonBackend(), dim, block_size, False, new, length)
-    assert len(compiled) == before, "a new length compiled a decoding kernel again"
+    select_among_candidates(TritonBackend(), dim, block_size, 49)
+    assert len(compiled) == before, "a new length compiled a kernel again"
     needs = [
         {
             "name": binary.name,

@@ -53,7 +53,8 @@ def sparse_forward(
     group, size, dim = work.heads.group, work.queries.documents.block_size, q.shape[2]
     out, lse, begun = q.new_empty(q.shape), _empty_lse(q), isinstance(plan, SharingPlan)
     if isinstance(plan, SharingPlan):
-        plan, stream = plan.rest, _after_shared_tiles(plan, queries, stream, scale, out, lse)
+        stream = _after_shared_tiles(plan, queries, stream, scale, out, lse)
+        plan = plan.rest
     capacity = plan.capacity(group * dim * q.itemsize)
     partials = Partials(q.new_empty(capacity, group, dim), lse.new_empty(capacity, group), kernel.interleaved)
     totals = _totals(plan, capacity, out, lse)._replace(begun=begun)

@@ -18,7 +18,7 @@ _MAX_SHIFT = tl.constexpr(FP8_MAX_SHIFT)
 
 
 @triton.jit
-def _scale(magnitude):
+def fp8_scale(magnitude):
     shift = _EXPONENT + 126 - (magnitude.to(tl.int32, bitcast=True) >> 23)
     return ((tl.minimum(tl.maximum(shift, -_MAX_SHIFT), _MAX_SHIFT) + 127) << 23).to(tl.float32, bitcast=True)
 
@@ -29,7 +29,7 @@ def _quantize_queries_kernel(
 ):
     pair = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     tile = load_tile(source, pair // heads, pair % heads, pair < pairs, dim, DIM).to(tl.float32)
-    tile *= _scale(tl.max(tl.abs(tile), axis=1))[:, None]
+    tile *= fp8_scale(tl.max(tl.abs(tile), axis=1))[:, None]
     store_tile(target, pair // heads, pair % heads, pair < pairs, tile, dim, DIM)
 
 
@@ -51,7 +51,7 @@ def _pack_keys_kernel(
     tile = load_tile(source, tl.load(blocks + 3 * block) + keys, head, live, dim, DIM)
     if inverse_scales is not None:
         tile = tile.to(tl.float32)
-        scale = _scale(tl.max(tl.abs(tile)))
+        scale = fp8_scale(tl.max(tl.abs(tile)))
         tile *= scale
         tl.store(inverse_scales + tl.program_id(0), 1 / scale)
     store_tile(target, tl.load(packed_start + block) + keys, head, live, tile, dim, DIM)
