@@ -11,6 +11,7 @@ from msa_dist.integrations.transformers.conversion import converted_backbone, de
 from msa_dist.integrations.transformers.m3 import M3
 from msa_dist.integrations.transformers.recomputation import keepable_results
 from msa_dist.kernels.backend import Heads
+from msa_dist.kernels.cute_coverage import cute_objection
 from msa_dist.nn import MSAConfig, is_indexer_parameter
 from msa_dist.nn.keeping import Kept, Result, choose
 from msa_dist.parallel.cost import LayerShape, Network, Split, fastest_split
@@ -150,11 +151,14 @@ class Job:
     def kernels(self) -> str:
         """Those that the trainer would choose with the packages that are installed here."""
         shape, msa, backend = self.model.attention, self.model.msa, self.recipe.model.backend
-        covered = shape.head_dim == shape.index_dim == msa.block_size == 128 and msa.topk <= 16
+        objection = cute_objection(
+            backend == "cute", head_dim=shape.head_dim, index_dim=shape.index_dim,
+            block_size=msa.block_size, topk=msa.topk, group=shape.heads.group,
+        )  # fmt: skip
         available = backend == "cute" or (
             backend == "auto" and importlib.util.find_spec("cutlass") is not None
         )
-        return "cute" if available and covered and self.cluster.gpu.runs_cute else "triton"
+        return "cute" if available and not objection and self.cluster.gpu.runs_cute else "triton"
 
     @cached_property
     def host(self) -> HostUse:

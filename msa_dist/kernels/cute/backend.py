@@ -5,12 +5,9 @@ from torch import Tensor
 
 from msa_dist.kernels.backend import IndexLoss, Work
 from msa_dist.kernels.cute import backward, forward, index_loss, select
-from msa_dist.kernels.cute.pipeline import BLOCK, DIM
+from msa_dist.kernels.cute_coverage import cute_objection
 from msa_dist.kernels.triton import TritonBackend
 from msa_dist.kernels.triton.passes import Kernel
-
-# Fewer heads would need more registers for the teacher than the backward has left.
-_GROUPS = range(3, 65)
 
 
 @dataclass(frozen=True)
@@ -25,26 +22,22 @@ class CuteBackend(TritonBackend):
             raise ValueError(
                 f"{name} is not on an H100 or H200, which backend='cute' needs; use backend='auto'"
             )
-        self._covers(tensor.shape[-1] == DIM, f"{name} has head size {tensor.shape[-1]}", f"{DIM}")
+        self._covers(**{"index_dim" if name.startswith("index") else "head_dim": tensor.shape[-1]})
 
-    def _covers(self, covered: bool, found: str, needed: str) -> bool:
-        if self.strict and not covered:
-            raise ValueError(f"{found}, but backend='cute' needs {needed}; use backend='auto' or 'triton'")
-        return covered
-
-    def _covers_blocks(self, block_size: int) -> bool:
-        return self._covers(block_size == BLOCK, f"block_size is {block_size}", f"{BLOCK}")
+    def _covers(self, **sizes: int) -> bool:
+        objection = cute_objection(self.strict, **sizes)
+        if objection and self.strict:
+            raise ValueError(f"{objection}; use backend='auto' or 'triton'")
+        return objection is None
 
     def select_kernel(self, block_size: int, dim: int, topk: int) -> Kernel:
-        fits = self._covers(topk <= select.MAX_TOPK, f"topk is {topk}", f"at most {select.MAX_TOPK}")
-        if self._covers_blocks(block_size) and fits and dim == DIM:
+        if self._covers(topk=topk, block_size=block_size, index_dim=dim):
             return Kernel(select.select)
         return super().select_kernel(block_size, dim, topk)
 
     def attention_kernels(self, work: Work, q: Tensor) -> tuple[Kernel, Kernel]:
-        group = work.heads.group
-        fits = self._covers(group in _GROUPS, f"q has {group} heads for each index head", "3 to 64")
-        if self._covers_blocks(work.queries.documents.block_size) and fits and q.shape[2] == DIM:
+        block_size = work.queries.documents.block_size
+        if self._covers(group=work.heads.group, block_size=block_size, head_dim=q.shape[2]):
             return Kernel(forward.partial_attention, interleaved=True), Kernel(
                 backward.recompute, interleaved=True
             )
@@ -53,7 +46,7 @@ class CuteBackend(TritonBackend):
     def index_kernel(self, work: Work, index: IndexLoss) -> Kernel:
         # Elsewhere the gradient needs atomics or float32 partials, or there is none to make.
         sparse_bfloat16 = work.indices is not None and index.index_q.dtype == torch.bfloat16
-        fits = work.queries.documents.block_size == BLOCK and index.index_q.shape[2] == DIM
+        fits = self._covers(block_size=work.queries.documents.block_size, index_dim=index.index_q.shape[2])
         if sparse_bfloat16 and fits and index.grads is not None:
             return Kernel(index_loss.learn, interleaved=True)
         return super().index_kernel(work, index)

@@ -15,7 +15,7 @@ from msa_dist.kernels.cute.feed import Inputs
 from msa_dist.kernels.cute.gradient_tiles import KeyGradTargets, Reader, Tile
 from msa_dist.kernels.cute.launch import Strided, TaskList
 from msa_dist.kernels.cute.mma import ROWS
-from msa_dist.kernels.cute.pipeline import BLOCK, DIM
+from msa_dist.kernels.cute.pipeline import BLOCK
 from msa_dist.kernels.triton.access import LOG2_E, PROBABILITY_SCALE, Launch, Rows, aligned
 from msa_dist.kernels.triton.gradients import QueryGrads
 
@@ -25,7 +25,15 @@ class Shape(tiles.Shape):
     teaches: bool
     adds_dq: bool  # atomically in float32, rather than as partials
 
-    keys, queries = feed.pipelines(key_tensors=2, key_stages=1, tile_bytes=tiles.STAGE_BYTES, tile_stages=3)
+    key_tensors = 2
+
+    @property
+    def stage_bytes(self) -> int:
+        return 2 * self.tile_bytes + 4 * feed.STATISTIC_BYTES
+
+    @property
+    def stages(self) -> tuple[int, int]:
+        return {64: (2, 6), 128: (1, 3)}[self.dim]
 
     @property
     def head_sums(self) -> int:
@@ -73,7 +81,7 @@ def _dq_addresses(shape: Shape, reader: Reader, tile: Tile, target: Strided) -> 
         # A dead row adds its zeros to the tile's first.
         tile_row = ptx.choose(tile_row < feed.live_rows(shape, tile.task, tile.number), tile_row, 0)
         row = ptx.load_shared(
-            tile.buffer + 4 * tile_row, feed.STATISTICS + tiles.ROW * feed.STATISTIC_BYTES, Int32, 1
+            tile.buffer + 4 * tile_row, shape.statistics + tiles.ROW * feed.STATISTIC_BYTES, Int32, 1
         )
         head = tile.task.head * shape.group + ptx.divide(tile_row, shape.group)[1]
         addresses.append(ptx.element(target.address(row, head), 4 * reader.lane.column))
@@ -87,7 +95,7 @@ def _finish_dq(shape: Shape, reader: Reader, tile: Tile, target: Strided, scale:
     if not shape.adds_dq:
         tiles.store_partial_dq(shape, reader, tile, target.start, dq, scale)
     for half, address in enumerate(addresses):
-        values = [dq[entry] * scale for entry in mma.row_entries(DIM, half)]
+        values = [dq[entry] * scale for entry in mma.row_entries(shape.dim, half)]
         for first in range(0, len(values), 4):
             ptx.add(address, first // 8 * 128 + first % 8 * 4, values[first : first + 4])
 
@@ -98,15 +106,15 @@ def _differentiate(
     """A dead row gets probabilities of one, but its q, dout and delta are zero, so it adds no gradient."""
     dtype = shape.dtype
     # Before the products, behind which a load from shared memory would queue.
-    lse = tiles.statistic(reader, tile, tiles.LSE)
+    lse = tiles.statistic(shape, reader, tile, tiles.LSE)
     scores, d_probabilities = (tiles.start_scores(shape, reader, tile, number) for number in range(2))
     mma.finish_products(still_running=1)
     masked, entries = mma.accumulator(ROWS), range(len(lse))
     for n in entries:
         masked[n] = ptx.exp2(scores[n] * (scale * LOG2_E.value) - lse[n])
-    delta = tiles.statistic(reader, tile, tiles.DELTA)
+    delta = tiles.statistic(shape, reader, tile, tiles.DELTA)
     # Here the mask's branch also stops ptxas from waiting for the second product before the exponentials.
-    tiles.mask_future(reader, tile, masked, 0.0)
+    tiles.mask_future(shape, reader, tile, masked, 0.0)
     probabilities = [masked[n] for n in entries]
     mma.finish_products()
     d_scores = mma.packed([probabilities[n] * (d_probabilities[n] - delta[n]) for n in entries], dtype)
@@ -119,7 +127,7 @@ def _differentiate(
         mma.start_product(
             sums, weights, mma.shared(dtype, reader.memory + shape.head_sums, shape.teacher_columns, ROWS)
         )
-    dout = mma.shared(dtype, tile.buffer + feed.TILE_BYTES, ROWS, DIM, transposed=True)
+    dout = mma.shared(dtype, tile.buffer + shape.tile_bytes, ROWS, shape.dim, transposed=True)
     mma.start_product(dv, weights, dout, accumulate=True)
     tiles.start_dk(shape, reader, tile, d_scores, dk)
 
@@ -136,7 +144,7 @@ def _compute(
     taken, use = Int32(0), Int32(0)
     task, keys = feed.next_task(shape, reader.memory, taken)
     while task.edges > 0:
-        dk, dv = mma.accumulator(DIM), mma.accumulator(DIM)
+        dk, dv = mma.accumulator(shape.dim), mma.accumulator(shape.dim)
         dk.fill(0.0)
         dv.fill(0.0)
         for number in cutlass.range(feed.tiles_of(shape, task), unroll=1):
@@ -191,7 +199,7 @@ def recompute(
     assert dq is not None
     turns = work.new_turns()
     shape = Shape(
-        launch.DTYPES[q.data.dtype], heads.group, heads.index_heads, heads.kv,
+        launch.DTYPES[q.data.dtype], q.data.shape[2], heads.group, heads.index_heads, heads.kv,
         ordered=turns is not None, teaches=teacher is not None, adds_dq=grads.dq is not None,
     )  # fmt: skip
     k, v, start, grad_start = (

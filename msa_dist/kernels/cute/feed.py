@@ -14,12 +14,9 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from msa_dist.kernels.cute import mma, ptx
 from msa_dist.kernels.cute.launch import Strided, TaskList
-from msa_dist.kernels.cute.pipeline import BLOCK, DIM, Pipeline, copy_block
+from msa_dist.kernels.cute.pipeline import BLOCK, Pipeline, copy_block
 
-BLOCK_BYTES = 2 * BLOCK * DIM
-TILE_BYTES = 2 * mma.ROWS * DIM
-# After two tiles come their log-sum-exps, their deltas, and twice their row numbers.
-STATISTICS = 2 * TILE_BYTES
+TEACHER_BYTES = 2 * mma.ROWS * BLOCK
 STATISTIC_BYTES = 4 * mma.ROWS
 _LOADER_BARRIER = 1
 _TASK_BYTES = 32
@@ -30,14 +27,14 @@ class Shape:
     """What a kernel is compiled for, and where that puts things in shared memory."""
 
     dtype: Any
+    dim: int
     group: int
     index_heads: int
     kv_heads: int
 
     readers: ClassVar[int]  # warp groups that compute
     tile_readers: ClassVar[int]  # how many of them read each tile
-    keys: ClassVar[Pipeline]
-    queries: ClassVar[Pipeline]
+    key_tensors: ClassVar[int]
     # The first KiB holds the pipelines' barriers, task descriptions and tickets.
     tasks: ClassVar[int] = 256
     tickets: ClassVar[int] = 384
@@ -46,12 +43,36 @@ class Shape:
     def tile_edges(self) -> int:
         return mma.ROWS // self.group
 
+    @property
+    def block_bytes(self) -> int:
+        return 2 * BLOCK * self.dim
 
-def pipelines(
-    key_tensors: int, key_stages: int, tile_bytes: int, tile_stages: int
-) -> tuple[Pipeline, Pipeline]:
-    keys = Pipeline(1024, key_tensors * BLOCK_BYTES, key_stages, barriers=0)
-    return keys, Pipeline(keys.end, tile_bytes, tile_stages, barriers=64)
+    @property
+    def tile_bytes(self) -> int:
+        return 2 * mma.ROWS * self.dim
+
+    @property
+    def stage_bytes(self) -> int:
+        """Of the queries' pipeline."""
+        return self.tile_bytes
+
+    @property
+    def statistics(self) -> int:
+        """Where a stage that has them ends with its rows' log-sum-exps, deltas, and twice their numbers."""
+        return self.stage_bytes - 4 * STATISTIC_BYTES
+
+    @property
+    def stages(self) -> tuple[int, int]:
+        """Of the keys' and the queries' pipelines: at most 4 and 12, for the room that barriers have."""
+        raise NotImplementedError
+
+    @property
+    def keys(self) -> Pipeline:
+        return Pipeline(1024, self.key_tensors * self.block_bytes, self.stages[0], barriers=0)
+
+    @property
+    def queries(self) -> Pipeline:
+        return Pipeline(self.keys.end, self.stage_bytes, self.stages[1], barriers=64)
 
 
 class Inputs(NamedTuple):
@@ -140,9 +161,31 @@ def _copy_keys(shape: Shape, memory: Int32, inputs: Inputs, taken: Int32, task: 
     sources = [block_address(shape, tensor, inputs.key_start, task) for tensor in inputs.keys]
     target = shape.keys.wait_empty(memory, taken)
     for number, (tensor, source) in enumerate(zip(inputs.keys, sources, strict=True)):
-        copy_block(target + number * BLOCK_BYTES, source, tensor.row_bytes, task.length, thread)
+        copy_block(
+            target + number * shape.block_bytes, source, tensor.row_bytes, task.length, thread, 2 * shape.dim
+        )
     ptx.arrive_when_copied(shape.keys.full(memory, taken))
     _announce(shape, memory, taken, task, thread)
+
+
+class _Share(NamedTuple):
+    """What a thread copies of a tile: the same 16 bytes of consecutive rows, which are few edges' heads."""
+
+    first_row: Int32
+    rows: int
+    piece: Int32
+
+    def target(self, buffer: Int32, step: int) -> Int32:
+        # Eight rows are one period of the swizzle, so it is then known at compile time.
+        if self.rows == 8:
+            return buffer + self.first_row * mma.SLAB_BYTES + mma.swizzled(step, self.piece, mma.ROWS)
+        return buffer + mma.swizzled(self.first_row + step, self.piece, mma.ROWS)
+
+
+def _share(columns: int, thread: Int32) -> _Share:
+    pieces = columns // 8
+    rows = mma.ROWS * pieces // ptx.WARP_GROUP
+    return _Share((thread >> pieces.bit_length() - 1) * rows, rows, thread & pieces - 1)
 
 
 def _copy_queries(
@@ -155,30 +198,31 @@ def _copy_queries(
     tile: Int32,
     thread: Int32,
 ) -> None:
-    """Each thread copies the same 16 bytes of eight consecutive rows, which are few edges' heads."""
-    first_row, piece = (thread >> 4) * 8, thread & 15
-    run = math.gcd(shape.group, 8)
-    rows = [query_row(shape, tasks, task, tile, first_row + step) for step in range(0, 8, run)]
+    share = _share(shape.dim, thread)
+    run = math.gcd(shape.group, share.rows)
+    steps = range(0, share.rows, run)
+    rows = [query_row(shape, tasks, task, tile, share.first_row + step) for step in steps]
     statistics_row = None if inputs.statistics is None else query_row(shape, tasks, task, tile, thread & 63)
     live = live_rows(shape, task, tile)
     buffer = shape.queries.wait_empty(memory, use)
 
-    def copy(number: int, step: int, source: Int64) -> None:
-        target = buffer + first_row * mma.SLAB_BYTES + mma.swizzled(step, piece, mma.ROWS)
-        ptx.copy_async(target, number * TILE_BYTES, source, first_row + step // run * run < live)
+    def copy(share: _Share, number: int, step: int, source: Int64) -> None:
+        target = share.target(buffer, step)
+        ptx.copy_async(target, number * shape.tile_bytes, source, share.first_row + step // run * run < live)
 
-    for step, row in zip(range(0, 8, run), rows, strict=True):
-        head = task.head * shape.group + ptx.divide(first_row + step, shape.group)[1]
+    for step, row in zip(steps, rows, strict=True):
+        head = task.head * shape.group + ptx.divide(share.first_row + step, shape.group)[1]
         for number, tensor in enumerate(inputs.queries):
-            source = ptx.element(tensor.address(row, head), piece, 16)
+            source = ptx.element(tensor.address(row, head), share.piece, 16)
             for member in range(run):
-                copy(number, step + member, source)
+                copy(share, number, step + member, source)
                 source += tensor.head_bytes
 
     if inputs.teacher is not None:
-        source = ptx.element(inputs.teacher, task.place + tile * mma.ROWS + first_row, 2 * BLOCK)
-        for step in range(8):
-            copy(len(inputs.queries), step, ptx.element(source, piece, 16) + step * 2 * BLOCK)
+        share = _share(BLOCK, thread)
+        source = ptx.element(inputs.teacher, task.place + tile * mma.ROWS + share.first_row, 2 * BLOCK)
+        for step in range(share.rows):
+            copy(share, len(inputs.queries), step, ptx.element(source, share.piece, 16) + step * 2 * BLOCK)
 
     if statistics_row is not None:
         tile_row, field = thread & 63, thread >> 6
@@ -187,7 +231,7 @@ def _copy_queries(
         source = ptx.element(source, 4 * head + field)
         # The row number is stored twice, so both halves of the warp group can copy alike.
         for pair in range(2):
-            offset = STATISTICS + 2 * pair * STATISTIC_BYTES
+            offset = shape.statistics + 2 * pair * STATISTIC_BYTES
             ptx.copy_async(buffer + 4 * thread, offset, source + 8 * pair, tile_row < live, size=4)
     ptx.arrive_when_copied(shape.queries.full(memory, use))
 

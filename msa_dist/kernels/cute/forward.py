@@ -14,15 +14,19 @@ from msa_dist.kernels.backend import Heads
 from msa_dist.kernels.cute import feed, launch, mma, pipeline, ptx
 from msa_dist.kernels.cute.feed import Inputs, Task
 from msa_dist.kernels.cute.launch import TaskList
-from msa_dist.kernels.cute.pipeline import BLOCK, DIM
+from msa_dist.kernels.cute.pipeline import BLOCK
 from msa_dist.kernels.triton.access import LOG2_E, Launch, Rows
 from msa_dist.kernels.triton.merge import Partials
 
 
 @dataclass(frozen=True)
 class Shape(feed.Shape):
-    readers, tile_readers = 3, 1
-    keys, queries = feed.pipelines(key_tensors=2, key_stages=2, tile_bytes=feed.TILE_BYTES, tile_stages=6)
+    readers, tile_readers, key_tensors = 3, 1, 2
+
+    @property
+    def stages(self) -> tuple[int, int]:
+        """Each of the queries' buffers must always go to the same warp group, which then misses no phase."""
+        return {64: (2, 12), 128: (2, 6)}[self.dim]
 
 
 class Outputs(NamedTuple):
@@ -54,9 +58,9 @@ def _attend(
     ]
     weights = [ptx.exp2(scores[entry] * scale - peaks[entry // 2 % 2]) for entry in range(BLOCK // 2)]
     sums = [ptx.reduce(operator.add, [weights[entry] for entry in entries]) for entries in halves]
-    out = mma.accumulator(DIM)
+    out = mma.accumulator(shape.dim)
     probabilities = mma.registers(shape.dtype, mma.packed(weights, shape.dtype))
-    mma.start_product(out, probabilities, mma.shared(shape.dtype, v, BLOCK, DIM, transposed=True))
+    mma.start_product(out, probabilities, mma.shared(shape.dtype, v, BLOCK, shape.dim, transposed=True))
 
     first_pair = Int64(task.place + tile * shape.tile_edges) * shape.group
     pairs = [first_pair + Int64(lane.row + 8 * half) for half in range(2)]
@@ -68,8 +72,10 @@ def _attend(
     mma.finish_products()
     for half in range(2):
         inverse = cute.arch.rcp_approx(totals[half])
-        values = [out[entry] * inverse for entry in mma.row_entries(DIM, half)]
-        mma.store_interleaved(outputs.values + pairs[half] * (2 * DIM), lane, values, shape.dtype, live[half])
+        values = [out[entry] * inverse for entry in mma.row_entries(shape.dim, half)]
+        mma.store_interleaved(
+            outputs.values + pairs[half] * (2 * shape.dim), lane, values, shape.dtype, live[half]
+        )
 
 
 @cute.jit
@@ -91,13 +97,15 @@ def _compute(
             q = shape.queries.wait_full(memory, use)
             scores = mma.accumulator(BLOCK)
             mma.start_product(
-                scores, mma.shared(shape.dtype, q, mma.ROWS, DIM), mma.shared(shape.dtype, keys, BLOCK, DIM)
+                scores,
+                mma.shared(shape.dtype, q, mma.ROWS, shape.dim),
+                mma.shared(shape.dtype, keys, BLOCK, shape.dim),
             )
             mma.finish_products()
             shape.queries.release(memory, use, lane)
             if task.own_start >= 0:
                 _mask(shape, tasks, task, use - first_use, lane, scores)
-            _attend(shape, outputs, task, use - first_use, lane, scores, keys + feed.BLOCK_BYTES, scale)
+            _attend(shape, outputs, task, use - first_use, lane, scores, keys + shape.block_bytes, scale)
             use += shape.readers
         shape.keys.release(memory, taken, lane)
         first_use = end_use
@@ -137,7 +145,7 @@ def partial_attention(
     scale: float,
     partials: Partials,
 ) -> None:
-    shape = Shape(launch.DTYPES[q.data.dtype], heads.group, heads.index_heads, heads.kv)
+    shape = Shape(launch.DTYPES[q.data.dtype], q.data.shape[2], heads.group, heads.index_heads, heads.kv)
     inputs = Inputs(launch.strided(k.data, v.data), launch.address(key_start), launch.strided(q.data))
     outputs = Outputs(launch.address(partials.values), launch.address(partials.lse))
     launch.run_tasks(_entry, shape, work, inputs, outputs, scale * LOG2_E.value)

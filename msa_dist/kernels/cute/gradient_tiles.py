@@ -13,12 +13,11 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from msa_dist.kernels.cute import feed, mma, ptx
-from msa_dist.kernels.cute.feed import STATISTIC_BYTES, STATISTICS, Task
+from msa_dist.kernels.cute.feed import STATISTIC_BYTES, Task
 from msa_dist.kernels.cute.launch import Strided, TaskList
 from msa_dist.kernels.cute.mma import ROWS, SLAB_BYTES
-from msa_dist.kernels.cute.pipeline import BLOCK, DIM
+from msa_dist.kernels.cute.pipeline import BLOCK
 
-STAGE_BYTES = STATISTICS + 4 * STATISTIC_BYTES
 LSE, DELTA, ROW = range(3)
 _READERS_BARRIER, _D_SCORES_BARRIERS, _GROUP_BARRIERS = 2, 3, 5
 _D_SCORES_BYTES = 2 * BLOCK * ROWS
@@ -68,32 +67,34 @@ class Tile(NamedTuple):
     keys: Int32
 
 
-def statistic(reader: Reader, tile: Tile, field: int) -> list[Any]:
+def statistic(shape: Shape, reader: Reader, tile: Tile, field: int) -> list[Any]:
     """Of the query row of each of this thread's entries of the scores."""
     address, dtype = tile.buffer + 4 * reader.lane.column, Int32 if field == ROW else Float32
-    offsets = (STATISTICS + field * STATISTIC_BYTES + 32 * eighth for eighth in range(8))
+    offsets = (shape.statistics + field * STATISTIC_BYTES + 32 * eighth for eighth in range(8))
     return [value for offset in offsets for value in 2 * tuple(ptx.load_shared(address, offset, dtype, 2))]
 
 
 def start_scores(shape: Shape, reader: Reader, tile: Tile, number: int = 0) -> Any:
     """The product of the `number`th key tensor and query tensor."""
-    keys = tile.keys + number * feed.BLOCK_BYTES + reader.half * (_HALF * SLAB_BYTES)
-    queries = mma.shared(shape.dtype, tile.buffer + number * feed.TILE_BYTES, ROWS, DIM)
+    keys = tile.keys + number * shape.block_bytes + reader.half * (_HALF * SLAB_BYTES)
+    queries = mma.shared(shape.dtype, tile.buffer + number * shape.tile_bytes, ROWS, shape.dim)
     scores = mma.accumulator(ROWS)
-    mma.start_product(scores, mma.shared(shape.dtype, keys, _HALF, DIM, BLOCK), queries)
+    mma.start_product(scores, mma.shared(shape.dtype, keys, _HALF, shape.dim, BLOCK), queries)
     return scores
 
 
-def _mask(reader: Reader, tile: Tile, scores: Any, fill: float) -> None:
-    for entry, row in enumerate(statistic(reader, tile, ROW)):
+def _mask(shape: Shape, reader: Reader, tile: Tile, scores: Any, fill: float) -> None:
+    for entry, row in enumerate(statistic(shape, reader, tile, ROW)):
         visible = reader.key + entry // 2 % 2 * 8 <= feed.last_visible_key(tile.task, row)
         scores[entry] = ptx.choose(visible, scores[entry], fill)
 
 
 @cute.jit
-def mask_future(reader: Reader, tile: Tile, scores: Any, fill: cutlass.Constexpr) -> None:
+def mask_future(
+    shape: cutlass.Constexpr, reader: Reader, tile: Tile, scores: Any, fill: cutlass.Constexpr
+) -> None:
     if tile.task.own_start >= 0:
-        _mask(reader, tile, scores, fill)
+        _mask(shape, reader, tile, scores, fill)
 
 
 def _d_scores_buffer(shape: Shape, reader: Reader, tile: Tile) -> Int32:
@@ -112,15 +113,15 @@ def start_dk(shape: Shape, reader: Reader, tile: Tile, d_scores: Sequence[Int32]
         ptx.store_matrices(_d_scores_buffer(shape, reader, tile) + place, d_scores[4 * quarter :][:4])
     ptx.publish_to_tensor_cores()
     ptx.pass_barrier(_D_SCORES_BARRIERS + (tile.use & 1), 2 * ptx.WARP_GROUP, ~makes_dq(reader, tile))
-    queries = mma.shared(shape.dtype, tile.buffer, ROWS, DIM, transposed=True)
+    queries = mma.shared(shape.dtype, tile.buffer, ROWS, shape.dim, transposed=True)
     mma.start_product(dk, mma.registers(shape.dtype, d_scores), queries, accumulate=True)
 
 
 def make_dq(shape: Shape, reader: Reader, tile: Tile) -> Any:
     cute.arch.barrier(barrier_id=_D_SCORES_BARRIERS + reader.half, number_of_threads=2 * ptx.WARP_GROUP)
-    dq = mma.accumulator(DIM)
+    dq = mma.accumulator(shape.dim)
     d_scores = mma.shared(shape.dtype, _d_scores_buffer(shape, reader, tile), BLOCK, ROWS, transposed=True)
-    mma.start_product(dq, d_scores, mma.shared(shape.dtype, tile.keys, BLOCK, DIM, transposed=True))
+    mma.start_product(dq, d_scores, mma.shared(shape.dtype, tile.keys, BLOCK, shape.dim, transposed=True))
     mma.finish_products()
     # No warp of this group may refill the buffer while another reads it. The other group waits at its turn.
     cute.arch.barrier(barrier_id=_GROUP_BARRIERS + reader.half, number_of_threads=ptx.WARP_GROUP)
@@ -133,8 +134,8 @@ def store_partial_dq(
     first_pair = Int64(tile.task.place + tile.number * shape.tile_edges) * shape.group
     for half in range(2):
         tile_row = reader.lane.row + 8 * half
-        address = partials + (first_pair + Int64(tile_row)) * (2 * DIM)
-        values = [dq[entry] * scale for entry in mma.row_entries(DIM, half)]
+        address = partials + (first_pair + Int64(tile_row)) * (2 * shape.dim)
+        values = [dq[entry] * scale for entry in mma.row_entries(shape.dim, half)]
         live = tile_row < feed.live_rows(shape, tile.task, tile.number)
         mma.store_interleaved(address, reader.lane, values, shape.dtype, live)
 
@@ -147,7 +148,7 @@ def _add_to_keys(
         for half in range(2):
             # Keys past the block's end add their zeros to its last.
             address = block + Int64(cutlass.min(reader.key + 8 * half, task.length - 1)) * tensor.row_bytes
-            for first in mma.row_entries(DIM, half)[::2]:
+            for first in mma.row_entries(shape.dim, half)[::2]:
                 ptx.add(address, 4 * mma.entry_column(first), [grad[first] * scale, grad[first + 1] * scale])
 
 

@@ -16,7 +16,6 @@ from msa_dist.kernels.cute import gradient_tiles as tiles
 from msa_dist.kernels.cute.feed import Inputs
 from msa_dist.kernels.cute.gradient_tiles import KeyGradTargets, Reader, Tile
 from msa_dist.kernels.cute.launch import TaskList
-from msa_dist.kernels.cute.pipeline import DIM
 from msa_dist.kernels.triton.access import LN_2, LOG2_E, PROBABILITY_SCALE, Launch, aligned
 
 _WARPS = 8
@@ -27,7 +26,15 @@ _LOG2_PROBABILITY_SCALE = int(PROBABILITY_SCALE.value).bit_length() - 1
 class Shape(tiles.Shape):
     measures: bool  # the divergence, besides its gradient
 
-    keys, queries = feed.pipelines(key_tensors=1, key_stages=2, tile_bytes=tiles.STAGE_BYTES, tile_stages=3)
+    key_tensors = 1
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.tile_bytes + feed.TEACHER_BYTES + 4 * feed.STATISTIC_BYTES
+
+    @property
+    def stages(self) -> tuple[int, int]:
+        return 2, 3
 
 
 class Outputs(NamedTuple):
@@ -37,23 +44,23 @@ class Outputs(NamedTuple):
     divergences: Int64  # [programs, _WARPS]
 
 
-def _load_teacher(reader: Reader, tile: Tile) -> list[Float32]:
+def _load_teacher(shape: Shape, reader: Reader, tile: Tile) -> list[Float32]:
     """It lies as `[edges, keys]`, and comes in the order of the scores' entries."""
     lane = reader.thread & 31
     piece = reader.half * 8 + (reader.thread >> 5) * 2 + (lane >> 3 & 1)
     address = tile.buffer + mma.swizzled((lane >> 4) * 8 + (lane & 7), piece, mma.ROWS)
-    offsets = (feed.TILE_BYTES + 16 * quarter * mma.SLAB_BYTES for quarter in range(4))
+    offsets = (shape.tile_bytes + 16 * quarter * mma.SLAB_BYTES for quarter in range(4))
     words = [word for offset in offsets for word in ptx.load_matrices_transposed(address, offset)]
     return [value for word in words for value in ptx.unpack_float16(word)]
 
 
 def _learn(shape: Shape, reader: Reader, tile: Tile, dk: Any, scale: Float32) -> Float32:
     """Returns this thread's share of the divergence. Probabilities carry `PROBABILITY_SCALE`."""
-    shifts = [_LOG2_PROBABILITY_SCALE - lse for lse in tiles.statistic(reader, tile, tiles.LSE)]
+    shifts = [_LOG2_PROBABILITY_SCALE - lse for lse in tiles.statistic(shape, reader, tile, tiles.LSE)]
     scores = tiles.start_scores(shape, reader, tile)
-    teacher = _load_teacher(reader, tile)
+    teacher = _load_teacher(shape, reader, tile)
     mma.finish_products()
-    tiles.mask_future(reader, tile, scores, -math.inf)
+    tiles.mask_future(shape, reader, tile, scores, -math.inf)
     log_student = [scores[n] * (scale * LOG2_E.value) + shift for n, shift in enumerate(shifts)]
     pairs = list(zip(teacher, log_student, strict=True))
     d_scores = mma.packed([ptx.exp2(student) - target for target, student in pairs], shape.dtype)
@@ -86,7 +93,7 @@ def _compute(
     taken, use = Int32(0), Int32(0)
     task, keys = feed.next_task(shape, reader.memory, taken)
     while task.edges > 0:
-        dk, divergence = mma.accumulator(DIM), Float32(0.0)
+        dk, divergence = mma.accumulator(shape.dim), Float32(0.0)
         dk.fill(0.0)
         for number in cutlass.range(feed.tiles_of(shape, task), unroll=1):
             tile = Tile(task, number, use, shape.queries.wait_full(reader.memory, use), keys)
@@ -129,9 +136,8 @@ def learn(work: Launch, index: IndexLoss, statistics: Tensor, teacher: Tensor, p
     assert index.grads is not None
     index_q, index_k, turns = aligned(index.index_q), aligned(index.index_k), work.new_turns()
     measures = index.divergence is not None
-    shape = Shape(
-        BFloat16, 1, index_q.shape[1], index_k.shape[1], ordered=turns is not None, measures=measures
-    )
+    _, heads, dim = index_q.shape
+    shape = Shape(BFloat16, dim, 1, heads, index_k.shape[1], ordered=turns is not None, measures=measures)
     start = launch.address(index.keys.start_per_head(shape.kv_heads))
     divergences = statistics.new_zeros(work.programs, _WARPS) if measures else None
     inputs = Inputs(

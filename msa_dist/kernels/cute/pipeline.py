@@ -60,9 +60,7 @@ def enter() -> tuple[Int32, Int32, Int32]:
     return memory, cute.arch.make_warp_uniform(thread >> 7), thread & (ptx.WARP_GROUP - 1)
 
 
-def copy_block(
-    target: Int32, source: Int64, row_bytes: Any, length: Any, thread: Int32, width: int = 2 * DIM
-) -> None:
+def copy_block(target: Int32, source: Int64, row_bytes: Any, length: Any, thread: Int32, width: int) -> None:
     """A warp group copies a block's rows of `width` bytes. Those from `length` on, if given, become zeros."""
     pieces = width // 16
     step = ptx.WARP_GROUP // pieces
