@@ -44,12 +44,17 @@ class Shape:
         return mma.ROWS // self.group
 
     @property
+    def width(self) -> int:
+        """Of a product that gives a head's columns: whole slabs. Columns past the head's own are rubbish."""
+        return max(self.dim, mma.SLAB_BYTES // 2)
+
+    @property
     def block_bytes(self) -> int:
-        return 2 * BLOCK * self.dim
+        return 2 * BLOCK * self.width
 
     @property
     def tile_bytes(self) -> int:
-        return 2 * mma.ROWS * self.dim
+        return 2 * mma.ROWS * self.width
 
     @property
     def stage_bytes(self) -> int:

@@ -113,15 +113,15 @@ def start_dk(shape: Shape, reader: Reader, tile: Tile, d_scores: Sequence[Int32]
         ptx.store_matrices(_d_scores_buffer(shape, reader, tile) + place, d_scores[4 * quarter :][:4])
     ptx.publish_to_tensor_cores()
     ptx.pass_barrier(_D_SCORES_BARRIERS + (tile.use & 1), 2 * ptx.WARP_GROUP, ~makes_dq(reader, tile))
-    queries = mma.shared(shape.dtype, tile.buffer, ROWS, shape.dim, transposed=True)
+    queries = mma.shared(shape.dtype, tile.buffer, ROWS, shape.width, transposed=True)
     mma.start_product(dk, mma.registers(shape.dtype, d_scores), queries, accumulate=True)
 
 
 def make_dq(shape: Shape, reader: Reader, tile: Tile) -> Any:
     cute.arch.barrier(barrier_id=_D_SCORES_BARRIERS + reader.half, number_of_threads=2 * ptx.WARP_GROUP)
-    dq = mma.accumulator(shape.dim)
+    dq = mma.accumulator(shape.width)
     d_scores = mma.shared(shape.dtype, _d_scores_buffer(shape, reader, tile), BLOCK, ROWS, transposed=True)
-    mma.start_product(dq, d_scores, mma.shared(shape.dtype, tile.keys, BLOCK, shape.dim, transposed=True))
+    mma.start_product(dq, d_scores, mma.shared(shape.dtype, tile.keys, BLOCK, shape.width, transposed=True))
     mma.finish_products()
     # No warp of this group may refill the buffer while another reads it. The other group waits at its turn.
     cute.arch.barrier(barrier_id=_GROUP_BARRIERS + reader.half, number_of_threads=ptx.WARP_GROUP)

@@ -34,7 +34,7 @@ class Shape(tiles.Shape):
 
     @property
     def stages(self) -> tuple[int, int]:
-        return 2, 3
+        return 2, 3 if self.dim >= 128 else 5
 
 
 class Outputs(NamedTuple):
@@ -93,7 +93,7 @@ def _compute(
     taken, use = Int32(0), Int32(0)
     task, keys = feed.next_task(shape, reader.memory, taken)
     while task.edges > 0:
-        dk, divergence = mma.accumulator(shape.dim), Float32(0.0)
+        dk, divergence = mma.accumulator(shape.width), Float32(0.0)
         dk.fill(0.0)
         for number in cutlass.range(feed.tiles_of(shape, task), unroll=1):
             tile = Tile(task, number, use, shape.queries.wait_full(reader.memory, use), keys)

@@ -2,6 +2,7 @@
 
 A shared tile is stored as slabs 128 bytes wide, one after another. Within a slab the 16-byte pieces of
 row `r` are permuted by `piece ^ (r % 8)`, the swizzle that wgmma reads without bank conflicts.
+A narrower row fills the first pieces of one slab.
 """
 
 from collections.abc import Sequence
@@ -34,7 +35,8 @@ def shared(
 ) -> Shared:
     """Rows of a tile that has `slab_rows`. Products contract its columns, or its rows if `transposed`."""
     width = SLAB_BYTES * 8 // dtype.width
-    shapes, strides = [rows, (width, columns // width)], [width, (1, (slab_rows or rows) * width)]
+    shapes = [rows, (min(width, columns), -(-columns // width))]
+    strides = [width, (1, (slab_rows or rows) * width)]
     step = -1 if transposed else 1
     layout = cute.make_layout(tuple(shapes[::step]), stride=tuple(strides[::step]))
     start = cute.make_ptr(dtype, address, cute.AddressSpace.smem, assumed_align=1024)

@@ -7,7 +7,6 @@ from cutlass import Boolean, Int8, Int32, Int64, cute
 from msa_dist.kernels.cute import mma, ptx
 
 BLOCK = 128
-DIM = 128
 
 
 class Pipeline(NamedTuple):

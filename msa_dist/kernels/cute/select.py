@@ -12,18 +12,21 @@ from torch import Tensor
 
 from msa_dist.kernels.cute import launch, mma, pipeline, ptx
 from msa_dist.kernels.cute.launch import Strided
-from msa_dist.kernels.cute.pipeline import BLOCK, DIM, Pipeline
+from msa_dist.kernels.cute.pipeline import BLOCK, Pipeline
 from msa_dist.kernels.geometry import Placement, concatenated_ranges, exclusive_cumsum, upload
 from msa_dist.kernels.triton.select import EMPTY_SLOT, LOWEST_SCORE
 from msa_dist.kernels.triton.select_inputs import SelectionInputs
 
 MAX_TOPK = 16
 _SLOTS = MAX_TOPK // 4  # of a row, in each of the four threads that share it
+# For a loading and a computing thread, by the number of warp groups that compute.
+_REGISTERS = {4: (32, 112), 3: (56, 152)}
 
 
 @dataclass(frozen=True)
 class Shape:
     dtype: Any
+    dim: int
     heads: int
     key_heads: int
     topk: int
@@ -36,15 +39,15 @@ class Shape:
     @property
     def readers(self) -> int:
         """As many as registers allow: each more spares reading the keys from L2."""
-        return 4 if self.fp8 else 3
+        return 4 if self.row_bytes <= 128 else 3
 
     @property
     def row_bytes(self) -> int:
-        return DIM * self.dtype.width // 8
+        return self.dim * self.dtype.width // 8
 
     @property
     def keys(self) -> Pipeline:
-        return Pipeline(1024, BLOCK * self.row_bytes, 6, barriers=0)
+        return Pipeline(1024, BLOCK * max(self.row_bytes, mma.SLAB_BYTES), 6, barriers=0)
 
 
 class Arguments(NamedTuple):
@@ -165,7 +168,9 @@ def _compute(
     peaks.fill(0.0)
     for block in cutlass.range(blocks, unroll=1):
         scores = mma.accumulator(BLOCK)
-        mma.start_product(scores, q, mma.shared(shape.dtype, shape.keys.wait_full(memory, block), BLOCK, DIM))
+        mma.start_product(
+            scores, q, mma.shared(shape.dtype, shape.keys.wait_full(memory, block), BLOCK, shape.dim)
+        )
         # The block before is ranked while the tensor cores score this one.
         _consider(best, peaks, scale, block - 1, (block > 0) & (block <= candidates), lane)
         if cutlass.const_expr(shape.fp8):
@@ -197,10 +202,10 @@ def select_kernel(shape: cutlass.Constexpr, arguments: Arguments) -> None:
         shape.keys.init(memory, ptx.WARP_GROUP, 4 * shape.readers)
     cute.arch.sync_threads()
     if warp_group == 0:
-        cute.arch.setmaxregister_decrease(32 if shape.fp8 else 56)
+        cute.arch.setmaxregister_decrease(_REGISTERS[shape.readers][0])
         _load(shape, memory, arguments, thread)
     else:
-        cute.arch.setmaxregister_increase(112 if shape.fp8 else 152)
+        cute.arch.setmaxregister_increase(_REGISTERS[shape.readers][1])
         _compute(shape, memory, arguments, warp_group - 1, mma.lane_of(thread))
 
 
@@ -235,7 +240,7 @@ def program_table(queries: Placement, group: int, readers: int) -> Tensor:
 def select(inputs: SelectionInputs, queries: Placement, local_blocks: int, indices: Tensor) -> None:
     index_q, index_k, block_scales = inputs
     _, heads, topk = indices.shape
-    shape = Shape(launch.DTYPES[index_q.dtype], heads, index_k.shape[1], topk, local_blocks)
+    shape = Shape(launch.DTYPES[index_q.dtype], index_q.shape[2], heads, index_k.shape[1], topk, local_blocks)
     table = queries.derived(program_table, heads // shape.key_heads, shape.readers)
     arguments = Arguments(
         *launch.strided(index_q, index_k), *map(launch.address, (block_scales, table, indices))
