@@ -136,6 +136,8 @@ def learn(work: Launch, index: IndexLoss, statistics: Tensor, teacher: Tensor, p
     assert index.grads is not None
     index_q, index_k, turns = aligned(index.index_q), aligned(index.index_k), work.new_turns()
     measures = index.divergence is not None
+    if teacher.shape[1] > 1:  # see `teacher_terms`
+        teacher = teacher.sum(1)
     _, heads, dim = index_q.shape
     shape = Shape(BFloat16, dim, 1, heads, index_k.shape[1], ordered=turns is not None, measures=measures)
     start = launch.address(index.keys.start_per_head(shape.kv_heads))
