@@ -6,7 +6,7 @@ _COVERED: dict[str, tuple[str, Sequence[int]]] = {
     "head_dim": ("the head size", (64, 128)),
     "index_dim": ("the index head size", (32, 64, 128)),
     "block_size": ("block_size", (128,)),
-    "topk": ("topk", range(1, 17)),
+    "topk": ("topk", range(1, 65)),
     # Fewer heads would need more registers for the teacher than the backward has left.
     "group": ("the number of query heads for each index head", range(3, 65)),
 }

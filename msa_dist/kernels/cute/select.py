@@ -17,10 +17,9 @@ from msa_dist.kernels.geometry import Placement, concatenated_ranges, exclusive_
 from msa_dist.kernels.triton.select import EMPTY_SLOT, LOWEST_SCORE
 from msa_dist.kernels.triton.select_inputs import SelectionInputs
 
-MAX_TOPK = 16
-_SLOTS = MAX_TOPK // 4  # of a row, in each of the four threads that share it
 # For a loading and a computing thread, by the number of warp groups that compute.
-_REGISTERS = {4: (32, 112), 3: (56, 152)}
+_REGISTERS = {4: (32, 112), 3: (56, 152), 2: (40, 232)}
+_SPARE_REGISTERS = 16
 
 
 @dataclass(frozen=True)
@@ -37,9 +36,15 @@ class Shape:
         return self.dtype.width == 8
 
     @property
+    def slots(self) -> int:
+        """Of a row, in each of the four threads that share it."""
+        return max(4, -(-self.topk // 4))
+
+    @property
     def readers(self) -> int:
         """As many as registers allow: each more spares reading the keys from L2."""
-        return 4 if self.row_bytes <= 128 else 3
+        held = self.row_bytes // 8 + BLOCK // 2 + 4 * self.slots  # queries, scores and the best so far
+        return max(readers for readers, (_, limit) in _REGISTERS.items() if held + _SPARE_REGISTERS <= limit)
 
     @property
     def row_bytes(self) -> int:
@@ -59,7 +64,7 @@ class Arguments(NamedTuple):
 
 
 class _Best(NamedTuple):
-    """`[2, _SLOTS]`, for a thread's two rows. Scores descend through the four threads that share a row."""
+    """`[2, slots]`, for a thread's two rows. Scores descend through the four threads that share a row."""
 
     scores: Any
     blocks: Any
@@ -95,24 +100,26 @@ def _load_queries(
 
 def _start_best(shape: Shape, place: Int32, lane: mma.Lane) -> _Best:
     """The local blocks, and the slots that a smaller topk leaves over, stay in front with infinite scores."""
-    best = _Best(cute.make_rmem_tensor((2, _SLOTS), Float32), cute.make_rmem_tensor((2, _SLOTS), Int32))
-    for half, number in product(range(2), range(_SLOTS)):
-        slot = (lane.column >> 1) * _SLOTS + number
+    best = _Best(
+        cute.make_rmem_tensor((2, shape.slots), Float32), cute.make_rmem_tensor((2, shape.slots), Int32)
+    )
+    for half, number in product(range(2), range(shape.slots)):
+        slot = (lane.column >> 1) * shape.slots + number
         local = (slot < shape.local_blocks) & (slot <= place)
         best.blocks[half, number] = ptx.choose(local, place - slot, EMPTY_SLOT.value)
-        fixed = slot < MAX_TOPK - shape.topk + shape.local_blocks
+        fixed = slot < 4 * shape.slots - shape.topk + shape.local_blocks
         best.scores[half, number] = ptx.choose(fixed, Float32(Float32.inf), -Float32.inf)
     return best
 
 
-def _admit(best: _Best, scores: list[Float32], block: Int32, lane: mma.Lane) -> None:
+def _admit(shape: Shape, best: _Best, scores: list[Float32], block: Int32, lane: mma.Lane) -> None:
     """Inserts behind every equal score, so that ties go to the lower block."""
     for half, score in enumerate(scores):
         ahead_score, ahead_block = (
-            cute.arch.shuffle_sync_up(field[half, _SLOTS - 1], 1, mask_and_clamp=0) for field in best
+            cute.arch.shuffle_sync_up(field[half, shape.slots - 1], 1, mask_and_clamp=0) for field in best
         )
         ahead_score = ptx.choose(lane.column == 0, Float32(Float32.inf), ahead_score)
-        for number in range(_SLOTS):
+        for number in range(shape.slots):
             old_score, old_block = best.scores[half, number], best.blocks[half, number]
             arriving = ptx.choose(score > ahead_score, ahead_block, block)
             best.blocks[half, number] = ptx.choose(score > old_score, arriving, old_block)
@@ -121,15 +128,23 @@ def _admit(best: _Best, scores: list[Float32], block: Int32, lane: mma.Lane) -> 
 
 
 @cute.jit
-def _consider(best: _Best, peaks: Any, scale: Any, block: Int32, eligible: Boolean, lane: mma.Lane) -> None:
+def _consider(
+    shape: cutlass.Constexpr,
+    best: _Best,
+    peaks: Any,
+    scale: Any,
+    block: Int32,
+    eligible: Boolean,
+    lane: mma.Lane,
+) -> None:
     """`peaks` are this thread's own maxima of the block, for its two rows."""
     # A NaN or -inf still fills an empty slot, so that every query gets its full count of blocks.
     first = cute.arch.fmax(ptx.reduce_row(cute.arch.fmax, [peaks[0]]) * scale, LOWEST_SCORE.value)
     second = cute.arch.fmax(ptx.reduce_row(cute.arch.fmax, [peaks[1]]) * scale, LOWEST_SCORE.value)
-    improves = (first > best.scores[0, _SLOTS - 1]) | (second > best.scores[1, _SLOTS - 1])
+    improves = (first > best.scores[0, shape.slots - 1]) | (second > best.scores[1, shape.slots - 1])
     # Far into a document, most blocks improve on none of a warp's sixteen rows.
     if cute.arch.vote_any_sync(improves & eligible):
-        _admit(best, [first, second], block, lane)
+        _admit(shape, best, [first, second], block, lane)
 
 
 def _find_peaks(scores: Any, peaks: Any) -> None:
@@ -141,7 +156,7 @@ def _store_ascending(
     shape: Shape, arguments: Arguments, rows: list[tuple[Any, Any, Any]], best: _Best
 ) -> None:
     for half, (row, head, live) in enumerate(rows):
-        own = [best.blocks[half, number] for number in range(_SLOTS)]
+        own = [best.blocks[half, number] for number in range(shape.slots)]
         every = own + [
             cute.arch.shuffle_sync_bfly(block, distance) for distance in (1, 2, 3) for block in own
         ]
@@ -172,13 +187,13 @@ def _compute(
             scores, q, mma.shared(shape.dtype, shape.keys.wait_full(memory, block), BLOCK, shape.dim)
         )
         # The block before is ranked while the tensor cores score this one.
-        _consider(best, peaks, scale, block - 1, (block > 0) & (block <= candidates), lane)
+        _consider(shape, best, peaks, scale, block - 1, (block > 0) & (block <= candidates), lane)
         if cutlass.const_expr(shape.fp8):
             scale = ptx.load(ptx.element(scales, block, 4 * shape.key_heads), dtype=Float32)
         mma.finish_products()
         shape.keys.release(memory, block, lane)
         _find_peaks(scores, peaks)
-    _consider(best, peaks, scale, blocks - 1, (blocks > 0) & (blocks <= candidates), lane)
+    _consider(shape, best, peaks, scale, blocks - 1, (blocks > 0) & (blocks <= candidates), lane)
     _store_ascending(shape, arguments, _locate_rows(shape, own_entry, key_head, lane), best)
 
 
