@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 _COVERED: dict[str, tuple[str, Sequence[int]]] = {
-    "head_dim": ("the head size", (64, 128)),
-    "index_dim": ("the index head size", (32, 64, 128)),
+    "head_dim": ("the head size", (64, 128, 256)),
+    "index_dim": ("the index head size", (32, 64, 128, 256)),
     "block_size": ("block_size", (128,)),
     "topk": ("topk", range(1, 65)),
     # Fewer heads would need more registers for the teacher than the backward has left.

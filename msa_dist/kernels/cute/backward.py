@@ -22,7 +22,7 @@ from msa_dist.kernels.triton.gradients import QueryGrads
 
 @dataclass(frozen=True)
 class Shape(tiles.Shape):
-    teaches: bool
+    terms: int  # rows that the teacher has for each edge, of which this writes the first; 0 for no teacher
     adds_dq: bool  # atomically in float32, rather than as partials
 
     key_tensors = 2
@@ -33,12 +33,16 @@ class Shape(tiles.Shape):
 
     @property
     def stages(self) -> tuple[int, int]:
-        return {64: (2, 6), 128: (1, 3)}[self.dim]
+        return {64: (2, 6), 128: (1, 3), 256: (1, 2)}[self.dim]
+
+    @property
+    def d_scores_buffers(self) -> int:
+        return 2 if self.dim <= 128 else 1
 
     @property
     def head_sums(self) -> int:
         """`[edges, rows]`, one where the row is a head of the edge: the tensor cores sum the heads."""
-        return self.d_scores_end
+        return self.d_scores.end
 
     @property
     def teacher_columns(self) -> int:
@@ -66,12 +70,14 @@ def _fill_head_sums(shape: Shape, memory: Int32, warp_group: Int32, thread: Int3
 def _store_teacher(shape: Shape, reader: Reader, tile: Tile, teacher: Int64, sums: Any) -> None:
     first_edge = tile.number * shape.tile_edges
     live_edges = cutlass.min(tile.task.edges - first_edge, shape.tile_edges) - reader.lane.column
-    address = ptx.element(teacher, tile.task.place + first_edge + reader.lane.column, 2 * BLOCK)
+    if shape.splits > 1:
+        live_edges = ptx.choose(feed.split(shape) == 0, live_edges, 0)
+    address = ptx.element(teacher, tile.task.place + first_edge + reader.lane.column, 2 * BLOCK * shape.terms)
     address = ptx.element(address, reader.key, 2)
     for entry in range(shape.teacher_columns // 2):
         edge, key = mma.entry_column(entry), entry // 2 % 2 * 8
         mean = sums[entry] * (PROBABILITY_SCALE.value / shape.group)
-        ptx.store_float16(address, 2 * (edge * BLOCK + key), mean, live_edges > edge)
+        ptx.store_float16(address, 2 * (edge * BLOCK * shape.terms + key), mean, live_edges > edge)
 
 
 def _dq_addresses(shape: Shape, reader: Reader, tile: Tile, target: Strided) -> list[Int64]:
@@ -84,30 +90,40 @@ def _dq_addresses(shape: Shape, reader: Reader, tile: Tile, target: Strided) -> 
             tile.buffer + 4 * tile_row, shape.statistics + tiles.ROW * feed.STATISTIC_BYTES, Int32, 1
         )
         head = tile.task.head * shape.group + ptx.divide(tile_row, shape.group)[1]
-        addresses.append(ptx.element(target.address(row, head), 4 * reader.lane.column))
+        addresses.append(
+            ptx.element(target.address(row, head), tiles.first_column(shape) + 4 * reader.lane.column)
+        )
     return addresses
 
 
 def _finish_dq(shape: Shape, reader: Reader, tile: Tile, target: Strided, scale: Float32) -> None:
     addresses = _dq_addresses(shape, reader, tile, target) if shape.adds_dq else []
-    shape.queries.release(reader.memory, tile.use, reader.lane)
+    tiles.release(shape, reader, tile)
     dq = tiles.make_dq(shape, reader, tile)
     if not shape.adds_dq:
         tiles.store_partial_dq(shape, reader, tile, target.start, dq, scale)
     for half, address in enumerate(addresses):
-        values = [dq[entry] * scale for entry in mma.row_entries(shape.dim, half)]
+        values = [dq[entry] * scale for entry in mma.row_entries(shape.columns, half)]
         for first in range(0, len(values), 4):
             ptx.add(address, first // 8 * 128 + first % 8 * 4, values[first : first + 4])
 
 
 def _differentiate(
-    shape: Shape, outputs: Outputs, reader: Reader, tile: Tile, dk: Any, dv: Any, scale: Float32
+    shape: Shape,
+    outputs: Outputs,
+    reader: Reader,
+    tile: Tile,
+    products: list[Any],
+    dk: Any,
+    dv: Any,
+    scale: Float32,
 ) -> None:
     """A dead row gets probabilities of one, but its q, dout and delta are zero, so it adds no gradient."""
     dtype = shape.dtype
     # Before the products, behind which a load from shared memory would queue.
     lse = tiles.statistic(shape, reader, tile, tiles.LSE)
-    scores, d_probabilities = (tiles.start_scores(shape, reader, tile, number) for number in range(2))
+    tiles.start_scores(shape, reader, tile, products)
+    scores, d_probabilities = products
     mma.finish_products(still_running=1)
     masked, entries = mma.accumulator(ROWS), range(len(lse))
     for n in entries:
@@ -123,16 +139,16 @@ def _differentiate(
         mma.registers(dtype, mma.packed(probabilities, dtype)),
         mma.accumulator(shape.teacher_columns),
     )
-    if shape.teaches:
+    if shape.terms:
         mma.start_product(
             sums, weights, mma.shared(dtype, reader.memory + shape.head_sums, shape.teacher_columns, ROWS)
         )
-    dout = mma.shared(dtype, tile.buffer + shape.tile_bytes, ROWS, shape.dim, transposed=True)
+    dout = mma.shared(dtype, tile.buffer + shape.tile_bytes, ROWS, shape.columns, transposed=True)
     mma.start_product(dv, weights, dout, accumulate=True)
     tiles.start_dk(shape, reader, tile, d_scores, dk)
 
     mma.finish_products(still_running=1)
-    if shape.teaches:
+    if shape.terms:
         _store_teacher(shape, reader, tile, outputs.teacher, sums)
     mma.finish_products()
 
@@ -144,16 +160,16 @@ def _compute(
     taken, use = Int32(0), Int32(0)
     task, keys = feed.next_task(shape, reader.memory, taken)
     while task.edges > 0:
-        dk, dv = mma.accumulator(shape.dim), mma.accumulator(shape.dim)
+        dk, dv = mma.accumulator(shape.columns), mma.accumulator(shape.columns)
         dk.fill(0.0)
         dv.fill(0.0)
         for number in cutlass.range(feed.tiles_of(shape, task), unroll=1):
-            tile = Tile(task, number, use, shape.queries.wait_full(reader.memory, use), keys)
-            _differentiate(shape, outputs, reader, tile, dk, dv, scale)
+            tile, products = tiles.next_tile(shape, reader, task, number, use, keys)
+            _differentiate(shape, outputs, reader, tile, products, dk, dv, scale)
             if tiles.makes_dq(reader, tile):
                 _finish_dq(shape, reader, tile, outputs.dq, scale)
             else:
-                shape.queries.release(reader.memory, use, reader.lane)
+                tiles.release(shape, reader, tile)
             use += 1
         # The next task's keys arrive while this one's gradients leave.
         shape.keys.release(reader.memory, taken, reader.lane)
@@ -168,7 +184,7 @@ def backward_kernel(
 ) -> None:
     memory, warp_group, thread = pipeline.enter()
     _fill_head_sums(shape, memory, warp_group, thread)
-    feed.init_barriers(shape, memory, warp_group, thread)
+    tiles.init_barriers(shape, memory, warp_group, thread)
     if warp_group == 0:
         cute.arch.setmaxregister_decrease(40)
         feed.load_tasks(shape, memory, tasks, inputs, thread)
@@ -197,11 +213,14 @@ def recompute(
     dq = grads.partial_dq if grads.dq is None else grads.dq.data
     assert keys.grads is not None
     assert dq is not None
-    turns = work.new_turns()
     shape = Shape(
         launch.DTYPES[q.data.dtype], q.data.shape[2], heads.group, heads.index_heads, heads.kv,
-        ordered=turns is not None, teaches=teacher is not None, adds_dq=grads.dq is not None,
+        ordered=work.previous is not None, terms=0 if teacher is None else teacher.shape[1],
+        adds_dq=grads.dq is not None,
     )  # fmt: skip
+    turns = tiles.new_turns(shape, work)
+    if teacher is not None and shape.terms > 1:
+        teacher[:, 1:].zero_()
     k, v, start, grad_start = (
         aligned(keys.k),
         aligned(keys.v),

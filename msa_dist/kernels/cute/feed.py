@@ -3,6 +3,8 @@
 The grid is persistent. Each program's loader takes the next task by ticket, copies its K and V, describes it
 to the computing warp groups, and gathers its queries a tile at a time. The gather uses 16-byte copies, which
 take any strides and any number of heads with no tensor map.
+
+A *span* is up to 128 of a head's columns. A tile takes one of the pipeline's buffers for each.
 """
 
 import math
@@ -32,28 +34,52 @@ class Shape:
     index_heads: int
     kv_heads: int
 
-    readers: ClassVar[int]  # warp groups that compute
-    tile_readers: ClassVar[int]  # how many of them read each tile
+    tile_readers: ClassVar[int]  # how many of the `readers` read each tile
     key_tensors: ClassVar[int]
     # The first KiB holds the pipelines' barriers, task descriptions and tickets.
     tasks: ClassVar[int] = 256
     tickets: ClassVar[int] = 384
 
     @property
+    def readers(self) -> int:
+        """Warp groups that compute."""
+        return self.tile_readers
+
+    @property
     def tile_edges(self) -> int:
         return mma.ROWS // self.group
 
     @property
-    def width(self) -> int:
-        """Of a product that gives a head's columns: whole slabs. Columns past the head's own are rubbish."""
-        return max(self.dim, mma.SLAB_BYTES // 2)
+    def columns(self) -> int:
+        """Of a span."""
+        return min(self.dim, 128)
 
     @property
-    def block_bytes(self) -> int:
+    def spans(self) -> int:
+        return self.dim // self.columns
+
+    @property
+    def splits(self) -> int:
+        """How many programs take each task. If several do, each makes the results of one span."""
+        return 1
+
+    @property
+    def width(self) -> int:
+        """Of a product that gives a span's columns: whole slabs. Columns past the head's own are rubbish."""
+        return max(self.columns, mma.SLAB_BYTES // 2)
+
+    @property
+    def span_bytes(self) -> int:
+        """Of a block of keys."""
         return 2 * BLOCK * self.width
 
     @property
+    def block_bytes(self) -> int:
+        return self.spans * self.span_bytes
+
+    @property
     def tile_bytes(self) -> int:
+        """Of one span."""
         return 2 * mma.ROWS * self.width
 
     @property
@@ -81,7 +107,7 @@ class Shape:
 
 
 class Inputs(NamedTuple):
-    """A tile is `queries`, then the `teacher`, then the `statistics`, as far as a kernel has them."""
+    """A stage is a span of `queries`, then the `teacher` and the `statistics`, if a kernel has them."""
 
     keys: tuple[Strided, ...]
     key_start: Int64
@@ -107,6 +133,21 @@ def init_barriers(shape: cutlass.Constexpr, memory: Int32, warp_group: Int32, th
         shape.keys.init(memory, ptx.WARP_GROUP + 1, 4 * shape.readers)
         shape.queries.init(memory, ptx.WARP_GROUP, 4 * shape.tile_readers)
     cute.arch.sync_threads()
+
+
+def split(shape: Shape) -> Int32 | int:
+    """Which of the `splits` this program is."""
+    return 0 if shape.splits == 1 else cute.arch.block_idx()[0] & shape.splits - 1
+
+
+def _span(shape: Shape, use: Int32 | int) -> Int32 | int:
+    """The one that a use of the queries' pipeline brings. Of a tile's spans, the program's own comes last."""
+    return 0 if shape.spans == 1 else (split(shape) + 1 + use) & (shape.spans - 1)
+
+
+def spans_of(shape: Shape, tile_use: Int32) -> list[tuple[Int32, Int32 | int]]:
+    """The uses of the queries' pipeline that bring a program's `tile_use`th tile, each with its span."""
+    return [(tile_use * shape.spans + order, _span(shape, order)) for order in range(shape.spans)]
 
 
 def kv_head(shape: Shape, task: Task) -> Int32:
@@ -173,7 +214,7 @@ def _copy_keys(shape: Shape, memory: Int32, inputs: Inputs, taken: Int32, task: 
     _announce(shape, memory, taken, task, thread)
 
 
-class _Share(NamedTuple):
+class _Portion(NamedTuple):
     """What a thread copies of a tile: the same 16 bytes of consecutive rows, which are few edges' heads."""
 
     first_row: Int32
@@ -187,10 +228,10 @@ class _Share(NamedTuple):
         return buffer + mma.swizzled(self.first_row + step, self.piece, mma.ROWS)
 
 
-def _share(columns: int, thread: Int32) -> _Share:
+def _portion(columns: int, thread: Int32) -> _Portion:
     pieces = columns // 8
     rows = mma.ROWS * pieces // ptx.WARP_GROUP
-    return _Share((thread >> pieces.bit_length() - 1) * rows, rows, thread & pieces - 1)
+    return _Portion((thread >> pieces.bit_length() - 1) * rows, rows, thread & pieces - 1)
 
 
 def _copy_queries(
@@ -203,31 +244,36 @@ def _copy_queries(
     tile: Int32,
     thread: Int32,
 ) -> None:
-    share = _share(shape.dim, thread)
-    run = math.gcd(shape.group, share.rows)
-    steps = range(0, share.rows, run)
-    rows = [query_row(shape, tasks, task, tile, share.first_row + step) for step in steps]
+    portion = _portion(shape.columns, thread)
+    run = math.gcd(shape.group, portion.rows)
+    steps = range(0, portion.rows, run)
+    rows = [query_row(shape, tasks, task, tile, portion.first_row + step) for step in steps]
     statistics_row = None if inputs.statistics is None else query_row(shape, tasks, task, tile, thread & 63)
     live = live_rows(shape, task, tile)
     buffer = shape.queries.wait_empty(memory, use)
 
-    def copy(share: _Share, number: int, step: int, source: Int64) -> None:
-        target = share.target(buffer, step)
-        ptx.copy_async(target, number * shape.tile_bytes, source, share.first_row + step // run * run < live)
+    def copy(portion: _Portion, number: int, step: int, source: Int64) -> None:
+        target = portion.target(buffer, step)
+        ptx.copy_async(
+            target, number * shape.tile_bytes, source, portion.first_row + step // run * run < live
+        )
 
+    piece = portion.piece + _span(shape, use) * (shape.columns // 8)
     for step, row in zip(steps, rows, strict=True):
-        head = task.head * shape.group + ptx.divide(share.first_row + step, shape.group)[1]
+        head = task.head * shape.group + ptx.divide(portion.first_row + step, shape.group)[1]
         for number, tensor in enumerate(inputs.queries):
-            source = ptx.element(tensor.address(row, head), share.piece, 16)
+            source = ptx.element(tensor.address(row, head), piece, 16)
             for member in range(run):
-                copy(share, number, step + member, source)
+                copy(portion, number, step + member, source)
                 source += tensor.head_bytes
 
     if inputs.teacher is not None:
-        share = _share(BLOCK, thread)
-        source = ptx.element(inputs.teacher, task.place + tile * mma.ROWS + share.first_row, 2 * BLOCK)
-        for step in range(share.rows):
-            copy(share, len(inputs.queries), step, ptx.element(source, share.piece, 16) + step * 2 * BLOCK)
+        portion = _portion(BLOCK, thread)
+        source = ptx.element(inputs.teacher, task.place + tile * mma.ROWS + portion.first_row, 2 * BLOCK)
+        for step in range(portion.rows):
+            copy(
+                portion, len(inputs.queries), step, ptx.element(source, portion.piece, 16) + step * 2 * BLOCK
+            )
 
     if statistics_row is not None:
         tile_row, field = thread & 63, thread >> 6
@@ -242,12 +288,12 @@ def _copy_queries(
 
 
 @cute.jit
-def _draw_task(tasks: TaskList) -> Int32:
+def _draw_task(shape: cutlass.Constexpr, tasks: TaskList) -> Int32:
     """The next task that has edges, or -1."""
     first, end = ptx.load(tasks.begin), ptx.load(tasks.end)
     number, edges = Int32(0), Int32(0)
     while edges == 0:
-        number = first + ptx.take_ticket(tasks.counter)
+        number = first + ptx.take_ticket(ptx.element(tasks.counter, split(shape)))
         if number < end:
             edges = ptx.load(ptx.element(tasks.table, number, 20), 12)
         else:
@@ -262,7 +308,7 @@ def _agree_on_task(
     # Two slots, so that the next number cannot overwrite one that a slow warp has yet to read.
     slot = memory + 4 * (taken & 1)
     if thread == 0:
-        ptx.store_shared(slot, shape.tickets, [_draw_task(tasks)])
+        ptx.store_shared(slot, shape.tickets, [_draw_task(shape, tasks)])
     cute.arch.barrier(barrier_id=_LOADER_BARRIER, number_of_threads=ptx.WARP_GROUP)
     return cute.arch.make_warp_uniform(ptx.load_shared(slot, shape.tickets, Int32, 1))
 
@@ -276,7 +322,8 @@ def load_tasks(
     while number >= 0:
         task = _read_task(tasks, number)
         _copy_keys(shape, memory, inputs, taken, task, thread)
-        for tile in cutlass.range(tiles_of(shape, task), unroll=1):
+        for step in cutlass.range(tiles_of(shape, task) * shape.spans, unroll=1):
+            tile = ptx.divide(step, shape.spans)[0]
             _copy_queries(shape, memory, tasks, inputs, use, task, tile, thread)
             use += 1
         taken += 1

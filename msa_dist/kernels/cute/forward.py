@@ -1,4 +1,4 @@
-"""Attention of each edge to its one block. Three warp groups take tiles in turn, so one's softmax hides
+"""Attention of each edge to its one block. Warp groups take tiles in turn, so one's softmax hides
 behind the others' products."""
 
 import operator
@@ -21,17 +21,33 @@ from msa_dist.kernels.triton.merge import Partials
 
 @dataclass(frozen=True)
 class Shape(feed.Shape):
-    readers, tile_readers, key_tensors = 3, 1, 2
+    tile_readers, key_tensors = 1, 2
+
+    @property
+    def readers(self) -> int:
+        """Three have too few registers for an output of 256 columns."""
+        return 3 if self.dim <= 128 else 2
 
     @property
     def stages(self) -> tuple[int, int]:
         """Each of the queries' buffers must always go to the same warp group, which then misses no phase."""
-        return {64: (2, 12), 128: (2, 6)}[self.dim]
+        return {64: (2, 12), 128: (2, 6), 256: (1, 4)}[self.dim]
 
 
 class Outputs(NamedTuple):
     values: Int64
     lse: Int64
+
+
+def _score(shape: Shape, memory: Int32, use: Int32, keys: Int32, lane: mma.Lane) -> Any:
+    scores = mma.accumulator(BLOCK)
+    for order, (span_use, span) in enumerate(feed.spans_of(shape, use)):
+        q = mma.shared(shape.dtype, shape.queries.wait_full(memory, span_use), mma.ROWS, shape.columns)
+        k = mma.shared(shape.dtype, keys + span * shape.span_bytes, BLOCK, shape.columns)
+        mma.start_product(scores, q, k, accumulate=order > 0)
+        mma.finish_products()
+        shape.queries.release(memory, span_use, lane)
+    return scores
 
 
 def _mask(shape: Shape, tasks: TaskList, task: Task, tile: Int32, lane: mma.Lane, scores: Any) -> None:
@@ -88,21 +104,13 @@ def _compute(
     reader: Int32,
     lane: mma.Lane,
 ) -> None:
-    # Tiles are numbered through all tasks, and this warp group takes every third.
+    # Tiles are numbered through all tasks, and this warp group takes them in turn with the others.
     taken, first_use, use = Int32(0), Int32(0), reader
     task, keys = feed.next_task(shape, memory, taken)
     while task.edges > 0:
         end_use = first_use + feed.tiles_of(shape, task)
         while use < end_use:
-            q = shape.queries.wait_full(memory, use)
-            scores = mma.accumulator(BLOCK)
-            mma.start_product(
-                scores,
-                mma.shared(shape.dtype, q, mma.ROWS, shape.dim),
-                mma.shared(shape.dtype, keys, BLOCK, shape.dim),
-            )
-            mma.finish_products()
-            shape.queries.release(memory, use, lane)
+            scores = _score(shape, memory, use, keys, lane)
             if task.own_start >= 0:
                 _mask(shape, tasks, task, use - first_use, lane, scores)
             _attend(shape, outputs, task, use - first_use, lane, scores, keys + shape.block_bytes, scale)
@@ -120,10 +128,10 @@ def forward_kernel(
     memory, warp_group, thread = pipeline.enter()
     feed.init_barriers(shape, memory, warp_group, thread)
     if warp_group == 0:
-        cute.arch.setmaxregister_decrease(56)
+        cute.arch.setmaxregister_decrease(pipeline.REGISTERS[shape.readers][0])
         feed.load_tasks(shape, memory, tasks, inputs, thread)
     else:
-        cute.arch.setmaxregister_increase(152)
+        cute.arch.setmaxregister_increase(pipeline.REGISTERS[shape.readers][1])
         _compute(shape, memory, tasks, outputs, scale, warp_group - 1, mma.lane_of(thread))
 
 

@@ -3,6 +3,9 @@
 Each of two warp groups keeps the gradient of half a block's keys in registers. Scores are `[keys, rows]`,
 so dS feeds that product from registers. It also goes through shared memory to the group whose turn it is to
 make dQ. Taking turns keeps the two out of step, so that one's softmax hides behind the other's products.
+
+The registers hold the gradients of one span. So two programs take each task of wider heads: both compute the
+scores, and each makes its own columns of every gradient. They run side by side, to share the queries in L2.
 """
 
 from collections.abc import Sequence
@@ -16,7 +19,8 @@ from msa_dist.kernels.cute import feed, mma, ptx
 from msa_dist.kernels.cute.feed import STATISTIC_BYTES, Task
 from msa_dist.kernels.cute.launch import Strided, TaskList
 from msa_dist.kernels.cute.mma import ROWS, SLAB_BYTES
-from msa_dist.kernels.cute.pipeline import BLOCK
+from msa_dist.kernels.cute.pipeline import BLOCK, Pipeline
+from msa_dist.kernels.triton.access import Launch, Turns
 
 LSE, DELTA, ROW = range(3)
 _READERS_BARRIER, _D_SCORES_BARRIERS, _GROUP_BARRIERS = 2, 3, 5
@@ -28,12 +32,20 @@ _HALF = BLOCK // 2
 class Shape(feed.Shape):
     ordered: bool
 
-    readers = tile_readers = 2
+    tile_readers = 2
 
     @property
-    def d_scores_end(self) -> int:
-        """Two buffers follow the queries: each warp group reads one."""
-        return self.queries.end + 2 * _D_SCORES_BYTES
+    def splits(self) -> int:
+        return self.spans
+
+    @property
+    def d_scores_buffers(self) -> int:
+        """With two, each warp group reads its own. A single one needs a barrier to say that it is empty."""
+        return 2
+
+    @property
+    def d_scores(self) -> Pipeline:
+        return Pipeline(self.queries.end, _D_SCORES_BYTES, self.d_scores_buffers, barriers=448)
 
 
 class KeyGradTargets(NamedTuple):
@@ -62,9 +74,27 @@ class Reader(NamedTuple):
 class Tile(NamedTuple):
     task: Task
     number: Int32  # within the task
-    use: Int32  # of the queries' pipeline
-    buffer: Int32
+    use: Int32  # its number through all tasks
+    buffer: Int32  # this and `keys` are of the program's own span
     keys: Int32
+
+
+def new_turns(shape: Shape, work: Launch) -> Turns | None:
+    """With `done` as `[tasks, splits]`."""
+    return work._replace(programs=work.programs * shape.splits).new_turns()
+
+
+@cute.jit
+def init_barriers(shape: cutlass.Constexpr, memory: Int32, warp_group: Int32, thread: Int32) -> None:
+    if cutlass.const_expr(shape.d_scores_buffers == 1):  # noqa: SIM102
+        if (warp_group | thread) == 0:
+            shape.d_scores.init(memory, fillers=1, readers=4)
+    feed.init_barriers(shape, memory, warp_group, thread)
+
+
+def first_column(shape: Shape) -> Int32 | int:
+    """Of the gradients that this program makes."""
+    return feed.split(shape) * shape.columns
 
 
 def statistic(shape: Shape, reader: Reader, tile: Tile, field: int) -> list[Any]:
@@ -74,13 +104,39 @@ def statistic(shape: Shape, reader: Reader, tile: Tile, field: int) -> list[Any]
     return [value for offset in offsets for value in 2 * tuple(ptx.load_shared(address, offset, dtype, 2))]
 
 
-def start_scores(shape: Shape, reader: Reader, tile: Tile, number: int = 0) -> Any:
-    """The product of the `number`th key tensor and query tensor."""
-    keys = tile.keys + number * shape.block_bytes + reader.half * (_HALF * SLAB_BYTES)
-    queries = mma.shared(shape.dtype, tile.buffer + number * shape.tile_bytes, ROWS, shape.dim)
-    scores = mma.accumulator(ROWS)
-    mma.start_product(scores, mma.shared(shape.dtype, keys, _HALF, shape.dim, BLOCK), queries)
-    return scores
+def _start_products(
+    shape: Shape, reader: Reader, keys: Int32, buffer: Int32, products: Sequence[Any], accumulate: bool
+) -> None:
+    for number, product in enumerate(products):
+        own_keys = keys + number * shape.block_bytes + reader.half * (_HALF * SLAB_BYTES)
+        queries = mma.shared(shape.dtype, buffer + number * shape.tile_bytes, ROWS, shape.columns)
+        mma.start_product(
+            product, mma.shared(shape.dtype, own_keys, _HALF, shape.columns, BLOCK), queries, accumulate
+        )
+
+
+def next_tile(
+    shape: Shape, reader: Reader, task: Task, number: Int32, use: Int32, keys: Int32
+) -> tuple[Tile, list[Any]]:
+    """Waits for a tile. Also returns each key tensor's product with its query tensor over the other spans."""
+    products = [mma.accumulator(ROWS) for _ in range(shape.key_tensors)]
+    *others, (own_use, own) = feed.spans_of(shape, use)
+    for order, (span_use, span) in enumerate(others):
+        buffer = shape.queries.wait_full(reader.memory, span_use)
+        _start_products(shape, reader, keys + span * shape.span_bytes, buffer, products, order > 0)
+        mma.finish_products()
+        shape.queries.release(reader.memory, span_use, reader.lane)
+    buffer = shape.queries.wait_full(reader.memory, own_use)
+    return Tile(task, number, use, buffer, keys + own * shape.span_bytes), products
+
+
+def start_scores(shape: Shape, reader: Reader, tile: Tile, products: Sequence[Any]) -> None:
+    """Completes the products of `next_tile`."""
+    _start_products(shape, reader, tile.keys, tile.buffer, products, shape.spans > 1)
+
+
+def release(shape: Shape, reader: Reader, tile: Tile) -> None:
+    shape.queries.release(reader.memory, feed.spans_of(shape, tile.use)[-1][0], reader.lane)
 
 
 def _mask(shape: Shape, reader: Reader, tile: Tile, scores: Any, fill: float) -> None:
@@ -98,7 +154,7 @@ def mask_future(
 
 
 def _d_scores_buffer(shape: Shape, reader: Reader, tile: Tile) -> Int32:
-    return reader.memory + shape.queries.end + (tile.use & 1) * _D_SCORES_BYTES
+    return reader.memory + shape.d_scores.offset + (tile.use & shape.d_scores_buffers - 1) * _D_SCORES_BYTES
 
 
 def makes_dq(reader: Reader, tile: Tile) -> Boolean:
@@ -107,6 +163,8 @@ def makes_dq(reader: Reader, tile: Tile) -> Boolean:
 
 def start_dk(shape: Shape, reader: Reader, tile: Tile, d_scores: Sequence[Int32], dk: Any) -> None:
     """Also hands dS to the warp group that `makes_dq`."""
+    if shape.d_scores_buffers == 1:
+        shape.d_scores.wait_empty(reader.memory, tile.use)
     key = reader.half * _HALF + (reader.thread >> 5) * 16 + (reader.thread & 15)
     for quarter in range(4):
         place = mma.swizzled(key, 2 * quarter + (reader.thread >> 4 & 1), 0)
@@ -123,6 +181,9 @@ def make_dq(shape: Shape, reader: Reader, tile: Tile) -> Any:
     d_scores = mma.shared(shape.dtype, _d_scores_buffer(shape, reader, tile), BLOCK, ROWS, transposed=True)
     mma.start_product(dq, d_scores, mma.shared(shape.dtype, tile.keys, BLOCK, shape.width, transposed=True))
     mma.finish_products()
+    if shape.d_scores_buffers == 1:
+        shape.d_scores.release(reader.memory, tile.use, reader.lane)
+        return dq
     # No warp of this group may refill the buffer while another reads it. The other group waits at its turn.
     cute.arch.barrier(barrier_id=_GROUP_BARRIERS + reader.half, number_of_threads=ptx.WARP_GROUP)
     return dq
@@ -134,8 +195,8 @@ def store_partial_dq(
     first_pair = Int64(tile.task.place + tile.number * shape.tile_edges) * shape.group
     for half in range(2):
         tile_row = reader.lane.row + 8 * half
-        address = partials + (first_pair + Int64(tile_row)) * (2 * shape.dim)
-        values = [dq[entry] * scale for entry in mma.row_entries(shape.dim, half)]
+        address = partials + (first_pair + Int64(tile_row)) * (2 * shape.dim) + 2 * first_column(shape)
+        values = [dq[entry] * scale for entry in mma.row_entries(shape.columns, half)]
         live = tile_row < feed.live_rows(shape, tile.task, tile.number)
         mma.store_interleaved(address, reader.lane, values, shape.dtype, live)
 
@@ -144,12 +205,17 @@ def _add_to_keys(
     shape: Shape, reader: Reader, task: Task, targets: KeyGradTargets, grads: Sequence[tuple[Any, Any]]
 ) -> None:
     for tensor, (grad, scale) in zip(targets.tensors, grads, strict=True):
-        block = ptx.element(feed.block_address(shape, tensor, targets.start, task), reader.lane.column)
+        block = feed.block_address(shape, tensor, targets.start, task)
+        block = ptx.element(block, first_column(shape) + reader.lane.column)
         for half in range(2):
             # Keys past the block's end add their zeros to its last.
             address = block + Int64(cutlass.min(reader.key + 8 * half, task.length - 1)) * tensor.row_bytes
-            for first in mma.row_entries(shape.dim, half)[::2]:
+            for first in mma.row_entries(shape.columns, half)[::2]:
                 ptx.add(address, 4 * mma.entry_column(first), [grad[first] * scale, grad[first + 1] * scale])
+
+
+def _done_flag(shape: Shape, targets: KeyGradTargets, task: Int32) -> Int64:
+    return ptx.element(targets.done, task * shape.splits + feed.split(shape))
 
 
 @cute.jit
@@ -162,10 +228,10 @@ def add_key_grads(
         previous = ptx.load(ptx.element(targets.previous, task.number)) - first_task
         done = Int32(previous < 0)
         while done == 0:
-            done = ptx.load_acquire(ptx.element(targets.done, previous))
+            done = ptx.load_acquire(_done_flag(shape, targets, previous))
         cute.arch.sync_warp()
     _add_to_keys(shape, reader, task, targets, grads)
     if cutlass.const_expr(shape.ordered):
         cute.arch.barrier(barrier_id=_READERS_BARRIER, number_of_threads=2 * ptx.WARP_GROUP)
-        flag = ptx.element(targets.done, task.number - first_task)
+        flag = _done_flag(shape, targets, task.number - first_task)
         ptx.store_release(flag, Int32(1), (reader.half | reader.thread) == 0)

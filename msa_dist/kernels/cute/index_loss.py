@@ -34,7 +34,7 @@ class Shape(tiles.Shape):
 
     @property
     def stages(self) -> tuple[int, int]:
-        return 2, 3 if self.dim >= 128 else 5
+        return {32: (2, 5), 64: (2, 5), 128: (2, 3), 256: (1, 3)}[self.dim]
 
 
 class Outputs(NamedTuple):
@@ -54,10 +54,10 @@ def _load_teacher(shape: Shape, reader: Reader, tile: Tile) -> list[Float32]:
     return [value for word in words for value in ptx.unpack_float16(word)]
 
 
-def _learn(shape: Shape, reader: Reader, tile: Tile, dk: Any, scale: Float32) -> Float32:
+def _learn(shape: Shape, reader: Reader, tile: Tile, scores: Any, dk: Any, scale: Float32) -> Float32:
     """Returns this thread's share of the divergence. Probabilities carry `PROBABILITY_SCALE`."""
     shifts = [_LOG2_PROBABILITY_SCALE - lse for lse in tiles.statistic(shape, reader, tile, tiles.LSE)]
-    scores = tiles.start_scores(shape, reader, tile)
+    tiles.start_scores(shape, reader, tile, [scores])
     teacher = _load_teacher(shape, reader, tile)
     mma.finish_products()
     tiles.mask_future(shape, reader, tile, scores, -math.inf)
@@ -77,12 +77,13 @@ def _learn(shape: Shape, reader: Reader, tile: Tile, dk: Any, scale: Float32) ->
 
 
 def _store_divergence(
-    tasks: TaskList, reader: Reader, task: feed.Task, divergences: Int64, share: Float32
+    shape: Shape, tasks: TaskList, reader: Reader, task: feed.Task, divergences: Int64, share: Float32
 ) -> None:
     total = cute.arch.warp_reduction(share, operator.add) * (LN_2.value / PROBABILITY_SCALE.value)
     program = task.number - ptx.load(tasks.begin)
     warp = reader.half * 4 + (reader.thread >> 5)
-    ptx.store(ptx.element(divergences, program * _WARPS + warp), 0, [total], reader.lane.leads_warp)
+    stores = reader.lane.leads_warp & (feed.split(shape) == 0)
+    ptx.store(ptx.element(divergences, program * _WARPS + warp), 0, [total], stores)
 
 
 @cute.jit
@@ -96,9 +97,9 @@ def _compute(
         dk, divergence = mma.accumulator(shape.width), Float32(0.0)
         dk.fill(0.0)
         for number in cutlass.range(feed.tiles_of(shape, task), unroll=1):
-            tile = Tile(task, number, use, shape.queries.wait_full(reader.memory, use), keys)
-            divergence += _learn(shape, reader, tile, dk, scale)
-            shape.queries.release(reader.memory, use, reader.lane)
+            tile, products = tiles.next_tile(shape, reader, task, number, use, keys)
+            divergence += _learn(shape, reader, tile, products[0], dk, scale)
+            tiles.release(shape, reader, tile)
             if tiles.makes_dq(reader, tile):
                 dq = tiles.make_dq(shape, reader, tile)
                 tiles.store_partial_dq(shape, reader, tile, outputs.partial_dq, dq, grad_scale)
@@ -106,7 +107,7 @@ def _compute(
         shape.keys.release(reader.memory, taken, reader.lane)
         tiles.add_key_grads(shape, tasks, reader, task, outputs.key_grads, [(dk, grad_scale)])
         if cutlass.const_expr(shape.measures):
-            _store_divergence(tasks, reader, task, outputs.divergences, divergence)
+            _store_divergence(shape, tasks, reader, task, outputs.divergences, divergence)
         taken += 1
         task, keys = feed.next_task(shape, reader.memory, taken)
 
@@ -116,7 +117,7 @@ def index_loss_kernel(
     shape: cutlass.Constexpr, tasks: TaskList, inputs: Inputs, outputs: Outputs, scale: Float32
 ) -> None:
     memory, warp_group, thread = pipeline.enter()
-    feed.init_barriers(shape, memory, warp_group, thread)
+    tiles.init_barriers(shape, memory, warp_group, thread)
     if warp_group == 0:
         cute.arch.setmaxregister_decrease(72)
         feed.load_tasks(shape, memory, tasks, inputs, thread)
@@ -128,18 +129,21 @@ def index_loss_kernel(
 @cute.jit
 def _entry(shape: cutlass.Constexpr, programs: Int32, stream: CUstream, arguments: tuple) -> None:
     pipeline.launch_grid(
-        index_loss_kernel(shape, *arguments), programs, shape.readers, shape.d_scores_end, stream
+        index_loss_kernel(shape, *arguments), programs, shape.readers, shape.d_scores.end, stream
     )
 
 
 def learn(work: Launch, index: IndexLoss, statistics: Tensor, teacher: Tensor, partial_dq: Tensor) -> None:
     assert index.grads is not None
-    index_q, index_k, turns = aligned(index.index_q), aligned(index.index_k), work.new_turns()
+    index_q, index_k = aligned(index.index_q), aligned(index.index_k)
     measures = index.divergence is not None
     if teacher.shape[1] > 1:  # see `teacher_terms`
         teacher = teacher.sum(1)
     _, heads, dim = index_q.shape
-    shape = Shape(BFloat16, dim, 1, heads, index_k.shape[1], ordered=turns is not None, measures=measures)
+    shape = Shape(
+        BFloat16, dim, 1, heads, index_k.shape[1], ordered=work.previous is not None, measures=measures
+    )
+    turns = tiles.new_turns(shape, work)
     start = launch.address(index.keys.start_per_head(shape.kv_heads))
     divergences = statistics.new_zeros(work.programs, _WARPS) if measures else None
     inputs = Inputs(

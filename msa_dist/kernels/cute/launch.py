@@ -48,7 +48,7 @@ class TaskList(NamedTuple):
     begin: Int64  # these three are the addresses of the segments' bounds
     end: Int64
     base: Int64
-    counter: Int64  # a zeroed int32 from which programs take tickets
+    counter: Int64  # a zeroed int32 for each of `Shape.splits`, from which programs take tickets
 
 
 def _typed(value: Any) -> Any:
@@ -106,8 +106,9 @@ def multiprocessors(device: torch.device) -> int:
 
 def run_tasks(entry: Callable[..., None], shape: Any, work: Launch, *arguments: Any) -> None:
     """On a persistent grid, with a `TaskList` in front of the arguments."""
-    counter = work.tasks.table.new_zeros(1)
+    counter = work.tasks.table.new_zeros(shape.splits)
     table, rows, bounds, blocks = map(address, work.tasks)
     begin, end, base = (bounds + 8 * segment for segment in (work.begin, work.end, work.base))
     tasks = TaskList(table, rows, blocks, begin, end, base, address(counter))
-    run(entry, shape, min(work.programs, multiprocessors(counter.device)), (tasks, *arguments))
+    at_once = min(work.programs, multiprocessors(counter.device) // shape.splits)
+    run(entry, shape, at_once * shape.splits, (tasks, *arguments))

@@ -7,6 +7,8 @@ from cutlass import Boolean, Int8, Int32, Int64, cute
 from msa_dist.kernels.cute import mma, ptx
 
 BLOCK = 128
+# Of a loading and of a computing thread, by the number of warp groups that compute.
+REGISTERS = {4: (32, 112), 3: (56, 152), 2: (40, 232)}
 
 
 class Pipeline(NamedTuple):
@@ -61,12 +63,13 @@ def enter() -> tuple[Int32, Int32, Int32]:
 
 def copy_block(target: Int32, source: Int64, row_bytes: Any, length: Any, thread: Int32, width: int) -> None:
     """A warp group copies a block's rows of `width` bytes. Those from `length` on, if given, become zeros."""
-    pieces = width // 16
+    pieces = min(width // 16, 16)  # so that a step is whole periods of the swizzle
     step = ptx.WARP_GROUP // pieces
     row, piece = ptx.divide(thread, pieces)
     target += mma.swizzled(row, piece, BLOCK)
     source = ptx.element(source, piece, 16) + Int64(row) * row_bytes
     for first in range(0, BLOCK, step):
         live: Boolean | None = None if length is None else row + first < length
-        ptx.copy_async(target, first * mma.SLAB_BYTES, source, live)
+        for column in range(0, width, 16 * pieces):
+            ptx.copy_async(target, first * mma.SLAB_BYTES + column * BLOCK, source + column, live)
         source += row_bytes * step

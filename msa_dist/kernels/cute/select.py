@@ -12,14 +12,12 @@ from torch import Tensor
 
 from msa_dist.kernels.cute import launch, mma, pipeline, ptx
 from msa_dist.kernels.cute.launch import Strided
-from msa_dist.kernels.cute.pipeline import BLOCK, Pipeline
+from msa_dist.kernels.cute.pipeline import BLOCK, REGISTERS, Pipeline
 from msa_dist.kernels.geometry import Placement, concatenated_ranges, exclusive_cumsum, upload
 from msa_dist.kernels.triton.select import EMPTY_SLOT, LOWEST_SCORE
 from msa_dist.kernels.triton.select_inputs import SelectionInputs
 
-# For a loading and a computing thread, by the number of warp groups that compute.
-_REGISTERS = {4: (32, 112), 3: (56, 152), 2: (40, 232)}
-_SPARE_REGISTERS = 16
+_SPARE_REGISTERS = 16  # for addresses, counters and the ranking
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class Shape:
     def readers(self) -> int:
         """As many as registers allow: each more spares reading the keys from L2."""
         held = self.row_bytes // 8 + BLOCK // 2 + 4 * self.slots  # queries, scores and the best so far
-        return max(readers for readers, (_, limit) in _REGISTERS.items() if held + _SPARE_REGISTERS <= limit)
+        return max(readers for readers, (_, limit) in REGISTERS.items() if held + _SPARE_REGISTERS <= limit)
 
     @property
     def row_bytes(self) -> int:
@@ -52,7 +50,8 @@ class Shape:
 
     @property
     def keys(self) -> Pipeline:
-        return Pipeline(1024, BLOCK * max(self.row_bytes, mma.SLAB_BYTES), 6, barriers=0)
+        stages = 6 if self.row_bytes <= 256 else 3
+        return Pipeline(1024, BLOCK * max(self.row_bytes, mma.SLAB_BYTES), stages, barriers=0)
 
 
 class Arguments(NamedTuple):
@@ -217,10 +216,10 @@ def select_kernel(shape: cutlass.Constexpr, arguments: Arguments) -> None:
         shape.keys.init(memory, ptx.WARP_GROUP, 4 * shape.readers)
     cute.arch.sync_threads()
     if warp_group == 0:
-        cute.arch.setmaxregister_decrease(_REGISTERS[shape.readers][0])
+        cute.arch.setmaxregister_decrease(REGISTERS[shape.readers][0])
         _load(shape, memory, arguments, thread)
     else:
-        cute.arch.setmaxregister_increase(_REGISTERS[shape.readers][1])
+        cute.arch.setmaxregister_increase(REGISTERS[shape.readers][1])
         _compute(shape, memory, arguments, warp_group - 1, mma.lane_of(thread))
 
 
