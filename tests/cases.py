@@ -33,6 +33,8 @@ class Target(NamedTuple):
     backend: str
     device: str
     dtype: torch.dtype
+    dim: int = 128  # this and `index_dim` are for `fit`
+    index_dim: int = 128
 
     def fit(self, case):
         """The case, stretched to the sizes that the Hopper kernels take if they are the target."""
@@ -42,10 +44,9 @@ class Target(NamedTuple):
             case,
             bounds=tuple(bound * 128 // case.block_size for bound in case.bounds),
             heads=case.index_heads * min(max(case.heads // case.index_heads, 3), 64),
-            dim=128,
-            index_dim=128,
+            dim=self.dim,
+            index_dim=self.index_dim,
             block_size=128,
-            topk=min(case.topk, 16),
         )
 
 
@@ -64,7 +65,19 @@ GPU_TARGETS = [
     pytest.param(GPU, id="triton", marks=pytest.mark.gpu),
     pytest.param(CUTE, id="cute", marks=[pytest.mark.gpu, hopper]),
 ]
-TRITON_TARGETS = [pytest.param(INTERPRETER, id="interpreter", marks=interpreted), *GPU_TARGETS]
+OTHER_CUTE_SIZES = [
+    pytest.param(
+        CUTE._replace(dim=dim, index_dim=index_dim),
+        id=f"cute-{dim}-{index_dim}",
+        marks=[pytest.mark.gpu, hopper],
+    )
+    for dim, index_dim in ((64, 64), (128, 32), (256, 256))
+]
+TRITON_TARGETS = [
+    pytest.param(INTERPRETER, id="interpreter", marks=interpreted),
+    *GPU_TARGETS,
+    *OTHER_CUTE_SIZES,
+]
 TARGETS = [pytest.param(TORCH, id="torch"), *TRITON_TARGETS]
 
 

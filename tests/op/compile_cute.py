@@ -1,16 +1,27 @@
-"""Compiles every CuTe kernel that a step launches, with no GPU, and prints their names.
+"""Compiles every CuTe kernel that a step launches, with no GPU.
 
-python -m tests.op.compile_cute
+python -m tests.op.compile_cute         # prints the names of those for heads of 128
+python -m tests.op.compile_cute SIZE    # prints the needs of each variant for heads of this size
 """
 
 import ctypes
 import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest import mock
 
 import torch
 import triton
+from cutlass import cute
 from cutlass.base_dsl.typing import get_c_pointers
 
-from msa_dist.kernels.cute import CuteBackend, launch
+from msa_dist.kernels.backend import SelectionRule
+from msa_dist.kernels.cute import CuteBackend, launch, pipeline
+from msa_dist.kernels.geometry import Documents
+from msa_dist.kernels.triton import TritonBackend
 from tests.op.compile_kernels import AbsentGpu, step
 
 
@@ -20,12 +31,46 @@ def assert_packed_as_the_dsl_would(arguments):
     assert ours == theirs
 
 
-def compile_instead_of_launching():
+class IndexerOnly(CuteBackend):
+    """For a size that only index heads may have."""
+
+    attention_kernels = TritonBackend.attention_kernels
+
+
+def name_of(shape):
+    return type(shape).__module__.rpartition(".")[2]
+
+
+def needs(entry, shape, arguments):
+    with (
+        TemporaryDirectory() as folder,
+        mock.patch.object(pipeline, "launch_grid", wraps=pipeline.launch_grid) as grid,
+    ):
+        keep, compile_ = f" --keep-ptx --keep-cubin --dump-dir {folder}", cute.compile
+        with mock.patch.object(
+            cute, "compile", lambda *args, options: compile_(*args, options=options + keep)
+        ):
+            launch.compile_kernel(entry, shape, arguments)
+        (ptx,), (cubin,) = (Path(folder).glob(f"*.{kind}") for kind in ("ptx", "cubin"))
+        dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin]
+        ptx, sass = ptx.read_text(), subprocess.check_output(dump, text=True)
+    *_, readers, shared_bytes, _ = grid.call_args.args
+    loader, reader = (int(re.search(rf"setmaxnreg\.{way}\S+\s+(\d+)", ptx)[1]) for way in ("dec", "inc"))
+    return {
+        "name": name_of(shape),
+        "shape": repr(shape),
+        "shared": shared_bytes,
+        "spare_registers": int(re.search(r"REG:(\d+)", sass)[1]) * (1 + readers) - loader - readers * reader,
+        "added_waits": sass.count("WARPGROUP.DEPBAR") - ptx.count("wgmma.wait_group"),
+    }
+
+
+def compile_instead_of_launching(compile_kernel=launch.compile_kernel):
     compiled = {}
 
     def build(entry, shape, programs, arguments):
         if shape not in compiled:
-            compiled[shape] = launch.compile_kernel(entry, shape, arguments)
+            compiled[shape] = compile_kernel(entry, shape, arguments)
             assert_packed_as_the_dsl_would(arguments)
 
     triton.runtime.driver.set_active(AbsentGpu(90))
@@ -34,9 +79,27 @@ def compile_instead_of_launching():
     return compiled
 
 
-if __name__ == "__main__":
-    compiled = compile_instead_of_launching()
+def steps(dim):
+    kernels = (IndexerOnly if dim == 32 else CuteBackend)(strict=True)
     for group, dense, ordered in ((16, False, False), (16, True, False), (7, False, True)):
         torch.use_deterministic_algorithms(ordered)
-        step(CuteBackend(strict=True), 128, 128, dense, parts=1, group=group)
-    print(json.dumps([type(shape).__module__.rpartition(".")[2] for shape in compiled]))
+        step(kernels, dim, 128, dense, parts=1, group=group)
+
+
+def long_selections(dim):
+    rows = Documents([0, 256], 128).in_order(torch.device("cpu"))
+    index = torch.zeros(256, 1, dim, dtype=torch.bfloat16)
+    for topk, fp8 in ((32, True), (64, False)):
+        CuteBackend(strict=True).select(index, rows, index, rows, SelectionRule(topk, fp8=fp8))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        compiled = compile_instead_of_launching(needs)
+        steps(int(sys.argv[1]))
+        long_selections(int(sys.argv[1]))
+        print(json.dumps(list(compiled.values())))
+    else:
+        compiled = compile_instead_of_launching()
+        steps(128)
+        print(json.dumps([name_of(shape) for shape in compiled]))
