@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 
+import pytest
+
 from msa_dist.kernels.backend import Heads
 from msa_dist.plan.job import Job, ModelShape
 from msa_dist.train.parsing import parse_recipe
 from tests.plan.test_plan import LLAMA, cluster
 
 
+@pytest.mark.slow
 def test_the_planner_follows_the_coverage_of_the_hopper_kernels():
     llama = ModelShape.of(parse_recipe(LLAMA).model)
     recipes = [parse_recipe([*LLAMA, f"--model.backend={name}"]) for name in ("auto", "cute")]

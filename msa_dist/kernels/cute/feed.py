@@ -137,7 +137,7 @@ def init_barriers(shape: cutlass.Constexpr, memory: Int32, warp_group: Int32, th
 
 def split(shape: Shape) -> Int32 | int:
     """Which of the `splits` this program is."""
-    return 0 if shape.splits == 1 else cute.arch.block_idx()[0] & shape.splits - 1
+    return 0 if shape.splits == 1 else cute.arch.block_idx()[0] & (shape.splits - 1)
 
 
 def _span(shape: Shape, use: Int32 | int) -> Int32 | int:
@@ -231,7 +231,7 @@ class _Portion(NamedTuple):
 def _portion(columns: int, thread: Int32) -> _Portion:
     pieces = columns // 8
     rows = mma.ROWS * pieces // ptx.WARP_GROUP
-    return _Portion((thread >> pieces.bit_length() - 1) * rows, rows, thread & pieces - 1)
+    return _Portion((thread >> (pieces.bit_length() - 1)) * rows, rows, thread & (pieces - 1))
 
 
 def _copy_queries(
@@ -253,10 +253,8 @@ def _copy_queries(
     buffer = shape.queries.wait_empty(memory, use)
 
     def copy(portion: _Portion, number: int, step: int, source: Int64) -> None:
-        target = portion.target(buffer, step)
-        ptx.copy_async(
-            target, number * shape.tile_bytes, source, portion.first_row + step // run * run < live
-        )
+        target, edge_row = portion.target(buffer, step), portion.first_row + step // run * run
+        ptx.copy_async(target, number * shape.tile_bytes, source, edge_row < live)
 
     piece = portion.piece + _span(shape, use) * (shape.columns // 8)
     for step, row in zip(steps, rows, strict=True):

@@ -154,7 +154,7 @@ def mask_future(
 
 
 def _d_scores_buffer(shape: Shape, reader: Reader, tile: Tile) -> Int32:
-    return reader.memory + shape.d_scores.offset + (tile.use & shape.d_scores_buffers - 1) * _D_SCORES_BYTES
+    return reader.memory + shape.queries.end + (tile.use & (shape.d_scores_buffers - 1)) * _D_SCORES_BYTES
 
 
 def makes_dq(reader: Reader, tile: Tile) -> Boolean:
