@@ -27,6 +27,7 @@ def tasks_by_hand(work, indices, cuts):
 
 def check_plan(work, indices, cuts):
     expected = list(tasks_by_hand(work, indices, cuts))
+    expected.sort(key=lambda task: (task[0], task[3][len(task[3]) // 2][0]))
     spare = len(expected) % 3
     tasks, places = make_tasks(work, indices, cuts._replace(most_tasks=len(expected) + spare))
     table, rows, places = tasks.table.tolist(), tasks.rows.tolist(), places.tolist()

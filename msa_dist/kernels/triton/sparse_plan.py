@@ -2,7 +2,7 @@
 
 Edges are sorted by (part, index head, chunk of queries, block). A *segment* is one (part, head, chunk).
 Each edge's partial result takes its sorted place in a scratch buffer, which holds a run of segments until
-they are merged.
+they are merged. A segment's tasks run in the order of their middle queries.
 """
 
 from bisect import bisect_right

@@ -1,4 +1,4 @@
-"""The kernels that make a `SparsePlan`, around one sort and one compaction of torch's."""
+"""The kernels that make a `SparsePlan`, around torch's sorts and its compaction."""
 
 from typing import NamedTuple
 
@@ -68,7 +68,7 @@ def _places_kernel(
     tl.store(places + edge, place, live)
     tl.store(edge_rows + place, edge // topk % rows, live)
 
-    # Cut from each run's end, so the short task comes first and never waits its turn behind a long one.
+    # Cut from each run's end, so the short task comes first and seldom waits its turn behind a long one.
     key = tl.load(keys + place, live, other=0)
     left, in_full_tasks, leap = tl.where(key == unused, 0, edges - place), tl.zeros_like(place), first_leap
     while leap >= task_edges:
@@ -93,8 +93,10 @@ def _count_below(ascending, length, values):
 @triton.jit(do_not_specialize=["edges", "tasks", "segments", "chunks", "blocks"])
 def _task_table_kernel(
     keys,
+    edge_rows,
     firsts,
     table,
+    turn,
     bounds,
     edges,
     tasks,
@@ -110,11 +112,15 @@ def _task_table_kernel(
     first = tl.load(firsts + number, live, other=0)
     key = tl.load(keys + tl.minimum(first, edges - 1))
     segment, entry = key // blocks, table + 5 * number.to(tl.int64)
+    count = tl.where(live & (segment < segments), tl.load(firsts + number + 1, live) - first, 0)
     tl.store(entry, segment // chunks % heads, live)
     tl.store(entry + 1, key % blocks, live)
     tl.store(entry + 2, first, live)
-    tl.store(entry + 3, tl.where(segment < segments, tl.load(firsts + number + 1, live) - first, 0), live)
+    tl.store(entry + 3, count, live)
     tl.store(entry + 4, first, live)
+    # Neighbouring queries take the same blocks, so tasks near the same row find each other's queries in L2.
+    middle_row = tl.load(edge_rows + first + count // 2, count > 0, other=0)
+    tl.store(turn + number, (tl.where(count > 0, segment, segments).to(tl.int64) << 32) + middle_row, live)
 
     if tl.program_id(0) * TILE <= segments:
         first_edge = _count_below(keys, edges, number.to(tl.int64) * blocks)
@@ -148,7 +154,9 @@ def make_tasks(work: Work, indices: Tensor, cuts: Cuts) -> tuple[Tasks, Tensor]:
 
     firsts = starts_task.nonzero_static(size=cuts.most_tasks + 1, fill_value=edges)
     table, bounds = indices.new_empty(cuts.most_tasks, 5), indices.new_empty(segments + 1, 2)
+    turn = indices.new_empty(cuts.most_tasks, dtype=torch.int64)
     _task_table_kernel[(triton.cdiv(max(cuts.most_tasks, segments + 1), _TILE),)](
-        keys, firsts, table, bounds, edges, cuts.most_tasks, segments, cuts.chunks, blocks, heads, TILE=_TILE
-    )
-    return Tasks(table, edge_rows, bounds, queries.table), places
+        keys, edge_rows, firsts, table, turn, bounds,
+        edges, cuts.most_tasks, segments, cuts.chunks, blocks, heads, TILE=_TILE,
+    )  # fmt: skip
+    return Tasks(table.index_select(0, turn.argsort(stable=True)), edge_rows, bounds, queries.table), places
