@@ -5,6 +5,9 @@ import subprocess
 import pytest
 import torch
 
+# No test, nor any process that it starts, reads the tiles that `msa-dist tune` stored for the developer.
+os.environ["MSA_DIST_TILES"] = os.devnull
+
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it must be set before any is imported.
     os.environ["TRITON_INTERPRET"] = "1"
@@ -29,6 +32,17 @@ def uncompiled():
     """Inductor takes seconds for each kernel on the CPU. The slow tests run the compiled ones."""
     with torch.compiler.set_stance("force_eager"):
         yield
+
+
+@pytest.fixture
+def own_tiles(monkeypatch, tmp_path):
+    """An empty store of tiles, for this process and those that it starts."""
+    from msa_dist.kernels.triton import tuning
+
+    monkeypatch.setenv("MSA_DIST_TILES", str(tmp_path / "tiles"))
+    tuning._store.cache_clear()
+    yield tuning.store()
+    tuning._store.cache_clear()
 
 
 @pytest.fixture

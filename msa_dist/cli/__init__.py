@@ -5,6 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from msa_dist.kernels.tile_store import UnusableTiles
 from msa_dist.train.errors import UserError, explained
 
 COMMANDS = {
@@ -15,6 +16,7 @@ COMMANDS = {
     "search-share": "find an IndexShare pattern for a trained model",
     "plan": "rank the ways to spread a model over a cluster",
     "doctor": "check versions, GPUs, kernels and collectives",
+    "tune": "find and store the fastest Triton tiles for this GPU",
 }
 _TRAIN_EXTRA = (
     *("accelerate", "datasets", "deepspeed", "fsspec", "jsonargparse", "psutil", "pyarrow", "safetensors"),
@@ -33,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     command = parser.parse_args(arguments[:1]).command
     try:
         importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(arguments[1:])
-    except UserError as error:
+    except (UserError, UnusableTiles) as error:
         sys.exit(f"msa-dist {command}: {error}")
     except OSError as error:
         if error.errno is None:

@@ -52,9 +52,12 @@ def examine(device: torch.device, backend: str, output_dir: Path | None = None) 
         "device": partial(_describe, device),
         "backend": partial(_chosen_backend, backend, device),
         "versions": _same_versions,
-        "kernels": partial(_compare, device, backend, None),
-        "all-reduce": partial(_all_reduce, device),
     }
+    if backend != "torch" and (backend != "auto" or device.type == "cuda"):
+        # Two checks, since a rank that cannot read its tiles would miss the collective.
+        checks |= {"tiles": _tiles, "same tiles": _same_tiles}
+    checks["kernels"] = partial(_compare, device, backend, None)
+    checks["all-reduce"] = partial(_all_reduce, device)
     if output_dir is not None or dist.get_world_size() > 1:
         checks["storage"] = partial(_storage, output_dir)
     for name, cp in _strategies().items():
@@ -123,6 +126,33 @@ def _same_versions() -> str:
         f"{name} is {own[name]}, on rank 0 {first[name]}" for name in own if own[name] != first[name]
     ]:
         raise RuntimeError("; ".join(differences))
+    return "the same on every rank"
+
+
+def _tiles() -> str:
+    from msa_dist.kernels.triton import tuning
+
+    store = tuning.store()
+    if sizes := sorted({entry.partition(" ")[2] for entry in store.tiles}):
+        return f"tuned for {'; '.join(sizes)}, in {store.path}"
+    if not tuning.INTERPRETED and tuning.architecture() == 90:
+        return "built in, and tuned on an H100 for heads of 128; for other sizes, run `msa-dist tune`"
+    return (
+        f"UNTUNED: {store.path.parent} has none for this GPU with these versions of Triton and msa-dist; "
+        "run `msa-dist tune`"
+    )
+
+
+def _same_tiles() -> str:
+    from msa_dist.kernels.triton import tuning
+
+    own = tuning.store().tiles
+    first = from_every_rank(own)[0]
+    if differing := sorted({entry for entry, _ in own.items() ^ first.items()}):
+        raise RuntimeError(
+            f"rank 0 has other tiles for {'; '.join(differing)}, and so rounds differently. Tune once, on "
+            "one kind of GPU, with MSA_DIST_TILES naming a folder that all nodes share"
+        )
     return "the same on every rank"
 
 

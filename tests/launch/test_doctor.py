@@ -9,6 +9,9 @@ import torch.distributed as dist
 from msa_dist.cli import main
 from msa_dist.doctor import checks as doctor
 from msa_dist.kernels import load_backend
+from msa_dist.kernels.tile_store import Tiles
+from msa_dist.kernels.triton import tuning
+from tests.cases import interpreted
 from tests.ranks import run_ranks
 
 torch_backend = load_backend("torch", torch.device("cpu"))
@@ -72,6 +75,44 @@ def test_every_rank_learns_which_rank_is_faulty():
         assert list(other_version.items())[-1] == ("versions", [True, False])
 
 
+def findings_on_tiles():
+    """Up to the kernels' check, which is slow in the interpreter."""
+    tuning._store.cache_clear()
+    found = {}
+    for findings in doctor.examine(torch.device("cpu"), "triton"):
+        found[findings[0].check] = [(finding.passed, finding.detail) for finding in findings]
+        if "same tiles" in found:
+            break
+    return found
+
+
+def with_tiles_on_no_rank_then_one_then_both_then_damaged(folder):
+    os.environ["MSA_DIST_TILES"] = str(folder / str(dist.get_rank()))
+    results = [findings_on_tiles()]
+    for rank in (1, 0):
+        if dist.get_rank() == rank:
+            tuning.store().add({"forward block_size=128 dim=64": Tiles(128, 128, 8, 2)})
+        results.append(findings_on_tiles())
+    if dist.get_rank() == 1:
+        tuning.store().path.write_text("{")
+    return [*results, findings_on_tiles()]
+
+
+@interpreted
+def test_untuned_differing_and_damaged_tiles_are_reported(tmp_path):
+    none, one, both, damaged = run_ranks(2, with_tiles_on_no_rank_then_one_then_both_then_damaged, tmp_path)[
+        0
+    ]
+    assert all(passed and "UNTUNED" in text and "msa-dist tune" in text for passed, text in none["tiles"])
+    assert [passed for passed, _ in one["same tiles"]] == [True, False]
+    assert "other tiles for forward block_size=128 dim=64" in one["same tiles"][1][1]
+    assert all("tuned for block_size=128 dim=64" in text for _, text in both["tiles"])
+    assert none["same tiles"] == both["same tiles"] == [(True, "the same on every rank")] * 2
+    assert [passed for passed, _ in damaged["tiles"]] == [True, False]
+    assert "Delete it" in damaged["tiles"][1][1]
+    assert "same tiles" not in damaged
+
+
 def with_shared_then_own_storage(folder):
     shared = outcomes("cpu", folder / "runs/new")
     own = folder / f"node{dist.get_rank() // 2}"
@@ -90,4 +131,5 @@ def test_four_ranks_check_the_hybrids_and_their_storage(tmp_path):
 
 @pytest.mark.gpu
 def test_on_two_nccl_ranks():
-    assert run_ranks(2, outcomes, "cuda:0", backend="nccl")[0] == {check: [True, True] for check in CHECKS}
+    expected = {check: [True, True] for check in (*CHECKS, "tiles", "same tiles")}
+    assert run_ranks(2, outcomes, "cuda:0", backend="nccl")[0] == expected

@@ -43,6 +43,7 @@ FEATURES = {
     "import msa_dist.cli; msa_dist.cli.main(['export', 'run', 'folder'])": "train",
     "import msa_dist.cli; msa_dist.cli.main(['eval'])": "train",
     "import msa_dist.cli; msa_dist.cli.main(['plan'])": "train",
+    "import msa_dist.cli; msa_dist.cli.main(['tune'])": "triton",
 }
 
 
@@ -99,7 +100,16 @@ def test_peak_memory_is_linear_in_the_length(dense):
 
 
 # From the top down: a part may import only those at its own depth or below.
-DEPTHS = {"__main__": 0, "cli": 0, "doctor": 1, "evaluate": 1, "plan": 1, "train": 2, "__init__": 3}
+DEPTHS = {
+    "__main__": 0,
+    "cli": 0,
+    "doctor": 1,
+    "evaluate": 1,
+    "plan": 1,
+    "tune": 1,
+    "train": 2,
+    "__init__": 3,
+}
 DEPTHS |= {"integrations": 4, "nn": 5, "op": 6, "parallel": 7, "kernels": 8, "reference": 8}
 # A released import path, which hands on names from above without using them.
 FACADE = "msa_dist.nn.__init__"

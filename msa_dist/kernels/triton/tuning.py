@@ -1,11 +1,18 @@
 """Tile shapes. They follow from head sizes and the GPU alone, so no length causes a compilation.
 
-They were measured on an H100 at head size 128. Elsewhere they are what fits in shared memory.
+The built-in ones were measured on an H100 at head size 128. Elsewhere they are what fits in shared memory.
+Those that `msa-dist tune` has stored take their place.
 """
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 import triton
+
+from msa_dist.kernels.tile_store import Table, Tiles, TileStore
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -24,11 +31,20 @@ MAX_CHUNK_BYTES = 7 << 29
 RING_SCRATCH_BYTES = 9 << 30
 
 
-class Tiles(NamedTuple):
-    rows: int
-    keys: int
-    warps: int
-    stages: int
+class Space(NamedTuple):
+    """Where a search starts, and the values that it may give each field of the tiles."""
+
+    start: Tiles
+    choices: dict[str, tuple[int, ...]]
+
+
+class Trial(NamedTuple):
+    tiles: Table  # in place of the stored ones
+    generic: bool  # in place of the H100's own tiles, those of other GPUs with as much shared memory
+    asked: dict[str, Space]  # filled by the launches
+
+
+trial: Trial | None = None  # set only in the process in which `msa-dist tune` runs the kernels
 
 
 def chunk_edges(visible_blocks: int, group: int) -> int:
@@ -53,20 +69,66 @@ def _tier(dim: int) -> int:
 
 
 def _as_measured(dim: int) -> bool:
-    return architecture() == 90 and dim <= 128
+    return architecture() == 90 and dim <= 128 and not (trial and trial.generic)
 
 
+def store() -> TileStore:
+    """That of the current GPU."""
+    return _store(torch.cuda.current_device() if torch.cuda.is_available() and not INTERPRETED else None)
+
+
+@functools.cache
+def _store(device: int | None) -> TileStore:
+    return TileStore("CPU" if device is None else torch.cuda.get_device_name(device), triton.__version__)
+
+
+def _tunable(
+    **choices: tuple[int, ...] | Callable[[Tiles], tuple[int, ...]],
+) -> Callable[[Callable[..., Tiles]], Callable[..., Tiles]]:
+    """Lets `msa-dist tune` try these values, or those that a function gives for the built-in tiles.
+
+    Tiles are stored under the function's name and arguments, apart from `rows`, which only caps theirs.
+    """
+
+    def decorate(built_in: Callable[..., Tiles]) -> Callable[..., Tiles]:
+        @functools.cache
+        def locate(*args: int, **kwargs: int) -> tuple[str, dict[str, int]]:
+            sizes = inspect.signature(built_in).bind(*args, **kwargs).arguments
+            most = {"rows": padded(sizes.pop("rows", 1 << 30)), "keys": sizes.get("block_size", 1 << 30)}
+            return " ".join([built_in.__name__, *(f"{name}={size}" for name, size in sizes.items())]), most
+
+        @functools.wraps(built_in)
+        def chosen(*args: int, **kwargs: int) -> Tiles:
+            entry, most = locate(*args, **kwargs)
+            tiles = (trial or store()).tiles.get(entry) or built_in(*args, **kwargs)
+            if tiles.rows > most["rows"]:
+                tiles = tiles._replace(rows=most["rows"])
+            if trial and entry not in trial.asked:
+                trial.asked[entry] = Space(tiles, {})
+                for field, values in choices.items():
+                    values = values(built_in(*args, **kwargs)) if callable(values) else values
+                    trial.asked[entry].choices[field] = tuple(x for x in values if x <= most.get(field, x))
+            return tiles
+
+        return chosen
+
+    return decorate
+
+
+@_tunable(rows=(64, 128, 256), warps=(4, 8), stages=(1, 2, 3, 4))
 def select(block_size: int, dim: int, rows: int) -> Tiles:
     tier = _tier(dim)
     tile_rows = min(128 >> tier, padded(rows))
     return Tiles(tile_rows, block_size, 8 if tile_rows == block_size == 128 else 4, 2 if tier == 0 else 1)
 
 
+@_tunable(rows=(32, 64, 128), warps=(4, 8), stages=(1, 2, 3, 4, 5))
 def forward(block_size: int, dim: int) -> Tiles:
     tier = _tier(dim)
     return Tiles(64 >> tier, block_size, 4, 3 if tier == 0 else 1)
 
 
+@_tunable(rows=(64, 128, 256), keys=(32, 64, 128), warps=(4, 8), stages=(2, 3, 4, 5))
 def dense_forward(block_size: int, dim: int, rows: int) -> Tiles:
     tier = _tier(dim)
     tile_rows = min(128 >> tier, padded(rows))
@@ -77,6 +139,12 @@ def dense_forward(block_size: int, dim: int, rows: int) -> Tiles:
     return Tiles(tile_rows, min(block_size, 64), warps, 3 if tier == 0 else 2)
 
 
+def _backward_rows(built_in: Tiles) -> tuple[int, ...]:
+    """Fewer rows can split an edge's teacher into more terms, which Hopper's CuTe kernels do not expect."""
+    return tuple(rows for rows in (32, 64, 128) if rows >= built_in.rows or architecture() != 90)
+
+
+@_tunable(rows=_backward_rows, keys=(64, 128), warps=(4, 8), stages=(1, 2, 3, 4, 5))
 def backward(block_size: int, dim: int) -> Tiles:
     tier = _tier(dim)
     keys = min(block_size, 128 >> tier)
@@ -85,9 +153,15 @@ def backward(block_size: int, dim: int) -> Tiles:
     return Tiles(64 >> tier, keys, warps, 5 if _as_measured(dim) else stages)
 
 
+@_tunable(rows=(16, 32, 64, 128), keys=(64, 128), warps=(4, 8), stages=(1, 2, 3, 5))
 def index_loss(block_size: int, dim: int) -> Tiles:
     return Tiles(32, min(block_size, 128 >> _tier(dim)), 4, 3)
 
 
+def _merge_rows(built_in: Tiles) -> tuple[int, ...]:
+    return tuple(rows for shift in range(4) if (rows := 2 * built_in.rows >> shift))
+
+
+@_tunable(rows=_merge_rows, warps=(2, 4, 8))
 def merge(slots: int, dim: int) -> Tiles:
     return Tiles(max(1, min(64, 16384 // (slots * dim))), 0, 4, 1)
