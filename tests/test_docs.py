@@ -12,6 +12,7 @@ import torch
 import transformers
 
 import msa_dist.train
+from msa_dist.cli import tune
 from msa_dist.evaluate.options import EvalOptions, SearchOptions
 from msa_dist.evaluate.parsing import parse_options
 from msa_dist.train.parsing import parse_recipe
@@ -55,6 +56,7 @@ def test_commands_and_recipes_parse(monkeypatch, tmp_path):
     parsers = {
         "train": parse_recipe,
         "tokenize": parse_recipe,
+        "tune": tune.parse,
         "eval": lambda words: parse_options(EvalOptions, "eval", "", words),
         "search-share": lambda words: parse_options(SearchOptions, "search-share", "", words),
     }

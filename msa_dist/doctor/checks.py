@@ -55,7 +55,7 @@ def examine(device: torch.device, backend: str, output_dir: Path | None = None) 
     }
     if backend != "torch" and (backend != "auto" or device.type == "cuda"):
         # Two checks, since a rank that cannot read its tiles would miss the collective.
-        checks |= {"tiles": _tiles, "same tiles": _same_tiles}
+        checks |= {"tiles": partial(_tiles, device), "same tiles": _same_tiles}
     checks["kernels"] = partial(_compare, device, backend, None)
     checks["all-reduce"] = partial(_all_reduce, device)
     if output_dir is not None or dist.get_world_size() > 1:
@@ -129,13 +129,13 @@ def _same_versions() -> str:
     return "the same on every rank"
 
 
-def _tiles() -> str:
+def _tiles(device: torch.device) -> str:
     from msa_dist.kernels.triton import tuning
 
     store = tuning.store()
     if sizes := sorted({entry.partition(" ")[2] for entry in store.tiles}):
         return f"tuned for {'; '.join(sizes)}, in {store.path}"
-    if not tuning.INTERPRETED and tuning.architecture() == 90:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0):
         return "built in, and tuned on an H100 for heads of 128; for other sizes, run `msa-dist tune`"
     return (
         f"UNTUNED: {store.path.parent} has none for this GPU with these versions of Triton and msa-dist; "

@@ -53,10 +53,12 @@ class Step:
         self._shape, self._bounds, self.device = shape, bounds, device
         self._rows = Documents(bounds, shape.block_size).in_order(device)
         generator, tokens = torch.Generator(device).manual_seed(0), bounds[-1]
+        dtype = torch.float32 if tuning.INTERPRETED else torch.bfloat16
 
         def draw(most: int, *size: int) -> Tensor:
-            drawn = torch.randint(-most, most + 1, (tokens, *size), generator=generator, device=device)
-            return drawn.to(torch.float32 if tuning.INTERPRETED else torch.bfloat16)
+            return torch.empty(tokens, *size, dtype=dtype, device=device).random_(
+                -most, most + 1, generator=generator
+            )
 
         # All are exact in 16 bits, and the indexer's in FP8: no rounding can change the selection.
         query, kv, index_heads = shape.heads
