@@ -36,6 +36,8 @@ MODES = TIMED | {
     for kind in TIMED
     for name, mode in _VARIANTS.items()
 }
+MODES["candidates"] = Mode(candidates=True)
+MODES["candidates in FP8"] = Mode(candidates=True, other_dtypes=True)
 _TIMING_SECONDS = 0.2
 
 
@@ -111,11 +113,12 @@ class Bench:
                 list(step.stages(mode, results, step.selection))
         if differing := [key for key in again if not torch.equal(found[key], again[key])]:
             raise WrongResult(f"two runs differ in {', '.join(differing)}")
-        if not mode.dense and not torch.equal(found.pop("selection"), step.selection):
+        selection = step.reference_selection(candidates=True) if mode.candidates else step.selection
+        if not mode.dense and not torch.equal(found.pop("selection"), selection):
             raise WrongResult("the selected blocks differ from the reference's")
         expected = self._reference(step, mode.dense)
         errors = {key: _error(value, expected[key]) for key, value in found.items()}
-        tolerance = max(1e-5, 2.5 * torch.finfo(found["out"].dtype).eps)
+        tolerance = max(1e-5, 2.5 * torch.finfo(found.get("out", expected["out"]).dtype).eps)
         if wrong := [f"{key} by {error:.1e}" for key, error in errors.items() if not error <= tolerance]:
             raise WrongResult(f"results differ from the reference's: {', '.join(wrong)}")
         return asked

@@ -45,6 +45,7 @@ class Mode(NamedTuple):
     index_grads: bool = True
     other_dtypes: bool = False  # float16, and selection in FP8
     other_heads: bool = False  # all models with these sizes will share the tiles
+    candidates: bool = False  # the cheaper selection, and nothing after it
     backend: str = "triton"
 
 
@@ -81,8 +82,11 @@ class Step:
         kernels.check("index_q", index_q)
         if not mode.dense:
             yield "select"
-            rule = SelectionRule(shape.topk, fp8=mode.other_dtypes and tuning.architecture() >= 89)
-            results["selection"] = kernels.select(index_q, rows, index_k, rows, rule)
+            asking, rule = self._selecting(index_q, mode.candidates)
+            rule = rule._replace(fp8=mode.other_dtypes and tuning.architecture() >= 89)
+            results["selection"] = kernels.select(asking, rows, index_k, rows, rule)
+            if mode.candidates:
+                return
             indices = results["selection"] if indices is None else indices
 
         yield "plan"
@@ -112,10 +116,21 @@ class Step:
         if grads is not None:
             results |= {"d_index_q": d_index_q, "d_index_k": d_index_k}
 
+    def _selecting(self, index_q: Tensor, candidates: bool) -> tuple[Tensor, SelectionRule]:
+        """Candidates are ranked by means of queries, and those of signs are exact even in FP8."""
+        rule = SelectionRule(self._shape.topk)
+        return (index_q.sign(), rule._replace(candidates=rule.topk + 1)) if candidates else (index_q, rule)
+
+    def reference_selection(self, candidates: bool) -> Tensor:
+        index_q, rule = self._selecting(self._inputs[3], candidates)
+        return reference_select(
+            index_q, self._inputs[4], topk=rule.topk, candidates=rule.candidates,
+            block_size=self._shape.block_size, cu_seqlens=self._bounds,
+        )  # fmt: skip
+
     @cached_property
     def selection(self) -> Tensor:
-        topk, size = self._shape.topk, self._shape.block_size
-        return reference_select(*self._inputs[3:], topk=topk, block_size=size, cu_seqlens=self._bounds)
+        return self.reference_selection(candidates=False)
 
     def reference(self, dense: bool) -> dict[str, Tensor]:
         """In float32, and one index head at a time, since it holds every score."""

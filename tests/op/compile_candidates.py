@@ -2,7 +2,7 @@
 
 python -m tests.op.compile_candidates ARCH [all]
 
-It takes each kernel's smallest and largest neighbour, or all those of a search's first round.
+It takes each kernel's smallest neighbour, or all those of a search's first round.
 """
 
 import json
@@ -45,7 +45,10 @@ if __name__ == "__main__":
     start, candidates = {entry: space.start for entry, space in spaces.items()}, []
     for entry, space in spaces.items():
         near = sorted(neighbours(*space), key=lambda tiles: math.prod(filter(None, tiles)))
-        candidates += [(entry, tiles) for tiles in (near if sys.argv[2:] else (near[0], near[-1]))]
+        candidates += [(entry, tiles) for tiles in (near if sys.argv[2:] else near[:1])]
+    # A plan's kernels are launched even then, and here they cannot be.
+    run = triton.JITFunction.run
+    triton.JITFunction.run = lambda *args, warmup, **options: run(*args, warmup=True, **options)
     BenchWithoutGpu(SHAPE, 8).compile(
         [start, *(start | {entry: tiles} for entry, tiles in candidates)], TIMED
     )

@@ -12,7 +12,7 @@ import torch
 from msa_dist.cli import main, tune
 from msa_dist.kernels.backend import Heads
 from msa_dist.kernels.tile_store import Tiles
-from msa_dist.kernels.triton import gradients, passes, tuning
+from msa_dist.kernels.triton import backend, gradients, passes, tuning
 from msa_dist.tune.bench import TIMED, Bench, WrongResult
 from msa_dist.tune.step import Shape
 from tests.cases import interpreted
@@ -104,6 +104,17 @@ def test_one_row_that_a_rings_merge_gets_wrong_is_found(monkeypatch):
     bench.check({}, "sparse")
     with pytest.raises(WrongResult, match="out by"):
         bench.check({}, "sparse, deterministic ring")
+
+
+@interpreted
+def test_one_wrong_block_among_candidates_is_found(monkeypatch):
+    def select(*arguments, select=backend.select_scouted):
+        select(*arguments)
+        arguments[-1][-1, 0, 0] += 1
+
+    monkeypatch.setattr(backend, "select_scouted", select)
+    with pytest.raises(WrongResult, match="selected blocks differ"):
+        Interpreted(SMALL, 8).check({}, "candidates")
 
 
 @pytest.mark.parametrize(("arch", "fewest"), [(90, 64), (80, 32)])
