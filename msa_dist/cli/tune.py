@@ -42,7 +42,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         meaning += " (%(default)s)" if default else ""
         parser.add_argument(f"--{name}", type=int, default=default, metavar="N", help=meaning)
     parser.add_argument(
-        "--block-size", type=int, choices=BLOCK_SIZES, default=DEFAULT_BLOCK_SIZE, help="(%(default)s)"
+        "--block-size", type=int, choices=BLOCK_SIZES, default=DEFAULT_BLOCK_SIZE, help="default: %(default)s"
     )
     parser.add_argument(
         "--from-generic", action="store_true", help="start from neither stored tiles nor the H100's own"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -57,17 +57,14 @@ class Step:
         dtype = torch.float32 if tuning.INTERPRETED else torch.bfloat16
 
         def draw(most: int, *size: int) -> Tensor:
-            return torch.empty(tokens, *size, dtype=dtype, device=device).random_(
-                -most, most + 1, generator=generator
-            )
+            drawn = torch.empty(tokens, *size, dtype=dtype, device=device)
+            return drawn.random_(-most, most + 1, generator=generator)
 
         # All are exact in 16 bits, and the indexer's in FP8: no rounding can change the selection.
         query, kv, index_heads = shape.heads
         q, k, v, self._dout = (draw(127, count, shape.dim) / 64 for count in (query, kv, kv, query))
-        index_q, index_k = (
-            draw(3, index_heads, shape.index_dim),
-            draw(7, shape.index_key_heads, shape.index_dim),
-        )
+        index_q = draw(3, index_heads, shape.index_dim)
+        index_k = draw(7, shape.index_key_heads, shape.index_dim)
         # Every second run of 32 queries mostly agrees on its blocks, as a trained indexer's do.
         run = torch.arange(tokens, device=device) // 32
         index_q += 4 * index_q[run] * (run % 2)[:, None, None]
@@ -134,11 +131,8 @@ class Step:
 
     def reference(self, dense: bool) -> dict[str, Tensor]:
         """In float32, and one index head at a time, since it holds every score."""
-        leaves, count = (
-            [x.float().clone().requires_grad_() for x in self._inputs],
-            self._shape.heads.index_heads,
-        )
-        outs, kl = [], torch.zeros((), device=self.device)
+        leaves: list[Any] = [x.float().clone().requires_grad_() for x in self._inputs]
+        count, outs, kl = self._shape.heads.index_heads, [], torch.zeros((), device=self.device)
         for head in range(count):
             *own, dout = (
                 x[:, head * x.shape[1] // count :][:, : max(1, x.shape[1] // count)]
@@ -151,9 +145,5 @@ class Step:
             ((out * dout).sum() + terms.sum()).backward()
             outs.append(out.detach())
             kl += terms.detach().sum()
-        grads = {
-            f"d_{name}": leaf.grad
-            for name, leaf in zip(_INPUTS, leaves, strict=True)
-            if leaf.grad is not None
-        }
+        grads = {f"d_{name}": leaf.grad for name, leaf in zip(_INPUTS, leaves, strict=True)}
         return grads | {"out": torch.cat(outs, dim=1), "kl": kl}

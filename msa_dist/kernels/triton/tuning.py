@@ -74,7 +74,12 @@ def _as_measured(dim: int) -> bool:
 
 def store() -> TileStore:
     """That of the current GPU."""
-    return _store(torch.cuda.current_device() if torch.cuda.is_available() and not INTERPRETED else None)
+    return _store(torch.cuda.current_device() if _has_gpu() else None)
+
+
+@functools.cache
+def _has_gpu() -> bool:
+    return not INTERPRETED and torch.cuda.is_available()
 
 
 @functools.cache
