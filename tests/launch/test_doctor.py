@@ -33,7 +33,10 @@ def with_wrong_dq(*args, backward=torch_backend.backward):
 def test_a_healthy_process_reports_versions_and_its_backend(capsys):
     main(["doctor", "--device", "cpu"])
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert ["torch", torch.__version__] in lines
+    # PyPI's wheels leave the build, as in "+cu130", out of their metadata.
+    assert any(
+        ["torch", version] in lines for version in (torch.__version__, torch.__version__.split("+")[0])
+    )
     assert ["ok", "backend", "rank", "0", "torch"] in lines
     assert [line[1] for line in lines if line[:1] == ["ok"]] == CHECKS[:5]
 
