@@ -118,9 +118,7 @@ def test_one_wrong_block_among_candidates_is_found(monkeypatch):
 
 
 @pytest.mark.parametrize(("arch", "fewest"), [(90, 64), (80, 32)])
-def test_on_hopper_no_candidate_splits_the_teacher_that_the_cute_kernels_write_whole(
-    arch, fewest, monkeypatch
-):
+def test_on_hopper_no_candidate_splits_the_teacher_further(arch, fewest, monkeypatch):
     monkeypatch.setattr(tuning, "architecture", lambda: arch)
     monkeypatch.setattr(tuning, "trial", tuning.Trial({}, True, {}))
     assert gradients.teacher_terms(128, 128, 64) == 1

@@ -145,7 +145,7 @@ def dense_forward(block_size: int, dim: int, rows: int) -> Tiles:
 
 
 def _backward_rows(built_in: Tiles) -> tuple[int, ...]:
-    """Fewer rows can split an edge's teacher into more terms, which Hopper's CuTe kernels do not expect."""
+    """Fewer rows can split an edge's teacher into more terms, which would slow Hopper's CuTe kernels too."""
     return tuple(rows for rows in (32, 64, 128) if rows >= built_in.rows or architecture() != 90)
 
 
