@@ -38,7 +38,7 @@ longest() {
     rm -r "$runs"
 }
 
-parts=(step slice elementwise 8b longest fp8 simulation saves ranks training retrieval memcheck)
+parts=(step decode slice elementwise 8b longest fp8 simulation saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -54,6 +54,7 @@ for part; do
             logged "$python" -m benchmarks.step --output "$results/step.json"
             logged "$python" -m benchmarks.step_report "$results/step.json" docs/images/step-time.png
             ;;
+        decode) logged "$python" -m benchmarks.decode --output "$results/decode.json" ;;
         slice) logged "$python" -m benchmarks.model_slice --output "$results/slice.json" ;;
         elementwise) logged "$python" -m benchmarks.elementwise --output "$results/elementwise.json" ;;
         8b) logged "$python" -m benchmarks.trainer_runs --output "$results/8b.json" 8b-{plain,bf16,fp8,cudnn} ;;
