@@ -41,7 +41,9 @@ class Layer:
         real = torch.arange(self.k.shape[2], device=self.k.device)[None] >= padding
         call = Decode(CONFIG, real, 1, dense=False)
         q, k, v, *index = (x.transpose(1, 2) for x in (self.q, self.k, self.v, self.index_q, self.index_k))
-        first = partial(call.attend, 0, q, k, v, tuple(index), None)
+        # An F layer's cache holds each token's index keys behind its keys.
+        wide, index[1] = torch.cat([k, index[1]], dim=2).split([KV_HEADS, 1], dim=2)
+        first = partial(call.attend, 0, q, wide, v, tuple(index), None)
         first()
         return first if role == "F" else partial(call.attend, CONFIG.pattern.index(role), q, k, v, None, None)
 

@@ -2,9 +2,9 @@ import copy
 
 import pytest
 import torch
+from transformers import DynamicCache
 
 from msa_dist import convert
-from msa_dist.integrations.transformers import cache
 from tests.cases import error, interpreted
 from tests.nn.models import M3, assert_same_tensors, dense_model, gradients, sparse_model, tokens
 
@@ -102,24 +102,31 @@ def test_gradients_pass_through_a_cache():
     assert_same_tensors(cached, gradients(model))
 
 
+def shallow_copy(past):
+    twin = copy.copy(past)
+    twin.layers = [copy.copy(layer) for layer in past.layers]
+    return twin
+
+
+def rebuilt(past):
+    return DynamicCache([(layer.keys.clone(), layer.values.clone()) for layer in past.layers])
+
+
+@pytest.mark.parametrize("branch_of", [copy.deepcopy, shallow_copy, rebuilt])
 @torch.no_grad()
-def test_index_keys_grow_in_place_and_follow_their_layer(monkeypatch):
-    monkeypatch.setattr(cache, "_SPARE_TOKENS", 4)
-    model, ids = sparse_model().eval(), tokens(2, 80)
+def test_index_keys_follow_whatever_is_done_to_a_cache(branch_of):
+    model, ids = sparse_model(index_share="FSF").eval(), tokens(2, 80)
     expected = model(ids).logits
 
     def continues(past, rows, end):
         start = past.get_seq_length()
         logits = model(ids[rows, start:end], past_key_values=past).logits
         torch.testing.assert_close(logits, expected[rows, start:end], atol=1e-4, rtol=0)
-        return past.layers[0].msa_index_keys.buffer
 
     with torch.inference_mode():
         past = model(ids[:, :46]).past_key_values
-    buffer = continues(past, [0, 1], 47)
-    assert continues(past, [0, 1], 51) is buffer
-    assert continues(past, [0, 1], 52) is not buffer
-    branch = copy.deepcopy(past)
+    continues(past, [0, 1], 52)
+    branch = branch_of(past)
     branch.batch_repeat_interleave(2)
     branch.batch_select_indices(torch.tensor([3, 0, 1]))
     branch.crop(-10)
@@ -133,6 +140,8 @@ def test_a_cache_without_the_index_keys_is_refused():
     past = model(PROMPTS, index_share="FS").past_key_values
     with pytest.raises(ValueError, match="lacks keys of layer 1"):
         model(PROMPTS[:, :1], past_key_values=past)
+    with pytest.raises(ValueError, match="layer 1, or has others"):
+        model(PROMPTS[:, :1], past_key_values=model(PROMPTS).past_key_values, index_share="FS")
 
 
 def test_a_static_cache_is_refused():

@@ -1,5 +1,9 @@
-"""Keeps the index keys in a transformers cache, beside each layer's keys and values."""
+"""Keeps a layer's index keys in a transformers cache, behind each token's keys.
 
+Whatever crops, reorders, copies or rebuilds the cache then carries them along.
+"""
+
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,7 +12,10 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
-_SPARE_TOKENS = 1024
+from msa_dist.nn.indexer import Index
+from msa_dist.op.tracing import untraced
+
+Indexing = Callable[[], Index | None]
 
 
 def cached_tokens(cache: Any) -> int:
@@ -23,51 +30,45 @@ def cached_tokens(cache: Any) -> int:
     return cache.get_seq_length()
 
 
-class _IndexKeys:
-    """Grows in place, since copying the keys would take longer than the rest of a decoding step."""
+def with_index_keys(cache: Any, indexing: Indexing, found: list[Index | None]) -> Any:
+    """The same cache for one attention layer's call, whose `update` also adds the index keys.
 
-    def __init__(self) -> None:
-        self.buffer = torch.empty(0, 0, 0, 0)  # [batch, heads, tokens and spare ones, dim]
-        self.tokens = 0
-
-    def append(self, index_k: Tensor) -> Tensor:
-        batch, new, heads, dim = index_k.shape
-        past, self.tokens = self.tokens, self.tokens + new
-        read_only = self.buffer.is_inference() and not torch.is_inference_mode_enabled()
-        if not past or self.tokens > self.buffer.shape[2] or read_only:
-            old, self.buffer = self.buffer, index_k.new_empty(batch, heads, self.tokens + _SPARE_TOKENS, dim)
-            if past:
-                self.buffer[:, :, :past] = old[:, :, :past]
-        keys = self.buffer.transpose(1, 2)
-        keys[:, past : self.tokens] = index_k.detach()
-        return keys[:, : self.tokens] if past else index_k  # only a prompt has an index loss
+    `found` then gets the layer's index, with the keys of all tokens so far.
+    """
+    stand_in = copy.copy(cache)  # it shares the list of layers
+    if hasattr(cache, "self_attention_cache"):
+        stand_in.self_attention_cache = with_index_keys(cache.self_attention_cache, indexing, found)
+    else:
+        stand_in.update = partial(_update, cache, indexing, found)
+    return stand_in
 
 
-# What beam search and assisted generation do to a layer of the cache, and what that does to the batch.
-_REARRANGING: dict[str, Callable[..., Tensor] | None] = {
-    "batch_repeat_interleave": lambda buffer, repeats: buffer.repeat_interleave(repeats, dim=0),
-    "batch_select_indices": lambda buffer, indices: buffer[indices, ...],
-    "reorder_cache": lambda buffer, beam_idx: buffer.index_select(0, beam_idx.to(buffer.device)),
-    "crop": None,
-    "reset": None,
-}
-
-
-def _on_both(layer: Any, method: str, *args: Any, **kwargs: Any) -> None:
-    getattr(type(layer), method)(layer, *args, **kwargs)
-    keys: _IndexKeys = layer.msa_index_keys
-    keys.tokens = min(keys.tokens, layer.get_seq_length())
-    if not keys.tokens:
-        layer.msa_index_keys = _IndexKeys()
-    elif rearrange := _REARRANGING[method]:
-        keys.buffer = rearrange(keys.buffer, *args, **kwargs)
-
-
-def append_index_keys(cache: Any, number: int, index_k: Tensor) -> Tensor:
-    """Adds `[batch, tokens, heads, dim]` beside a layer's keys, and returns all of its index keys so far."""
-    layer = getattr(cache, "self_attention_cache", cache).layers[number]
-    if not hasattr(layer, "msa_index_keys"):
-        layer.msa_index_keys = _IndexKeys()
-        for method in _REARRANGING:
-            setattr(layer, method, partial(_on_both, layer, method))
-    return layer.msa_index_keys.append(index_k)
+@untraced
+def _update(
+    cache: Any,
+    indexing: Indexing,
+    found: list[Index | None],
+    key_states: Tensor,
+    value_states: Tensor,
+    layer_idx: int,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor]:
+    """The states are `[batch, heads, tokens, dim]`. With index keys, the cache holds one wide head."""
+    index, past, keys = indexing(), cache.get_seq_length(layer_idx), key_states
+    if index is not None:
+        parts = key_states.transpose(1, 2), index[1].detach()
+        keys = torch.cat([part.flatten(2) for part in parts], dim=2)[:, None]
+    if past and cache.layers[layer_idx].keys.shape[1::2] != keys.shape[1::2]:
+        raise ValueError(
+            f"the cache lacks keys of layer {layer_idx}, or has others: it must come from this converted "
+            "model, with the same index_share"
+        )
+    keys, values = cache.update(keys, value_states, layer_idx, *args, **kwargs)
+    if index is not None:
+        stored = keys[:, 0].split([part.shape[2:].numel() for part in parts], dim=2)
+        k, index_k = (x.unflatten(2, part.shape[2:]) for x, part in zip(stored, parts, strict=True))
+        keys = k.transpose(1, 2)
+        index = (index[0], index_k) if past else index  # only a prompt has an index loss
+    found.append(index)
+    return keys, values

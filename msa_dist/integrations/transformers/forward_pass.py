@@ -7,14 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from msa_dist.integrations.transformers.anatomy import AttentionLayer
-from msa_dist.integrations.transformers.cache import append_index_keys
 from msa_dist.integrations.transformers.fusion import rope_kind
 from msa_dist.integrations.transformers.interface import Visit, check_keywords
 from msa_dist.integrations.transformers.masks import MaskRequest
 from msa_dist.integrations.transformers.projections import split_tables
 from msa_dist.nn.call import MSACall
 from msa_dist.nn.decode import Decode
-from msa_dist.nn.indexer import run_indexer
+from msa_dist.nn.indexer import Index, run_indexer
 from msa_dist.nn.packing import Packing
 from msa_dist.nn.rope import Rope
 from msa_dist.op.tracing import untraced
@@ -66,17 +65,19 @@ class ForwardPass:
         layer: AttentionLayer = module.msa_layer
         self._check(layer, q, mask, keywords)
         call, number, scale = self.call, layer.number, keywords.get("scaling")
-        call.rope = None
-        if layer.tables is not None:
-            call.rope = rope_kind(module)(*self._rope(visit.tables, layer.table_channels))
-        index = run_indexer(module.indexer, number, call.config, visit.hidden, call.rope)
-        if index is not None and visit.cache is not None:
-            index = index[0], append_index_keys(visit.cache, number, index[1])
+        index = visit.cached_index.pop() if visit.cached_index else self.index(module, visit)
         if self.packing is None or self.packing.real is None:
             return call.attend(number, q, k, v, index, scale)
         pack = self.packing.pack
         index = None if index is None else (pack(index[0]), pack(index[1]))
         return self.packing.unpack(call.attend(number, pack(q), pack(k), pack(v), index, scale))
+
+    def index(self, module: Any, visit: Visit) -> Index | None:
+        layer, call = module.msa_layer, self.call
+        call.rope = None
+        if layer.tables is not None:
+            call.rope = rope_kind(module)(*self._rope(visit.tables, layer.table_channels))
+        return run_indexer(module.indexer, layer.number, call.config, visit.hidden, call.rope)
 
     def _check(self, layer: AttentionLayer, q: Tensor, mask: Any, keywords: dict[str, Any]) -> None:
         # MiniMax-M3 passes on what its call of the indexer returned, which is nothing.

@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -12,7 +13,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import TransformersKwargs
 
 from msa_dist.integrations.transformers.anatomy import AttentionLayer, Place
+from msa_dist.integrations.transformers.cache import with_index_keys
 from msa_dist.integrations.transformers.masks import MaskRequest
+from msa_dist.nn.indexer import Index
 
 IMPLEMENTATION = "msa"
 KEYWORD = "msa_pass"
@@ -37,7 +40,7 @@ class Visit(NamedTuple):
     forward_pass: Any
     hidden: Tensor
     tables: Any
-    cache: Cache | None
+    cached_index: list[Index | None]  # one entry once the layer has updated a cache
 
 
 def argument(place: Place | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
@@ -98,9 +101,16 @@ def _feed(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[A
             f"the attention of layer {layer.number} was called without the {KEYWORD} keyword, which holds "
             "its packing and selections: call the model or its backbone, and let any wrapper pass keywords on"
         )
-    cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache)), None)
-    hidden, tables = argument(layer.hidden, args, kwargs), argument(layer.tables, args, kwargs)
-    return args, {**kwargs, KEYWORD: Visit(forward_pass, hidden, tables, cache)}
+    visit = Visit(
+        forward_pass, argument(layer.hidden, args, kwargs), argument(layer.tables, args, kwargs), []
+    )
+
+    def prepared(x: Any) -> Any:
+        if not isinstance(x, Cache):
+            return x
+        return with_index_keys(x, partial(forward_pass.index, module, visit), visit.cached_index)
+
+    return tuple(map(prepared, args)), {**{name: prepared(x) for name, x in kwargs.items()}, KEYWORD: visit}
 
 
 def _build_masks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
