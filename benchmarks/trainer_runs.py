@@ -52,6 +52,7 @@ def figures(run_folder: Path, host_gib: float) -> dict[str, Any]:
     return {
         **{key: steps[-1].get(key) for key in ("step_s", "tokens_per_s", "mfu", "loss", "eval_loss")},
         "all_steps_s": [step["step_s"] for step in steps[:8]],
+        "all_peaks_gib": [step["peak_memory_gib"] for step in steps[:8]],
         "peak_gib": max(step["peak_memory_gib"] for step in steps),
         "host_gib": host_gib,
     }

@@ -27,6 +27,12 @@ def is_scouted(documents: Documents, rule: SelectionRule) -> Tensor:
     return (earlier > rule.candidates) & (rule.candidates > 0)
 
 
+def scored_share(tokens: float, block_size: int, candidates: int) -> float:
+    """Of the exact selection's scores on one document."""
+    exact = min(1.0, candidates * block_size / tokens) if candidates and tokens else 1.0
+    return exact**2 + (1 - exact**2) / NEIGHBOURS + 2 * exact * (1 - exact)
+
+
 def scouts(index_q: Tensor, block_size: int) -> Tensor:
     """`[runs, heads, dim]`, from queries in whole blocks, of which the last may be short.
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from msa_dist.kernels.neighbours import scored_share
 from msa_dist.parallel.cost import LayerTraffic, Traffic, layer_traffic
 from msa_dist.plan import hardware
 from msa_dist.plan.job import BF16, Job
@@ -90,7 +91,8 @@ def _selection(job: Job, role: str) -> float:
     """Picoseconds a token."""
     shape = job.attention(role)
     scores = shape.heads.index_heads * shape.index_dim * job.phase.seq_len * (shape.topk > 0)
-    return scores / hardware.KERNEL_TFLOPS[job.kernels].select
+    share = scored_share(job.phase.seq_len, job.model.msa.block_size, job.model.msa.index_candidates)
+    return scores * share / hardware.KERNEL_TFLOPS[job.kernels].select
 
 
 def _attention(job: Job, number: int) -> float:

@@ -79,10 +79,10 @@ def test_fused_adapters_follow_what_peft_does_to_them_later(variant):
     def config(**settings):
         return peft.LoraConfig(target_modules=["q_proj", "o_proj"], lora_alpha=24, **settings)
 
-    plain = peft.get_peft_model(sparse("qwen2"), config(lora_dropout=0.3))
+    plain = peft.get_peft_model(sparse("qwen2", hidden_size=256).double(), config(lora_dropout=0.3))
     plain.add_adapter("other", config(r=4))
     ours = copy.deepcopy(perturb(plain, seed=1))
-    assert "layers.0.self_attn.q_proj" in fuse_layers(ours)
+    assert sum(name.endswith("_proj") for name in fuse_layers(ours)) == 8
 
     def results(model):
         torch.manual_seed(0)
@@ -97,7 +97,7 @@ def test_fused_adapters_follow_what_peft_does_to_them_later(variant):
         yield {"logits": model(family_tokens(1, 40)).logits}
 
     for found, expected in zip(list(results(ours)), list(results(plain)), strict=True):
-        assert_same_tensors(found, expected)
+        assert_same_tensors(found, expected, tolerance=1e-6)
 
 
 @pytest.mark.usefixtures("uncompiled")

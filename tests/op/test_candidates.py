@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from benchmarks import trained_selection
 from msa_dist import ContextParallel, select_blocks
+from msa_dist.kernels.neighbours import scored_share
 from msa_dist.nn import reconfigure
 from msa_dist.reference import reference_select
 from tests.cases import GPU_TARGETS, TARGETS, TORCH, Case, interpreted, large, random_packing
@@ -122,6 +123,14 @@ def test_a_compiled_graph_keeps_the_candidates():
     index, settings = eighths(case, TORCH), {**case.settings, "candidates": 3}
     select = torch.compile(lambda *x: select_blocks(*x, **settings).indices, backend="eager", fullgraph=True)
     assert torch.equal(select(*index), reference_select(*index, **settings))
+
+
+@pytest.mark.parametrize(("blocks", "candidates"), [(8192, 128), (256, 64), (100, 128), (256, 0)])
+def test_the_share_of_scores_that_the_metrics_and_the_planner_count(blocks, candidates):
+    scored = (own / 8 + candidates if 0 < candidates < own else own for own in range(blocks))
+    assert scored_share(128 * blocks, 128, candidates) == pytest.approx(
+        sum(scored) / sum(range(blocks)), rel=0.01
+    )
 
 
 @pytest.mark.parametrize("candidates", [2, 1025, -1, 8.0, True, None])

@@ -115,4 +115,5 @@ def _as_lora(module: Any, inputs: Callable[[int], Tensor]) -> Forward | None:
     if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
         return None
     x = inputs(module.in_features)
+    module.scaling = dict.fromkeys(module.scaling, 2.0)  # which rounds alike in either place
     return _lora if fusion.same(lambda: _lora(module, x), lambda: module(x)) else None

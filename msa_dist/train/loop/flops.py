@@ -8,6 +8,7 @@ import torch
 
 from msa_dist.integrations.deepspeed.parameters import full_shape
 from msa_dist.integrations.transformers.conversion import converted_backbone, decoder_layers
+from msa_dist.kernels.neighbours import scored_share
 from msa_dist.nn import is_indexer_parameter
 from msa_dist.train.loop.phases import Phase
 
@@ -65,5 +66,6 @@ class FlopCounter:
         weight_passes = 2 if self._lora and not phase.frozen else passes
         linear = 2 * lengths.sum() * (weight_passes * self._weights + 2 * self._indexer_weights)
         attention = 4 * passes * (self._dense_width * causal + self._sparse_width * seen)
-        selection = 0 if phase.dense else 2 * index_width * causal * msa.pattern.count("F")
+        scored = sum(n * (n + 1) / 2 * scored_share(n, msa.block_size, msa.index_candidates) for n in lengths)
+        selection = 0 if phase.dense else 2 * index_width * scored * msa.pattern.count("F")
         return float(linear + attention + selection + 6 * index_width * seen * self._sparse_layers)
