@@ -169,8 +169,10 @@ def _as_on_a_gpu(meter):
         """A ring's host reads from the skipped kernels how many edges each segment has."""
         tasks, places = make_tasks(work, indices, cuts)
         with torch.utils._python_dispatch._disable_current_modes():
-            if not _is_large(indices):
-                tasks.bounds[:, 1] = torch.tensor(edge_bounds(work, indices, cuts))
+            tasks.bounds.zero_()
+            if work.parts > 1 and not _is_large(indices):
+                edges = torch.tensor(edge_bounds(work, indices, cuts))
+                tasks.bounds[:] = torch.stack([edges // cuts.task_edges, edges], dim=1)
         return tasks, places
 
     def nothing(*args, **kwargs):
