@@ -73,7 +73,7 @@ print(cute_objection(True, head_dim=128))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dim", [32, 64, 128, 256])
+@pytest.mark.parametrize("dim", [32, 64, 128, pytest.param(256, marks=pytest.mark.long)])
 def test_every_size_compiles_and_fits(dim):
     kernels = build("compile_cute", dim)
     assert {kernel["name"] for kernel in kernels} == ({"select", "index_loss"} if dim == 32 else STAGES)

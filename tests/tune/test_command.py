@@ -128,9 +128,8 @@ def test_on_hopper_no_candidate_splits_the_teacher_further(arch, fewest, monkeyp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "arch", [80, pytest.param(90, marks=pytest.mark.long), pytest.param(100, marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("arch", [80, 90, 100])
 def test_candidates_compile_ahead_of_their_launch(arch):
     built = build("compile_candidates", arch)
     assert built["late"] == []
