@@ -112,29 +112,29 @@ class Placement:
         )
 
     @cached_property
-    def _held_on_device(self) -> Tensor:
+    def held_on_device(self) -> Tensor:
         return upload(self.held, self.device)
 
     @cached_property
     def order(self) -> Tensor:
         """Device `[tokens]`: the rows that are not padding, in the order of the packed sequence."""
-        start, length, _ = self.table[self._held_on_device].long().unbind(1)
+        start, length, _ = self.table[self.held_on_device].long().unbind(1)
         return concatenated_ranges(start, length, self.tokens)
 
     def _per_row(self, per_held_block: Tensor) -> Tensor:
-        length = self.table[self._held_on_device, 1]
+        length = self.table[self.held_on_device, 1]
         values = per_held_block.repeat_interleave(length, output_size=self.tokens)
         return values.new_full((self.rows,), -1).index_copy_(0, self.order, values)
 
     @cached_property
     def own_block(self) -> Tensor:
         """Device `[rows]`: the block that each row belongs to; -1 for padding."""
-        return self._per_row(self._held_on_device)
+        return self._per_row(self.held_on_device)
 
     @cached_property
     def first_block(self) -> Tensor:
         """Device `[rows]`: the first block of each row's document; -1 for padding."""
-        return self._per_row(self._held_on_device - self.table[self._held_on_device, 2])
+        return self._per_row(self.held_on_device - self.table[self.held_on_device, 2])
 
     @cached_property
     def position(self) -> Tensor:

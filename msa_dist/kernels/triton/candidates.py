@@ -197,10 +197,6 @@ def unscouted(queries: Placement, rule: SelectionRule) -> Placement:
     return Placement(queries.documents, start, queries.rows, queries.device)
 
 
-def _tile_width(index_k: Tensor) -> int:
-    return max(tuning.padded(index_k.shape[2]), 32 // index_k.itemsize)
-
-
 def _find_candidates(ahead: Tensor, keys: SelectionInputs, chunk: _Chunk, size: int, count: int) -> Tensor:
     """int32 `[runs, heads, count]`, ascending."""
     (runs, heads, dim), key_heads = ahead.shape, keys.index_k.shape[1]
@@ -210,7 +206,7 @@ def _find_candidates(ahead: Tensor, keys: SelectionInputs, chunk: _Chunk, size: 
     _scout_kernel[(*grid, key_heads)](
         rows_of(ahead), rows_of(keys.index_k), keys.block_scales, chunk.first_local, ranks,
         runs, chunk.width, chunk.first_token, chunk.first_block, heads, key_heads, dim,
-        BLOCK=size, ROWS=tiles.rows, SPAN=_BLOCKS_A_PROGRAM, DIM=_tile_width(keys.index_k),
+        BLOCK=size, ROWS=tiles.rows, SPAN=_BLOCKS_A_PROGRAM, DIM=keys.tile_width,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return ranks.topk(count, sorted=False).indices.int().sort().values
@@ -230,7 +226,7 @@ def _score_candidates(
     _rescore_kernel[(triton.cdiv(len(order), share),)](
         rows_of(index_q), rows_of(keys.index_k), keys.block_scales, sorted_keys, key_ends, order, scores,
         len(order), tokens, chunk.first_token, chunk.first_block, heads, key_heads, blocks.shape[2], dim,
-        BLOCK=size, ROWS=tiles.rows, ENTRIES=share, DIM=_tile_width(keys.index_k),
+        BLOCK=size, ROWS=tiles.rows, ENTRIES=share, DIM=keys.tile_width,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return scores

@@ -94,6 +94,6 @@ def select(inputs: SelectionInputs, queries: Placement, local_blocks: int, indic
     _select_kernel[(len(held) * key_heads * triton.cdiv(pairs, tiles.rows),)](
         rows_of(index_q), rows_of(index_k), block_scales, query_blocks, indices,
         heads, key_heads, dim, topk, local_blocks,
-        BLOCK=size, ROWS=tiles.rows, DIM=max(tuning.padded(dim), 32 // index_q.itemsize),
+        BLOCK=size, ROWS=tiles.rows, DIM=inputs.tile_width,
         SLOTS=max(2, triton.next_power_of_2(topk)), num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

@@ -89,6 +89,11 @@ class SelectionInputs(NamedTuple):
     index_k: Tensor  # in packed order, so that the inner loop walks it with no table in between
     block_scales: Tensor | None  # [blocks, key heads], in FP8
 
+    @property
+    def tile_width(self) -> int:
+        """A matrix product takes at least 32 bytes of a row."""
+        return max(tuning.padded(self.index_k.shape[2]), 32 // self.index_k.itemsize)
+
 
 def prepare_inputs(index_q: Tensor, index_k: Tensor, keys: Placement, fp8: bool) -> SelectionInputs:
     block_scales = None

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from msa_dist.kernels.backend import Keys, Work
-from msa_dist.kernels.geometry import Placement, upload
+from msa_dist.kernels.geometry import upload
 from msa_dist.kernels.triton import tuning
 from msa_dist.kernels.triton.access import LN_2, LOG2_E, Rows, load_tile, rows_of, store_tile
 from msa_dist.kernels.triton.sparse_plan import SparsePlan
@@ -175,10 +175,6 @@ def _shared_attention_kernel(
     store_tile(out, rows, query_heads, live, out_tile * (1 / total)[:, None], dim, DIM)
 
 
-def _held_on_device(queries: Placement) -> Tensor:
-    return upload(queries.held, queries.device)
-
-
 def tile_queries(group: int, block_size: int) -> int:
     """0 if one query's heads overflow a tile of 128 rows."""
     return min(128 // triton.next_power_of_2(group), _MOST_QUERIES, block_size)
@@ -193,7 +189,7 @@ class SharingPlan(SparsePlan):
     def __init__(self, work: Work, indices: Tensor) -> None:
         super().__init__(work, indices)
         (_, heads, topk), queries, size = indices.shape, work.queries, work.queries.documents.block_size
-        self._queries, self._held = tile_queries(work.heads.group, size), queries.derived(_held_on_device)
+        self._queries, self._held = tile_queries(work.heads.group, size), queries.held_on_device
         tiles, room = len(self._held) * size // self._queries, 1 + _VOTERS.value * topk // _FEWEST_VOTES.value
         # Pairs: the number of earlier blocks and the own one's takers, then each earlier one and its takers.
         self._lists = indices.new_empty(tiles, heads, room, 2)
