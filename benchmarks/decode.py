@@ -22,6 +22,7 @@ from msa_dist.nn.decode import Decode
 HEADS, KV_HEADS, DIM = 64, 4, 128
 CONFIG = MSAConfig("FSD", topk=16, block_size=128)
 PADDING = 1000
+STEPS = 16  # between two marks of the clock, each of which costs the host a tenth of a step
 
 
 class Layer:
@@ -80,6 +81,14 @@ class Layer:
         return steps
 
 
+def step_ms(step: Callable[[], object]) -> float:
+    def several() -> None:
+        for _ in range(STEPS):
+            step()
+
+    return elapsed_ms(several, seconds=0.3) / STEPS
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -91,7 +100,7 @@ def main() -> None:
     results = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "ms": times}
     for cached in options.cached:
         steps = Layer(cached).checked_steps()
-        times[cached] = {name: elapsed_ms(step, seconds=0.3) for name, step in steps.items()}
+        times[cached] = {name: step_ms(step) for name, step in steps.items()}
         for name, ms in times[cached].items():
             print(f"{cached:>9,} {name:<22}{1000 * ms:7.0f} us {times[cached]['dense SDPA'] / ms:5.1f}x")
 

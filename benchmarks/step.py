@@ -85,9 +85,9 @@ def candidates_step(tensors: list[Tensor]) -> None:
     our_step(tensors, selection=select(tensors, candidates=CANDIDATES))
 
 
-def shared_tiles_step(tensors: list[Tensor], **options: Any) -> None:
-    with mock.patch("msa_dist.kernels.triton.shared_tiles.ENABLED", True):
-        our_step(tensors, **options)
+def tasks_only_step(tensors: list[Tensor]) -> None:
+    with mock.patch("msa_dist.kernels.cute_coverage.SHARING_GROUPS", ()):
+        our_step(tensors)
 
 
 def flash_msa_step(tensors: list[Tensor]) -> None:
@@ -249,8 +249,7 @@ def experiments(peers: list[str]) -> dict[str, Callable[[], Any]]:
             add(f"{name}/cudnn", cudnn_step, shape)
     for name in "ABC":
         add(f"{name}/auto/trained", our_step, SHAPES[name], trained=True)
-        add(f"{name}/shared-tiles", shared_tiles_step, SHAPES[name])
-        add(f"{name}/shared-tiles/trained", shared_tiles_step, SHAPES[name], trained=True)
+        add(f"{name}/tasks-only/trained", tasks_only_step, SHAPES[name], trained=True)
         runs[f"{name}/selection"] = partial(measure_selection, SHAPES[name])
     add("C/candidates/trained", candidates_step, SHAPES["C"], trained=True)
     runs["C/candidates"] = partial(measure_candidates, SHAPES["C"])

@@ -116,13 +116,14 @@ class CachedTokens(NamedTuple):
     block_size: int
     positions: Tensor  # int32 [batch, new tokens]: -1 for padding
     slots: Tensor | None  # int32 [batch, tokens]: each position's place, then the padding's; None if unpadded
+    scratch: dict[Any, Tensor]  # a backend's buffers, which the step's layers use in turn
 
     @classmethod
     def of(cls, real: Tensor, new: int, block_size: int) -> Self:
         """`real` is boolean `[batch, tokens]`. Looking for padding waits for the device."""
         positions = (real.cumsum(1, dtype=torch.int32)[:, -new:] - 1).where(real[:, -new:], -1)
         slots = None if real.all() else (~real).byte().argsort(dim=1, stable=True).int().contiguous()
-        return cls(block_size, positions, slots)
+        return cls(block_size, positions, slots, {})
 
     def in_runs(self, length: int) -> Iterator[tuple[slice, Self]]:
         """A few of the new tokens at a time, which bounds a pass's memory."""

@@ -10,16 +10,19 @@ _COVERED: dict[str, tuple[str, Sequence[int]]] = {
     # Fewer heads would need more registers for the teacher than the backward has left.
     "group": ("the number of query heads for each index head", range(3, 65)),
 }
-# backend="auto" keeps to what has passed the tests on a GPU. Remove an entry once its other sizes have too.
-_RUN_ON_A_GPU: dict[str, Sequence[int]] = {"head_dim": (128,), "index_dim": (128,), "topk": range(1, 17)}
+# With fewer heads, a warp group's rows are too many queries to agree on their blocks.
+SHARING_GROUPS = range(12, 65)
 
 
-def cute_objection(named: bool, **sizes: int) -> str | None:
-    """Why the kernels do not take these sizes, or None. `named` is for backend="cute", as against "auto"."""
+def shares_tiles(group: int, block_size: int, in_parts: bool) -> bool:
+    """A ring brings a tile's blocks on different hops, so it keeps to tasks."""
+    return group in SHARING_GROUPS and block_size in _COVERED["block_size"][1] and not in_parts
+
+
+def cute_objection(**sizes: int) -> str | None:
+    """Why the kernels do not take these sizes, or None."""
     for name, size in sizes.items():
         subject, allowed = _COVERED[name]
-        if not named:
-            allowed = _RUN_ON_A_GPU.get(name, allowed)
         if size not in allowed:
             needed = (
                 f"{allowed[0]} to {allowed[-1]}"

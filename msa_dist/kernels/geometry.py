@@ -17,6 +17,16 @@ DEFAULT_BLOCK_SIZE = 128
 Table = TypeVar("Table")
 
 
+# Triton's own `cdiv` and `next_power_of_2` take microseconds on the host, which a short step feels.
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(size: int) -> int:
+    """The least that is at least `size`."""
+    return 1 << (size - 1).bit_length()
+
+
 def exclusive_cumsum(counts: Tensor) -> Tensor:
     return counts.cumsum(0) - counts
 

@@ -152,7 +152,7 @@ class Job:
         """Those that the trainer would choose with the packages that are installed here."""
         shape, msa, backend = self.model.attention, self.model.msa, self.recipe.model.backend
         objection = cute_objection(
-            backend == "cute", head_dim=shape.head_dim, index_dim=shape.index_dim,
+            head_dim=shape.head_dim, index_dim=shape.index_dim,
             block_size=msa.block_size, topk=msa.topk, group=shape.heads.group,
         )  # fmt: skip
         available = backend == "cute" or (

@@ -3,6 +3,7 @@
 import math
 
 from msa_dist.kernels.backend import Heads
+from msa_dist.kernels.cute_coverage import shares_tiles
 from msa_dist.kernels.triton.scratch import Footprint
 from msa_dist.plan.job import BF16, FP32, Job
 
@@ -22,6 +23,8 @@ def _footprint(job: Job, role: str = "F") -> Footprint:
         block_size=msa.block_size,
         topk=0 if job.is_dense(role) else msa.topk,
         in_parts=job.has_ring,
+        may_sum_dq=job.kernels == "cute" and not job.recipe.train.deterministic,
+        shares_tiles=job.kernels == "cute" and shares_tiles(shape.heads.group, msa.block_size, job.has_ring),
     )
 
 

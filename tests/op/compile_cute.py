@@ -21,7 +21,7 @@ from cutlass.base_dsl.typing import get_c_pointers
 from msa_dist.kernels.backend import SelectionRule
 from msa_dist.kernels.cute import CuteBackend, launch, pipeline
 from msa_dist.kernels.geometry import Documents
-from msa_dist.kernels.triton import TritonBackend
+from msa_dist.kernels.triton import TritonBackend, query_sums, shared_tiles
 from tests.op.compile_kernels import AbsentGpu, step
 
 
@@ -74,7 +74,11 @@ def compile_instead_of_launching(compile_kernel=launch.compile_kernel):
             assert_packed_as_the_dsl_would(arguments)
 
     triton.runtime.driver.set_active(AbsentGpu(90))
-    triton.JITFunction.run = lambda *args, **options: None
+    # The Triton kernels that only this backend launches are compiled too.
+    own, run = (query_sums.__name__, shared_tiles.__name__), triton.JITFunction.run
+    triton.JITFunction.run = lambda kernel, *args, warmup, **options: (
+        run(kernel, *args, warmup=True, **options) if kernel.fn.__module__ in own else None
+    )
     launch.run, launch.multiprocessors = build, lambda device: 1
     return compiled
 

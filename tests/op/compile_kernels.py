@@ -23,7 +23,7 @@ from msa_dist.kernels.backend import (
     Work,
 )
 from msa_dist.kernels.geometry import Documents
-from msa_dist.kernels.triton import TritonBackend, shared_tiles, sparse_plan, tuning
+from msa_dist.kernels.triton import TritonBackend, sparse_plan, tuning
 from tests.op.plans import edge_bounds
 
 
@@ -93,8 +93,6 @@ if __name__ == "__main__":
         for parts in (1, 2):
             torch.use_deterministic_algorithms(parts == 2)
             step(TritonBackend(), dim, block_size, dense, parts)
-    shared_tiles.ENABLED = True
-    step(TritonBackend(), dim, block_size, False, parts=2)
     select_among_candidates(TritonBackend(), dim, block_size, 20)
     for padded in (False, True):
         decoding_step(TritonBackend(), dim, block_size, padded)

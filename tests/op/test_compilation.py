@@ -13,7 +13,7 @@ from msa_dist.kernels.triton import TritonBackend
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 TENSOR_MEMORY_COLUMNS = 512
 KERNELS = {"select", "partial_attention", "dense_attention", "merge", "statistics", "gradients", "index_loss"}
-KERNELS |= {"edge_keys", "places", "task_table", "share", "shared_attention", "scout", "rescore", "choose"}
+KERNELS |= {"edge_keys", "places", "task_table", "scout", "best", "rescore", "choose"}
 KERNELS |= {"decode_scores", "decode_rank", "decode_attention", "decode_merge"}
 SIZES = [(128, 128), (256, 128), (24, 16)]  # of a head and of a block
 BUILDS = [
@@ -38,7 +38,7 @@ def build(module, *arguments):
 
 
 def test_the_hopper_kernels_compile():
-    assert set(build("compile_cute")) == {"select", "forward", "backward", "index_loss"}
+    assert set(build("compile_cute")) == {"select", "forward", "shared_forward", "backward", "index_loss"}
 
 
 @pytest.mark.parametrize(("arch", "dim", "block_size"), BUILDS)

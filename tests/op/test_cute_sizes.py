@@ -34,17 +34,10 @@ def stages_in_cute(named, dim=128, index_dim=128, topk=16, group=4, block_size=1
 
 
 @pytest.mark.parametrize(
-    ("sizes", "left_to_triton"),
-    [
-        ({}, set()),
-        *(({"dim": dim}, {"forward", "backward"}) for dim in (64, 256)),
-        *(({"index_dim": dim}, {"select", "index_loss"}) for dim in (32, 64, 256)),
-        *(({"topk": topk}, {"select"}) for topk in (17, 64)),
-    ],
+    "sizes", [{}, {"dim": 64}, {"dim": 256}, {"index_dim": 32}, {"index_dim": 256}, {"topk": 64}], ids=str
 )
-def test_sizes_that_no_gpu_has_run_need_the_backend_s_name(sizes, left_to_triton):
-    assert stages_in_cute(named=True, **sizes) == STAGES
-    assert stages_in_cute(named=False, **sizes) == STAGES - left_to_triton
+def test_auto_takes_the_hopper_kernels_wherever_they_fit(sizes):
+    assert stages_in_cute(named=True, **sizes) == stages_in_cute(named=False, **sizes) == STAGES
 
 
 @pytest.mark.parametrize(
@@ -68,7 +61,7 @@ def test_the_coverage_needs_no_compiler():
 import sys
 sys.modules.update(cutlass=None, triton=None)
 from msa_dist.kernels.cute_coverage import cute_objection
-print(cute_objection(True, head_dim=128))
+print(cute_objection(head_dim=128))
 """) == ["None"]
 
 
@@ -76,7 +69,8 @@ print(cute_objection(True, head_dim=128))
 @pytest.mark.parametrize("dim", [32, 64, 128, pytest.param(256, marks=pytest.mark.long)])
 def test_every_size_compiles_and_fits(dim):
     kernels = build("compile_cute", dim)
-    assert {kernel["name"] for kernel in kernels} == ({"select", "index_loss"} if dim == 32 else STAGES)
+    expected = {32: {"select", "index_loss"}, 256: STAGES}.get(dim, {*STAGES, "shared_forward"})
+    assert {kernel["name"] for kernel in kernels} == expected
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY_KIB[90] * 1024, kernel
         # A warp group that asks for more registers than its program was given waits for ever.

@@ -1,13 +1,15 @@
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import IndexLoss, Work
-from msa_dist.kernels.cute import backward, forward, index_loss, select
-from msa_dist.kernels.cute_coverage import cute_objection
-from msa_dist.kernels.triton import TritonBackend
-from msa_dist.kernels.triton.passes import Kernel
+from msa_dist.kernels.backend import IndexLoss, Keys, Work
+from msa_dist.kernels.cute import backward, forward, index_loss, select, shared_forward
+from msa_dist.kernels.cute_coverage import cute_objection, shares_tiles
+from msa_dist.kernels.triton import TritonBackend, passes
+from msa_dist.kernels.triton.passes import Kernel, TaskPlan
+from msa_dist.kernels.triton.shared_tiles import SharingPlan
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,27 @@ class CuteBackend(TritonBackend):
         self._covers(**{"index_dim" if name.startswith("index") else "head_dim": tensor.shape[-1]})
 
     def _covers(self, **sizes: int) -> bool:
-        objection = cute_objection(self.strict, **sizes)
+        objection = cute_objection(**sizes)
         if objection and self.strict:
             raise ValueError(f"{objection}; use backend='auto' or 'triton'")
         return objection is None
+
+    def plan(self, work: Work) -> TaskPlan:
+        group, block_size = work.heads.group, work.queries.documents.block_size
+        if work.indices is not None and shares_tiles(group, block_size, work.parts > 1):
+            return SharingPlan(work, work.indices, shared_forward.tile_queries(group))
+        return super().plan(work)
+
+    def forward(
+        self, plan: TaskPlan, q: Tensor, stream: Iterable[Keys], scale: float
+    ) -> tuple[Tensor, Tensor]:
+        if not isinstance(plan, SharingPlan) or q.shape[2] not in shared_forward.HEAD_SIZES:
+            return super().forward(plan, q, stream, scale)
+        kernel, _ = self.attention_kernels(plan.work, q)
+        with torch.cuda.device_of(q):
+            begun = q.new_empty(q.shape), passes.empty_lse(q)
+            stream = passes.after(lambda keys: shared_forward.attend(plan, q, keys, scale, *begun), stream)
+            return passes.sparse_forward(kernel, plan.rest, q, stream, scale, begun)
 
     def select_kernel(self, block_size: int, dim: int, topk: int) -> Kernel:
         if self._covers(topk=topk, block_size=block_size, index_dim=dim):
@@ -39,7 +58,7 @@ class CuteBackend(TritonBackend):
         block_size = work.queries.documents.block_size
         if self._covers(group=work.heads.group, block_size=block_size, head_dim=q.shape[2]):
             return Kernel(forward.partial_attention, interleaved=True), Kernel(
-                backward.recompute, interleaved=True
+                backward.recompute, interleaved=True, adds_scaled=True
             )
         return super().attention_kernels(work, q)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import BFloat16, Float32, Int32, Int64, cute
+from cutlass import BFloat16, Float16, Float32, Int32, Int64, cute
 from torch import Tensor
 
 from msa_dist.kernels.backend import Heads, Keys
@@ -23,7 +23,7 @@ from msa_dist.kernels.triton.gradients import QueryGrads
 @dataclass(frozen=True)
 class Shape(tiles.Shape):
     terms: int  # rows that the teacher has for each edge, of which this writes the first; 0 for no teacher
-    adds_dq: bool  # atomically in float32, rather than as partials
+    adds_dq: Any  # atomically: Float32, or Float16 under each row's factor. None for partials.
 
     key_tensors = 2
 
@@ -80,32 +80,36 @@ def _store_teacher(shape: Shape, reader: Reader, tile: Tile, teacher: Int64, sum
         ptx.store_float16(address, 2 * (edge * BLOCK * shape.terms + key), mean, live_edges > edge)
 
 
-def _dq_addresses(shape: Shape, reader: Reader, tile: Tile, target: Strided) -> list[Int64]:
-    addresses = []
-    for half in range(2):
-        tile_row = reader.lane.row + 8 * half
-        # A dead row adds its zeros to the tile's first.
-        tile_row = ptx.choose(tile_row < feed.live_rows(shape, tile.task, tile.number), tile_row, 0)
-        row = ptx.load_shared(
-            tile.buffer + 4 * tile_row, shape.statistics + tiles.ROW * feed.STATISTIC_BYTES, Int32, 1
-        )
-        head = tile.task.head * shape.group + ptx.divide(tile_row, shape.group)[1]
-        addresses.append(
-            ptx.element(target.address(row, head), tiles.first_column(shape) + 4 * reader.lane.column)
-        )
-    return addresses
+def _dq_target(
+    shape: Shape, reader: Reader, tile: Tile, dq: Strided, half: int, scale: Float32
+) -> tuple[Int64, Float32]:
+    """Where this thread adds a row of dQ, and under which factor."""
+    tile_row = reader.lane.row + 8 * half
+    # A dead row adds its zeros to the tile's first.
+    tile_row = ptx.choose(tile_row < feed.live_rows(shape, tile.task, tile.number), tile_row, 0)
+    fields = tile.buffer + 4 * tile_row
+    row = ptx.load_shared(fields, shape.statistics + tiles.ROW * feed.STATISTIC_BYTES, Int32, 1)
+    if shape.adds_dq is Float16:
+        scale = ptx.load_shared(fields, shape.statistics + tiles.FACTOR * feed.STATISTIC_BYTES, Float32, 1)
+    head = tile.task.head * shape.group + ptx.divide(tile_row, shape.group)[1]
+    column = tiles.first_column(shape) + 4 * reader.lane.column
+    return ptx.element(dq.address(row, head), column, shape.adds_dq.width // 8), scale
 
 
 def _finish_dq(shape: Shape, reader: Reader, tile: Tile, target: Strided, scale: Float32) -> None:
-    addresses = _dq_addresses(shape, reader, tile, target) if shape.adds_dq else []
+    targets = [_dq_target(shape, reader, tile, target, half, scale) for half in range(2) if shape.adds_dq]
     tiles.release(shape, reader, tile)
     dq = tiles.make_dq(shape, reader, tile)
     if not shape.adds_dq:
         tiles.store_partial_dq(shape, reader, tile, target.start, dq, scale)
-    for half, address in enumerate(addresses):
-        values = [dq[entry] * scale for entry in mma.row_entries(shape.columns, half)]
-        for first in range(0, len(values), 4):
-            ptx.add(address, first // 8 * 128 + first % 8 * 4, values[first : first + 4])
+    for half, (address, factor) in enumerate(targets):
+        values = [dq[entry] * factor for entry in mma.row_entries(shape.columns, half)]
+        for first in range(0, len(values), 8):
+            if shape.adds_dq is Float16:
+                ptx.add_float16(address, first * 8, mma.packed(values[first : first + 8], Float16))
+            else:
+                ptx.add(address, first * 16, values[first : first + 4])
+                ptx.add(address, first * 16 + 16, values[first + 4 : first + 8])
 
 
 def _differentiate(
@@ -216,7 +220,7 @@ def recompute(
     shape = Shape(
         launch.DTYPES[q.data.dtype], q.data.shape[2], heads.group, heads.index_heads, heads.kv,
         ordered=work.previous is not None, terms=0 if teacher is None else teacher.shape[1],
-        adds_dq=grads.dq is not None,
+        adds_dq=grads.dq and launch.DTYPES[dq.dtype],
     )  # fmt: skip
     turns = tiles.new_turns(shape, work)
     if teacher is not None and shape.terms > 1:

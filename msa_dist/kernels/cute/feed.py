@@ -89,7 +89,7 @@ class Shape:
 
     @property
     def statistics(self) -> int:
-        """Where a stage that has them ends with its rows' log-sum-exps, deltas, and twice their numbers."""
+        """Where a stage that has them ends with its rows' log-sum-exps, deltas, numbers and factors."""
         return self.stage_bytes - 4 * STATISTIC_BYTES
 
     @property
@@ -206,9 +206,16 @@ def _read_task(tasks: TaskList, number: Int32) -> Task:
 def _copy_keys(shape: Shape, memory: Int32, inputs: Inputs, taken: Int32, task: Task, thread: Int32) -> None:
     sources = [block_address(shape, tensor, inputs.key_start, task) for tensor in inputs.keys]
     target = shape.keys.wait_empty(memory, taken)
+    # Unrolled further, the copies' addresses would not fit in the loader's registers.
     for number, (tensor, source) in enumerate(zip(inputs.keys, sources, strict=True)):
         copy_block(
-            target + number * shape.block_bytes, source, tensor.row_bytes, task.length, thread, 2 * shape.dim
+            target + number * shape.block_bytes,
+            source,
+            tensor.row_bytes,
+            task.length,
+            thread,
+            2 * shape.dim,
+            unroll=2,
         )
     ptx.arrive_when_copied(shape.keys.full(memory, taken))
     _announce(shape, memory, taken, task, thread)
@@ -222,10 +229,9 @@ class _Portion(NamedTuple):
     piece: Int32
 
     def target(self, buffer: Int32, step: int) -> Int32:
-        # Eight rows are one period of the swizzle, so it is then known at compile time.
-        if self.rows == 8:
-            return buffer + self.first_row * mma.SLAB_BYTES + mma.swizzled(step, self.piece, mma.ROWS)
-        return buffer + mma.swizzled(self.first_row + step, self.piece, mma.ROWS)
+        # Swizzled after the buffer is added, or the compiler would keep a register for each step.
+        first = buffer + mma.swizzled(self.first_row, self.piece, mma.ROWS)
+        return (first ^ step << 4) + step * mma.SLAB_BYTES
 
 
 def _portion(columns: int, thread: Int32) -> _Portion:
@@ -234,21 +240,25 @@ def _portion(columns: int, thread: Int32) -> _Portion:
     return _Portion((thread >> (pieces.bit_length() - 1)) * rows, rows, thread & (pieces - 1))
 
 
+def _own_row(thread: Int32) -> Int32:
+    """A warp copies sixteen rows of a tile, and each of its halves looks them up, one a thread."""
+    return (thread >> 5) * 16 + (thread & 15)
+
+
 def _copy_queries(
     shape: Shape,
     memory: Int32,
-    tasks: TaskList,
     inputs: Inputs,
     use: Int32,
     task: Task,
     tile: Int32,
+    own_query: Int32,
     thread: Int32,
 ) -> None:
     portion = _portion(shape.columns, thread)
     run = math.gcd(shape.group, portion.rows)
     steps = range(0, portion.rows, run)
-    rows = [query_row(shape, tasks, task, tile, portion.first_row + step) for step in steps]
-    statistics_row = None if inputs.statistics is None else query_row(shape, tasks, task, tile, thread & 63)
+    rows = [cute.arch.shuffle_sync(own_query, (portion.first_row + step) & 15) for step in steps]
     live = live_rows(shape, task, tile)
     buffer = shape.queries.wait_empty(memory, use)
 
@@ -273,15 +283,15 @@ def _copy_queries(
                 portion, len(inputs.queries), step, ptx.element(source, portion.piece, 16) + step * 2 * BLOCK
             )
 
-    if statistics_row is not None:
-        tile_row, field = thread & 63, thread >> 6
+    if inputs.statistics is not None:
+        tile_row, field = _own_row(thread), thread >> 4 & 1
         head = task.head * shape.group + ptx.divide(tile_row, shape.group)[1]
-        source = ptx.element(inputs.statistics, statistics_row, 16 * shape.group * shape.index_heads)
+        source = ptx.element(inputs.statistics, own_query, 16 * shape.group * shape.index_heads)
         source = ptx.element(source, 4 * head + field)
-        # The row number is stored twice, so both halves of the warp group can copy alike.
+        target = buffer + 4 * tile_row + field * STATISTIC_BYTES
         for pair in range(2):
             offset = shape.statistics + 2 * pair * STATISTIC_BYTES
-            ptx.copy_async(buffer + 4 * thread, offset, source + 8 * pair, tile_row < live, size=4)
+            ptx.copy_async(target, offset, source + 8 * pair, tile_row < live, size=4)
     ptx.arrive_when_copied(shape.queries.full(memory, use))
 
 
@@ -319,10 +329,13 @@ def load_tasks(
     number = _agree_on_task(shape, memory, tasks, taken, thread)
     while number >= 0:
         task = _read_task(tasks, number)
+        # Loads return in order, so each tile's rows are asked for ahead of the copies before it.
+        next_query = query_row(shape, tasks, task, Int32(0), _own_row(thread))
         _copy_keys(shape, memory, inputs, taken, task, thread)
         for step in cutlass.range(tiles_of(shape, task) * shape.spans, unroll=1):
-            tile = ptx.divide(step, shape.spans)[0]
-            _copy_queries(shape, memory, tasks, inputs, use, task, tile, thread)
+            tile, next_tile = ptx.divide(step, shape.spans)[0], ptx.divide(step + 1, shape.spans)[0]
+            own_query, next_query = next_query, query_row(shape, tasks, task, next_tile, _own_row(thread))
+            _copy_queries(shape, memory, inputs, use, task, tile, own_query, thread)
             use += 1
         taken += 1
         number = _agree_on_task(shape, memory, tasks, taken, thread)

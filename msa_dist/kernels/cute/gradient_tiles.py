@@ -22,7 +22,7 @@ from msa_dist.kernels.cute.mma import ROWS, SLAB_BYTES
 from msa_dist.kernels.cute.pipeline import BLOCK, Pipeline
 from msa_dist.kernels.triton.access import Launch, Turns
 
-LSE, DELTA, ROW = range(3)
+LSE, DELTA, ROW, FACTOR = range(4)
 _READERS_BARRIER, _D_SCORES_BARRIERS, _GROUP_BARRIERS = 2, 3, 5
 _D_SCORES_BYTES = 2 * BLOCK * ROWS
 _HALF = BLOCK // 2

@@ -5,6 +5,7 @@ A kernel's arguments are nested tuples of Python ints and floats, which it sees 
 
 import ctypes
 import struct
+from array import array
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,7 +17,12 @@ from torch import Tensor
 
 from msa_dist.kernels.triton.access import Launch
 
-DTYPES = {torch.bfloat16: BFloat16, torch.float16: Float16, torch.float8_e4m3fn: Float8E4M3FN}
+DTYPES = {
+    torch.float32: Float32,
+    torch.bfloat16: BFloat16,
+    torch.float16: Float16,
+    torch.float8_e4m3fn: Float8E4M3FN,
+}
 
 
 def address(tensor: Tensor | None) -> int:
@@ -57,25 +63,27 @@ def _typed(value: Any) -> Any:
     return value if value is None else Float32(value) if isinstance(value, float) else Int64(value)
 
 
-def _to_bytes(values: tuple[Any, ...]) -> bytes:
-    return b"".join(
-        _to_bytes(value)
-        if isinstance(value, tuple)
-        else struct.pack("f4x" if isinstance(value, float) else "q", value)
-        for value in values
-        if value is not None
-    )
+def _flatten(values: tuple[Any, ...], into: list[int]) -> list[int]:
+    """A float becomes the bits of its float32."""
+    for value in values:
+        if isinstance(value, int):
+            into.append(value)
+        elif isinstance(value, tuple):
+            _flatten(value, into)
+        elif value is not None:
+            into += struct.unpack("i", struct.pack("f", value))
+    return into
 
 
 class _Packed:
     """The arguments, 8 bytes each. The DSL's own conversion takes longer than a short sequence's kernel."""
 
     def __init__(self, arguments: tuple[Any, ...]) -> None:
-        self._buffer = ctypes.create_string_buffer(_to_bytes(arguments))
+        self._words = array("q", _flatten(arguments, []))
 
     def __c_pointers__(self) -> list[ctypes.c_void_p]:
-        start = ctypes.addressof(self._buffer)
-        return [ctypes.c_void_p(start + 8 * number) for number in range(len(self._buffer) // 8)]
+        start, count = self._words.buffer_info()
+        return list(map(ctypes.c_void_p, range(start, start + 8 * count, 8)))
 
 
 def compile_kernel(entry: Callable[..., None], shape: Any, arguments: tuple[Any, ...]) -> Callable[..., None]:

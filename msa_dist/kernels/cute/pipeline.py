@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import cutlass
 from cutlass import Boolean, Int8, Int32, Int64, cute
 
 from msa_dist.kernels.cute import mma, ptx
@@ -43,9 +44,9 @@ class Pipeline(NamedTuple):
         ptx.wait(self.full(memory, use), ptx.divide(use, self.stages)[0] & 1)
         return memory + self.offset + self.stage(use) * self.stage_bytes
 
-    def release(self, memory: Int32, use: Int32, lane: mma.Lane) -> None:
-        """Each reading warp calls this once."""
-        ptx.arrive(self.full(memory, use) + 8, lane.leads_warp)
+    def release(self, memory: Int32, use: Int32, lane: mma.Lane, when: Boolean | bool = True) -> None:
+        """Each reading warp does this once."""
+        ptx.arrive(self.full(memory, use) + 8, lane.leads_warp & when)
 
 
 def launch_grid(kernel: Any, programs: Int32, readers: int, shared_bytes: int, stream: Any) -> None:
@@ -61,15 +62,26 @@ def enter() -> tuple[Int32, Int32, Int32]:
     return memory, cute.arch.make_warp_uniform(thread >> 7), thread & (ptx.WARP_GROUP - 1)
 
 
-def copy_block(target: Int32, source: Int64, row_bytes: Any, length: Any, thread: Int32, width: int) -> None:
+@cute.jit
+def copy_block(
+    target: Int32,
+    source: Int64,
+    row_bytes: Any,
+    length: Any,
+    thread: Int32,
+    width: cutlass.Constexpr,
+    unroll: cutlass.Constexpr = 16,
+) -> None:
     """A warp group copies a block's rows of `width` bytes. Those from `length` on, if given, become zeros."""
-    pieces = min(width // 16, 16)  # so that a step is whole periods of the swizzle
+    pieces = (
+        16 if cutlass.const_expr(width > 256) else width // 16
+    )  # so a step is whole periods of the swizzle
     step = ptx.WARP_GROUP // pieces
     row, piece = ptx.divide(thread, pieces)
     target += mma.swizzled(row, piece, BLOCK)
     source = ptx.element(source, piece, 16) + Int64(row) * row_bytes
-    for first in range(0, BLOCK, step):
-        live: Boolean | None = None if length is None else row + first < length
-        for column in range(0, width, 16 * pieces):
-            ptx.copy_async(target, first * mma.SLAB_BYTES + column * BLOCK, source + column, live)
+    for first in cutlass.range(0, BLOCK, step, unroll=unroll):
+        live = None if cutlass.const_expr(length is None) else row + first < length
+        for column in cutlass.range_constexpr(0, width, 16 * pieces):
+            ptx.copy_async(target + first * mma.SLAB_BYTES, column * BLOCK, source + column, live)
         source += row_bytes * step

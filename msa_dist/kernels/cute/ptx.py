@@ -72,6 +72,12 @@ def add(address: Int64, offset: int, values: Sequence[Float32]) -> None:
     _emit(f"red.relaxed.gpu.global.add{width}.f32 [%0+{offset}], {registers};", address, *values)
 
 
+def add_float16(address: Int64, offset: int, words: Sequence[Int32]) -> None:
+    """As `add`, for packed pairs."""
+    width, registers = _vector(len(words), 1)
+    _emit(f"red.relaxed.gpu.global.add.noftz{width}.f16x2 [%0+{offset}], {registers};", address, *words)
+
+
 def take_ticket(counter: Int64) -> Int32:
     return _emit("atom.relaxed.gpu.global.add.s32 %0, [%1], 1;", counter, results=[Int32])
 

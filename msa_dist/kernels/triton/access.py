@@ -113,6 +113,13 @@ def add_tile(tensor, rows, heads, live, tile, dim: tl.constexpr, DIM: tl.constex
 
 
 @triton.jit
+def deinterleaved(tile):
+    """Restores the order of columns that are as `Partials.interleaved` says."""
+    grid = tl.reshape(tile, [tile.shape[0], tile.shape[1] // 32, 4, 4, 2])
+    return tl.reshape(tl.permute(grid, [0, 1, 3, 2, 4]), tile.shape)
+
+
+@triton.jit
 def store_partial(
     partial, rows, live, tile, first_key, dim: tl.constexpr, DIM: tl.constexpr, SPLIT: tl.constexpr
 ):

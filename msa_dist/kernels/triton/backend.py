@@ -18,8 +18,8 @@ from msa_dist.kernels.triton.index_loss import learn
 from msa_dist.kernels.triton.passes import Kernel, TaskPlan
 from msa_dist.kernels.triton.select import select
 from msa_dist.kernels.triton.select_inputs import prepare_inputs
-from msa_dist.kernels.triton.shared_tiles import sparse_plan
 from msa_dist.kernels.triton.sparse_forward import partial_attention
+from msa_dist.kernels.triton.sparse_plan import SparsePlan
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class TritonBackend:
         return indices
 
     def plan(self, work: Work) -> TaskPlan:
-        return DensePlan(work) if work.indices is None else sparse_plan(work, work.indices)
+        return DensePlan(work) if work.indices is None else SparsePlan(work, work.indices)
 
     def forward(
         self, plan: TaskPlan, q: Tensor, stream: Iterable[Keys], scale: float

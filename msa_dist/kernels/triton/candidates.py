@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from msa_dist.kernels.backend import SelectionRule
-from msa_dist.kernels.geometry import Placement, exclusive_cumsum, upload
+from msa_dist.kernels.geometry import Placement, ceil_div, exclusive_cumsum, power_of_two, upload
 from msa_dist.kernels.neighbours import MAX_BLOCKS, NEIGHBOURS, is_scouted, scouts
 from msa_dist.kernels.triton import tuning
 from msa_dist.kernels.triton.access import addresses, load_tile, rows_of
@@ -24,6 +24,7 @@ from msa_dist.kernels.triton.select_inputs import SelectionInputs, quantize_quer
 SCORES_AT_ONCE = 1 << 27
 _BLOCKS_A_PROGRAM = 32
 _ROWS_A_PROGRAM = 4096
+_RANKS_AT_ONCE = 2048
 _RUN = tl.constexpr(NEIGHBOURS)
 _MAX_BLOCKS = tl.constexpr(MAX_BLOCKS)
 _NO_RANK = tl.constexpr(-(1 << 31))
@@ -40,7 +41,7 @@ def _block_score(q, k, scale):
     return tl.where(score > LOWEST_SCORE, score, LOWEST_SCORE)
 
 
-@triton.jit(do_not_specialize=["runs", "width", "first_token", "first_block"])
+@triton.jit(do_not_specialize=["runs", "spans", "first_token", "first_block"])
 def _scout_kernel(
     ahead,
     index_k,
@@ -48,7 +49,7 @@ def _scout_kernel(
     first_local,
     ranks,
     runs,
-    width,
+    spans,
     first_token,
     first_block,
     heads: tl.constexpr,
@@ -81,8 +82,30 @@ def _scout_kernel(
     # As integers, negative floats are in reverse order. Among equal scores the lower block ranks higher.
     bits = scores.to(tl.int32, bitcast=True) & -_MAX_BLOCKS
     rank = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits) + (_MAX_BLOCKS - 1 - blocks)
-    targets = ranks + ((run * heads + head).to(tl.int64) * width)[:, None] + blocks
-    tl.store(targets, tl.where(blocks < ends[:, None], rank, _NO_RANK), live[:, None] & (blocks < width))
+    targets = ranks + ((run * heads + head).to(tl.int64) * spans * SPAN)[:, None] + blocks
+    tl.store(targets, tl.where(blocks < ends[:, None], rank, _NO_RANK), live[:, None])
+
+
+@triton.jit(do_not_specialize=["spans"])
+def _best_kernel(ranks, blocks, spans, count: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr):
+    """A row's ranks all differ, so bisection finds a threshold that exactly `count` of them reach."""
+    width, columns = spans * SPAN, tl.arange(0, TILE)
+    ranks += tl.program_id(0).to(tl.int64) * width
+    low, high, reached = tl.full([], _NO_RANK, tl.int64), tl.full([], 1 << 31, tl.int64), 0
+    while (reached != count) & (high - low > 1):
+        middle, above = (low + high) >> 1, tl.zeros([TILE], tl.int32)
+        for first in range(0, width, TILE):
+            above += tl.load(ranks + first + columns, first + columns < width, _NO_RANK) >= middle.to(
+                tl.int32
+            )
+        reached = tl.sum(above)
+        low, high = tl.where(reached >= count, middle, low), tl.where(reached >= count, high, middle)
+
+    blocks += tl.program_id(0).to(tl.int64) * count - 1
+    for first in range(0, width, TILE):
+        taken = tl.load(ranks + first + columns, first + columns < width, _NO_RANK) >= low.to(tl.int32)
+        tl.store(blocks + tl.cumsum(taken.to(tl.int32)), first + columns, taken)
+        blocks += tl.sum(taken.to(tl.int32))
 
 
 @triton.jit(do_not_specialize=["entries", "tokens", "first_token", "first_block"])
@@ -200,16 +223,18 @@ def unscouted(queries: Placement, rule: SelectionRule) -> Placement:
 def _find_candidates(ahead: Tensor, keys: SelectionInputs, chunk: _Chunk, size: int, count: int) -> Tensor:
     """int32 `[runs, heads, count]`, ascending."""
     (runs, heads, dim), key_heads = ahead.shape, keys.index_k.shape[1]
-    ranks = ahead.new_empty((runs, heads, chunk.width), dtype=torch.int32)
+    spans = ceil_div(chunk.width, _BLOCKS_A_PROGRAM)
+    ranks = ahead.new_empty((runs, heads, spans * _BLOCKS_A_PROGRAM), dtype=torch.int32)
     tiles = tuning.select(size, dim, 128)
-    grid = triton.cdiv(runs * heads // key_heads, tiles.rows), triton.cdiv(chunk.width, _BLOCKS_A_PROGRAM)
-    _scout_kernel[(*grid, key_heads)](
+    _scout_kernel[ceil_div(runs * heads // key_heads, tiles.rows), spans, key_heads](
         rows_of(ahead), rows_of(keys.index_k), keys.block_scales, chunk.first_local, ranks,
-        runs, chunk.width, chunk.first_token, chunk.first_block, heads, key_heads, dim,
+        runs, spans, chunk.first_token, chunk.first_block, heads, key_heads, dim,
         BLOCK=size, ROWS=tiles.rows, SPAN=_BLOCKS_A_PROGRAM, DIM=keys.tile_width,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
-    return ranks.topk(count, sorted=False).indices.int().sort().values
+    blocks = ranks.new_empty(runs, heads, count)
+    _best_kernel[(runs * heads,)](ranks, blocks, spans, count, SPAN=_BLOCKS_A_PROGRAM, TILE=_RANKS_AT_ONCE)
+    return blocks
 
 
 def _score_candidates(
@@ -223,7 +248,7 @@ def _score_candidates(
     key_ends = torch.searchsorted(sorted_keys, every_key, right=True, out_int32=True)
     scores = blocks.new_empty((*blocks.shape, NEIGHBOURS), dtype=torch.float32)
     tiles, share = tuning.forward(size, dim), _ROWS_A_PROGRAM // NEIGHBOURS
-    _rescore_kernel[(triton.cdiv(len(order), share),)](
+    _rescore_kernel[(ceil_div(len(order), share),)](
         rows_of(index_q), rows_of(keys.index_k), keys.block_scales, sorted_keys, key_ends, order, scores,
         len(order), tokens, chunk.first_token, chunk.first_block, heads, key_heads, blocks.shape[2], dim,
         BLOCK=size, ROWS=tiles.rows, ENTRIES=share, DIM=keys.tile_width,
@@ -247,6 +272,6 @@ def select_scouted(
         _choose_kernel[(len(ahead) * heads,)](
             _score_candidates(own, keys, chunk, size, blocks), blocks, chunk.first_local, rows, indices,
             len(rows), heads, rule.candidates, rule.topk, rule.local_blocks, BLOCK=size,
-            CANDIDATES=triton.next_power_of_2(rule.candidates),
-            LOCAL=triton.next_power_of_2(rule.local_blocks),
+            CANDIDATES=power_of_two(rule.candidates),
+            LOCAL=power_of_two(rule.local_blocks),
         )  # fmt: skip

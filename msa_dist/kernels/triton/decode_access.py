@@ -1,15 +1,17 @@
 """How the decoding kernels read a cache, and share it out over the GPU.
 
-A step takes about as long on the host as on the GPU. So tile shapes are cached, and the kernels avoid what
-adds microseconds to a launch: `triton.cdiv`, and global constants, which Triton compares every time.
+A step takes about as long on the host as on the GPU. So tile shapes and buffers are kept, and the
+kernels avoid global constants, which Triton compares at every launch.
 """
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from msa_dist.kernels.backend import CachedTokens
 from msa_dist.kernels.triton.access import tile_mask
 
 # About two for each multiprocessor of an H100, so that all run at once. It must be a power of two.
@@ -17,15 +19,22 @@ PROGRAMS = 256
 _BUFFER_BYTES = 96 << 10
 
 
-def share_out(steps: int, units: int) -> tuple[int, int]:
+def share_out(steps: int, units: int, most: int = PROGRAMS) -> tuple[int, int]:
     """Into how many splits each unit's loop is cut, and the steps in one."""
-    each = -(-steps // max(1, PROGRAMS // units))
+    each = -(-steps // min(most, max(1, PROGRAMS // units)))
     return -(-steps // each), each
 
 
 def stages(step_bytes: int, through_table: bool) -> int:
     buffers = max(1, min(3, _BUFFER_BYTES // step_bytes))
     return 2 * buffers - 1 if through_table else buffers  # a load through a table gets half the stages
+
+
+def scratch(tokens: CachedTokens, name: str, size: int, dtype: torch.dtype) -> Tensor:
+    """Made once a step, as zeros."""
+    if (name, size) not in tokens.scratch:
+        tokens.scratch[name, size] = tokens.positions.new_zeros(size, dtype=dtype)
+    return tokens.scratch[name, size]
 
 
 def cache_arguments(cache: Tensor) -> tuple[Tensor, int, int, int, int]:

@@ -1,4 +1,7 @@
-"""Attention of new tokens to a cache: each program takes a share of the keys, and the results are merged."""
+"""Attention of new tokens to a cache: each program takes a share of the keys, and the results are merged.
+
+A selection has few shares, and the last program to finish merges them. That spares the host a launch.
+"""
 
 from functools import cache
 from typing import Any
@@ -17,6 +20,7 @@ from msa_dist.kernels.triton.decode_access import (
     find_slots,
     head_of,
     load_cached,
+    scratch,
     share_out,
     stages,
 )
@@ -24,7 +28,25 @@ from msa_dist.kernels.triton.decode_access import (
 _ROWS = 64
 _KEYS = 64
 _MERGED_AT_ONCE = 32
+_MERGED_IN_REGISTERS = 1 << 14
 _STRIDES = [f"{name}_{axis}" for name in "kv" for axis in ("batch", "token", "head")]
+
+
+@triton.jit
+def _merge_shares(
+    partials, splits, live, dim: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr, SHARES: tl.constexpr
+):
+    """`partials` has a pointer for each row. The loads pass L1, since other programs wrote them."""
+    shares, columns = tl.arange(0, SHARES)[None, :], tl.arange(0, DIM)[None, None, :]
+    sources, held = partials[:, None] + shares * WIDTH, live[:, None] & (shares < splits)
+    lse = tl.load(sources + dim, held, other=-float("inf"), cache_modifier=".cg")
+    outs = tl.load(
+        sources[:, :, None] + columns, held[:, :, None] & (columns < dim), 0.0, cache_modifier=".cg"
+    )
+    peak = tl.max(lse, axis=1)
+    weights = tl.exp2(lse - tl.where(peak == -float("inf"), 0.0, peak)[:, None])
+    total = tl.sum(weights, axis=1)
+    return tl.sum(outs * weights[:, :, None], axis=1) / tl.where(total == 0, 1.0, total)[:, None]
 
 
 @triton.jit(do_not_specialize=[*_STRIDES, "positions", "new", "length", "each"])
@@ -44,6 +66,8 @@ def _decode_attention_kernel(
     positions,
     slots,
     partials,
+    arrivals,
+    result,
     scale,  # for exponents in base 2
     new,
     length,
@@ -58,6 +82,7 @@ def _decode_attention_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIM: tl.constexpr,
+    SHARES: tl.constexpr,
 ):
     # A tile's pairs of a token and a query head read the same keys, so with a selection it holds one token.
     together = new if indices is None else 1
@@ -99,9 +124,16 @@ def _decode_attention_kernel(
         out = tl.dot(weights.to(v_tile.dtype), v_tile, out * decay[:, None])
 
     total = tl.where(total == 0, 1.0, total)
-    partials += (queries * tl.num_programs(1) + tl.program_id(1)) * WIDTH
-    tl.store(partials[:, None] + columns, out / total[:, None], tile_mask(live, dim, DIM))
-    tl.store(partials + dim, peak + tl.log2(total), live)
+    splits, mask = tl.num_programs(1), tile_mask(live, dim, DIM)
+    partials += queries * splits * WIDTH
+    tl.store(partials[:, None] + tl.program_id(1) * WIDTH + columns, out / total[:, None], mask)
+    tl.store(partials + tl.program_id(1) * WIDTH + dim, peak + tl.log2(total), live)
+    if indices is not None:
+        tl.debug_barrier()
+        if tl.atomic_add(arrivals + tl.program_id(0), 1, sem="acq_rel") == splits - 1:
+            tl.store(arrivals + tl.program_id(0), 0)  # for the next layer
+            merged = _merge_shares(partials, splits, live, dim, WIDTH, DIM, SHARES)
+            tl.store(result + queries[:, None] * dim + columns, merged, mask)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -139,7 +171,15 @@ def _tiles(block_size: int, dim: int, itemsize: int, group: int, dense: bool, pa
     width = tuning.padded(dim)
     rows, keys = (_ROWS, _KEYS) if dense else (min(_ROWS, tuning.padded(group)), min(_KEYS, block_size))
     buffers = stages(2 * keys * width * itemsize, padded)
-    return {"BLOCK": block_size, "ROWS": rows, "KEYS": keys, "DIM": width, "num_stages": buffers}
+    shares = min(8, max(1, _MERGED_IN_REGISTERS // (rows * width)))
+    return {
+        "BLOCK": block_size,
+        "ROWS": rows,
+        "KEYS": keys,
+        "DIM": width,
+        "SHARES": shares,
+        "num_stages": buffers,
+    }
 
 
 def attend_to_cache(
@@ -151,17 +191,20 @@ def attend_to_cache(
     tiles = _tiles(tokens.block_size, dim, itemsize, group, indices is None, tokens.slots is not None)
     together, keys = (new, length) if indices is None else (1, topk * tokens.block_size)
     units = batch * new // together * index_heads * -(-together * group // tiles["ROWS"])
-    splits, each = share_out(-(-keys // tiles["KEYS"]), units)
+    splits, each = share_out(
+        -(-keys // tiles["KEYS"]), units, PROGRAMS if indices is None else tiles["SHARES"]
+    )
 
     width = dim + 8  # an output, its log-sum-exp in base 2, and a gap that keeps rows aligned
-    partials = q.new_empty((batch, new, heads, splits, width), dtype=torch.float32)
+    partials = scratch(tokens, "partials", batch * new * heads * splits * width, torch.float32)
+    arrivals, out = scratch(tokens, "arrivals", units, torch.int32), q.new_empty(q.shape)
     _decode_attention_kernel[(units, splits)](
         q.contiguous(), *cache_arguments(k), *cache_arguments(v), indices, tokens.positions.contiguous(),
-        tokens.slots, partials, scale * LOG2_E.value, new, length, each,
+        tokens.slots, partials, arrivals, out, scale * LOG2_E.value, new, length, each,
         group, index_heads, kv_heads, dim, topk, width, **tiles,
     )  # fmt: skip
-    out = q.new_empty(q.shape)
-    _decode_merge_kernel[(batch * new * heads,)](
-        partials, out, splits, dim, width, tiles["DIM"], PROGRAMS, _MERGED_AT_ONCE
-    )
+    if indices is None:
+        _decode_merge_kernel[(batch * new * heads,)](
+            partials, out, splits, dim, width, tiles["DIM"], PROGRAMS, _MERGED_AT_ONCE
+        )
     return out

@@ -16,6 +16,7 @@ from msa_dist.kernels.triton.decode_access import (
     find_slots,
     head_of,
     load_cached,
+    scratch,
     share_out,
     stages,
 )
@@ -159,7 +160,7 @@ def select_from_cache(index_q: Tensor, index_k: Tensor, tokens: CachedTokens, ru
         return torch.cat(runs, dim=1)
 
     positions = tokens.positions.contiguous()
-    scores = index_q.new_empty((batch, new, heads, blocks), dtype=torch.float32)
+    scores = scratch(tokens, "scores", batch * new * heads * blocks, torch.float32)
     units = batch * key_heads * -(-new * (heads // key_heads) // _ROWS)
     splits, each = share_out(blocks, units)
     _decode_scores_kernel[(units, splits)](

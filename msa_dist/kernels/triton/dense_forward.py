@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from msa_dist.kernels.backend import Heads
+from msa_dist.kernels.geometry import ceil_div
 from msa_dist.kernels.triton import tuning
 from msa_dist.kernels.triton.access import LN_2, LOG2_E, Rows, load_tile, store_tile
 from msa_dist.kernels.triton.dense_plan import Visits
@@ -112,7 +113,7 @@ def dense_attention(
     """With `accumulate` it continues from `out` and `lse`. Without `v` it finds only the log-sum-exp."""
     dim, pairs = q.data.shape[2], block_size * heads.group
     tiles = tuning.dense_forward(block_size, dim, pairs)
-    _dense_attention_kernel[(len(visits.table) * triton.cdiv(pairs, tiles.rows), len(selecting_heads))](
+    _dense_attention_kernel[(len(visits.table) * ceil_div(pairs, tiles.rows), len(selecting_heads))](
         visits.table, selecting_heads.start, q, k, v, key_start[visits.blocks].contiguous(), out, lse, scale,
         heads.group, heads.index_heads, heads.kv, dim, accumulate,
         BLOCK=block_size, ROWS=tiles.rows, KEYS=tiles.keys, DIM=tuning.padded(dim),

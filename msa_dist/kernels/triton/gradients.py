@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from msa_dist.kernels.backend import Heads, Keys
+from msa_dist.kernels.geometry import ceil_div, power_of_two
 from msa_dist.kernels.triton import tuning
 from msa_dist.kernels.triton.access import (
     LOG2_E,
@@ -30,7 +31,7 @@ class QueryGrads(NamedTuple):
     """The query side of the backward. One of `dq` and `partial_dq` is given."""
 
     dout: Rows
-    dq: Rows | None  # float32, added to atomically
+    dq: Rows | None  # added to atomically: float32, or for a kernel that `adds_scaled`, `QuerySums.scaled`
     partial_dq: Tensor | None  # [edges, group, dim], to be merged
 
 
@@ -141,12 +142,12 @@ def _gradients_kernel(
 
 
 def _heads_per_tile(tiles: tuning.Tiles, group: int) -> int:
-    return min(tiles.rows, triton.next_power_of_2(group))
+    return min(tiles.rows, power_of_two(group))
 
 
 def teacher_terms(block_size: int, dim: int, group: int) -> int:
     """The teacher of an edge is the sum of this many stored rows: one, unless its heads overflow a tile."""
-    return triton.cdiv(group, _heads_per_tile(tuning.backward(block_size, dim), group))
+    return ceil_div(group, _heads_per_tile(tuning.backward(block_size, dim), group))
 
 
 def recompute(

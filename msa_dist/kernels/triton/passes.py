@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from msa_dist.kernels.backend import Heads, IndexLoss, Keys, Upstream
-from msa_dist.kernels.triton.access import Launch, Rows, rows_of
+from msa_dist.kernels.triton import scratch
+from msa_dist.kernels.triton.access import Launch, rows_of
 from msa_dist.kernels.triton.dense_forward import dense_attention
 from msa_dist.kernels.triton.dense_plan import DensePlan
 from msa_dist.kernels.triton.gradients import QueryGrads, teacher_terms
 from msa_dist.kernels.triton.merge import Partials, Totals, merge_partials
-from msa_dist.kernels.triton.shared_tiles import SharingPlan
+from msa_dist.kernels.triton.query_sums import QuerySums
 from msa_dist.kernels.triton.sparse_forward import partial_attention
 from msa_dist.kernels.triton.sparse_plan import Merge, SparsePlan
 from msa_dist.kernels.triton.statistics import pack_statistics
@@ -25,9 +26,10 @@ class Kernel(NamedTuple):
 
     run: Callable[..., None]
     interleaved: bool = False  # as `Partials.interleaved`; a dense dQ is summed in that order too
+    adds_scaled: bool = False  # to `QuerySums`, which in Triton is slower than partials
 
 
-def _empty_lse(q: Tensor) -> Tensor:
+def empty_lse(q: Tensor) -> Tensor:
     return q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
 
 
@@ -38,26 +40,27 @@ def _totals(plan: SparsePlan, capacity: int, values: Tensor, lse: Tensor | None 
     return Totals(values, lse, values if in_place else values.new_empty(values.shape, dtype=torch.float32))
 
 
-def _after_shared_tiles(
-    plan: SharingPlan, q: Rows, stream: Iterable[Keys], scale: float, out: Tensor, lse: Tensor
-) -> Iterator[Keys]:
+def after(prepare: Callable[[Keys], None], stream: Iterable[Keys]) -> Iterator[Keys]:
     for keys in stream:
-        plan.attend(q, keys, scale, out, lse)
+        prepare(keys)
         yield keys
 
 
 def sparse_forward(
-    kernel: Kernel, plan: SparsePlan, q: Tensor, stream: Iterable[Keys], scale: float
+    kernel: Kernel,
+    plan: SparsePlan,
+    q: Tensor,
+    stream: Iterable[Keys],
+    scale: float,
+    begun: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """`begun` are the output and log-sum-exp to go on from. Each head's are ready when its keys arrive."""
     work, queries = plan.work, rows_of(q)
     group, size, dim = work.heads.group, work.queries.documents.block_size, q.shape[2]
-    out, lse, begun = q.new_empty(q.shape), _empty_lse(q), isinstance(plan, SharingPlan)
-    if isinstance(plan, SharingPlan):
-        stream = _after_shared_tiles(plan, queries, stream, scale, out, lse)
-        plan = plan.rest
+    out, lse = begun or (q.new_empty(q.shape), empty_lse(q))
     capacity = plan.capacity(group * dim * q.itemsize)
     partials = Partials(q.new_empty(capacity, group, dim), lse.new_empty(capacity, group), kernel.interleaved)
-    totals = _totals(plan, capacity, out, lse)._replace(begun=begun)
+    totals = _totals(plan, capacity, out, lse)._replace(begun=begun is not None)
     for step in plan.steps(stream, capacity):
         if isinstance(step, Merge):
             merge_partials(plan, step, partials, totals)
@@ -71,7 +74,7 @@ def sparse_forward(
 def dense_forward(plan: DensePlan, q: Tensor, stream: Iterable[Keys], scale: float) -> tuple[Tensor, Tensor]:
     work, queries, size = plan.work, rows_of(q), plan.work.queries.documents.block_size
     accumulate = work.parts > 1
-    out, lse = q.new_zeros(q.shape, dtype=torch.float32 if accumulate else q.dtype), _empty_lse(q)
+    out, lse = q.new_zeros(q.shape, dtype=torch.float32 if accumulate else q.dtype), empty_lse(q)
     for keys in stream:
         dense_attention(
             plan.visits(keys.part), work.heads, work.heads.served_by(keys.kv_heads), size, queries,
@@ -85,7 +88,7 @@ def _student_lse(plan: TaskPlan, index: IndexLoss) -> Tensor:
     index_heads, key_heads = plan.work.heads.index_heads, index.index_k.shape[1]
     heads, size = Heads(index_heads, key_heads, index_heads), index.keys.documents.block_size
     q, k, start = rows_of(index.index_q), rows_of(index.index_k), index.keys.start_per_head(key_heads)
-    lse = _empty_lse(index.index_q)
+    lse = empty_lse(index.index_q)
     if isinstance(plan, SparsePlan):
         partials = Partials(None, lse.new_empty(max(1, plan.edges), 1))
         partial_attention(
@@ -119,6 +122,16 @@ class _Student:
         self._kernel.run(launch, self._index, self._statistics, self.teacher, self._partial_dq)
 
 
+def _adds_dq(plan: SparsePlan, dtype: torch.dtype) -> bool:
+    """Whether `QuerySums` stand in for partials. They have no precision to spare for a float16 result."""
+    work = plan.work
+    return (
+        dtype != torch.float16
+        and not torch.are_deterministic_algorithms_enabled()
+        and scratch.sums_pay(plan.edges, work.heads, work.queries.documents.tokens, work.parts > 1)
+    )
+
+
 def backward(
     kernels: tuple[Kernel, Kernel],
     plan: TaskPlan,
@@ -133,9 +146,11 @@ def backward(
     work, queries, (kernel, index_kernel) = plan.work, rows_of(q), kernels
     group, size, dim = work.heads.group, work.queries.documents.block_size, q.shape[2]
     terms = teacher_terms(size, dim, group)
-    capacity = plan.capacity(
-        max(group * dim if isinstance(plan, SparsePlan) else 0, terms * size) * q.itemsize
+    has_partials = isinstance(plan, SparsePlan) and not (kernel.adds_scaled and _adds_dq(plan, q.dtype))
+    edge_width = scratch.backward_width(
+        group * dim * has_partials, terms * size, isinstance(plan, SparsePlan)
     )
+    capacity = plan.capacity(edge_width * q.itemsize)
 
     student, sums = None, []
     if index is not None:
@@ -143,19 +158,22 @@ def backward(
         student = _Student(index_kernel, plan, index, teacher)
         sums += student.sums
 
-    dq = grads = None
+    dq = grads = query_sums = None
     if upstream is None:
         statistics = pack_statistics(lse)
     else:
         dout = rows_of(upstream.dout)
         statistics = pack_statistics(lse, rows_of(upstream.out), dout)
-        # Writing a query's gradient once an edge and merging beats atomics, while it has few edges.
-        if isinstance(plan, SparsePlan):
+        if isinstance(plan, DensePlan):
+            dq = q.new_zeros(q.shape, dtype=torch.float32)
+            grads = QueryGrads(dout, rows_of(dq), None)
+        elif has_partials:
             dq, grads = q.new_empty(q.shape), QueryGrads(dout, None, q.new_empty(capacity, group, dim))
             sums.append((Partials(grads.partial_dq, None, kernel.interleaved), _totals(plan, capacity, dq)))
         else:
-            dq = q.new_zeros(q.shape, dtype=torch.float32)
-            grads = QueryGrads(dout, rows_of(dq), None)
+            query_sums = QuerySums(work, q, statistics)
+            grads = QueryGrads(dout, rows_of(query_sums.scaled), None)
+            stream = after(query_sums.choose_factors, stream)
 
     for step in plan.steps(stream, capacity, ordered=torch.are_deterministic_algorithms_enabled()):
         if isinstance(step, Merge):
@@ -170,6 +188,8 @@ def backward(
             if student is not None:
                 student.learn(launch)
 
+    if query_sums is not None:
+        return query_sums.finish(scale, kernel.interleaved)
     if dq is not None and kernel.interleaved and isinstance(plan, DensePlan):
         grid = dq.unflatten(2, (-1, 4, 4, 2)).transpose(3, 4)
         return grid.to(q.dtype, memory_format=torch.contiguous_format).flatten(2)

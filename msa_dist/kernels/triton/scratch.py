@@ -9,6 +9,8 @@ _HALF, _FLOAT, _INDEX = 2, 4, 4
 _STATISTICS = 16  # what the backward keeps of each row's softmax
 # The keys, their sorted copy and order, and the sort's own second copy of both.
 _SORTING = 36
+# The partials that must be spared to pay for reading one key and value more.
+_PARTIALS_FOR_A_KEY = 4
 
 
 def chunk_rows(rows: int, visible_blocks: int, block_size: int, group: int, topk: int) -> int:
@@ -23,6 +25,17 @@ def sparse_capacity(edges: int, largest_segment: int, edge_bytes: int, in_parts:
     return max(1, largest_segment, min(edges, budget // edge_bytes))
 
 
+def sums_pay(edges: int, heads: Heads, tokens: int, in_parts: bool) -> bool:
+    """Whether dQ is summed atomically. Its scales need all keys at hand, and a pass over them."""
+    return not in_parts and edges * heads.group >= _PARTIALS_FOR_A_KEY * tokens * heads.kv
+
+
+def backward_width(partial_dq: int, teacher: int, sparse: bool) -> int:
+    """The size of an edge that the backward's scratch is measured in. Where dQ has no partial, the index
+    loss's counts, and is taken to be as wide as the teacher."""
+    return max(partial_dq, teacher) if partial_dq or not sparse else 2 * teacher
+
+
 class Footprint(NamedTuple):
     """The bytes that one call needs besides its arguments, in bfloat16 and on one long document."""
 
@@ -34,15 +47,17 @@ class Footprint(NamedTuple):
     block_size: int
     topk: int  # 0 for dense attention
     in_parts: bool  # as a ring brings the keys
+    may_sum_dq: bool = False  # the CuTe kernels do, outside deterministic mode
+    shares_tiles: bool = False
 
     @property
     def _edges(self) -> int:
         return self.rows * self.heads.index_heads * self.topk
 
     @property
-    def plan(self) -> int:
-        """Each edge's place and row."""
-        return 2 * _INDEX * self._edges
+    def plan(self) -> float:
+        """Each edge's place and row. Shared tiles add their lists, and a second plan for the other edges."""
+        return (2 + 2.5 * self.shares_tiles) * _INDEX * self._edges
 
     @property
     def planning(self) -> int:
@@ -59,9 +74,12 @@ class Footprint(NamedTuple):
         if not self.topk:
             edges = self.rows * heads.index_heads * blocks // 2
             return statistics + dq * _FLOAT + min(edges * teacher, tuning.SCRATCH_BYTES)
-        partial = heads.group * self.head_dim * _HALF
+        has_partials = not self.may_sum_dq or not sums_pay(
+            self._edges, heads, self.document_tokens, self.in_parts
+        )
+        partial = heads.group * self.head_dim * _HALF * has_partials
         chunk = min(chunk_rows(self.rows, blocks, self.block_size, heads.group, self.topk), self.rows)
-        edge_bytes = max(partial, self.block_size * _HALF)
+        edge_bytes = backward_width(partial, self.block_size * _HALF, sparse=True)
         capacity = sparse_capacity(self._edges, chunk * self.topk, edge_bytes, self.in_parts)
         # A ring that merges more than once keeps a float32 sum beside the result.
         dq *= _HALF + _FLOAT * (self.in_parts and capacity < self._edges)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from msa_dist.kernels.geometry import Placement, upload
+from msa_dist.kernels.geometry import Placement, ceil_div, power_of_two, upload
 from msa_dist.kernels.triton import tuning
 from msa_dist.kernels.triton.access import addresses, load_tile, rows_of
 from msa_dist.kernels.triton.select_inputs import SelectionInputs
@@ -91,9 +91,9 @@ def select(inputs: SelectionInputs, queries: Placement, local_blocks: int, indic
 
     pairs = size * heads // key_heads
     tiles = tuning.select(size, dim, pairs)
-    _select_kernel[(len(held) * key_heads * triton.cdiv(pairs, tiles.rows),)](
+    _select_kernel[(len(held) * key_heads * ceil_div(pairs, tiles.rows),)](
         rows_of(index_q), rows_of(index_k), block_scales, query_blocks, indices,
         heads, key_heads, dim, topk, local_blocks,
         BLOCK=size, ROWS=tiles.rows, DIM=inputs.tile_width,
-        SLOTS=max(2, triton.next_power_of_2(topk)), num_warps=tiles.warps, num_stages=tiles.stages,
+        SLOTS=max(2, power_of_two(topk)), num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

@@ -8,19 +8,17 @@ import triton.language as tl
 from torch import Tensor
 
 from msa_dist.kernels.backend import FP8_EXPONENT, FP8_MAX_SHIFT
-from msa_dist.kernels.geometry import Placement, upload
+from msa_dist.kernels.geometry import Placement, ceil_div, upload
 from msa_dist.kernels.triton import tuning
 from msa_dist.kernels.triton.access import aligned, load_tile, rows_of, store_tile
 
 _QUERY_ROWS = 32
-_EXPONENT = tl.constexpr(FP8_EXPONENT)
-_MAX_SHIFT = tl.constexpr(FP8_MAX_SHIFT)
 
 
 @triton.jit
-def fp8_scale(magnitude):
-    shift = _EXPONENT + 126 - (magnitude.to(tl.int32, bitcast=True) >> 23)
-    return ((tl.minimum(tl.maximum(shift, -_MAX_SHIFT), _MAX_SHIFT) + 127) << 23).to(tl.float32, bitcast=True)
+def fp8_scale(magnitude, exponent: tl.constexpr = FP8_EXPONENT, most: tl.constexpr = FP8_MAX_SHIFT):
+    shift = exponent + 126 - (magnitude.to(tl.int32, bitcast=True) >> 23)
+    return ((tl.minimum(tl.maximum(shift, -most), most) + 127) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -60,7 +58,7 @@ def _pack_keys_kernel(
 def quantize_queries(index_q: Tensor) -> Tensor:
     rows, heads, dim = index_q.shape
     quantized = index_q.new_empty(index_q.shape, dtype=torch.float8_e4m3fn)
-    _quantize_queries_kernel[(triton.cdiv(rows * heads, _QUERY_ROWS),)](
+    _quantize_queries_kernel[(ceil_div(rows * heads, _QUERY_ROWS),)](
         rows_of(index_q),
         rows_of(quantized),
         rows * heads,

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from msa_dist.kernels.backend import Work
-from msa_dist.kernels.geometry import upload
+from msa_dist.kernels.geometry import ceil_div, upload
 from msa_dist.kernels.triton.access import Tasks
 
 _TILE = 1024
@@ -132,7 +132,7 @@ def make_tasks(work: Work, indices: Tensor, cuts: Cuts) -> tuple[Tasks, Tensor]:
     """Also returns `[heads, rows, topk]`: each edge's sorted place, with unused slots last."""
     (rows, heads, topk), edges, queries = indices.shape, indices.numel(), work.queries
     blocks, segments = queries.documents.blocks, work.parts * heads * cuts.chunks
-    grid, unused = (triton.cdiv(edges, _TILE),), segments * blocks
+    grid, unused = (ceil_div(edges, _TILE),), segments * blocks
 
     keys = indices.new_empty(edges, dtype=torch.int32 if unused < 2**31 else torch.int64)
     block_part = upload(work.block_part, indices.device) if work.parts > 1 else None
@@ -155,7 +155,7 @@ def make_tasks(work: Work, indices: Tensor, cuts: Cuts) -> tuple[Tasks, Tensor]:
     firsts = starts_task.nonzero_static(size=cuts.most_tasks + 1, fill_value=edges)
     table, bounds = indices.new_empty(cuts.most_tasks, 5), indices.new_empty(segments + 1, 2)
     turn = indices.new_empty(cuts.most_tasks, dtype=torch.int64)
-    _task_table_kernel[(triton.cdiv(max(cuts.most_tasks, segments + 1), _TILE),)](
+    _task_table_kernel[(ceil_div(max(cuts.most_tasks, segments + 1), _TILE),)](
         keys, edge_rows, firsts, table, turn, bounds,
         edges, cuts.most_tasks, segments, cuts.chunks, blocks, heads, TILE=_TILE,
     )  # fmt: skip

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 import triton
 
+from msa_dist.kernels.geometry import power_of_two
 from msa_dist.kernels.tile_store import Table, Tiles, TileStore
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -56,7 +57,7 @@ def chunk_edges(visible_blocks: int, group: int) -> int:
 
 def padded(size: int) -> int:
     """Triton's tiles are powers of two, and its matrix products at least 16 wide."""
-    return max(16, triton.next_power_of_2(size))
+    return max(16, power_of_two(size))
 
 
 def architecture() -> int:
