@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Takes the manual's GPU figures on one 80 GB GPU: benchmarks/run.sh [PART ...], by default all parts.
+# $SMOLLM2 names a local copy of SmolLM2-135M for the part `candidates`.
 # Figures and logs go to $RESULTS, and plots to docs/images. A command that fails does not stop the others.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
@@ -38,7 +39,38 @@ longest() {
     rm -r "$runs"
 }
 
-parts=(step decode slice elementwise 8b longest fp8 simulation saves ranks training retrieval memcheck)
+# The same steps on the first release's kernels.
+release() {
+    local old
+    old=$(mktemp -d)
+    git archive 985a9bc msa_dist | tar x -C "$old"
+    logged env PYTHONPATH="$old:$PWD" "$python" -P -m benchmarks.step --output "$results/step-release.json" \
+        --peers --only '^(8K|A|B|C)/(heads.*)?auto'
+    rm -r "$old"
+}
+
+# Copies these packages' long source files into the folder $1.
+long_sources() {
+    local folder=$1 site
+    site=$("$python" -c 'import numpy; print(numpy.__path__[0])')/..
+    shift
+    mkdir "$folder"
+    (cd "$site" && find "$@" -name '*.py' -size +64k -exec cp --parents -t "$folder" {} +)
+}
+
+candidates() {
+    local runs python_files=(--data.include '["*.py"]')
+    runs=$(mktemp -d)
+    long_sources "$runs/train" torch transformers numpy
+    long_sources "$runs/held-out" scipy sympy
+    logged "$python" -m msa_dist train --config benchmarks/smollm2-32k.yaml --output_dir "$runs/run" \
+        --data.path "$runs/train" "${python_files[@]}" ${SMOLLM2:+--model.path "$SMOLLM2"}
+    logged "$python" -m msa_dist export "$runs/run" "$runs/export"
+    logged "$python" -m benchmarks.candidates_quality "$runs/export" --data.path "$runs/held-out" "${python_files[@]}" \
+        --seq_len 32768 --sequences 16 --trials 67 --candidates '[64, 128]' --output "$results/candidates_quality.json"
+}
+
+parts=(step release candidates decode slice elementwise 8b longest fp8 simulation saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -54,6 +86,8 @@ for part; do
             logged "$python" -m benchmarks.step --output "$results/step.json"
             logged "$python" -m benchmarks.step_report "$results/step.json" docs/images/step-time.png
             ;;
+        release) release ;;
+        candidates) candidates ;;
         decode) logged "$python" -m benchmarks.decode --output "$results/decode.json" ;;
         slice) logged "$python" -m benchmarks.model_slice --output "$results/slice.json" ;;
         elementwise) logged "$python" -m benchmarks.elementwise --output "$results/elementwise.json" ;;
@@ -74,6 +108,9 @@ for part; do
                 compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
                 "$python" -m pytest -m gpu \
                 tests/op/test_attention.py::test_packed_documents \
+                tests/op/test_shared_tiles.py::test_tiles_take_many_edges_and_change_no_output \
+                tests/op/test_candidates.py::test_selects_as_the_reference \
+                tests/op/test_decode.py::test_decodes_as_the_reference \
                 tests/op/test_flash_msa.py::test_sparse_matches_the_reference
             ;;
     esac

@@ -4,7 +4,7 @@
 
 A step is selection, forward, backward and the index loss's gradient, on one bf16 sequence with heads of 128,
 one index key head, block 128 and top 16. It needs an 80 GB GPU, the 'cute' and 'flash-msa' extras,
-and fla-core.
+and fla-core. With `--only` it also measures an older release that is first on the path.
 """
 
 import argparse
@@ -219,7 +219,7 @@ def by_stage_kernel(times: dict[str, float]) -> dict[str, float]:
 
 
 def measure_kernels(shape: Shape, steps: int = 6) -> dict[str, dict[str, float]]:
-    tensors, clock = make_inputs(shape), KernelClock()
+    tensors, clock = make_inputs(shape, trained=True), KernelClock()
     with clock.measure() as times:
         for _ in range(steps):
             clock.switch("select")
@@ -249,14 +249,14 @@ def experiments(peers: list[str]) -> dict[str, Callable[[], Any]]:
             add(f"{name}/cudnn", cudnn_step, shape)
     for name in "ABC":
         add(f"{name}/auto/trained", our_step, SHAPES[name], trained=True)
-        add(f"{name}/tasks-only/trained", tasks_only_step, SHAPES[name], trained=True)
         runs[f"{name}/selection"] = partial(measure_selection, SHAPES[name])
+    add("A/tasks-only/trained", tasks_only_step, SHAPES["A"], trained=True)
     add("C/candidates/trained", candidates_step, SHAPES["C"], trained=True)
     runs["C/candidates"] = partial(measure_candidates, SHAPES["C"])
-    for dim, backend in product((64, 256), ("triton", "cute")):
+    for dim, backend in product((64, 256), ("triton", "auto")):
         add(f"B/heads-of-{dim}/{backend}", partial(our_step, backend=backend), SHAPES["B"]._replace(dim=dim))
     if "fla" in peers:  # it needs 16 or more heads for each KV head
-        runs |= {f"{name}/fla": partial(measure_fla, SHAPES[name]) for name in "AC"}
+        runs["A/fla"] = partial(measure_fla, SHAPES["A"])
     add("A/true-kl", partial(our_step, kl_weight=None), SHAPES["A"])
     add("A/deterministic", deterministic_step, SHAPES["A"])
     add("32K/warm-up", partial(our_step, dense=True), SHAPES["32K"])
@@ -266,8 +266,6 @@ def experiments(peers: list[str]) -> dict[str, Callable[[], Any]]:
     if "flash-msa" in peers:
         for name, shape in SHAPES.items():
             add(f"{name}/flash-msa", flash_msa_step, shape)
-            if name in "ABC":
-                add(f"{name}/flash-msa/trained", flash_msa_step, shape, trained=True)
     return runs | {f"{name}/kernels": partial(measure_kernels, SHAPES[name]) for name in "ABC"}
 
 

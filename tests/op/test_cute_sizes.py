@@ -113,7 +113,7 @@ def test_deterministic_runs_agree_to_the_bit(target, dense, monkeypatch, request
 @hopper
 @pytest.mark.parametrize(
     ("target", "heads", "dim"),
-    [(GPU._replace(backend="auto"), 72, 128), (GPU._replace(backend="auto"), 40, 256), (CUTE, 40, 256)],
+    [(GPU._replace(backend="auto"), 72, 128), (GPU, 40, 256), (CUTE, 40, 256)],
 )
 def test_a_teacher_of_several_terms(target, heads, dim):
     case = Case((0, 400), index_heads=1, index_dim=128, block_size=128, topk=2)

@@ -66,7 +66,7 @@ def work_of(case, indices, rows=None):
 def listed_edges(plan):
     """`(row, head, block)`, with blocks numbered through the packed sequence."""
     own, edges = plan.work.queries.own_block.tolist(), []
-    for head, lists in enumerate(plan.lists.tolist()):
+    for head, lists in enumerate(plan.sharing.lists.tolist()):
         for entry in lists:
             first_row, _, queries, blocks = entry[:HEADER]
             pairs = entry[HEADER:][: 2 * blocks]
@@ -108,7 +108,7 @@ def test_tiles_take_the_edges_that_earlier_queries_vote_for(target, tile_queries
     plan, expected = SharingPlan(work, indices, tile_queries), voted_edges(work, tile_queries)
     assert sorted(listed_edges(plan)) == sorted(expected)
 
-    tasks, rows = plan.rest.tasks.table.tolist(), plan.rest.tasks.rows.tolist()
+    tasks, rows = plan.sharing.rest.tasks.table.tolist(), plan.sharing.rest.tasks.rows.tolist()
     rest = [(row, head, block) for head, block, first, count, _ in tasks for row in rows[first:][:count]]
     selected = work.queries.selected_blocks(indices)
     every = [
@@ -131,7 +131,7 @@ def test_the_merge_goes_on_from_a_tiles_result():
     begun = scores.softmax(-1) @ v[:, 0], scores.logsumexp(-1)
     stream = [Keys(k, v, plan.work.queries.start_per_head(1), 0, range(1))]
     out, _ = passes.sparse_forward(
-        passes.Kernel(partial_attention), plan.rest, q, stream, case.dim**-0.5, begun
+        passes.Kernel(partial_attention), plan.sharing.rest, q, stream, case.dim**-0.5, begun
     )
     assert seen.any()
     assert_output_is_the_references(out, case, inputs, indices)

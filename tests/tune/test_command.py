@@ -179,7 +179,7 @@ def test_a_damaged_store_ends_the_command_with_its_cure(own_tiles, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.timeout(1800)
 def test_on_a_gpu(own_tiles):
-    main(["tune", "--heads", "8", "--kv-heads", "2", "--tokens", "16384", "--from-generic"])
+    main(["tune", "--heads", "64", "--kv-heads", "4", "--from-generic"])
     stored = own_tiles.read()
     assert {entry.split()[0] for entry in stored} == KERNELS
     case = "Case((0, 700, 3000), heads=32, kv_heads=2, dim=128, index_dim=128, block_size=128, topk=16)"

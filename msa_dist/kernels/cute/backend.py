@@ -47,7 +47,7 @@ class CuteBackend(TritonBackend):
         with torch.cuda.device_of(q):
             begun = q.new_empty(q.shape), passes.empty_lse(q)
             stream = passes.after(lambda keys: shared_forward.attend(plan, q, keys, scale, *begun), stream)
-            return passes.sparse_forward(kernel, plan.rest, q, stream, scale, begun)
+            return passes.sparse_forward(kernel, plan.sharing.rest, q, stream, scale, begun)
 
     def select_kernel(self, block_size: int, dim: int, topk: int) -> Kernel:
         if self._covers(topk=topk, block_size=block_size, index_dim=dim):

@@ -265,13 +265,13 @@ def _entry(shape: cutlass.Constexpr, programs: Int32, stream: CUstream, argument
 
 def attend(plan: SharingPlan, q: Tensor, keys: Keys, scale: float, out: Tensor, lse: Tensor) -> None:
     """Writes the rows that took a shared block."""
-    heads, (_, head_tiles, list_size) = plan.work.heads, plan.lists.shape
+    heads, (_, head_tiles, list_size) = plan.work.heads, plan.sharing.lists.shape
     shape = Shape(launch.DTYPES[q.dtype], q.shape[2], heads.group, heads.index_heads, heads.kv, list_size)
     served, start = heads.served_by(keys.kv_heads), keys.start.contiguous()
     inputs = [aligned(x) for x in (q, keys.k, keys.v)]
     q_rows, k_rows, v_rows = launch.strided(*inputs)
     arguments = Arguments(
-        launch.address(plan.lists), head_tiles, served.start * head_tiles, served.stop * head_tiles,
+        launch.address(plan.sharing.lists), head_tiles, served.start * head_tiles, served.stop * head_tiles,
         q_rows, k_rows, v_rows, launch.address(start), launch.address(out), launch.address(lse),
         scale * LOG2_E.value,
     )  # fmt: skip

@@ -8,17 +8,19 @@ The queries that end at a tile's first vote on its shared blocks. A vote of the 
 but then a later token could change an earlier one's rounding.
 """
 
+from functools import cached_property
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from msa_dist.kernels.backend import Work
-from msa_dist.kernels.geometry import power_of_two
+from msa_dist.kernels.geometry import ceil_div, power_of_two
 from msa_dist.kernels.triton.sparse_plan import SparsePlan
 
-_VOTERS = 8
-FEWEST_VOTES = 3
+_VOTERS, _FEWEST_VOTES = 8, 3
 # A list starts with its tile's first row, offset in its block, queries, and number of blocks. Then come
 # pairs of a block and a mask of the queries that take it.
 HEADER = 4
@@ -26,7 +28,7 @@ OWN_BLOCK = 1 << 30  # in a mask
 
 
 @triton.jit
-def _count_takers(blocks, indices, row, head, heads: tl.constexpr, topk: tl.constexpr):
+def _takes(blocks, indices, row, head, heads: tl.constexpr, topk: tl.constexpr):
     """1 where the row takes the block. A slot at a time, so that no thread needs another's registers."""
     takes = tl.zeros_like(blocks)
     for slot in tl.static_range(topk):
@@ -65,7 +67,7 @@ def _share_kernel(
     block_before, votes = tl.load(blocks + 3 * own - 3, place > 0, other=-1), tl.zeros_like(taken)
     for back in range(tl.where(count <= 0, 0, tl.where(block_before < 0, min(voters, offset + 1), voters))):
         row = tl.where(back <= offset, first_row - back, block_before + BLOCK + offset - back)
-        votes += _count_takers(taken, indices, row, head, heads, topk)
+        votes += _takes(taken, indices, row, head, heads, topk)
     shared = (taken >= 0) & ((votes >= fewest_votes) | (taken == place))
     # With fewer, the tile would not pay for loading its queries and storing its result.
     worth_it = 2 * tl.sum((shared & (query == 0)).to(tl.int32)) > topk
@@ -73,7 +75,7 @@ def _share_kernel(
 
     takers = tl.zeros_like(taken)
     for member in range(tl.where(worth_it, count, 0)):
-        takers |= _count_takers(taken, indices, first_row + member, head, heads, topk) << member
+        takers |= _takes(taken, indices, first_row + member, head, heads, topk) << member
     # A block is listed where its first taker has it, so later queries change no earlier one's order.
     listed = shared & (takers & ((1 << query) - 1) == 0)
     number = tl.reshape(tl.cumsum(tl.reshape(listed.to(tl.int32), [QUERIES * SLOTS])), [QUERIES, SLOTS])
@@ -89,22 +91,32 @@ def _share_kernel(
     tl.store(rest + edges - slot + tl.cumsum(left.to(tl.int32), axis=1) - 1, taken, left)
 
 
+class Sharing(NamedTuple):
+    lists: Tensor  # [index heads, tiles, entries]
+    rest: SparsePlan
+
+
 class SharingPlan(SparsePlan):
-    """For the backward it is a `SparsePlan` of all edges. The forward takes `lists`, and then `rest`."""
+    """For the backward it is a `SparsePlan` of all edges. Only a forward asks for its `sharing`."""
 
     def __init__(self, work: Work, indices: Tensor, tile_queries: int) -> None:
         super().__init__(work, indices)
-        (_, heads, topk), queries, size = indices.shape, work.queries, work.queries.documents.block_size
-        block_tiles, most_blocks = -(-size // tile_queries), 1 + _VOTERS * topk // FEWEST_VOTES
-        self.lists = indices.new_empty(heads, len(queries.held) * block_tiles, HEADER + 2 * most_blocks)
+        self._indices, self._tile_queries = indices, tile_queries
+
+    @cached_property
+    def sharing(self) -> Sharing:
+        indices, queries = self._indices, self.work.queries
+        (_, heads, topk), size = indices.shape, queries.documents.block_size
+        block_tiles, most_blocks = ceil_div(size, self._tile_queries), 1 + _VOTERS * topk // _FEWEST_VOTES
+        lists = indices.new_empty(heads, len(queries.held) * block_tiles, HEADER + 2 * most_blocks)
         # Each row's other blocks move to its front, where the merge finds them soonest.
         rest = indices.new_full(indices.shape, -1)
-        tile, slots = power_of_two(tile_queries), power_of_two(topk)
+        tile, slots = power_of_two(self._tile_queries), power_of_two(topk)
         with torch.cuda.device_of(indices):
-            _share_kernel[self.lists.shape[1], heads](
-                queries.held_on_device, queries.table, indices.contiguous(), rest, self.lists,
-                heads, topk, tile_queries, block_tiles, _VOTERS, FEWEST_VOTES,
-                self.lists.shape[2], HEADER, OWN_BLOCK,
+            _share_kernel[lists.shape[1], heads](
+                queries.held_on_device, queries.table, indices.contiguous(), rest, lists,
+                heads, topk, self._tile_queries, block_tiles, _VOTERS, _FEWEST_VOTES,
+                lists.shape[2], HEADER, OWN_BLOCK,
                 BLOCK=size, QUERIES=tile, SLOTS=slots, num_warps=max(1, tile * slots // 256),
             )  # fmt: skip
-        self.rest = SparsePlan(work, rest)
+        return Sharing(lists, SparsePlan(self.work, rest))
