@@ -70,7 +70,7 @@ candidates() {
         --seq_len 32768 --sequences 16 --trials 67 --candidates '[64, 128]' --output "$results/candidates_quality.json"
 }
 
-parts=(step release candidates decode slice elementwise 8b longest fp8 simulation saves ranks training retrieval memcheck)
+parts=(step release candidates decode tune slice elementwise 8b longest fp8 simulation saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -89,6 +89,9 @@ for part; do
         release) release ;;
         candidates) candidates ;;
         decode) logged "$python" -m benchmarks.decode --output "$results/decode.json" ;;
+        tune)
+            logged env MSA_DIST_TILES="$(mktemp -d)" "$python" -m msa_dist tune --heads 64 --kv-heads 4 --from-generic
+            ;;
         slice) logged "$python" -m benchmarks.model_slice --output "$results/slice.json" ;;
         elementwise) logged "$python" -m benchmarks.elementwise --output "$results/elementwise.json" ;;
         8b) logged "$python" -m benchmarks.trainer_runs --output "$results/8b.json" 8b-{plain,bf16,fp8,cudnn} ;;

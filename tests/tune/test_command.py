@@ -176,10 +176,19 @@ def test_a_damaged_store_ends_the_command_with_its_cure(own_tiles, monkeypatch):
         main(["tune"])
 
 
+class FewChoices(Bench):
+    """Real kernels, checks and times. The whole search is a benchmark."""
+
+    def check(self, tiles, name, generic):
+        return {
+            entry: space._replace(choices={"keys": (128,)} if entry.startswith("dense") else {})
+            for entry, space in super().check(tiles, name, generic).items()
+        }
+
+
 @pytest.mark.gpu
-@pytest.mark.timeout(1800)
 def test_on_a_gpu(own_tiles):
-    main(["tune", "--heads", "64", "--kv-heads", "4", "--from-generic"])
+    tune.main(["--heads", "8", "--kv-heads", "2", "--tokens", "16384", "--from-generic"], FewChoices)
     stored = own_tiles.read()
     assert {entry.split()[0] for entry in stored} == KERNELS
     case = "Case((0, 700, 3000), heads=32, kv_heads=2, dim=128, index_dim=128, block_size=128, topk=16)"
