@@ -41,7 +41,7 @@ def dense_steps(recipe: Recipe) -> list[dict[str, Any]]:
     )
     if recipe.memory.recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    optimizer = build_optimizer(dict(model.named_parameters()), recipe.train)
+    optimizer = build_optimizer(dict(model.named_parameters()), recipe)
     for group in optimizer.param_groups:
         group["lr"] = recipe.train.lr
     engine = initialize(model=model.train(), optimizer=optimizer, config=setup.deepspeed_config)[0]

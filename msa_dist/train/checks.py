@@ -8,10 +8,15 @@ from typing import Any
 import torch
 
 from msa_dist.integrations.transformers.anatomy import Anatomy
+from msa_dist.integrations.transformers.experts import count_experts
+from msa_dist.integrations.transformers.loading import weightless_model
+from msa_dist.integrations.transformers.routers import expert_blocks, has_switch_loss
 from msa_dist.kernels import BACKENDS
 from msa_dist.nn import MSAConfig
+from msa_dist.train.engines.balance import routing_biases
 from msa_dist.train.engines.pipeline_stages import can_split, split_layers
 from msa_dist.train.errors import UserError
+from msa_dist.train.experts import adapts_experts
 from msa_dist.train.loop.phases import phases_of
 from msa_dist.train.model_config import blamed_on
 from msa_dist.train.recipe import Recipe
@@ -33,6 +38,7 @@ _AT_LEAST = {
     "train.final_lr_ratio": 0,
     "train.weight_decay": 0,
     "train.clip": 0,
+    "train.routing_bias_rate": 0,
     "warmup.steps": 0,
     "warmup.seq_len": 2,
     "warmup.batch_size": 1,
@@ -41,6 +47,7 @@ _AT_LEAST = {
     "parallel.cp": 1,
     "parallel.head_degree": 1,
     "parallel.pipeline": 1,
+    "parallel.ep": 1,
     "parallel.timeout_s": 1,
     "memory.mlp_tiles": 1,
     "memory.budget_gib": 0,
@@ -113,7 +120,11 @@ def check_recipe(recipe: Recipe, world_size: int) -> None:
 
 def _check_ranks(recipe: Recipe, world_size: int) -> None:
     parallel = recipe.parallel
-    for key, cp in {"parallel.cp": parallel.cp, "warmup.cp": recipe.warmup.cp}.items():
+    for key, cp in {
+        "parallel.cp": parallel.cp,
+        "warmup.cp": recipe.warmup.cp,
+        "parallel.ep": parallel.ep,
+    }.items():
         needed = (cp or 1) * parallel.pipeline
         stages = f" in each of parallel.pipeline {parallel.pipeline} stages" if parallel.pipeline > 1 else ""
         _require(
@@ -137,6 +148,10 @@ def _check_ranks(recipe: Recipe, world_size: int) -> None:
     _require(
         parallel.zero_stage > 0 or not parallel.offload_optimizer,
         "parallel.offload_optimizer needs parallel.zero_stage 1, 2 or 3",
+    )
+    _require(
+        parallel.zero_stage > 0 or parallel.ep == 1,
+        "parallel.ep needs parallel.zero_stage 1, 2 or 3: at 0 the experts would be left out of the clipping",
     )
 
 
@@ -184,15 +199,32 @@ def check_against_family(recipe: Recipe, world_size: int, config: Any, anatomy: 
         f"{name} cannot keep packed documents apart, since {anatomy.unpackable}: "
         "set data.packing to concatenate and train.micro_batch_size to 1",
     )
-    _require(
-        not getattr(config, "output_router_logits", False) or stages == recipe.memory.mlp_tiles == 1,
-        "the routers' loss works neither with parallel.pipeline nor with memory.mlp_tiles: "
-        "leave those at 1, or set model.config.output_router_logits to false",
-    )
+    _check_experts(recipe, config)
     _require(
         stages == 1 or can_split(config),
         f"{name} cannot be cut into stages, since it does more outside its layers than embed, normalise and "
         "predict: set parallel.pipeline to 1",
+    )
+
+
+def _check_experts(recipe: Recipe, config: Any) -> None:
+    model, degree = functools.cache(lambda: weightless_model(config)), recipe.parallel.ep
+    if degree > 1 or adapts_experts(recipe):
+        with blamed_on("parallel.ep" if degree > 1 else "model.lora.targets"):
+            experts = count_experts(model())
+        _require(experts % degree == 0, f"parallel.ep {degree} must divide the {experts} experts of a layer")
+    _require(
+        not recipe.train.routing_bias_rate
+        or any(routing_biases(block) for block, _ in expert_blocks(model())),
+        f"train.routing_bias_rate is set, but {config.model_type} has no routing bias: "
+        "for its auxiliary loss, set model.config.output_router_logits",
+    )
+    _require(
+        not getattr(config, "output_router_logits", False)
+        or recipe.parallel.pipeline == recipe.memory.mlp_tiles == 1
+        or has_switch_loss(model()),
+        f"the routers' loss of {config.model_type} works neither with parallel.pipeline nor with "
+        "memory.mlp_tiles: leave those at 1, or set model.config.output_router_logits to false",
     )
 
 

@@ -11,13 +11,13 @@ import transformers
 from transformers.initialization import no_init_weights
 
 from msa_dist.integrations.transformers.conversion import converted_backbone
-from msa_dist.integrations.transformers.loading import load_whole, widen_routing_biases
+from msa_dist.integrations.transformers.experts import routed_experts
+from msa_dist.integrations.transformers.loading import load_converted, load_whole, widen_routing_biases
 from msa_dist.integrations.transformers.m3 import M3_WITH_VISION
 from msa_dist.integrations.transformers.settings import checkpoint_settings
 from msa_dist.integrations.transformers.weight_files import weight_files
 from msa_dist.nn import (
     convert,
-    from_pretrained,
     fuse_layers,
     is_indexer_parameter,
     reconfigure,
@@ -25,6 +25,7 @@ from msa_dist.nn import (
     use_fp8,
 )
 from msa_dist.train.errors import UserError
+from msa_dist.train.experts import LORA_TARGET, add_adapters
 from msa_dist.train.model_config import (
     blamed_on,
     changeable_settings,
@@ -43,12 +44,18 @@ def weight_dtype(model: ModelRecipe, device: torch.device) -> torch.dtype:
 
 
 def build_model(
-    model: ModelRecipe, config: Any, dtype: torch.dtype, *, zero3: dict[str, Any] | None = None
+    model: ModelRecipe,
+    config: Any,
+    dtype: torch.dtype,
+    *,
+    zero3: dict[str, Any] | None = None,
+    experts: bool = True,
 ) -> Any:
     """The converted model, on the CPU. Seed torch first: whatever is not pretrained is drawn at random.
 
     Given `zero3`, a DeepSpeed config, pretrained weights are partitioned as they load. Random ones never
-    are, so that they do not depend on the ZeRO stage or the world size.
+    are, so that they do not depend on the ZeRO stage or the world size. Without `experts`, pretrained
+    routed experts are left for `spread_experts` to read.
     """
     if not is_pretrained(model):
         return _converted(_from_config(config, dtype), model)
@@ -59,7 +66,7 @@ def build_model(
             config.tie_word_embeddings = False
         # Loading under zero.Init draws random numbers, which must not change those drawn afterwards.
         with _partitioned_loading(zero3), torch.random.fork_rng(devices=[]):
-            network = _load_weights(path, config, dtype)
+            network = _load_weights(path, config, dtype, experts)
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise UserError(f"model.path: {error}") from error
     return _converted(network, model)
@@ -89,16 +96,16 @@ def _converted(network: Any, model: ModelRecipe) -> Any:
     )
 
 
-def _load_weights(path: str, config: Any, dtype: torch.dtype) -> Any:
+def _load_weights(path: str, config: Any, dtype: torch.dtype, experts: bool) -> Any:
     # The hub's kernels are code from the network, and a resumed run, which loads no base, would lack them.
     options: dict[str, Any] = {"dtype": dtype, "use_kernels": False}
     if not checkpoint_settings(config):
         model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        return load_whole(model_class, path, {"config": config, **options})
+        return load_whole(model_class, path, {"config": config, **options}, experts=experts)
     stored = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
     if stored.model_type == M3_WITH_VISION:
         stored.text_config, config = config, stored
-    return from_pretrained(path, config=config, **options)
+    return load_converted(path, "auto", {"config": config, **options}, experts=experts)
 
 
 def _has_its_own_head(path: str, config: Any) -> bool:
@@ -130,7 +137,7 @@ def _partitioned_loading(zero3: dict[str, Any] | None) -> Iterator[None]:
 
 
 def add_lora(network: Any, lora: LoraRecipe) -> Any:
-    """Changes `network` in place, and returns peft's wrapper around it, which can merge the adapters."""
+    """Changes `network` in place. Returns peft's wrapper around it, which merges linear layers' adapters."""
     import peft
 
     linear = [
@@ -139,11 +146,17 @@ def add_lora(network: Any, lora: LoraRecipe) -> Any:
         if isinstance(module, torch.nn.Linear) and not is_indexer_parameter(f"{name}.weight")
     ]
     kinds = {name.rpartition(".")[2] for name in linear}
+    kinds |= {LORA_TARGET} if routed_experts(network) else set()
     if not lora.targets or not kinds.issuperset(lora.targets):
         raise UserError(f"model.lora.targets is {lora.targets}; choose from {sorted(kinds)}")
     targets = [name for name in linear if name.rpartition(".")[2] in lora.targets]
-    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
-    return peft.get_peft_model(network, config, autocast_adapter_dtype=False)
+    wrapper = network
+    if targets:
+        config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
+        wrapper = peft.get_peft_model(network, config, autocast_adapter_dtype=False)
+    if LORA_TARGET in lora.targets:
+        add_adapters(network, lora.rank)
+    return wrapper
 
 
 def tune_layers(network: Any, recipe: Recipe) -> None:

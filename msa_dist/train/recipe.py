@@ -16,7 +16,7 @@ class LoraRecipe:
     Args:
         rank: Rank of the adapters; 0 trains the whole model.
         alpha: An adapter's output is scaled by alpha / rank.
-        targets: Names of the linear layers that get an adapter.
+        targets: Names of the linear layers that get an adapter, and experts for each routed expert's.
     """
 
     rank: int = 0
@@ -125,6 +125,7 @@ class TrainRecipe:
         weight_decay: Of the matrices; norms and biases get none.
         clip: Largest gradient norm; 0 turns clipping off.
         deterministic: Use torch's deterministic algorithms, and with them ours: the same bits in every run.
+        routing_bias_rate: After each step, move each expert's routing bias this far towards an even load.
     """
 
     steps: int = 1000
@@ -141,6 +142,7 @@ class TrainRecipe:
     weight_decay: float = 0.0
     clip: float = 1.0
     deterministic: bool = False
+    routing_bias_rate: float = 0.0
 
 
 @dataclass
@@ -179,6 +181,7 @@ class ParallelRecipe:
         deepspeed: Your own DeepSpeed config, as a JSON file or in place, merged over the trainer's.
         device: auto is the GPUs if every rank has one of its own, else the CPU.
         timeout_s: How long a rank waits for the others before the job fails.
+        ep: Ranks that share a layer's routed experts, whatever cp is.
     """
 
     cp: int | None = None
@@ -191,6 +194,7 @@ class ParallelRecipe:
     deepspeed: str | dict[str, Any] | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     timeout_s: int = 1800
+    ep: int = 1
 
     def __post_init__(self) -> None:
         self.deepspeed = expanded(self.deepspeed)

@@ -1,4 +1,4 @@
-"""ZeRO-3 leaves each parameter an empty tensor between its uses."""
+"""What DeepSpeed notes on a parameter. ZeRO-3 leaves each an empty tensor between its uses."""
 
 import contextlib
 from collections.abc import Iterable
@@ -20,3 +20,17 @@ def gathered(parameters: Iterable[Tensor], write: bool = False) -> contextlib.Ab
     from deepspeed import zero
 
     return zero.GatheredParameters(partitioned, modifier_rank=0 if write else None)
+
+
+def expert_group_name(degree: int) -> str:
+    return f"ep_size_{degree}"
+
+
+def mark_as_expert(parameter: Any, degree: int) -> None:
+    """DeepSpeed then sums its gradients, and partitions it, among the ranks that hold the same experts."""
+    parameter.allreduce, parameter.ds_zero_placement_family = False, "autoep_expert"
+    parameter.group_name = parameter.ds_zero_partition_group_name = expert_group_name(degree)
+
+
+def is_expert(parameter: Tensor) -> bool:
+    return not getattr(parameter, "allreduce", True)

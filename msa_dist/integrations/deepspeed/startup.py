@@ -15,6 +15,16 @@ def start_deepspeed() -> None:
     deepspeed.init_distributed()
 
 
+def forget_earlier_groups() -> None:
+    """DeepSpeed keeps a run's pipeline and expert groups for the process, and would use them in the next."""
+    from deepspeed.utils import groups
+
+    groups.mpu = None
+    for name, table in vars(groups).items():
+        if name.startswith("_EXPERT_") and isinstance(table, dict):
+            table.clear()
+
+
 def initialize(*, model: torch.nn.Module, config: dict[str, Any] | str, **kwargs: Any) -> tuple[Any, ...]:
     """`deepspeed.initialize` for a model that will be fed by a `Sharder`; the same arguments and results.
 

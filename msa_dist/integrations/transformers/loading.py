@@ -10,6 +10,7 @@ import torch
 from msa_dist.integrations.deepspeed.parameters import full_shape
 from msa_dist.integrations.transformers.anatomy import Anatomy
 from msa_dist.integrations.transformers.conversion import check_weights, convert, require_transformers
+from msa_dist.integrations.transformers.experts import put_stand_ins, set_aside
 from msa_dist.integrations.transformers.m3 import M3_WITH_VISION
 from msa_dist.integrations.transformers.settings import checkpoint_settings
 from msa_dist.integrations.transformers.weight_files import weight_files
@@ -23,6 +24,12 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, backend: str = "a
     `options` go to transformers' `from_pretrained`. Only safetensors are read, and no code from the folder.
     """
     require_transformers("from_pretrained")
+    return load_converted(name_or_folder, backend, options)
+
+
+def load_converted(
+    name_or_folder: str | os.PathLike[str], backend: str, options: dict[str, Any], *, experts: bool = True
+) -> Any:
     from transformers import AutoConfig
 
     from msa_dist.integrations.transformers.probe import check_settings
@@ -32,14 +39,18 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, backend: str = "a
     )
     check_settings(config)
     if config.model_type == M3_WITH_VISION and not getattr(config.text_config, "msa", None):
-        return convert(_m3_text_model(name_or_folder, options), backend=backend)
+        return convert(_m3_text_model(name_or_folder, options, experts), backend=backend)
     if not checkpoint_settings(config):
         raise ValueError(
             f"{name_or_folder} holds a dense model with no indexers: "
             "load it with transformers, and call msa_dist.convert on it"
         )
     return load_whole(
-        _class_of(config), name_or_folder, options, lambda model: convert(model.eval(), backend=backend)
+        _class_of(config),
+        name_or_folder,
+        options,
+        lambda model: convert(model.eval(), backend=backend),
+        experts=experts,
     )
 
 
@@ -95,14 +106,21 @@ def load_whole(
     name_or_folder: str | os.PathLike[str],
     options: dict[str, Any],
     prepare: Callable[[Any], object] = lambda model: None,
+    *,
+    experts: bool = True,
 ) -> Any:
-    """From safetensors only. `prepare` changes the model before it is filled."""
+    """From safetensors only. `prepare` changes the model before it is filled.
+
+    Without `experts`, the routed experts are not read, and have stand-ins.
+    """
     weight_files(name_or_folder, options.get("variant"), **_hub_options(options))
 
     def construct(model: Any, config: Any) -> None:
         model_class.__init__(model, config)
         widen_routing_biases(model)
         prepare(model)
+        if not experts:
+            set_aside(model)
 
     # transformers builds the model and fills it in one call, so changes must come with the constructor.
     members = {"__init__": construct, "__module__": model_class.__module__}
@@ -110,6 +128,8 @@ def load_whole(
         name_or_folder, **{**options, "use_safetensors": True, "output_loading_info": True}
     )
     model.__class__ = model_class
+    if not experts:
+        put_stand_ins(model)
     # transformers only warns of a missing weight, and fills it with random numbers.
     if missing := sorted(report["missing_keys"]):
         raise ValueError(
@@ -119,11 +139,13 @@ def load_whole(
     return model
 
 
-def _m3_text_model(name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> Any:
+def _m3_text_model(name_or_folder: str | os.PathLike[str], options: dict[str, Any], experts: bool) -> Any:
     """Only the multimodal class knows the names in a multimodal checkpoint, so that one reads it."""
     from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MiniMaxM3VLConfig, MiniMaxM3VLForCausalLM
 
-    whole = load_whole(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[MiniMaxM3VLConfig], name_or_folder, options)
+    whole = load_whole(
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[MiniMaxM3VLConfig], name_or_folder, options, experts=experts
+    )
     with torch.device("meta"):
         model = MiniMaxM3VLForCausalLM(whole.model.language_model.config)
     model.model, model.lm_head = whole.model.language_model, whole.lm_head

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from msa_dist.integrations.deepspeed.parameters import full_shape
+from msa_dist.integrations.deepspeed.parameters import full_shape, is_expert
 from msa_dist.train.checkpoints.checkpoint import WEIGHTS, Checkpoint
 from msa_dist.train.engines.engine import Engine
 from msa_dist.train.errors import UserError
@@ -35,6 +35,7 @@ class Part:
     set: Callable[[Tensor], object]
     role: str = "trained"  # or "frozen", or "buffer"
     replicated: bool = False
+    ep: int = 1  # above 1, only every so many ranks hold the same experts
 
 
 def optimizer_steps(engine: Engine) -> int:
@@ -51,9 +52,11 @@ def parts_to_save(engine: Engine) -> list[Part]:
     parts = []
     for part in _held(engine, [WEIGHTS, *(_MOMENTS if optimizer_steps(engine) else ())]):
         if part.replicated:
-            size = math.ceil(part.stop / ranks)
-            start, stop = own * size, min((own + 1) * size, part.stop)
-            part = replace(part, start=start, stop=stop, get=partial(_slice_of, part.get, start, stop))
+            length = part.stop - part.start
+            size = math.ceil(length / (ranks // part.ep))
+            start, stop = own // part.ep * size, min((own // part.ep + 1) * size, length)
+            get = partial(_slice_of, part.get, start, stop)
+            part = replace(part, start=part.start + start, stop=part.start + stop, get=get)
         if part.name not in copies and part.start < part.stop:
             parts.append(part)
     return parts
@@ -100,13 +103,22 @@ def _held(engine: Engine, kinds: list[str]) -> Iterator[Part]:
         engine.deepspeed.optimizer._hp_optimizer_states_linked = False
         engine.deepspeed.optimizer._lazy_init_hp_params_optimizer_state()
     for name, parameter in engine.parameters.items():
+        parts = []
         if parameter.requires_grad:
-            yield from filter(None, (_trained(engine, name, parameter, kind) for kind in kinds))
+            parts = list(filter(None, (_trained(engine, name, parameter, kind) for kind in kinds)))
         elif WEIGHTS in kinds:
-            yield replace(_as_computed_with(name, parameter), role="frozen")
+            parts = [replace(_as_computed_with(name, parameter), role="frozen")]
+        for part in parts:
+            yield _among_all_experts(part, engine.recipe.parallel.ep) if is_expert(parameter) else part
     if WEIGHTS in kinds:
         for name, buffer in stored_buffers(engine.model).items():
             yield replace(_as_computed_with(name, buffer), role="buffer")
+
+
+def _among_all_experts(part: Part, ep: int) -> Part:
+    """From a part of this rank's experts to the same as a part of the layer's."""
+    before, shape = dist.get_rank() % ep * math.prod(part.shape), (ep * part.shape[0], *part.shape[1:])
+    return replace(part, shape=shape, start=before + part.start, stop=before + part.stop, ep=ep)
 
 
 def stored_buffers(model: torch.nn.Module) -> dict[str, Tensor]:

@@ -25,6 +25,7 @@ _FROM_THE_RECIPE = {
     "fp16.enabled": "model.dtype",
     "torch_autocast.enabled": "model.dtype",
     "sequence_parallel_size": "parallel.cp",
+    "expert_parallel": "parallel.ep",
     "tensor_parallel": "parallel.cp or parallel.pipeline",
 }
 

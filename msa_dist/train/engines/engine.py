@@ -4,6 +4,7 @@ import contextlib
 import io
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from msa_dist.integrations.deepspeed.sharding import Shard
 from msa_dist.integrations.deepspeed.startup import initialize
 from msa_dist.op.tracing import stage
+from msa_dist.train.engines.balance import Balance
 from msa_dist.train.engines.optimizer import build_optimizer, set_trainable
 from msa_dist.train.recipe import Recipe
 
@@ -20,19 +22,25 @@ from msa_dist.train.recipe import Recipe
 class Engine:
     """DeepSpeed cannot unfreeze a weight, so to end a `frozen` phase, close this engine and make another."""
 
-    def __init__(self, model: Any, recipe: Recipe, config: dict[str, Any], *, frozen: bool) -> None:
-        self.model, self.recipe, self.frozen = model, recipe, frozen
+    def __init__(
+        self, model: Any, recipe: Recipe, config: dict[str, Any], balance: Balance, *, frozen: bool
+    ) -> None:
+        self.model, self.recipe, self.balance, self.frozen = model, recipe, balance, frozen
         set_trainable(model, frozen=frozen, lora=recipe.model.lora.rank > 0)
         self.parameters: dict[str, torch.nn.Parameter] = dict(model.named_parameters())
-        self.optimizer = build_optimizer(self.parameters, recipe.train)
+        self.optimizer = build_optimizer(self.parameters, recipe)
         trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         self._grad_norm: torch.Tensor | None = None
         if recipe.parallel.zero_stage == 0 and not config["bf16"]["enabled"]:
             # DeepSpeed leaves this optimizer bare: it reports no norm, and would apply a NaN.
             self.optimizer.register_step_pre_hook(lambda *_: self._clip_or_drop(trained))
             config = {**config, "gradient_clipping": 0.0}
+        # DeepSpeed wants a name for each, which it looks up once.
+        named = set(self.parameters.values())
+        model.msa_placeholders = torch.nn.ParameterList(x for x in trained if x not in named)
         with contextlib.redirect_stdout(io.StringIO()):  # reports of its own insides, printed unasked
             self.deepspeed = initialize(model=self._module(), optimizer=self.optimizer, config=config)[0]
+        del model.msa_placeholders
         for ranks in self._own_groups():
             ranks.set_timeout(timedelta(seconds=recipe.parallel.timeout_s))
         for state in self.optimizer.state.values():  # in bf16 without ZeRO, it has stepped on zero gradients
@@ -58,9 +66,24 @@ class Engine:
         for group in self.optimizer.param_groups:
             group["lr"] = indexer_lr if group["indexer"] else lr
         self.deepspeed.set_train_batch_size(len(shards) * self.deepspeed.dp_world_size)
+        if self.balance.has_loss and not self.frozen and not self._sees_whole_step(shards):
+            self._count_ahead(shards, dense)
+        self.balance.reset()
         loss, kl = _sum_over_ranks(self._train(shards, dense))
         norm = self.deepspeed.get_global_grad_norm() if self._grad_norm is None else self._grad_norm
-        return {"loss": loss, "kl": kl, "grad_norm": float(norm)}
+        load = self.balance.finish(update=not self.frozen and math.isfinite(norm))
+        return {"loss": loss, "kl": kl, "grad_norm": float(norm), **load}
+
+    def _sees_whole_step(self, shards: Sequence[Shard]) -> bool:
+        """Whether all the step's forwards end before its first backward begins."""
+        return len(shards) == self.recipe.parallel.pipeline == 1
+
+    @torch.no_grad()
+    def _count_ahead(self, shards: Sequence[Shard], dense: bool) -> None:
+        self.balance.reset()
+        with stage("counting the experts' tokens"):
+            self._evaluate([replace(x, inputs=x.inputs | {"index_loss": False}) for x in shards], dense)
+        self.balance.settle()
 
     def evaluate(self, shards: Sequence[Shard], *, dense: bool) -> dict[str, float]:
         with torch.no_grad():
@@ -74,8 +97,10 @@ class Engine:
             self.deepspeed.set_gradient_accumulation_boundary(shard is shards[-1])
             # The fast path rides on the backbone's backward, which a frozen one is better off without.
             kl_scale = None if self.frozen else shard.kl_scale
-            with stage("forward"):
-                output = self.deepspeed(**shard.inputs, dense=dense, kl_scale=kl_scale, return_logits=False)
+            with stage("forward"), self.balance.counting(shard) as inputs:
+                output = self.deepspeed(**inputs, dense=dense, kl_scale=kl_scale, return_logits=False)
+            if self.balance.has_loss and self._sees_whole_step(shards):
+                self.balance.settle()
             with stage("backward"):
                 self.deepspeed.backward(poisoned_unless_finite(shard.scale_loss(output.loss)))
             with stage("optimizer"):
@@ -87,7 +112,8 @@ class Engine:
         self.deepspeed.eval()
         shares = []
         for shard in shards:
-            output = self.deepspeed(**shard.inputs, dense=dense, return_logits=False)
+            with self.balance.counting(shard) as inputs:
+                output = self.deepspeed(**inputs, dense=dense, return_logits=False)
             shares.append(loss_shares(shard, output.lm_loss, output.kl))
         return torch.stack(shares).sum(0)
 

@@ -13,15 +13,16 @@ import torch.distributed as dist
 from deepspeed.pipe import PipelineModule, TiedLayerSpec
 
 from msa_dist.integrations.deepspeed.sharding import Shard
+from msa_dist.train.engines.balance import Balance
 from msa_dist.train.engines.engine import Engine, loss_shares, poisoned_unless_finite
 
 
 class Stage(torch.nn.Module):
     """A model that `keep_stage` has cut down. The schedule runs micro-batches forward in their order."""
 
-    def __init__(self, model: Any, *, first: bool, last: bool) -> None:
+    def __init__(self, model: Any, balance: Balance, *, first: bool, last: bool) -> None:
         super().__init__()
-        self.model, self.first, self.last = model, first, last
+        self.model, self.balance, self.first, self.last = model, balance, first, last
         self.feed([], dense=False)
 
     def feed(self, shards: Sequence[Shard], *, dense: bool) -> None:
@@ -30,7 +31,11 @@ class Stage(torch.nn.Module):
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         shard = next(self._shards)
-        inputs = {**shard.inputs, "dense": self._dense, "kl_scale": shard.kl_scale, "use_cache": False}
+        with self.balance.counting(shard) as inputs:
+            return self._forward(shard, inputs, hidden)
+
+    def _forward(self, shard: Shard, inputs: dict[str, Any], hidden: torch.Tensor) -> torch.Tensor:
+        inputs |= {"dense": self._dense, "kl_scale": shard.kl_scale, "use_cache": False}
         if not self.first:
             inputs |= {"input_ids": None, "inputs_embeds": hidden}
         if self.last:
@@ -51,7 +56,7 @@ class PipelineEngine(Engine):
     def _module(self) -> torch.nn.Module:
         stages = self.recipe.parallel.pipeline
         own = dist.get_rank() * stages // dist.get_world_size()
-        self._stage = Stage(self.model, first=own == 0, last=own == stages - 1)
+        self._stage = Stage(self.model, self.balance, first=own == 0, last=own == stages - 1)
         # DeepSpeed sums a tied weight's gradients over the stages that list it.
         tied = self.model.config.tie_word_embeddings and not self.frozen and not self.recipe.model.lora.rank
         tie = TiedLayerSpec("embeddings", _Tie, self.model, forward_fn=lambda _, hidden: hidden)

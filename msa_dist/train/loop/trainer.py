@@ -18,7 +18,7 @@ import torch.distributed as dist
 import yaml
 
 from msa_dist.integrations.deepspeed.sharding import Sharder
-from msa_dist.integrations.deepspeed.startup import start_deepspeed
+from msa_dist.integrations.deepspeed.startup import forget_earlier_groups, start_deepspeed
 from msa_dist.train import model, model_config
 from msa_dist.train.checkpoints import description, engine_state
 from msa_dist.train.checkpoints.checkpoint import Progress
@@ -27,9 +27,11 @@ from msa_dist.train.checkpoints.run_folder import RunFolder
 from msa_dist.train.checks import check_against_family, check_against_model, check_device, check_recipe
 from msa_dist.train.data import load_tokenizer
 from msa_dist.train.engines import pipeline_stages
+from msa_dist.train.engines.balance import Balance
 from msa_dist.train.engines.deepspeed_config import deepspeed_config
 from msa_dist.train.engines.engine import Engine
 from msa_dist.train.errors import UserError
+from msa_dist.train.experts import adapts_experts, spread_experts
 from msa_dist.train.loop import out_of_memory
 from msa_dist.train.loop.batches import deal, load_streams
 from msa_dist.train.loop.flops import FlopCounter, peak_tflops
@@ -135,6 +137,7 @@ class Trainer:
             share_cores()
         limit_fragmentation(self.recipe, self.device)
         start_deepspeed()
+        forget_earlier_groups()
         self._build_model()
         self.engine = self._new_engine(self.progress.frozen)
         self.reporter = self._start_reporting() if self.rank == 0 else None
@@ -152,7 +155,9 @@ class Trainer:
         torch.manual_seed(recipe.seed)
         zero3 = self.deepspeed_config if recipe.parallel.zero_stage == 3 else None
         if (checkpoint := self.folder.checkpoint) is None:
-            self.model = model.build_model(recipe.model, self.config, self.dtype, zero3=zero3)
+            self.model = model.build_model(
+                recipe.model, self.config, self.dtype, zero3=zero3, experts=recipe.parallel.ep == 1
+            )
         else:
             log.info("Resuming from %s", checkpoint.folder)
             if description.has_own_head(checkpoint, self.config):
@@ -178,17 +183,20 @@ class Trainer:
             self.settings.topk,
             self.settings.block_size,
         )
+        self.balance = Balance(self.model, recipe.train.routing_bias_rate, self.device)
         if len(self.stages) > 1:
             pipeline_stages.keep_stage(
                 self.model, self.stages[self.rank * len(self.stages) // self.world_size]
             )
+        if recipe.parallel.ep > 1 or adapts_experts(recipe):
+            spread_experts(self.model, recipe, resuming=checkpoint is not None)
 
     def _new_engine(self, frozen: bool) -> Engine:
         if len(self.stages) == 1:
-            return Engine(self.model, self.recipe, self.deepspeed_config, frozen=frozen)
+            return Engine(self.model, self.recipe, self.deepspeed_config, self.balance, frozen=frozen)
         from msa_dist.train.engines.pipeline import PipelineEngine
 
-        return PipelineEngine(self.model, self.recipe, self.deepspeed_config, frozen=frozen)
+        return PipelineEngine(self.model, self.recipe, self.deepspeed_config, self.balance, frozen=frozen)
 
     def _start_reporting(self) -> Reporter:
         plain = json.loads(json.dumps(dataclasses.asdict(self.recipe)))
@@ -231,10 +239,11 @@ class Trainer:
     def _enter(self, phase: Phase) -> Sharder:
         parallel = self.recipe.parallel
         log.info(
-            "Phase %s: steps %d-%d, %d × %d tokens a step%s; pipeline %d × DP %d × CP %d (%s), ZeRO-%d",
+            "Phase %s: steps %d-%d, %d × %d tokens a step%s; pipeline %d × DP %d × CP %d (%s), ZeRO-%d%s",
             *(phase.name, phase.steps[0], phase.steps[-1], phase.batch_size, phase.seq_len),
             ", indexers only" if phase.frozen else "",
             *(parallel.pipeline, phase.groups, phase.cp, parallel.strategy, parallel.zero_stage),
+            f", EP {parallel.ep}" if parallel.ep > 1 else "",
         )
         if phase.batch_size % phase.groups:
             log.warning("Some ranks will idle: %d groups share %d sequences", phase.groups, phase.batch_size)

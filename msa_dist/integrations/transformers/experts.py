@@ -1,0 +1,54 @@
+"""Finds a model's routed experts: modules that take each token's choice of experts and their weights."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from msa_dist.integrations.deepspeed.parameters import full_shape
+
+PROJECTIONS = ("gate_up_proj", "down_proj")
+_UNSUPPORTED = {"has_bias": "biases", "is_transposed": "transposed weights", "has_post_expert_norm": "a norm"}
+
+
+def routed_experts(model: nn.Module) -> dict[str, Any]:
+    """By name. transformers gives these attributes to the experts of every family that stacks them."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+    }
+
+
+def count_experts(model: nn.Module) -> int:
+    """Of a layer. Raises unless the experts are plain gated MLPs, which can be spread or given adapters."""
+    found = routed_experts(model).values()
+    if not found:
+        raise ValueError("the model has no stacked, routed experts")
+    for module in found:
+        extras = [feature for flag, feature in _UNSUPPORTED.items() if getattr(module, flag, False)]
+        if extras or {name for name, _ in module.named_parameters()} != set(PROJECTIONS):
+            raise ValueError(
+                f"the model's experts have {extras[0] if extras else 'other weights than a gated MLP'}, "
+                "which only transformers' own code computes"
+            )
+    counts = {(full_shape(module.down_proj)[0], module.num_experts) for module in found}
+    if len(counts) > 1 or len(set(min(counts))) > 1:
+        raise ValueError("the model's layers differ in their experts, or have some without weights")
+    return min(counts)[0]
+
+
+def set_aside(model: Any) -> None:
+    """Hides the experts' weights from `from_pretrained`, which then does not read them."""
+    for module in routed_experts(model).values():
+        module.msa_set_aside = {name: full_shape(module._parameters.pop(name)) for name in PROJECTIONS}
+        module._is_hf_initialized = True
+    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    model._keys_to_ignore_on_load_unexpected = {*ignored, r"\.experts\."}
+
+
+def put_stand_ins(model: Any) -> None:
+    """In the place of what was `set_aside`: weights of its shapes that take no memory."""
+    for module in routed_experts(model).values():
+        for name, shape in vars(module).pop("msa_set_aside").items():
+            setattr(module, name, nn.Parameter(torch.full((), torch.nan, dtype=model.dtype).expand(shape)))

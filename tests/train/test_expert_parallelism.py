@@ -1,0 +1,201 @@
+"""`parallel.ep`, adapters on the experts and load balancing, on real ranks against one plain process."""
+
+import functools
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from msa_dist import from_pretrained
+from msa_dist.integrations.transformers.stored_experts import StoredExperts
+from msa_dist.train import model_config
+from msa_dist.train.checkpoints.checkpoint import newest_checkpoint
+from msa_dist.train.checkpoints.export import export
+from msa_dist.train.errors import UserError
+from msa_dist.train.loop.trainer import Trainer
+from msa_dist.train.model import build_model
+from msa_dist.train.parsing import parse_recipe
+from msa_dist.train.recipe import ModelRecipe
+from tests.nn.models import M3, tokens
+from tests.ranks import run_ranks
+from tests.train.experts import ROUTER_LOSS, PlainExpertsRun, base_config, expert_options, write_base
+from tests.train.runs import options, read_metrics, run_each
+
+QWEN = "qwen3_moe"
+ONE_AT_A_TIME = {"train.micro_batch_size": 1}
+SAVING = {"memory.recompute": True, "memory.mlp_tiles": 2, "memory.budget_gib": 1000}
+FROZEN = {"warmup.freeze_backbone": True}
+BIAS = {"train.routing_bias_rate": 0.05}
+LORA = {"model.lora.rank": 3, "model.lora.targets": ["q_proj", "experts"]}
+DEFAULT_THRESHOLDS = {"parallel.deepspeed": None}
+
+
+def spread(ep, cp, zero=1, pipeline=1):
+    return {"parallel.ep": ep, "parallel.cp": cp, "parallel.zero_stage": zero, "parallel.pipeline": pipeline}
+
+
+COMBINED = {
+    "m3-pipeline": (M3, spread(2, 2, pipeline=2) | ROUTER_LOSS | BIAS | ONE_AT_A_TIME | SAVING | FROZEN),
+    "m3-lora-zero3": (M3, spread(2, 4, zero=3) | ROUTER_LOSS | LORA | FROZEN | SAVING),
+    "qwen-idle-ranks": (QWEN, spread(4, 1, zero=2) | ROUTER_LOSS | {"train.batch_size": 3}),
+}
+GRID = {
+    f"{family[:4]}-ep{ep}-cp{cp}-zero{zero}": (family, spread(ep, cp, zero) | ROUTER_LOSS)
+    for family in (M3, QWEN)
+    for ep in (2, 4)
+    for cp in (1, 2, 4)
+    for zero in (1, 2, 3)
+}
+OTHERS = {
+    "qwen-pipeline": (QWEN, spread(2, 1, pipeline=2) | ROUTER_LOSS | ONE_AT_A_TIME),
+    "qwen-pipeline-lora": (QWEN, spread(2, 2, pipeline=2) | LORA | FROZEN | ONE_AT_A_TIME),
+    "qwen-zero3-accumulated": (QWEN, spread(2, 2, zero=3) | ROUTER_LOSS | ONE_AT_A_TIME | DEFAULT_THRESHOLDS),
+    "qwen-lora-of-attention": (QWEN, spread(2, 2, zero=2) | {"model.lora.rank": 2} | ROUTER_LOSS),
+    "m3-offloaded": (M3, spread(4, 2, zero=2) | BIAS | {"parallel.offload_optimizer": True}),
+    "m3-zero3-offloaded": (M3, spread(2, 2, zero=3) | {"parallel.offload_optimizer": True}),
+    "m3-without-ep": (M3, spread(1, 2, pipeline=2) | ROUTER_LOSS | BIAS | LORA | ONE_AT_A_TIME | SAVING),
+    "m3-without-ep-zero3": (M3, spread(1, 2, zero=3) | ROUTER_LOSS | BIAS | LORA | ONE_AT_A_TIME),
+    "mixtral": ("mixtral", spread(4, 2) | ROUTER_LOSS | SAVING | {"parallel.strategy": "ring"}),
+}
+ON_GPU = {"parallel.device": "cuda", "model.dtype": "float32", "model.backend": "torch"}
+LAUNCHES = {
+    "combined": (COMBINED, [pytest.mark.slow]),
+    "grid": (GRID, [pytest.mark.slow, pytest.mark.long]),
+    "others": (OTHERS, [pytest.mark.slow, pytest.mark.long]),
+    "nccl": ({"m3": (M3, spread(2, 2, zero=2) | ROUTER_LOSS | BIAS | ON_GPU)}, [pytest.mark.gpu]),
+}
+UNTRAINED = {"train.steps": 1, "train.lr": 0, "train.indexer_lr": 0}
+
+
+@pytest.fixture(scope="module")
+def bases(inputs):
+    for family in (M3, QWEN, "mixtral"):
+        write_base(family, inputs)
+    return inputs
+
+
+@pytest.fixture(scope="module")
+def launched(bases, tmp_path_factory):
+    @functools.cache
+    def launch(name):
+        folder, runs = tmp_path_factory.mktemp(name), []
+        for run, (family, changes) in LAUNCHES[name][0].items():
+            runs.append(expert_options(bases, family, folder / run, changes))
+            if "model.lora.rank" in changes:
+                runs.append(expert_options(bases, family, folder / f"{run}-start", changes | UNTRAINED))
+        on_gpu = name == "nccl"
+        run_ranks(2 if on_gpu else 4, run_each, runs, backend="nccl" if on_gpu else "gloo", timeout=800)
+        return folder
+
+    return launch
+
+
+@pytest.mark.parametrize(
+    ("launch", "run"),
+    [pytest.param(name, run, marks=marks) for name, (runs, marks) in LAUNCHES.items() for run in runs],
+)
+def test_the_update_and_the_export_are_one_processs(launch, run, bases, launched, tmp_path):
+    (family, changes), folder = LAUNCHES[launch][0][run], launched(launch)
+    adapters = folder / f"{run}-start" if "model.lora.rank" in changes else None
+    plain = PlainExpertsRun(expert_options(bases, family, tmp_path, changes), adapters)
+    plain.assert_same_run(folder / run)
+
+    export(folder / run, tmp_path / "export")
+    # No more blocks than a query takes, so that sparse and dense attention agree.
+    ids, exported = tokens(1, 32), transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    torch.testing.assert_close(exported(ids).logits, plain.model.eval()(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+ADAM = {"train.optimizer": "adamw", "train.lr": 0.001, "train.indexer_lr": 0.001, "train.steps": 4}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [{}, pytest.param(LORA, marks=pytest.mark.long)], ids=["whole", "lora"])
+def test_a_run_resumes_at_any_expert_degree(changes, bases, tmp_path):
+    changes = ADAM | ROUTER_LOSS | BIAS | changes
+    degrees = spread(4, 2, zero=2), spread(2, 2, zero=3), spread(2, 1, pipeline=2), spread(1, 4)
+    runs = [expert_options(bases, M3, tmp_path / "whole", changes | degrees[-1])]
+    for steps, degree in enumerate(degrees, start=1):
+        runs.append(
+            expert_options(bases, M3, tmp_path / "resumed", changes | degree | {"train.steps": steps})
+        )
+    run_ranks(4, run_each, runs)
+    whole, resumed = (newest_checkpoint(tmp_path / name) for name in ("whole", "resumed"))
+    assert whole.shapes == resumed.shapes
+    for kind, name in (key.split("/") for key in whole.shapes):
+        expected = whole.read(kind, name)
+        assert (resumed.read(kind, name) - expected).norm() <= 1e-4 * expected.norm(), (kind, name)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("zero", [1, 3])
+def test_bfloat16_and_random_weights_do_not_depend_on_the_degree(zero, bases, tmp_path):
+    config = base_config(M3, output_router_logits=True)
+    config.to_json_file(tmp_path / "config.json")
+    changes = BIAS | {"model.path": tmp_path / "config.json", "model.dtype": "bfloat16"}
+    runs = [expert_options(bases, M3, tmp_path / str(ep), changes | spread(ep, 2, zero)) for ep in (1, 2)]
+    run_ranks(2, run_each, runs)
+    for key in ("loss", "router_loss", "grad_norm"):
+        alone, shared = (read_metrics(tmp_path / str(ep), key)[0] for ep in (1, 2))
+        assert shared == pytest.approx(alone, rel=torch.finfo(torch.bfloat16).eps)
+    bias = newest_checkpoint(tmp_path / "2").read(
+        "weights", "model.layers.3.mlp.gate.e_score_correction_bias"
+    )
+    assert not torch.equal(bias, bias.bfloat16().float())
+
+
+def saved_multimodal(folder):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = {"vision_config": vision, "text_config": base_config(M3).to_dict(), "projector_hidden_size": 32}
+    config = transformers.AutoConfig.for_model("minimax_m3_vl", **sizes)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(
+        folder, max_shard_size="50KB"
+    )
+    return folder
+
+
+@pytest.mark.parametrize("family", [M3, QWEN, "mixtral", "multimodal"])
+def test_a_share_of_the_experts_is_read_as_transformers_reads_it(family, bases, tmp_path):
+    folder = saved_multimodal(tmp_path) if family == "multimodal" else bases / family
+    load = from_pretrained if family == "multimodal" else transformers.AutoModelForCausalLM.from_pretrained
+    whole, recipe = load(folder).state_dict(), ModelRecipe(str(folder))
+    model = build_model(recipe, model_config.load_config(recipe), torch.float32, experts=False)
+    for name, weight in whole.items():
+        own = model.state_dict()[name]
+        if ".experts." in name:
+            assert own.untyped_storage().nbytes() == 4
+            own, weight = torch.empty_like(weight[2:4]), weight[2:4]
+            StoredExperts(str(folder)).read(int(name.split(".")[2]), name.split(".")[-1], range(2, 4), own)
+        assert torch.equal(own, weight), name
+
+
+def test_missing_and_misshapen_experts_are_named(bases, tmp_path):
+    stored = StoredExperts(str(shutil.copytree(bases / QWEN, tmp_path / "base")))
+    with pytest.raises(ValueError, match=r"0 tensors for layer 0's experts\.8\.down_proj"):
+        stored.read(0, "down_proj", range(8, 9), torch.empty(1, 32, 24))
+    with pytest.raises(ValueError, match=r"experts\.0\.down_proj.* shape \(32, 24\), but .* \(32, 1\)"):
+        stored.read(0, "down_proj", range(1), torch.empty(1, 32, 1))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        (None, {"parallel.ep": 2}, "parallel.ep: the model has no stacked, routed experts"),
+        (None, LORA, "model.lora.targets: the model has no stacked, routed experts"),
+        (QWEN, {"parallel.ep": 3}, "parallel.ep 3 must divide the 8 experts"),
+        (QWEN, {"parallel.ep": 4}, "parallel.ep 4 needs a multiple of 4 ranks, but 6 started"),
+        (QWEN, {"parallel.ep": 2, "parallel.zero_stage": 0}, "needs parallel.zero_stage 1, 2 or 3"),
+        (QWEN, {"parallel.deepspeed": {"expert_parallel": {"enabled": True}}}, "and set parallel.ep"),
+        (QWEN, BIAS, "qwen3_moe has no routing bias"),
+    ],
+)
+def test_what_would_be_wrong_is_refused_at_the_start(family, changes, message, bases, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "6")
+    monkeypatch.setenv("RANK", "0")
+    arguments = (
+        expert_options(bases, family, tmp_path, changes) if family else options(bases, tmp_path, changes)
+    )
+    with pytest.raises(UserError, match=message):
+        Trainer(parse_recipe(arguments))
