@@ -51,6 +51,8 @@ def mode_rows(report: Report) -> Iterator[Row]:
     kept = f"{fp8['blocks_kept']:.1%} of blocks kept"
     for mode, name, time, baseline, baseline_time in [
         ("returning `kl`", "A", ms["A/true-kl"], "the fast path", ms["A/auto"]),
+        ("no shared tiles, trained", "A", ms["A/tasks-only/trained"], "with them", ms["A/auto/trained"]),
+        ("candidates, trained", "C", ms["C/candidates/trained"], "the exact selection", ms["C/auto/trained"]),
         ("deterministic", "A", ms["A/deterministic"], "the default", ms["A/auto"]),
         ("dense warm-up", "32K", ms["32K/warm-up"], "cuDNN dense", ms.get("32K/cudnn")),
         ("deterministic warm-up", "32K", ms["32K/warm-up/deterministic"], "the warm-up", ms["32K/warm-up"]),
@@ -76,6 +78,8 @@ def stage_flops(shape: Shape) -> dict[str, float]:
 def stage_rows(report: Report) -> Iterator[Row]:
     for name in "ABC":
         for stage, flops in stage_flops(SHAPES[name]).items():
+            if f"{name}/kernels" not in report:
+                continue
             kernels = report[f"{name}/kernels"][stage]
             time = sum(kernels.values())
             parts = ", ".join(f"{kernel} {ms:.1f}" for kernel, ms in kernels.items() if ms >= 0.05)
