@@ -63,7 +63,7 @@ class Traffic:
         return self.inside_node / network.inside_node + self.between_nodes / network.between_nodes
 
 
-def _direct(piece: float, ranks: int, per_node: int) -> Traffic:
+def direct(piece: float, ranks: int, per_node: int) -> Traffic:
     """A piece goes straight to each other rank."""
     per_node = min(per_node, ranks)
     return Traffic(piece * (per_node - 1), piece * (ranks - per_node))
@@ -111,11 +111,11 @@ def layer_traffic(
     key_row = kv_heads * layer.head_dim
 
     # Across part of a group, the all-gather is point to point.
-    gather = _direct if split.head_degree > 1 else relayed
+    gather = direct if split.head_degree > 1 else relayed
     key_ranks = degree // split.head_degree, split.key_peers_per_node(node_size)
 
     def traded(row_bytes: float) -> Traffic:
-        return _direct(rows * row_bytes / split.head_degree, split.head_degree, node_size)
+        return direct(rows * row_bytes / split.head_degree, split.head_degree, node_size)
 
     def passed(row_bytes: float) -> Traffic:
         return (relayed if split.strategy == "ring" else gather)(rows * row_bytes, *key_ranks)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from msa_dist.integrations.transformers.conversion import converted_backbone, decoder_layers
+from msa_dist.integrations.transformers.experts import count_experts, routed_experts
 from msa_dist.integrations.transformers.m3 import M3
 from msa_dist.integrations.transformers.recomputation import keepable_results
 from msa_dist.kernels.backend import Heads
@@ -34,6 +35,12 @@ class Layer(NamedTuple):
     active: int  # weights that a token is multiplied by
     mlp_width: int  # of all the MLPs and experts that a token passes
     experts: int  # that a token passes
+    routed: int  # of the weights, those of the routed experts
+    largest_routed: int  # tensor; `largest` is of the others
+
+    def on_a_rank(self, ep: int) -> "Layer":
+        weights, largest = self.weights - self.routed + self.routed // ep, self.largest_routed // ep
+        return self._replace(weights=weights, largest=max(self.largest, largest))
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,9 @@ class ModelShape:
     indexer_weights: int
     results: tuple[Result, ...]  # that recomputation can keep; a product's key is its name
     closes_with_norm: bool  # so that recomputation needs the MLP's result
+    trained_routed: int
+    spreadable_experts: int  # of a layer; 1 if `parallel.ep` cannot spread them
+    router_loss: bool
 
     @classmethod
     def of(cls, recipe: ModelRecipe) -> Self:
@@ -88,11 +98,25 @@ class ModelShape:
             indexer_weights=sum(weights[name].numel() for name in weights if is_indexer_parameter(name)),
             results=tuple(result._replace(key=names.get(result.key, "")) for result in results),
             closes_with_norm=anatomy.closes_with_norm,
+            trained_routed=sum(x.numel() for x in _routed_weights(network) if x.requires_grad),
+            spreadable_experts=_spreadable_experts(network),
+            router_loss=getattr(config, "output_router_logits", False),
         )
 
     @property
     def is_m3(self) -> bool:
         return self.name == M3
+
+
+def _routed_weights(module: Any) -> set[torch.Tensor]:
+    return {weight for experts in routed_experts(module).values() for weight in experts.parameters()}
+
+
+def _spreadable_experts(network: Any) -> int:
+    try:
+        return count_experts(network)
+    except ValueError:
+        return 1
 
 
 def _layer(role: str, layer: Any, config: Any) -> Layer:
@@ -102,9 +126,14 @@ def _layer(role: str, layer: Any, config: Any) -> Layer:
     def active(module: Any) -> int:
         return sum(x[0].numel() * experts if x.dim() == 3 else x.numel() for x in module.parameters())
 
-    sizes = [weight.numel() for weight in layer.parameters()]
+    of_experts = _routed_weights(layer)
+    spread = [weight.numel() for weight in of_experts]
+    others = [weight.numel() for weight in layer.parameters() if weight not in of_experts]
     mlp_width = active(layer.mlp) // (3 * config.hidden_size)
-    return Layer(role, sum(sizes), max(sizes), active(layer), mlp_width, experts)
+    return Layer(
+        role, sum(others + spread), max(others), active(layer), mlp_width, experts,
+        sum(spread), max(spread, default=0),
+    )  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -134,6 +163,29 @@ class Job:
     @property
     def trained(self) -> int:
         return self.model.indexer_weights if self.phase.frozen else self.model.trained
+
+    @cached_property
+    def own_layers(self) -> list[Layer]:
+        """With this rank's experts alone."""
+        return [layer.on_a_rank(self.recipe.parallel.ep) for layer in self.model.layers]
+
+    @cached_property
+    def own_weights(self) -> int:
+        others = sum(x.weights for x in self.model.layers) - sum(x.weights for x in self.own_layers)
+        return self.model.weights - others
+
+    @property
+    def counts_ahead(self) -> bool:
+        """Whether each micro-batch first runs forward for the router loss's counts."""
+        return self.model.router_loss and self.phase.micro_batches > 1 and not self.phase.frozen
+
+    @property
+    def trained_routed(self) -> int:
+        return 0 if self.phase.frozen else self.model.trained_routed
+
+    @property
+    def own_trained(self) -> int:
+        return self.trained - self.trained_routed + self.trained_routed // self.recipe.parallel.ep
 
     @cached_property
     def split(self) -> Split:

@@ -67,7 +67,7 @@ def _moments(job: Job, zero: ZeroMemory) -> Iterator[Memory]:
     host += sum(_bytes(job, job.kept(number).on_host) for number in numbers)
     yield Memory("the update", zero.resident + zero.update, 0, 0, host)
     if not is_pretrained(job.recipe.model):
-        yield Memory("start-up, since random weights reach the GPU whole", BF16 * model.weights, 0, 0, host)
+        yield Memory("start-up, since random weights reach the GPU whole", BF16 * job.own_weights, 0, 0, host)
 
     waiting = [_waiting(job, number) for number in numbers]
     shared = _shared_by_layers(job)
@@ -89,9 +89,9 @@ def _moments(job: Job, zero: ZeroMemory) -> Iterator[Memory]:
     yield Memory("the loss", state + zero.gradients * accumulates, kept, last + hidden + summing, host)
 
     done = model.vocab * model.hidden
-    for number, layer in reversed(list(enumerate(model.layers))):
+    for number, layer in reversed(list(enumerate(job.own_layers))):
         done += layer.weights
-        gradients = zero.gradients * (1 if accumulates else done / model.weights)
+        gradients = zero.gradients * (1 if accumulates else done / job.own_weights)
         working = hidden  # the layer's gradient
         if number > 0 and job.host.input_every == 1:  # what is being fetched for the next one
             working += hidden * settings.offload_activations + _bytes(job, job.kept(number - 1).on_host)

@@ -11,7 +11,7 @@ from msa_dist.plan.search import JobPlan
 from msa_dist.train.recipe import USABLE_MEMORY, MemoryRecipe, Recipe
 
 _COLUMNS = (
-    *("", "DP", "CP", "strategy", "head_degree", "ZeRO", "saves by"),
+    *("", "DP", "CP", "strategy", "head_degree", "EP", "ZeRO", "saves by"),
     *("needs GiB", "fits", "fills GiB", "sent in node", "sent across", "job hours", "projected s"),
 )
 
@@ -40,7 +40,7 @@ def _row(label: str, plan: JobPlan) -> tuple[object, ...]:
     job = plan.job
     return (
         *(label, job.phase.groups, job.phase.cp, job.recipe.parallel.strategy, job.split.head_degree),
-        *(job.recipe.parallel.zero_stage, _savings(job.recipe.memory)),
+        *(job.recipe.parallel.ep, job.recipe.parallel.zero_stage, _savings(job.recipe.memory)),
         *(f"{plan.memory.peak / GIB:.1f}", "yes" if plan.fits else "NO", f"{plan.peak / GIB:.1f}"),
         *(f"{plan.traffic.inside_node / GIB:,.1f}", f"{plan.traffic.between_nodes / GIB:,.1f}"),
         f"{plan.job_seconds / 3600:,.1f}",
@@ -55,7 +55,10 @@ def _aligned(*rows: Sequence[object]) -> str:
 
 
 def table(plans: dict[str, JobPlan]) -> str:
-    return _aligned(_COLUMNS, *(_row(label, plan) for label, plan in plans.items()))
+    rows = [_COLUMNS, *(_row(label, plan) for label, plan in plans.items())]
+    if all(plan.job.model.spreadable_experts == 1 for plan in plans.values()):
+        rows = [row[: _COLUMNS.index("EP")] + row[_COLUMNS.index("EP") + 1 :] for row in rows]
+    return _aligned(*rows)
 
 
 def whole_job(label: str, plan: JobPlan) -> str:
@@ -90,6 +93,8 @@ def _kept(plan: JobPlan) -> str:
 
 def explain(plan: JobPlan) -> str:
     memory, cluster = plan.memory, plan.job.cluster
+    sent = plan.expert_traffic.total / GIB
+    experts = f", {sent:,.1f} for experts" if sent else ""
     on_host = memory.host * cluster.network.node_size
     return (
         f"Row 1 peaks in {memory.moment}:\n"
@@ -99,7 +104,7 @@ def explain(plan: JobPlan) -> str:
         + (f"It offloads {on_host / GIB:,.0f} GiB to each node's host memory.\n" if on_host else "")
         + f"It computes for {plan.compute_seconds:.2f} s with the {plan.job.kernels} kernels, and waits "
         f"{plan.seconds - plan.compute_seconds:.2f} s for transfers.\nIt sends "
-        f"{plan.attention_traffic.total / GIB:,.1f} GiB for attention "
+        f"{plan.attention_traffic.total / GIB:,.1f} GiB for attention{experts} "
         f"and {plan.zero_traffic.total / GIB:,.1f} for ZeRO.\n"
         f"Figures are for one GPU and one step, bytes in GiB. "
         f"A plan fits in {cluster.usable_memory / GIB:.1f} GiB, {USABLE_MEMORY:.0%} of a GPU.\n"

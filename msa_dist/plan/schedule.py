@@ -5,10 +5,7 @@ from dataclasses import dataclass, replace
 
 from msa_dist.plan import hardware
 from msa_dist.plan.job import BF16, FP32, Job
-from msa_dist.plan.timing import StepTime, step_time
-
-# A forward pass is about a third of a step's arithmetic and traffic, recomputation aside.
-_FORWARD_SHARE = 1 / 3
+from msa_dist.plan.timing import FORWARD_SHARE, StepTime, step_time
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ def plan_phase(job: Job) -> PhasePlan:
         job,
         step,
         _times_due(job, recipe.eval.every),
-        _FORWARD_SHARE * step_time(measured).total,
+        FORWARD_SHARE * step_time(measured).total,
         _times_due(job, recipe.checkpoint.every),
         size,
         waiting,

@@ -1,14 +1,16 @@
 """Tries every way to spread a recipe over a cluster."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 from msa_dist.parallel.cost import Traffic, possible_splits
 from msa_dist.plan.hardware import Cluster
 from msa_dist.plan.job import Job, ModelShape
 from msa_dist.plan.memory import Memory, peak_memory, spend_budget
 from msa_dist.plan.schedule import PhasePlan, plan_phase
-from msa_dist.plan.timing import attention_traffic
+from msa_dist.plan.timing import attention_traffic, expert_traffic
 from msa_dist.plan.zero import zero_traffic
 from msa_dist.train.checks import check_against_model, check_recipe
 from msa_dist.train.errors import UserError
@@ -30,6 +32,7 @@ class JobPlan:
     peak: float
     attention_traffic: Traffic
     zero_traffic: Traffic
+    expert_traffic: Traffic
     phases: tuple[PhasePlan, ...]
 
     @property
@@ -38,7 +41,7 @@ class JobPlan:
 
     @property
     def traffic(self) -> Traffic:
-        return self.attention_traffic + self.zero_traffic
+        return self.attention_traffic + self.zero_traffic + self.expert_traffic
 
     @property
     def compute_seconds(self) -> float:
@@ -58,12 +61,20 @@ def estimate(recipe: Recipe, model: ModelShape, cluster: Cluster) -> JobPlan:
     _check_modelled(recipe)
     check_recipe(recipe, cluster.world_size)
     check_against_model(recipe, cluster.world_size, model.msa)
+    if model.spreadable_experts % recipe.parallel.ep:
+        raise UserError(f"parallel.ep {recipe.parallel.ep} must divide the routed experts of a layer")
     jobs = [Job(recipe, phase, model, cluster) for phase in phases_of(recipe, cluster.world_size)]
     memory = max(map(peak_memory, jobs), key=lambda memory: memory.peak)
     jobs = list(map(spend_budget, jobs))
     peak, last = max(peak_memory(job).peak for job in jobs), jobs[-1]
     return JobPlan(
-        last, memory, peak, attention_traffic(last), zero_traffic(last), tuple(map(plan_phase, jobs))
+        last,
+        memory,
+        peak,
+        attention_traffic(last),
+        zero_traffic(last),
+        expert_traffic(last),
+        tuple(map(plan_phase, jobs)),
     )
 
 
@@ -106,6 +117,8 @@ def _check_modelled(recipe: Recipe) -> None:
 def _spreads(recipe: Recipe, model: ModelShape, world_size: int) -> Iterator[Recipe]:
     """Without those that leave a group with no sequence."""
     groups = range(1, max(1, min(world_size, recipe.train.batch_size)) + 1)
+    most_ep = math.gcd(model.spreadable_experts, world_size)
+    degrees = [ep for ep in range(1, most_ep + 1) if most_ep % ep == 0]
     for cp in (world_size // count for count in groups if world_size % count == 0):
         for strategy, head_degree in possible_splits(model.attention.heads, cp):
             settings = {
@@ -113,8 +126,8 @@ def _spreads(recipe: Recipe, model: ModelShape, world_size: int) -> Iterator[Rec
                 "strategy": strategy if cp > 1 else "allgather",
                 "head_degree": 1 if strategy == "heads" else head_degree,
             }
-            for stage in range(recipe.parallel.offload_optimizer, 4):
-                parallel = replace(recipe.parallel, zero_stage=stage, **settings)  # type: ignore[arg-type]
+            for ep, stage in product(degrees, range(recipe.parallel.offload_optimizer, 4)):
+                parallel = replace(recipe.parallel, zero_stage=stage, ep=ep, **settings)  # type: ignore[arg-type]
                 yield replace(recipe, parallel=parallel)
 
 

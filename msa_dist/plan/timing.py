@@ -3,10 +3,13 @@
 from typing import NamedTuple
 
 from msa_dist.kernels.neighbours import scored_share
-from msa_dist.parallel.cost import LayerTraffic, Traffic, layer_traffic
+from msa_dist.parallel.cost import LayerTraffic, Traffic, direct, layer_traffic
 from msa_dist.plan import hardware
 from msa_dist.plan.job import BF16, Job
 from msa_dist.plan.zero import zero_traffic
+
+# A forward pass is about a third of a step's arithmetic and traffic, recomputation aside.
+FORWARD_SHARE = 1 / 3
 
 
 class StepTime(NamedTuple):
@@ -40,6 +43,16 @@ def attention_traffic(job: Job) -> Traffic:
     return sum(layers, Traffic()) * job.phase.micro_batches
 
 
+def expert_traffic(job: Job) -> Traffic:
+    """Tokens go to their experts and back in every pass, and the load is taken to be even."""
+    ep, memory, rows = job.recipe.parallel.ep, job.recipe.memory, 0.0
+    backward = 0 if job.phase.frozen else 1 + (memory.recompute or memory.mlp_tiles > 1)
+    for number, layer in enumerate(job.model.layers):
+        rows += 2 * layer.experts * job.local_tokens * (1 + job.counts_ahead + backward + job.passes(number))
+    each = rows * job.phase.micro_batches * job.model.hidden * BF16 / ep
+    return direct(each, ep, job.cluster.network.node_size)
+
+
 def step_time(job: Job) -> StepTime:
     network, model = job.cluster.network, job.model
     to_seconds = job.local_tokens / 1e12 / job.cluster.gpu.speed  # from picoseconds a token
@@ -56,6 +69,8 @@ def step_time(job: Job) -> StepTime:
         for traffic, beside in zip(_layer_traffic(job, number), (0, attention, mlp_backward), strict=True):
             waiting += max(traffic.seconds(network) - beside, 0)
     computing, waiting = computing * job.phase.micro_batches, waiting * job.phase.micro_batches
+    computing *= 1 + FORWARD_SHARE * job.counts_ahead
+    waiting += expert_traffic(job).seconds(network)
     # Only stage 3 fetches weights ahead and sums gradients on a stream of its own.
     beside = computing * (job.recipe.parallel.zero_stage == 3)
     return StepTime(computing, waiting + max(zero_traffic(job).seconds(network) - beside, 0))

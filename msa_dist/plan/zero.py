@@ -28,13 +28,13 @@ def zero_memory(job: Job) -> ZeroMemory:
     settings = deepspeed_config(job.recipe, torch.bfloat16)["zero_optimization"]
     stage, bucket = settings["stage"], settings["reduce_bucket_size"]
     offloaded = job.recipe.parallel.offload_optimizer
-    model, ranks, trained = job.model, job.cluster.world_size, job.trained
-    owned = trained / ranks if stage else trained
-    weights = BF16 * model.weights / (ranks if stage == 3 else 1)
+    model, ranks, trained = job.model, job.cluster.world_size, job.own_trained
+    owned = job.trained / ranks if stage else trained
+    weights = BF16 * (model.weights / ranks if stage == 3 else job.own_weights)
     optimizer = FP32 * owned * (3 if job.recipe.train.optimizer == "adamw" else 1)
     host = optimizer + FP32 * owned if offloaded else 0
     resident = weights + (0 if offloaded else optimizer)
-    largest = min(trained, max(model.vocab * model.hidden, *(layer.largest for layer in model.layers)))
+    largest = min(trained, max(model.vocab * model.hidden, *(layer.largest for layer in job.own_layers)))
     reducing = BF16 + FP32
     norm = 2 * FP32 * min(largest, owned)  # taken in float64, one tensor at a time
 
@@ -50,19 +50,27 @@ def zero_memory(job: Job) -> ZeroMemory:
         return ZeroMemory(host, resident, 0, backward, 0, reducing, backward + max(reducing * largest, norm))
 
     resident += FP32 * (bucket + (0 if offloaded else owned))
-    gathered = BF16 * min(model.weights, max(_MOST_GATHERED, *(layer.weights for layer in model.layers)))
+    gathered = BF16 * min(job.own_weights, max(_MOST_GATHERED, *(layer.weights for layer in job.own_layers)))
     update = 0 if offloaded else FP32 * min(owned, _MOST_UPDATED)
     return ZeroMemory(host, resident, gathered, 0, 0, reducing, max(update, reducing * largest))
 
 
 def zero_traffic(job: Job) -> Traffic:
-    """In a step. An all-reduce sends twice as much as a reduce-scatter or an all-gather."""
-    stage, ranks = job.recipe.parallel.zero_stage, job.cluster.world_size
-    gradients, micro_batches = FP32 * job.trained, job.phase.micro_batches
+    """In a step. A rank's experts travel only among the ranks that hold the same ones."""
+    ranks, per_node, ep = job.cluster.world_size, job.cluster.network.node_size, job.recipe.parallel.ep
+    routed, trained_routed = sum(layer.routed for layer in job.model.layers), job.trained_routed
+    common = _bytes_among_holders(job, job.model.weights - routed, job.trained - trained_routed)
+    experts = _bytes_among_holders(job, routed / ep, trained_routed / ep)
+    return relayed(common / ranks, ranks, per_node) + relayed(
+        experts / (ranks // ep), ranks // ep, max(1, per_node // ep)
+    )
+
+
+def _bytes_among_holders(job: Job, weights: float, trained: float) -> float:
+    """An all-reduce sends twice as much as a reduce-scatter or an all-gather."""
+    stage, micro_batches = job.recipe.parallel.zero_stage, job.phase.micro_batches
     if stage == 3:
         # Weights that will soon be needed again stay gathered from the forward to the backward.
-        again = max(0, job.model.weights - _MOST_GATHERED)
-        whole = micro_batches * (BF16 * (job.model.weights + again) + gradients)
-    else:
-        whole = 2 * gradients * (micro_batches if stage == 2 else 1) + BF16 * job.trained * (stage > 0)
-    return relayed(whole / ranks, ranks, job.cluster.network.node_size)
+        again = max(0, 1 - _MOST_GATHERED / job.own_weights)
+        return micro_batches * (BF16 * weights * (1 + again + job.counts_ahead) + FP32 * trained)
+    return 2 * FP32 * trained * (micro_batches if stage == 2 else 1) + BF16 * trained * (stage > 0)

@@ -152,6 +152,7 @@ def _rms_norm(*args):
 
 
 def _as_on_a_gpu(meter):
+    from deepspeed.module_inject import auto_ep_layer
     from triton.runtime.interpreter import InterpretedFunction
 
     from msa_dist.kernels.triton import TritonBackend, sparse_plan
@@ -174,6 +175,13 @@ def _as_on_a_gpu(meter):
                 edges = torch.tensor(edge_bounds(work, indices, cuts))
                 tasks.bounds[:] = torch.stack([edges // cuts.task_edges, edges], dim=1)
         return tasks, places
+
+    def even_counts(chosen, experts):
+        return torch.full((experts,), chosen.numel() // experts, dtype=torch.int32)
+
+    def even_plan(chosen, experts, ranks, own, _group, counts):
+        splits, counts = [chosen.numel() // ranks] * ranks, counts.view(ranks, own)
+        return auto_ep_layer.SplitPlan(splits, splits, counts)
 
     def nothing(*args, **kwargs):
         """Unlike a mock, this keeps no argument alive."""
@@ -198,6 +206,7 @@ def _as_on_a_gpu(meter):
         mock.patch.object(TritonBackend, "check", nothing),
         mock.patch.object(TritonBackend, "select", select),
         mock.patch.object(sparse_plan, "make_tasks", make_tasks),
+        mock.patch.multiple(auto_ep_layer, count_tokens_per_expert=even_counts, compute_split_plan=even_plan),
         mock.patch.object(dist.ProcessGroup, "set_timeout", nothing),
         mock.patch("msa_dist.nn.offload._host_buffer", on_host),
         mock.patch("msa_dist.nn.compiled._kernel", fused),
