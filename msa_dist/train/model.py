@@ -11,7 +11,7 @@ import transformers
 from transformers.initialization import no_init_weights
 
 from msa_dist.integrations.transformers.conversion import converted_backbone
-from msa_dist.integrations.transformers.loading import load_whole, widen_routing_biases
+from msa_dist.integrations.transformers.loading import load_whole, m3_text_model, widen_routing_biases
 from msa_dist.integrations.transformers.m3 import M3_WITH_VISION
 from msa_dist.integrations.transformers.settings import checkpoint_settings
 from msa_dist.integrations.transformers.weight_files import weight_files
@@ -97,7 +97,8 @@ def _load_weights(path: str, config: Any, dtype: torch.dtype) -> Any:
         return load_whole(model_class, path, {"config": config, **options})
     stored = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
     if stored.model_type == M3_WITH_VISION:
-        stored.text_config, config = config, stored
+        stored.text_config = config
+        return m3_text_model(path, {"config": stored, **options})
     return from_pretrained(path, config=config, **options)
 
 

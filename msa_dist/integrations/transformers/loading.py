@@ -32,7 +32,7 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, backend: str = "a
     )
     check_settings(config)
     if config.model_type == M3_WITH_VISION and not getattr(config.text_config, "msa", None):
-        return convert(_m3_text_model(name_or_folder, options), backend=backend)
+        return convert(m3_text_model(name_or_folder, options), backend=backend)
     if not checkpoint_settings(config):
         raise ValueError(
             f"{name_or_folder} holds a dense model with no indexers: "
@@ -119,7 +119,7 @@ def load_whole(
     return model
 
 
-def _m3_text_model(name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> Any:
+def m3_text_model(name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> Any:
     """Only the multimodal class knows the names in a multimodal checkpoint, so that one reads it."""
     from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MiniMaxM3VLConfig, MiniMaxM3VLForCausalLM
 
