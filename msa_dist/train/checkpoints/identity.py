@@ -119,24 +119,34 @@ def base_weights(path: str | None, known: Mapping[str, Any] | None = None) -> di
             files = weight_files(path)
         except (OSError, ValueError) as error:
             raise UserError(f"model.path: {error}") from None
-        own_stamp = xxhash.xxh3_128_hexdigest(repr(list(map(stamp, files))).encode())
-    stamps = sorted(set(from_every_rank(own_stamp)))  # nodes may each have a copy of the files
-    joint = xxhash.xxh3_128_hexdigest(repr(stamps).encode())
+        own_stamp = _hashed(list(map(stamp, files)))
+    joint = _hashed(sorted(set(from_every_rank(own_stamp))))  # nodes may each have a copy of the files
     if known is not None and known["stamp"] == joint:
         return dict(known)
     with failing_together():
         try:
-            total = _share_of_digest(files)
+            total = _share_of_digest(files, dist.get_rank(), dist.get_world_size())
         except Damaged as error:
             raise UserError(f"model.path {path}: {error}") from None
     return {"digest": f"{sum(from_every_rank(total)) % 2**64:016x}", "stamp": joint}
 
 
-def _share_of_digest(paths: list[Path]) -> int:
+def are_base_weights(files: list[Path], known: Mapping[str, Any]) -> bool:
+    """Whether `base_weights` made `known` of these tensors. It needs no ranks."""
+    if known["stamp"] == _hashed([_hashed(list(map(stamp, files)))]):
+        return True
+    return int(known["digest"], 16) == _share_of_digest(files, 0, 1) % 2**64
+
+
+def _hashed(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(value).encode())
+
+
+def _share_of_digest(paths: list[Path], rank: int, ranks: int) -> int:
     tensors = [(key, file) for file in map(TensorFile, paths) for key in file.tensors]
     tensors.sort(key=lambda pair: (-pair[1].tensors[pair[0]].nbytes, pair[0]))
     total = 0
-    for key, file in tensors[dist.get_rank() :: dist.get_world_size()]:
+    for key, file in tensors[rank::ranks]:
         digest = xxhash.xxh3_64(repr((key, *file.tensors[key][:2])).encode())
         for block in file.blocks(key):
             digest.update(block)
