@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from msa_dist.train.paths import expanded
+
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
@@ -14,13 +16,27 @@ def main(argv: list[str]) -> None:
     )
     parser.add_argument("destination", type=Path, help="a new or empty folder")
     parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16"], help="default: the one that the run trained in"
+        "--dtype", choices=["float32", "bfloat16"], help="default: the run's, or with --published the base's"
+    )
+    parser.add_argument(
+        "--published",
+        action="store_true",
+        help="write MiniMax-M3 as it is published, for its servers: with its base's vision tower and names",
+    )
+    parser.add_argument(
+        "--base",
+        type=expanded,
+        help="as --published, with this multimodal model (a folder or a hub name) in place of model.path",
     )
     arguments = parser.parse_args(argv)
 
     from msa_dist.train.checkpoints.export import export
 
     step = export(
-        arguments.checkpoint.expanduser(), arguments.destination.expanduser(), dtype=arguments.dtype
+        arguments.checkpoint.expanduser(),
+        arguments.destination.expanduser(),
+        dtype=arguments.dtype,
+        as_published=arguments.published,
+        base=arguments.base,
     )
     print(f"Exported step {step} to {arguments.destination}")

@@ -21,7 +21,7 @@ every_format = pytest.mark.parametrize("stored", STORED, ids=lambda folder: fold
 
 def assert_stored_logits(export, stored):
     expected = safetensors.torch.load_file(stored / "logits.safetensors")
-    logits = msa_dist.from_pretrained(export)(expected["input_ids"]).logits
+    logits = msa_dist.from_pretrained(export)(input_ids=expected["input_ids"]).logits
     torch.testing.assert_close(logits[:, -8:], expected["last_logits"], rtol=1e-5, atol=1e-5)
 
 
@@ -32,6 +32,11 @@ def test_the_present_formats_are_stored():
 
 @every_format
 def test_an_export_loads(stored):
+    assert_stored_logits(stored / "export", stored)
+
+
+def test_a_published_export_loads():
+    stored = STORED[1] / "published"
     assert_stored_logits(stored / "export", stored)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import resource
 import shutil
 import tempfile
@@ -14,29 +15,53 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from msa_dist.train.checkpoints import description
-from msa_dist.train.checkpoints.checkpoint import STATE, WEIGHTS, Checkpoint, newest_checkpoint
+from msa_dist.integrations.transformers.m3 import M3
+from msa_dist.train.checkpoints import description, merging, published
+from msa_dist.train.checkpoints.checkpoint import STATE, Checkpoint, newest_checkpoint
 from msa_dist.train.checkpoints.engine_state import stored_buffers
+from msa_dist.train.checkpoints.multimodal_base import MultimodalBase
 from msa_dist.train.checkpoints.tensor_file import Entry, write_tensors
 from msa_dist.train.errors import UserError
 from msa_dist.train.model import empty_model
 from msa_dist.train.recipe import ModelRecipe
 
+log = logging.getLogger(__name__)
+
 SHARD_BYTES = 5 * 10**9
 _STAGING = ".msa-dist-export-"
 
 
-def export(source: Path, destination: Path, *, dtype: str | None = None) -> int:
-    """`source` is a checkpoint, or a run's folder for its newest. Returns the step. LoRA is merged in."""
+def export(
+    source: Path,
+    destination: Path,
+    *,
+    dtype: str | None = None,
+    as_published: bool = False,
+    base: str | None = None,
+) -> int:
+    """`source` is a checkpoint, or a run's folder for its newest. Returns the step. LoRA is merged in.
+
+    `as_published` makes MiniMax-M3 multimodal again, from the run's base. A `base` implies it.
+    """
     checkpoint = _open(source)
     if destination.exists() and (
         destination.is_file() or any(not path.name.startswith(_STAGING) for path in destination.iterdir())
     ):
         raise UserError(f"{destination} is in use: name a new or empty folder")
     config = description.stored_config(checkpoint)
+    whole = MultimodalBase(checkpoint, config, base) if as_published or base else None
+    default_dtype = (whole and whole.config.dtype) or config.dtype
     with torch.device("meta"):
-        model = empty_model(config, getattr(torch, dtype) if dtype else config.dtype)
+        model = empty_model(config, getattr(torch, dtype) if dtype else default_dtype)
+    likes = {name: x.detach() for name, x in (dict(model.named_parameters()) | stored_buffers(model)).items()}
+    merging.check_weights(checkpoint, likes)
     files = _description(checkpoint, model)
+    if whole:
+        files, entries = published.files(files, model, whole), published.entries(checkpoint, likes, whole)
+    else:
+        entries = _entries(checkpoint, model, likes)
+        if config.model_type == M3:
+            log.warning("This is MiniMax-M3's text model alone: --published writes what its servers read")
 
     # The files are made inside the destination, which may be a mount point or the working directory.
     destination.mkdir(parents=True, exist_ok=True)
@@ -44,7 +69,7 @@ def export(source: Path, destination: Path, *, dtype: str | None = None) -> int:
         shutil.rmtree(abandoned)
     with tempfile.TemporaryDirectory(prefix=_STAGING, dir=destination) as scratch:
         staged = Path(scratch)
-        _write_shards(list(_entries(checkpoint, model)), staged)
+        _write_shards(list(entries), staged)
         description.write_description(files, staged)
         # Nothing loads the folder before it has its config.
         for path in sorted(staged.iterdir(), key=lambda path: path.name == description.CONFIG):
@@ -76,12 +101,11 @@ def _description(checkpoint: Checkpoint, model: Any) -> dict[str, bytes]:
     return checkpoint.description | {description.CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
 
 
-def _entries(checkpoint: Checkpoint, model: Any) -> Iterator[Entry]:
+def _entries(checkpoint: Checkpoint, model: Any, likes: dict[str, Tensor]) -> Iterator[Entry]:
     """Under the names that `save_pretrained` would use, which may split or fuse a block's tensors."""
     blocks: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for name, like in (dict(model.named_parameters()) | stored_buffers(model)).items():
-        blocks[name.rsplit(".", 2)[0]][name] = like.detach()
-    _check_nothing_is_left(checkpoint, {name for block in blocks.values() for name in block})
+    for name, like in likes.items():
+        blocks[name.rsplit(".", 2)[0]][name] = like
     # Most families rename nothing, and then one tensor at a time is enough.
     groups = []
     for block in blocks.values():
@@ -92,36 +116,13 @@ def _entries(checkpoint: Checkpoint, model: Any) -> Iterator[Entry]:
     def value(group: int, key: str) -> Tensor:
         if group not in held:
             held.clear()
-            trained = {name: _trained(checkpoint, name, like) for name, like in groups[group].items()}
+            trained = {name: merging.merged(checkpoint, name, x.dtype) for name, x in groups[group].items()}
             held[group] = revert_weight_conversion(model, trained)
         return held[group].pop(key)
 
     for number, group in enumerate(groups):
         for key, like in revert_weight_conversion(model, dict(group)).items():
             yield Entry(key, like.dtype, tuple(like.shape), functools.partial(value, number, key))
-
-
-def _check_nothing_is_left(checkpoint: Checkpoint, names: set[str]) -> None:
-    for key in checkpoint.shapes:
-        kind, name = key.replace(".base_layer.", ".").split("/", 1)
-        if kind == WEIGHTS and name not in names and ".lora_" not in name:
-            raise UserError(f"{checkpoint.folder} holds {name}, which the model of its config lacks")
-
-
-def _trained(checkpoint: Checkpoint, name: str, like: Tensor) -> Tensor:
-    module, _, leaf = name.rpartition(".")
-    adapted = f"{WEIGHTS}/{module}.base_layer.{leaf}" in checkpoint.shapes
-    stored = f"{module}.base_layer.{leaf}" if adapted else name
-    if checkpoint.shape(WEIGHTS, stored) != like.shape:
-        raise UserError(f"{name} in {checkpoint.folder} does not have the shape that its config gives it")
-    if not adapted or leaf != "weight":
-        return checkpoint.read(WEIGHTS, stored, like.dtype)
-    lora = checkpoint.state["recipe"]["model"]["lora"]
-    down, up = (checkpoint.read(WEIGHTS, f"{module}.lora_{side}.default.weight") for side in "AB")
-    # In float32, so that the sum is rounded once.
-    return (
-        checkpoint.read(WEIGHTS, stored).addmm_(up, down, alpha=lora["alpha"] / lora["rank"]).to(like.dtype)
-    )
 
 
 def _write_shards(entries: list[Entry], folder: Path) -> None:
