@@ -12,7 +12,12 @@ from transformers.initialization import no_init_weights
 
 from msa_dist.integrations.transformers.conversion import converted_backbone
 from msa_dist.integrations.transformers.experts import routed_experts
-from msa_dist.integrations.transformers.loading import load_converted, load_whole, widen_routing_biases
+from msa_dist.integrations.transformers.loading import (
+    load_converted,
+    load_whole,
+    m3_text_model,
+    widen_routing_biases,
+)
 from msa_dist.integrations.transformers.m3 import M3_WITH_VISION
 from msa_dist.integrations.transformers.settings import checkpoint_settings
 from msa_dist.integrations.transformers.weight_files import weight_files
@@ -104,7 +109,8 @@ def _load_weights(path: str, config: Any, dtype: torch.dtype, experts: bool) -> 
         return load_whole(model_class, path, {"config": config, **options}, experts=experts)
     stored = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
     if stored.model_type == M3_WITH_VISION:
-        stored.text_config, config = config, stored
+        stored.text_config = config
+        return m3_text_model(path, {"config": stored, **options}, experts=experts)
     return load_converted(path, "auto", {"config": config, **options}, experts=experts)
 
 
