@@ -12,6 +12,7 @@ from msa_dist.nn.loss import LOGITS_AT_ONCE
 from msa_dist.plan import op_memory
 from msa_dist.plan.job import BF16, FP32, Job, Layer
 from msa_dist.plan.zero import ZeroMemory, zero_memory
+from msa_dist.train.experts import adapts_experts
 from msa_dist.train.loop.memory import device_budget_gib, holds_mlp_results
 from msa_dist.train.model_config import is_pretrained
 
@@ -68,6 +69,10 @@ def _moments(job: Job, zero: ZeroMemory) -> Iterator[Memory]:
     yield Memory("the update", zero.resident + zero.update, 0, 0, host)
     if not is_pretrained(job.recipe.model):
         yield Memory("start-up, since random weights reach the GPU whole", BF16 * job.own_weights, 0, 0, host)
+    elif job.recipe.parallel.ep > 1:
+        experts = sum(layer.routed for layer in model.layers) / job.recipe.parallel.ep
+        others = model.weights / job.cluster.world_size
+        yield Memory("start-up, since a rank's experts reach it whole", BF16 * (experts + others), 0, 0, host)
 
     waiting = [_waiting(job, number) for number in numbers]
     shared = _shared_by_layers(job)
@@ -158,6 +163,8 @@ def _layer_peak(job: Job, number: int) -> float:
     attention = _attention_saves(job, layer)
     # The backward adds two gradients to what the MLP saved; without one, its gate is gone before the product.
     mlp = (_inside_mlp(job, layer) + layer.mlp_width * BF16 * (-1 if job.phase.frozen else 2)) / tiles
+    if job.recipe.parallel.ep > 1 or adapts_experts(job.recipe):  # their results are weighted in float32
+        mlp += (FP32 + BF16) * layer.experts * job.model.hidden / tiles
     mlp += job.model.hidden * (_norm_saves(job) + BF16 * (2 if tiles > 1 else 1))
     # By the op's backward, the output projection has let go of its copy of the traded heads.
     released = (

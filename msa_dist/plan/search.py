@@ -85,7 +85,7 @@ def ranked_plans(recipe: Recipe, model: ModelShape, cluster: Cluster) -> list[Jo
     recomputes spends the spare memory on results.
     """
     plans, refusals = [], []
-    for spread in _spreads(recipe, model, cluster.world_size):
+    for spread in _spreads(recipe, model, cluster):
         try:
             for memory in _savings(recipe.memory):
                 plan = estimate(replace(spread, memory=memory), model, cluster)
@@ -114,11 +114,13 @@ def _check_modelled(recipe: Recipe) -> None:
             raise UserError(f"there is no model of memory and time for this {key}: plan with --{key} {value}")
 
 
-def _spreads(recipe: Recipe, model: ModelShape, world_size: int) -> Iterator[Recipe]:
-    """Without those that leave a group with no sequence."""
+def _spreads(recipe: Recipe, model: ModelShape, cluster: Cluster) -> Iterator[Recipe]:
+    """Without those that leave a group with no sequence, or spread the experts over part of a node."""
+    world_size = cluster.world_size
     groups = range(1, max(1, min(world_size, recipe.train.batch_size)) + 1)
     most_ep = math.gcd(model.spreadable_experts, world_size)
-    degrees = [ep for ep in range(1, most_ep + 1) if most_ep % ep == 0]
+    least_ep = math.gcd(most_ep, cluster.network.node_size)
+    degrees = sorted({1, *(ep for ep in range(least_ep, most_ep + 1) if most_ep % ep == 0)})
     for cp in (world_size // count for count in groups if world_size % count == 0):
         for strategy, head_degree in possible_splits(model.attention.heads, cp):
             settings = {

@@ -15,12 +15,16 @@ from msa_dist.plan.job import ModelShape
 from msa_dist.plan.search import estimate, ranked_plans
 from msa_dist.train.model_config import load_config
 from msa_dist.train.parsing import parse_recipe
+from tests.nn.models import EXTRAS, M3
 from tests.ranks import run_ranks
 from tests.train.runs import read_metrics, run_each
 
 ROOT = Path(__file__).parents[2]
 RECIPES = ["llama-8b-1m-h100", "llama-8b-1m-b200", "qwen3-8b-1m-h100", "qwen3-8b-1m-b200"]
-
+EXPERTS = [
+    pytest.param(x, marks=[pytest.mark.slow, pytest.mark.long])
+    for x in ("minimax-m3-1m-h100", "qwen3-30b-a3b-1m-h100")
+]
 ONE_GPU = ["llama-8b-512k-one-h100", "llama-8b-1m-one-h200"]
 
 
@@ -38,7 +42,7 @@ def config_folder(name):
 
 
 @pytest.mark.parametrize(
-    "name", [RECIPES[0], *(pytest.param(x, marks=pytest.mark.slow) for x in RECIPES[1:])]
+    "name", [RECIPES[0], *(pytest.param(x, marks=pytest.mark.slow) for x in RECIPES[1:]), *EXPERTS]
 )
 def test_a_recipe_fits_with_room_and_is_nearly_the_fastest_plan(name):
     recipe = parse_recipe([f"--config={recipe_file(name)}", f"--model.path={config_folder(name)}"])
@@ -66,6 +70,7 @@ def test_a_recipe_for_one_gpu_fits_it_and_its_host(name):
         RECIPES[-1],
         *(pytest.param(x, marks=pytest.mark.slow) for x in RECIPES[:-1]),
         pytest.param(ONE_GPU[0], marks=[pytest.mark.slow, pytest.mark.long]),
+        *EXPERTS,
     ],
 )
 def test_a_shrunken_recipe_trains(name, tmp_path):
@@ -73,13 +78,17 @@ def test_a_shrunken_recipe_trains(name, tmp_path):
     config = json.loads((config_folder(name) / "config.json").read_text())
     config |= {"vocab_size": 320, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4}
     config |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    if config["model_type"] == M3:
+        config |= EXTRAS[M3]
+    elif "num_experts" in config:
+        config |= {"num_experts": 8, "moe_intermediate_size": 16}
     config = transformers.AutoConfig.for_model(**config)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
     records = [json.dumps({"text": f"Document {number}. " * 20}) for number in range(20)]
     (tmp_path / "data.jsonl").write_text("\n".join(records))
 
     parallel = parse_recipe([f"--config={recipe_file(name)}"]).parallel
-    ranks = (parallel.cp or 4) // 4
+    ranks = min((parallel.cp or 4) // 4, 8)
     changes = {
         "config": recipe_file(name),
         "output_dir": tmp_path / "run",
@@ -99,6 +108,7 @@ def test_a_shrunken_recipe_trains(name, tmp_path):
         "eval.sequences": 1,
         "parallel.cp": ranks,
         "parallel.head_degree": min(parallel.head_degree, 2),
+        "parallel.ep": min(parallel.ep, 2),
         "parallel.device": "cpu",
     }
     run_ranks(ranks, run_each, [[f"--{key}={value}" for key, value in changes.items()]])

@@ -128,6 +128,8 @@ class Meter(TorchDispatchMode):
             self.sent += whole * (ranks - 1) / ranks * (2 if "allreduce" in name else 1)
         if any(x.untyped_storage().nbytes() >= 1 << 19 for x in _tensors(args)):
             args = tree_map_only(torch.Tensor, lambda x: x.new_empty(0), args)
+            if "alltoall_base" in name:
+                args = (*args[:3], [], [], *args[5:])
         return operation(*args, **kwargs)
 
 

@@ -57,7 +57,6 @@ M3 = model(
     mlp_layer_types=["dense", "sparse", "sparse"],
 )
 QWEN_MOE = model(model_type="qwen3_moe", num_hidden_layers=2, num_experts=128, vocab_size=32000)
-MANY_EXPERTS = M3.replace('experts": 8', 'experts": 64')
 
 CASES = {
     "offload": f"1 {SMALL} --memory.recompute true --memory.mlp_tiles 2 --memory.offload_activations true",
@@ -84,7 +83,7 @@ CASES = {
 CLUSTER = f"{WIDE} --train.batch_size 2 --eval.every 0 --memory.budget_gib null"
 LARGE_CASES = {
     "m3": f"32 {M3} --train.seq_len 1048576 --memory.recompute true --parallel.zero_stage 3",
-    "m3-ep": f"64 {MANY_EXPERTS} --train.seq_len 262144 {SAVING} --parallel.zero_stage 3 --parallel.ep 16",
+    "m3-ep": f"64 {M3} --train.seq_len 1048576 {SAVING} --parallel.zero_stage 3 --parallel.ep 8",
     "m3-ep-untiled": f"32 {M3} --train.seq_len 1048576 --memory.recompute true --parallel.zero_stage 2 "
     "--parallel.ep 8",
     "qwen-ep": f"16 {QWEN_MOE} --train.seq_len 262144 --parallel.ep 8",

@@ -38,7 +38,8 @@ def spread(ep, cp, zero=1, pipeline=1):
 COMBINED = {
     "m3-pipeline": (M3, spread(2, 2, pipeline=2) | ROUTER_LOSS | BIAS | ONE_AT_A_TIME | SAVING | FROZEN),
     "m3-lora-zero3": (M3, spread(2, 4, zero=3) | ROUTER_LOSS | LORA | FROZEN | SAVING),
-    "qwen-idle-ranks": (QWEN, spread(4, 1, zero=2) | ROUTER_LOSS | {"train.batch_size": 3}),
+    # ZeRO-3 gathers and reduces this family's block as a whole.
+    "qwen-idle-ranks": (QWEN, spread(4, 1, zero=3) | ROUTER_LOSS | {"train.batch_size": 3}),
 }
 GRID = {
     f"{family[:4]}-ep{ep}-cp{cp}-zero{zero}": (family, spread(ep, cp, zero) | ROUTER_LOSS)
@@ -56,6 +57,8 @@ OTHERS = {
     "m3-zero3-offloaded": (M3, spread(2, 2, zero=3) | {"parallel.offload_optimizer": True}),
     "m3-without-ep": (M3, spread(1, 2, pipeline=2) | ROUTER_LOSS | BIAS | LORA | ONE_AT_A_TIME | SAVING),
     "m3-without-ep-zero3": (M3, spread(1, 2, zero=3) | ROUTER_LOSS | BIAS | LORA | ONE_AT_A_TIME),
+    "qwen-zero3-tiled": (QWEN, spread(2, 2, zero=3) | ROUTER_LOSS | SAVING | FROZEN | DEFAULT_THRESHOLDS),
+    "qwen-zero3-lora": (QWEN, spread(2, 4, zero=3) | ROUTER_LOSS | LORA | SAVING),
     "mixtral": ("mixtral", spread(4, 2) | ROUTER_LOSS | SAVING | {"parallel.strategy": "ring"}),
 }
 ON_GPU = {"parallel.device": "cuda", "model.dtype": "float32", "model.backend": "torch"}

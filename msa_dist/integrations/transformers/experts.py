@@ -27,7 +27,8 @@ def count_experts(model: nn.Module) -> int:
         raise ValueError("the model has no stacked, routed experts")
     for module in found:
         extras = [feature for flag, feature in _UNSUPPORTED.items() if getattr(module, flag, False)]
-        if extras or {name for name, _ in module.named_parameters()} != set(PROJECTIONS):
+        weights = {name for name, _ in module.named_parameters() if not name.startswith("lora_")}
+        if extras or weights != set(PROJECTIONS):
             raise ValueError(
                 f"the model's experts have {extras[0] if extras else 'other weights than a gated MLP'}, "
                 "which only transformers' own code computes"

@@ -5,7 +5,7 @@ and its mean probability. Only the second has a gradient. So once the first is k
 tokens' share of that gradient in the backward, whichever rank, stage or micro-batch it runs in.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -27,7 +27,7 @@ def routing_biases(block: Any) -> list[Tensor]:
 
 
 class Balance:
-    """Make it while the model has all its layers. Without routed experts it does nothing."""
+    """Make it after the MLPs are tiled, while the model has all its layers. Without routed experts it does nothing."""
 
     def __init__(self, model: Any, bias_rate: float, device: torch.device) -> None:
         self._bias_rate, self._layers = bias_rate, decoder_layers(model)
@@ -40,7 +40,8 @@ class Balance:
                 counts.append(experts.num_experts)
                 experts.register_forward_pre_hook(partial(self._count, index))
                 if self.has_loss:
-                    block.register_forward_pre_hook(partial(self._score, router_of(model, block)))
+                    # Not a hook: ZeRO-3 may take a block's gradients as soon as it has that of its input.
+                    block.forward = partial(self._score, router_of(model, block), block.forward)
         # Each layer's tokens for each expert, then the two sums of `switch_loss`.
         self._sums = torch.zeros(len(self._layers) + 2, max(counts), dtype=torch.float64, device=device)
         self._slope = torch.zeros(max(counts), device=device)
@@ -68,15 +69,18 @@ class Balance:
     def _add_choices(self, row: int, chosen: Tensor, real: Tensor) -> None:
         self._sums[row].index_add_(0, chosen.flatten(), real[:, None].expand_as(chosen).flatten().double())
 
-    def _score(self, router: Any, _: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def _score(
+        self, router: Any, forward: Callable[..., Any], hidden: Tensor, *others: Any, **keywords: Any
+    ) -> Any:
         """Runs the router once more, since the block's own call may come in tiles."""
-        hidden = inputs[0]
         probabilities = router(hidden.flatten(0, -2))[0].softmax(-1)
         if self._real is not None:
             with torch.no_grad():
                 self._add_choices(-2, probabilities.topk(self._topk).indices, self._real)
                 self._sums[-1] += probabilities.where(self._real[:, None], 0).sum(0, dtype=torch.float32)
-        return _WithRouterLoss.apply(hidden, probabilities, self._real, self._slope), *inputs[1:]
+        return forward(
+            _WithRouterLoss.apply(hidden, probabilities, self._real, self._slope), *others, **keywords
+        )
 
     def reset(self) -> None:
         self._sums.zero_()
@@ -99,9 +103,7 @@ class Balance:
             for layer, change in zip(self._layers, self._bias_rate * (mean - load).sign(), strict=True):
                 for bias in routing_biases(layer):
                     bias += change
-        relative = (load / mean)[mean[:, 0] > 0]
-        if not len(relative):
-            return {}
+        relative = (load / mean).nan_to_num(1.0)  # a layer without experts counts as even
         metrics = {"expert_load_max": relative.max(), "expert_load_min": relative.min()}
         if self.has_loss:
             metrics["router_loss"] = switch_loss(self._sums[-2], self._sums[-1], self._topk)
