@@ -27,7 +27,7 @@ def routing_biases(block: Any) -> list[Tensor]:
 
 
 class Balance:
-    """Make it after the MLPs are tiled, while the model has all its layers. Without routed experts it does nothing."""
+    """Make it after the MLPs are tiled, while the model has all its layers."""
 
     def __init__(self, model: Any, bias_rate: float, device: torch.device) -> None:
         self._bias_rate, self._layers = bias_rate, decoder_layers(model)
