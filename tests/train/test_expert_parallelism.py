@@ -28,6 +28,8 @@ SAVING = {"memory.recompute": True, "memory.mlp_tiles": 2, "memory.budget_gib": 
 FROZEN = {"warmup.freeze_backbone": True}
 BIAS = {"train.routing_bias_rate": 0.05}
 LORA = {"model.lora.rank": 3, "model.lora.targets": ["q_proj", "experts"]}
+# At the usual alpha, the keys' adapters would move by little more than float32's rounding of them.
+STRONG_LORA = {"model.lora.rank": 2, "model.lora.alpha": 128}
 DEFAULT_THRESHOLDS = {"parallel.deepspeed": None}
 
 
@@ -52,7 +54,7 @@ OTHERS = {
     "qwen-pipeline": (QWEN, spread(2, 1, pipeline=2) | ROUTER_LOSS | ONE_AT_A_TIME),
     "qwen-pipeline-lora": (QWEN, spread(2, 2, pipeline=2) | LORA | FROZEN | ONE_AT_A_TIME),
     "qwen-zero3-accumulated": (QWEN, spread(2, 2, zero=3) | ROUTER_LOSS | ONE_AT_A_TIME | DEFAULT_THRESHOLDS),
-    "qwen-lora-of-attention": (QWEN, spread(2, 2, zero=2) | {"model.lora.rank": 2} | ROUTER_LOSS),
+    "qwen-lora-of-attention": (QWEN, spread(2, 2, zero=2) | STRONG_LORA | ROUTER_LOSS),
     "m3-offloaded": (M3, spread(4, 2, zero=2) | BIAS | {"parallel.offload_optimizer": True}),
     "m3-zero3-offloaded": (M3, spread(2, 2, zero=3) | {"parallel.offload_optimizer": True}),
     "m3-without-ep": (M3, spread(1, 2, pipeline=2) | ROUTER_LOSS | BIAS | LORA | ONE_AT_A_TIME | SAVING),
