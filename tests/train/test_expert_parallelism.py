@@ -28,8 +28,8 @@ SAVING = {"memory.recompute": True, "memory.mlp_tiles": 2, "memory.budget_gib": 
 FROZEN = {"warmup.freeze_backbone": True}
 BIAS = {"train.routing_bias_rate": 0.05}
 LORA = {"model.lora.rank": 3, "model.lora.targets": ["q_proj", "experts"]}
-# At the usual alpha, the keys' adapters would move by little more than float32's rounding of them.
-STRONG_LORA = {"model.lora.rank": 2, "model.lora.alpha": 128}
+# Clipped harder, the keys' adapters would move by little more than float32's rounding of them.
+STRONG_LORA = {"model.lora.rank": 2, "train.clip": 4}
 DEFAULT_THRESHOLDS = {"parallel.deepspeed": None}
 
 

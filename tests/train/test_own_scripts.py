@@ -12,11 +12,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from transformers.distributed import DistributedConfig
 
 from msa_dist import convert
 from msa_dist.train import Sharder, initialize
 from msa_dist.train.startup import start_ranks
+from tests.nn.models import M3
 from tests.ranks import free_port, run_ranks
+from tests.train.experts import write_base
 from tests.train.runs import SPARSITY
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -141,6 +144,21 @@ def test_the_examples_train_as_one_rank_does():
     ):
         assert losses == pytest.approx(expected, rel=1e-5)
         assert losses[2] < losses[0]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the example would need a GPU for each rank")
+@pytest.mark.skipif(not hasattr(DistributedConfig, "ep_size"), reason="needs a later transformers")
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("family", [M3, "qwen3_moe"])
+def test_the_example_with_transformers_expert_parallelism_trains_as_one_rank_does(family, tmp_path):
+    write_base(family, tmp_path, output_router_logits=True)
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / family)
+    convert(base, block_size=16, topk=2).save_pretrained(tmp_path / "converted")
+    command = [f"fsdp_experts.py {tmp_path / 'converted'}"]
+    (alone,), (shared,) = (run_ranks(ranks, run_examples, command)[0] for ranks in (1, 2))
+    assert shared == pytest.approx(alone, rel=1e-5)
+    assert alone[2] < alone[0] - 0.1
 
 
 @pytest.mark.slow
