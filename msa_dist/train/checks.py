@@ -10,10 +10,9 @@ import torch
 from msa_dist.integrations.transformers.anatomy import Anatomy
 from msa_dist.integrations.transformers.experts import count_experts
 from msa_dist.integrations.transformers.loading import weightless_model
-from msa_dist.integrations.transformers.routers import expert_blocks, has_switch_loss
+from msa_dist.integrations.transformers.routers import expert_blocks, has_switch_loss, routing_biases
 from msa_dist.kernels import BACKENDS
 from msa_dist.nn import MSAConfig
-from msa_dist.train.engines.balance import routing_biases
 from msa_dist.train.engines.pipeline_stages import can_split, split_layers
 from msa_dist.train.errors import UserError
 from msa_dist.train.experts import adapts_experts

@@ -43,9 +43,9 @@ def write_base(family, folder, **changes):
 
 
 def expert_options(inputs, family, output_dir, changes=()):
-    """Clipping is at work in every step."""
+    """Clipping is at work in every step. The rate makes even a norm's update large beside its rounding."""
     pattern = "DFFS" if family == M3 else "FSFS"
-    own = {"model.path": inputs / family, "model.index_share": pattern, "train.clip": 0.5}
+    own = {"model.path": inputs / family, "model.index_share": pattern, "train.clip": 0.5, "train.lr": 1.5}
     return options(inputs, output_dir, own | dict(changes))
 
 

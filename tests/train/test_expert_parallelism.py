@@ -2,21 +2,28 @@
 
 import functools
 import shutil
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
-from msa_dist import from_pretrained
+from msa_dist import convert, from_pretrained
+from msa_dist.integrations.deepspeed.sharding import Shard
+from msa_dist.integrations.transformers.conversion import decoder_layers
+from msa_dist.integrations.transformers.experts import count_experts, routed_experts
+from msa_dist.integrations.transformers.loading import check_config
 from msa_dist.integrations.transformers.stored_experts import StoredExperts
 from msa_dist.train import model_config
 from msa_dist.train.checkpoints.checkpoint import newest_checkpoint
 from msa_dist.train.checkpoints.export import export
+from msa_dist.train.engines.balance import Balance
 from msa_dist.train.errors import UserError
 from msa_dist.train.loop.trainer import Trainer
 from msa_dist.train.model import build_model
 from msa_dist.train.parsing import parse_recipe
 from msa_dist.train.recipe import ModelRecipe
+from tests.nn.families import CAUSAL, family_model, family_tokens
 from tests.nn.models import M3, tokens
 from tests.ranks import run_ranks
 from tests.train.experts import ROUTER_LOSS, PlainExpertsRun, base_config, expert_options, write_base
@@ -28,8 +35,6 @@ SAVING = {"memory.recompute": True, "memory.mlp_tiles": 2, "memory.budget_gib": 
 FROZEN = {"warmup.freeze_backbone": True}
 BIAS = {"train.routing_bias_rate": 0.05}
 LORA = {"model.lora.rank": 3, "model.lora.targets": ["q_proj", "experts"]}
-# Clipped harder, the keys' adapters would move by little more than float32's rounding of them.
-STRONG_LORA = {"model.lora.rank": 2, "train.clip": 4}
 DEFAULT_THRESHOLDS = {"parallel.deepspeed": None}
 
 
@@ -37,6 +42,11 @@ def spread(ep, cp, zero=1, pipeline=1):
     return {"parallel.ep": ep, "parallel.cp": cp, "parallel.zero_stage": zero, "parallel.pipeline": pipeline}
 
 
+def zero_options(**options):
+    return {"parallel.deepspeed": {"zero_optimization": options}}
+
+
+JITTER = {"model.config": {"output_router_logits": True, "router_jitter_noise": 0.1}}
 COMBINED = {
     "m3-pipeline": (M3, spread(2, 2, pipeline=2) | ROUTER_LOSS | BIAS | ONE_AT_A_TIME | SAVING | FROZEN),
     "m3-lora-zero3": (M3, spread(2, 4, zero=3) | ROUTER_LOSS | LORA | FROZEN | SAVING),
@@ -54,13 +64,17 @@ OTHERS = {
     "qwen-pipeline": (QWEN, spread(2, 1, pipeline=2) | ROUTER_LOSS | ONE_AT_A_TIME),
     "qwen-pipeline-lora": (QWEN, spread(2, 2, pipeline=2) | LORA | FROZEN | ONE_AT_A_TIME),
     "qwen-zero3-accumulated": (QWEN, spread(2, 2, zero=3) | ROUTER_LOSS | ONE_AT_A_TIME | DEFAULT_THRESHOLDS),
-    "qwen-lora-of-attention": (QWEN, spread(2, 2, zero=2) | STRONG_LORA | ROUTER_LOSS),
+    "qwen-lora-of-attention": (QWEN, spread(2, 2, zero=2) | {"model.lora.rank": 2} | ROUTER_LOSS),
     "m3-offloaded": (M3, spread(4, 2, zero=2) | BIAS | {"parallel.offload_optimizer": True}),
     "m3-zero3-offloaded": (M3, spread(2, 2, zero=3) | {"parallel.offload_optimizer": True}),
     "m3-without-ep": (M3, spread(1, 2, pipeline=2) | ROUTER_LOSS | BIAS | LORA | ONE_AT_A_TIME | SAVING),
     "m3-without-ep-zero3": (M3, spread(1, 2, zero=3) | ROUTER_LOSS | BIAS | LORA | ONE_AT_A_TIME),
     "qwen-zero3-tiled": (QWEN, spread(2, 2, zero=3) | ROUTER_LOSS | SAVING | FROZEN | DEFAULT_THRESHOLDS),
     "qwen-zero3-lora": (QWEN, spread(2, 4, zero=3) | ROUTER_LOSS | LORA | SAVING),
+    "overlapped": (QWEN, spread(2, 2, zero=2) | zero_options(overlap_comm=True, reduce_bucket_size=3000)),
+    "one-rank-a-bucket": (QWEN, spread(2, 2, zero=2) | zero_options(use_multi_rank_bucket_allreduce=False)),
+    "predivided": (QWEN, spread(2, 2) | {"parallel.deepspeed": {"gradient_predivide_factor": 2.0}}),
+    "prescaled": (QWEN, spread(2, 2) | {"parallel.deepspeed": {"prescale_gradients": True}}),
     "mixtral": ("mixtral", spread(4, 2) | ROUTER_LOSS | SAVING | {"parallel.strategy": "ring"}),
 }
 ON_GPU = {"parallel.device": "cuda", "model.dtype": "float32", "model.backend": "torch"}
@@ -176,6 +190,39 @@ def test_a_share_of_the_experts_is_read_as_transformers_reads_it(family, bases, 
         assert torch.equal(own, weight), name
 
 
+@pytest.mark.slow
+@pytest.mark.long
+def test_every_family_with_stacked_experts_is_read_and_counted(tmp_path):
+    read, with_loss = [], []
+    for family in CAUSAL:
+        try:
+            model = family_model(family, output_router_logits=True)
+            count_experts(model)
+            check_config(model.config)
+        except Exception:  # it has no such experts, does not convert, or has no tiny form
+            continue
+        model.save_pretrained(tmp_path / family)
+        stored = StoredExperts(str(tmp_path / family))
+        for index, layer in enumerate(decoder_layers(convert(model))):
+            for experts in routed_experts(layer).values():
+                for name, weight in experts.named_parameters():
+                    stored.read(index, name, range(1, 3), own := torch.empty_like(weight[1:3]))
+                    assert torch.equal(own, weight[1:3]), family
+        read.append(family)
+        ids = family_tokens(1, 48)
+        expected, balance = model(ids).get("aux_loss"), Balance(model, 0.0, torch.device("cpu"))
+        shard = Shard({"layout": mock.Mock(mask=torch.ones(48, dtype=torch.bool))}, 1.0, 1, 1)
+        with balance.counting(shard), mock.patch("torch.distributed.all_reduce"):
+            model(ids)
+            metrics = balance.finish(update=False)
+        assert metrics["expert_load_max"] > 1 > metrics["expert_load_min"], family
+        if balance.has_loss:
+            assert metrics["router_loss"] == pytest.approx(expected.item(), rel=1e-5), family
+            with_loss.append(family)
+    assert {"granitemoe", "minimax_m2", "afmoe", QWEN} <= set(read)
+    assert {QWEN, "mixtral", "olmoe"} <= set(with_loss)
+
+
 def test_missing_and_misshapen_experts_are_named(bases, tmp_path):
     stored = StoredExperts(str(shutil.copytree(bases / QWEN, tmp_path / "base")))
     with pytest.raises(ValueError, match=r"0 tensors for layer 0's experts\.8\.down_proj"):
@@ -193,6 +240,13 @@ def test_missing_and_misshapen_experts_are_named(bases, tmp_path):
         (QWEN, {"parallel.ep": 4}, "parallel.ep 4 needs a multiple of 4 ranks, but 6 started"),
         (QWEN, {"parallel.ep": 2, "parallel.zero_stage": 0}, "needs parallel.zero_stage 1, 2 or 3"),
         (QWEN, {"parallel.deepspeed": {"expert_parallel": {"enabled": True}}}, "and set parallel.ep"),
+        (
+            QWEN,
+            zero_options(contiguous_gradients=False) | {"parallel.ep": 2},
+            "gradients of different experts",
+        ),
+        (None, zero_options(round_robin_gradients=True), "misplaces the weights that a checkpoint saves"),
+        ("mixtral", JITTER | {"memory.mlp_tiles": 2}, "routers' loss of mixtral works neither"),
         (QWEN, BIAS, "qwen3_moe has no routing bias"),
     ],
 )

@@ -12,6 +12,7 @@ from msa_dist.integrations.transformers.anatomy import Anatomy
 from msa_dist.integrations.transformers.conversion import check_weights, convert, require_transformers
 from msa_dist.integrations.transformers.experts import put_stand_ins, set_aside
 from msa_dist.integrations.transformers.m3 import M3_WITH_VISION
+from msa_dist.integrations.transformers.routers import ROUTING_BIASES
 from msa_dist.integrations.transformers.settings import checkpoint_settings
 from msa_dist.integrations.transformers.weight_files import weight_files
 
@@ -93,7 +94,7 @@ def widen_routing_biases(model: torch.nn.Module) -> None:
     One that is a frozen parameter becomes a buffer, since DeepSpeed casts all parameters.
     """
     for module in model.modules():
-        for name in ("e_score_correction_bias", "expert_bias"):
+        for name in ROUTING_BIASES:
             if (bias := module._parameters.get(name)) is not None and not bias.requires_grad:
                 del module._parameters[name]
                 module._buffers[name] = bias.new_zeros(full_shape(bias))  # as a new model has it

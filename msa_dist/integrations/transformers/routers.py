@@ -1,5 +1,6 @@
 """Finds a model's routers, and whether its auxiliary loss is the usual one."""
 
+import inspect
 import sys
 from typing import Any
 
@@ -8,14 +9,24 @@ from torch import Tensor, nn
 
 from msa_dist.integrations.transformers.experts import routed_experts
 
+ROUTING_BIASES = ("e_score_correction_bias", "expert_bias")
+
+
+def routing_biases(module: nn.Module) -> list[Tensor]:
+    return [x for name, x in module.named_buffers() if name.rpartition(".")[2] in ROUTING_BIASES]
+
 
 def router_of(model: Any, block: nn.Module) -> nn.Module | None:
-    """The child whose first result transformers records as `router_logits`."""
+    """The child whose first result transformers records as `router_logits`, if that follows from the
+    block's input alone."""
     recorder = (getattr(model, "_can_record_outputs", None) or {}).get("router_logits")
     kind = getattr(recorder, "target_class", None)
     if kind is None or issubclass(kind, nn.Linear) or recorder.index != 0:  # type: ignore[union-attr]
         return None
-    return next((child for child in block.children() if isinstance(child, kind)), None)
+    router = next((child for child in block.children() if isinstance(child, kind)), None)
+    if router is None or len(inspect.signature(router.forward).parameters) > 1:
+        return None
+    return None if getattr(block, "jitter_noise", 0) else router
 
 
 def expert_blocks(module: nn.Module) -> list[tuple[Any, Any]]:

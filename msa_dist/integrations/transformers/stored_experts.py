@@ -9,8 +9,10 @@ from torch import Tensor
 
 from msa_dist.integrations.transformers.weight_files import weight_files
 
-# Files stack a layer's experts as the model does, or hold each one's matrices apart, under either name.
-_KEY = re.compile(r"(?:model|language_model)\.(?:\w+\.)*?layers\.(\d+)\.\w+\.experts\.(.+?)(?:\.weight)?")
+# Files stack a layer's experts as the model does, or hold each one's matrices apart. Both have two spellings.
+_LAYER = r"(?:model|language_model)\.(?:\w+\.)*?layers\.(\d+)\.\w+\."
+_KEY = re.compile(_LAYER + r"(?:experts\.|(?<=moe\.)(?=(?:in|out)put_linear))(.+?)(?:\.weight)?")
+_STACKED = {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
 _APART = {"gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")), "down_proj": (("down_proj",), ("w2",))}
 
 
@@ -21,7 +23,7 @@ class StoredExperts:
         for path in weight_files(name_or_folder):
             for key in safetensors.safe_open(path, "pt").keys():  # noqa: SIM118
                 if found := _KEY.fullmatch(key):
-                    self._places[int(found[1]), found[2]].append((path, key))
+                    self._places[int(found[1]), _STACKED.get(found[2], found[2])].append((path, key))
 
     def read(self, layer: int, projection: str, experts: range, into: Tensor) -> None:
         """`into` is `[experts, outputs, inputs]`."""

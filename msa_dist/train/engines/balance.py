@@ -17,13 +17,13 @@ from torch import Tensor
 from msa_dist.integrations.deepspeed.sharding import Shard
 from msa_dist.integrations.transformers.conversion import decoder_layers
 from msa_dist.integrations.transformers.head import router_loss_weight
-from msa_dist.integrations.transformers.routers import expert_blocks, has_switch_loss, router_of, switch_loss
-
-ROUTING_BIAS = "e_score_correction_bias"
-
-
-def routing_biases(block: Any) -> list[Tensor]:
-    return [buffer for name, buffer in block.named_buffers() if name.endswith(ROUTING_BIAS)]
+from msa_dist.integrations.transformers.routers import (
+    expert_blocks,
+    has_switch_loss,
+    router_of,
+    routing_biases,
+    switch_loss,
+)
 
 
 class Balance:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from msa_dist.train.errors import UserError
-from msa_dist.train.recipe import Recipe
+from msa_dist.train.recipe import ParallelRecipe, Recipe
 
 # DeepSpeed's default of 5e8 elements would take 2 GB whatever the model's size.
 _BUCKET = 50_000_000
@@ -65,7 +65,23 @@ def deepspeed_config(recipe: Recipe, dtype: torch.dtype) -> dict[str, Any]:
                 f'remove it or make it "auto", and set {owner}'
             )
         settings[key] = value
+    _refuse_wrong_results(settings, parallel)
     return _nest(settings)
+
+
+def _refuse_wrong_results(settings: dict[str, Any], parallel: ParallelRecipe) -> None:
+    if parallel.zero_stage in (1, 2) and settings.get("zero_optimization.round_robin_gradients"):
+        raise UserError(
+            "parallel.deepspeed sets zero_optimization.round_robin_gradients, with which DeepSpeed misplaces "
+            "the weights that a checkpoint saves: remove it. Checkpoints that were saved with it are "
+            "scrambled, so start such a run again in a new output_dir"
+        )
+    for key in ("zero_optimization.contiguous_gradients", "zero_optimization.reduce_scatter"):
+        if parallel.ep > 1 and not settings.get(key, True):
+            raise UserError(
+                f"parallel.deepspeed turns {key} off, and DeepSpeed would then add up the gradients of "
+                "different experts: remove it, or leave parallel.ep at 1"
+            )
 
 
 def _users_config(given: str | dict[str, Any] | None) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def build_optimizer(parameters: Mapping[str, torch.nn.Parameter], recipe: Recipe
         kinds.add(_Kind(indexer=False, decays=True, expert=True))
     groups = []
     for kind in sorted(kinds):
-        held = members[kind] or [_placeholder(next(iter(parameters.values())), kind, recipe)]
+        held: list[Any] = members[kind] or [_placeholder(next(iter(parameters.values())), kind, recipe)]
         group = {"params": held, "indexer": kind.indexer, "weight_decay": train.weight_decay * kind.decays}
         groups.append(group | ({"moe": True, "name": held[0].group_name} if kind.expert else {}))
     if train.optimizer == "sgd":
