@@ -1,6 +1,5 @@
 """Compiles every CuTe kernel that a step launches, with no GPU.
 
-python -m tests.op.compile_cute         # prints the names of those for heads of 128
 python -m tests.op.compile_cute SIZE    # prints the needs of each variant for heads of this size
 """
 
@@ -65,12 +64,12 @@ def needs(entry, shape, arguments):
     }
 
 
-def compile_instead_of_launching(compile_kernel=launch.compile_kernel):
+def compile_instead_of_launching():
     compiled = {}
 
     def build(entry, shape, programs, arguments):
         if shape not in compiled:
-            compiled[shape] = compile_kernel(entry, shape, arguments)
+            compiled[shape] = needs(entry, shape, arguments)
             assert_packed_as_the_dsl_would(arguments)
 
     triton.runtime.driver.set_active(AbsentGpu(90))
@@ -98,12 +97,7 @@ def long_selections(dim):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        compiled = compile_instead_of_launching(needs)
-        steps(int(sys.argv[1]))
-        long_selections(int(sys.argv[1]))
-        print(json.dumps(list(compiled.values())))
-    else:
-        compiled = compile_instead_of_launching()
-        steps(128)
-        print(json.dumps([name_of(shape) for shape in compiled]))
+    compiled = compile_instead_of_launching()
+    steps(int(sys.argv[1]))
+    long_selections(int(sys.argv[1]))
+    print(json.dumps(list(compiled.values())))

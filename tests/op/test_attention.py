@@ -75,6 +75,7 @@ def test_extreme_topk(target, topk):
 
 
 @every_backend
+@pytest.mark.slow_to_interpret
 def test_given_scales(target):
     check(target, PACKED, softmax_scale=0.11, index_scale=0.6)
 

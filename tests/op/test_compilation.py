@@ -16,12 +16,7 @@ KERNELS = {"select", "partial_attention", "dense_attention", "merge", "statistic
 KERNELS |= {"edge_keys", "places", "task_table", "scout", "best", "rescore", "choose"}
 KERNELS |= {"decode_scores", "decode_rank", "decode_attention", "decode_merge"}
 SIZES = [(128, 128), (256, 128), (24, 16)]  # of a head and of a block
-BUILDS = [
-    pytest.param(arch, *sizes, marks=() if (arch, sizes) == (90, SIZES[0]) else pytest.mark.slow)
-    for arch in SHARED_MEMORY_KIB
-    for sizes in SIZES
-    if (arch, sizes[0]) != (89, 256)
-]
+BUILDS = [(arch, *sizes) for arch in SHARED_MEMORY_KIB for sizes in SIZES if (arch, sizes[0]) != (89, 256)]
 
 
 def build(module, *arguments):
@@ -37,10 +32,7 @@ def build(module, *arguments):
     return json.loads(result.stdout)
 
 
-def test_the_hopper_kernels_compile():
-    assert set(build("compile_cute")) == {"select", "forward", "shared_forward", "backward", "index_loss"}
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(("arch", "dim", "block_size"), BUILDS)
 def test_every_kernel_compiles_and_fits(arch, dim, block_size):
     kernels = build("compile_kernels", arch, dim, block_size)

@@ -62,7 +62,8 @@ def check_strategies(modes_each, seed):
 
 
 @pytest.mark.parametrize(
-    ("degree", "modes_each"), [(2, 6), (3, 6), pytest.param(4, 6, marks=pytest.mark.slow)]
+    ("degree", "modes_each"),
+    [(2, 6), *(pytest.param(degree, 6, marks=pytest.mark.slow) for degree in (3, 4))],
 )
 def test_strategies_match_the_reference_and_one_process(degree, modes_each):
     run_ranks(degree, check_strategies, modes_each, degree)

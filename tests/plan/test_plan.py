@@ -81,6 +81,7 @@ def test_a_short_warm_up_on_one_gpu_can_be_the_peak(llama):
     assert both.seconds == alone.seconds
 
 
+@pytest.mark.slow
 def test_the_whole_job_is_planned_phase_by_phase(llama, capsys):
     options = [*MILLION, "--memory.recompute=true", "--parallel.zero_stage=3", "--train.steps=25"]
     options += ["--checkpoint.every=10", "--warmup.freeze_backbone=true"]

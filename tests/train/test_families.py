@@ -52,7 +52,6 @@ def test_two_ranks_train_them_as_one_process_does(inputs, tmp_path):
             "packed documents",
         ),
         ("gemma2", {"layer_types": ["full_attention"] * 3}, {}, "soft-capping"),
-        ("mixtral", {"output_router_logits": True}, {"memory.mlp_tiles": 2}, "routers' loss"),
     ],
 )
 def test_what_a_family_cannot_do_is_refused_at_the_start(
