@@ -130,7 +130,8 @@ ADAM = {"train.optimizer": "adamw", "train.lr": 0.001, "train.indexer_lr": 0.001
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("changes", [{}, pytest.param(LORA, marks=pytest.mark.long)], ids=["whole", "lora"])
+@pytest.mark.long
+@pytest.mark.parametrize("changes", [{}, LORA], ids=["whole", "lora"])
 def test_a_run_resumes_at_any_expert_degree(changes, bases, tmp_path):
     changes = ADAM | ROUTER_LOSS | BIAS | changes
     degrees = spread(4, 2, zero=2), spread(2, 2, zero=3), spread(2, 1, pipeline=2), spread(1, 4)
