@@ -20,5 +20,5 @@ def test_the_planner_follows_the_coverage_of_the_hopper_kernels():
         return [Job(recipe, None, model, cluster(1)).kernels for recipe in recipes]
 
     assert kernels() == ["cute", "cute"]
-    assert kernels(head_dim=64) == kernels(index_dim=32) == ["triton", "cute"]
+    assert kernels(head_dim=64) == kernels(index_dim=32) == ["cute", "cute"]
     assert kernels(heads=Heads(16, 8, 8))[0] == "triton"
