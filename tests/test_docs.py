@@ -136,6 +136,7 @@ def test_the_examples_on_ranks(example):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_readmes_walk_through(tmp_path):
     (tmp_path / "launch").symlink_to(ROOT / "launch")
     (tmp_path / ".venv").symlink_to(sys.prefix)
