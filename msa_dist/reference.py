@@ -76,12 +76,14 @@ def reference_attention(
     cu_seqlens: Sequence[int] | Tensor | None = None,
     indices: Tensor | None = None,
     dense: bool = False,
+    window: int | None = None,
+    sinks: Tensor | None = None,
     softmax_scale: float | None = None,
     index_scale: float | None = None,
     mean: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """The output and the index loss: with `mean=False`, its term for each token and index head."""
-    if indices is None and not dense:
+    if indices is None and not dense and window is None:
         indices = reference_select(index_q, index_k, topk=topk, block_size=block_size, cu_seqlens=cu_seqlens)
     index_heads = index_q.shape[1]
     group = q.shape[1] // index_heads
@@ -89,13 +91,19 @@ def reference_attention(
     for document in _documents(cu_seqlens, len(q)):
         positions = torch.arange(document.stop - document.start, device=q.device)
         visible = (positions[None, :] <= positions[:, None])[:, None, :].expand(-1, index_heads, -1)
+        if window is not None:
+            visible = visible & (positions[None, :] > positions[:, None] - window)[:, None, :]
         if indices is not None:
             visible = visible & (indices[document, :, :, None] == positions // block_size).any(dim=2)
 
         scores = _scores(q[document], k[document]) * (softmax_scale or q.shape[-1] ** -0.5)
-        probabilities = scores.masked_fill(~visible.repeat_interleave(group, dim=1), -torch.inf).softmax(-1)
+        scores = scores.masked_fill(~visible.repeat_interleave(group, dim=1), -torch.inf)
+        weights = probabilities = scores.softmax(-1)
+        if sinks is not None:
+            extra = sinks.to(scores.dtype)[:, None].expand(len(scores), -1, 1)
+            weights = torch.cat([scores, extra], dim=-1).softmax(-1)[..., :-1]
         values = v[document].repeat_interleave(q.shape[1] // v.shape[1], dim=1)
-        outputs.append(torch.einsum("ihj,jhd->ihd", probabilities, values))
+        outputs.append(torch.einsum("ihj,jhd->ihd", weights, values))
 
         teacher = probabilities.detach().unflatten(1, (index_heads, group)).mean(dim=2)
         scores = _scores(index_q[document], index_k[document]) * (index_scale or index_q.shape[-1] ** -0.5)

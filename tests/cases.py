@@ -26,6 +26,8 @@ MODES = {
     "shared": {"shared": True},  # two layers on one selection, recomputed
     "frozen": {"trained": INPUTS[3:]},
     "plain": {"dense": True, "trained": INPUTS[:3]},  # with no indexer
+    "sinks": {"sinks": True, "fast": True},
+    "window": {"dense": True, "trained": INPUTS[:3], "window": 21, "sinks": True},
 }
 
 
@@ -153,7 +155,12 @@ def differentiate(attention, inputs, trained=INPUTS, dout=None, **options):
     leaves = {
         name: x.detach().requires_grad_(name in trained) for name, x in zip(INPUTS, inputs, strict=True)
     }
-    out, kl = attention(*leaves.values(), **options)
+    tensors = list(leaves.values())
+    if options.get("sinks"):  # from hardly felt to most of the softmax, and exact in every dtype
+        logits = torch.arange(inputs[0].shape[-2]) * 5 % 7 - 1
+        leaves["sinks"] = options["sinks"] = logits.to(inputs[0]).requires_grad_()
+        trained = (*trained, "sinks")
+    out, kl = attention(*tensors, **options)
     loss = (out * (upstream_gradient(out) if dout is None else dout)).sum()
     (loss if kl is None else loss + KL_WEIGHT * kl).backward()
     results = {"out": out.detach()}
@@ -218,7 +225,7 @@ def run_sharded(case, inputs, cp, order="balanced", target=TORCH, dout=None, **m
     dout = layout.shard(upstream_gradient(inputs[0]) if dout is None else dout, pad_value=1)
     results = _run_and_select(target, shards, {"topk": case.topk, "layout": layout}, dout=dout, **mode)
     for name, local in results.items():
-        if name != "kl":
+        if name not in ("kl", "dsinks"):
             assert (local.cpu()[~layout.mask] == (-1 if name == "indices" else 0)).all(), (name, case, cp)
             results[name] = layout.unshard(local)
         elif cp.group is not None:
@@ -249,23 +256,29 @@ def assert_matches_reference(got, inputs, **options):
     if inputs[0].itemsize == 2:
         plain = differentiate(reference_attention, inputs, **options)
         limits = {name: 2 * error(plain[name], exact[name]) + 1e-5 for name in exact}
+    if inputs[0].itemsize == 2 and "kl" in exact:
         # One number's rounding errors can cancel by luck, so take the plain error of each token's term.
         limits["kl"] = (
             2 * error(*(each_tokens_kl(inputs, dtype, options) for dtype in (None, torch.float64))) + 1e-5
         )
     errors = {name: error(got[name], exact[name]) for name in exact}
     assert all(errors[name] <= limits[name] for name in exact), f"errors {errors} against {limits}"
-    assert [got[f"d{name}"].dtype for name in INPUTS] == [tensor.dtype for tensor in inputs]
+    assert all(
+        got[f"d{name}"].dtype == x.dtype
+        for name, x in zip(INPUTS, inputs, strict=True)
+        if f"d{name}" in exact
+    )
 
 
 def each_tokens_kl(inputs, dtype, options):
+    options = options | {"sinks": None}  # which the index loss leaves out
     return reference_attention(*(tensor.to(dtype) for tensor in inputs), **options, mean=False)[1]
 
 
-def check(target, case, inputs=None, dense=False, fast=False, **scales):
+def check(target, case, inputs=None, dense=False, fast=False, **options):
     """Compares under the op's own selection, which `test_selection` holds against the reference's."""
     case = target.fit(case)
     inputs = inputs or case.inputs(target)
-    got = run_op(target, inputs, fast, dense=dense, **case.settings, **scales)
+    got = run_op(target, inputs, fast, dense=dense, **case.settings, **options)
     indices = None if dense else select_blocks(*inputs[3:], backend=target.backend, **case.settings).indices
-    assert_matches_reference(got, inputs, dense=dense, indices=indices, **case.settings, **scales)
+    assert_matches_reference(got, inputs, dense=dense, indices=indices, **case.settings, **options)

@@ -62,6 +62,7 @@ class Work:
     indices: Tensor | None  # int32 [rows, heads.index_heads, topk]; None takes every visible block
     block_part: Tensor  # host [blocks]: the `Keys.part` that brings each block
     parts: int
+    window: int | None = None  # tokens that a query sees; only without `indices` or index loss, in one part
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,15 @@ class Documents:
         self.block_start = self.bounds[self.block_document] + self.block_place * block_size
         self.block_length = (self.bounds[self.block_document + 1] - self.block_start).clamp(max=block_size)
 
+    def last_reader(self, window: int | None) -> Tensor:
+        """`[blocks]`: the last token that sees some of each block."""
+        document_end = self.bounds[self.block_document + 1]
+        reach = self.tokens if window is None else window - 1
+        return (self.block_start + self.block_length + reach).minimum(document_end) - 1
+
+    def block_of(self, tokens: Tensor) -> Tensor:
+        return torch.searchsorted(self.block_start, tokens, right=True) - 1
+
     def same_packing(self, other: "Documents") -> bool:
         return torch.equal(self.bounds.unique_consecutive(), other.bounds.unique_consecutive())
 
@@ -130,6 +139,13 @@ class Placement:
         """Device `[tokens]`: the rows that are not padding, in the order of the packed sequence."""
         start, length, _ = self.table[self.held_on_device].long().unbind(1)
         return concatenated_ranges(start, length, self.tokens)
+
+    def readers(self, window: int | None) -> tuple[Tensor, Tensor]:
+        """Host `[blocks]`: where the rows that see some of each block begin and end in `order`."""
+        documents, is_held = self.documents, self.start >= 0
+        first, last = exclusive_cumsum(documents.block_length * is_held), documents.last_reader(window)
+        block = documents.block_of(last)
+        return first, first[block] + (last + 1 - documents.block_start[block]) * is_held[block]
 
     def _per_row(self, per_held_block: Tensor) -> Tensor:
         length = self.table[self.held_on_device, 1]

@@ -12,6 +12,7 @@ from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.indexer import Index
 from msa_dist.nn.rope import Rope
 from msa_dist.nn.shared_index import SharedIndex
+from msa_dist.op.arguments import resolve_window
 from msa_dist.op.attention import attend
 from msa_dist.op.call import InputTensors, Options
 from msa_dist.op.selection import Selection, blocks_of, select_blocks
@@ -96,8 +97,14 @@ class MSACall:
         v: Tensor,
         index: Index | None,
         softmax_scale: float | None = None,
+        *,
+        window: int | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Runs one layer on `[batch, tokens, heads, dim]`; `index` comes from an F layer's indexer."""
+        """Runs one layer on `[batch, tokens, heads, dim]`; `index` comes from an F layer's indexer.
+
+        `window`, for a D layer, and `sinks` are those of `msa_attention`.
+        """
         first_run = self._enter(layer)
         rows = q.shape[:2]
         if self.cu_seqlens is None and self.layout is None:
@@ -133,6 +140,8 @@ class MSACall:
             softmax_scale=softmax_scale,
             index_scale=None,
             backend=self.config.backend,
+            window=resolve_window(window),
+            sinks=sinks,
             slot=slot_for(layer),
             shared_keys=None if shared is None else shared.keys,
         )

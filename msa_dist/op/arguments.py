@@ -18,8 +18,10 @@ from msa_dist.parallel.route import Tokens
 DEFAULT_TOPK = 16
 MAX_TOPK = 64
 MAX_DIM = 256
+_WIDEST_WINDOW = 2**30  # wider than any document, and safe to add to in 32 bits
 
 Setting = TypeVar("Setting")
+Window = int | tuple[int, int]
 
 
 def autocast(name: str, tensor: Tensor) -> Tensor:
@@ -152,6 +154,31 @@ def resolve_scale(name: str, scale: float | None, dim: int) -> float:
     if not 0 < scale < math.inf:
         raise ValueError(f"{name} is {scale}; it must be positive and finite")
     return float(scale)
+
+
+def resolve_window(window: Window | None) -> int | None:
+    """The tokens that a query sees. A pair is flash-attn's, whose right side causality hides."""
+    if isinstance(window, tuple | list) and len(window) == 2 and all(type(side) is int for side in window):
+        window = None if window[0] == -1 else window[0] + 1
+    if window is None:
+        return None
+    if type(window) is not int:
+        raise TypeError(f"window is {window!r}; it must be an int, or flash-attn's pair (left, right)")
+    if window < 1:
+        raise ValueError(f"window covers {window} tokens; it must cover at least the query's own")
+    return min(window, _WIDEST_WINDOW)
+
+
+def check_sinks(sinks: Tensor | None, q: Tensor) -> None:
+    if sinks is None:
+        return
+    if not isinstance(sinks, Tensor) or not sinks.is_floating_point():
+        raise TypeError(f"sinks is {sinks!r}; it must be a floating-point tensor")
+    if sinks.shape != q.shape[-2:-1] or sinks.device != q.device:
+        raise ValueError(
+            f"sinks has shape {tuple(sinks.shape)} on {sinks.device}; "
+            f"it must be one logit for each of the {q.shape[-2]} heads of q, on {q.device}"
+        )
 
 
 def check_same(name: str, given: Setting | None, held: Setting, holder: str) -> None:

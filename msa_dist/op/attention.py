@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from msa_dist.op.arguments import Window, resolve_window
 from msa_dist.op.autograd import Attention, as_rows
 from msa_dist.op.call import InputTensors, Options, prepare
 from msa_dist.op.custom_ops import traced_attention
@@ -25,6 +26,8 @@ def msa_attention(
     cu_seqlens: Sequence[int] | Tensor | None = None,
     selection: Selection | None = None,
     dense: bool = False,
+    window: Window | None = None,
+    sinks: Tensor | None = None,
     layout: Layout | None = None,
     kl_weight: float | Tensor | None = None,
     kl_out: Tensor | None = None,
@@ -39,13 +42,16 @@ def msa_attention(
     Args:
         q, k, v: The KV heads divide the query heads.
         index_q: Its heads are a multiple of the KV heads and divide the query heads. None, together with
-            `index_k` and with a `selection` or `dense`, leaves out the index loss.
+            `index_k` and with a `selection`, `dense` or `window`, leaves out the index loss.
         index_k: One head, or a number that divides the index heads.
         topk: Blocks a query attends to, its own among them: 1 to 64. By default the selection's, else 16.
         block_size: 16, 32, 64 or 128. By default the selection's or layout's, else 128.
         cu_seqlens: Where packed documents begin, then the total. On a GPU, reading it waits for the device.
         selection: Skips selecting, as an IndexShare layer does. It brings its own packing and layout.
         dense: Attends to every visible token, to warm the indexer up.
+        window: A query sees this many tokens, its own among them; or flash-attn's `window_size` pair.
+            It takes the place of an indexer or a selection.
+        sinks: `[query heads]`: one more logit in each head's softmax, whose value is zero, as in gpt-oss.
         layout: The inputs and `out` are this rank's shards, and `kl` is its share of the whole.
         kl_weight: The fast path. `out`'s backward also delivers the gradient of `kl_weight * kl`, and `kl` is
             None. Scaling the loss afterwards does not reach this gradient, so the weight must hold any scale.
@@ -60,7 +66,7 @@ def msa_attention(
     inputs = InputTensors(q, k, v, index_q, index_k)
     options = Options(
         topk, block_size, cu_seqlens, selection, dense, layout,
-        kl_weight, kl_out, softmax_scale, index_scale, backend,
+        kl_weight, kl_out, softmax_scale, index_scale, backend, resolve_window(window), sinks,
     )  # fmt: skip
     blocks = blocks_of(selection)
     sharded = layout is not None or (blocks is not None and blocks.sharded)
@@ -72,5 +78,5 @@ def msa_attention(
 @untraced
 def attend(inputs: InputTensors, options: Options) -> tuple[Tensor, Tensor | None]:
     call, inputs = prepare(inputs, options)
-    out, kl = Attention.apply(call, *as_rows(inputs))
+    out, kl = Attention.apply(call, *as_rows(inputs), options.sinks)
     return out.view(inputs.q.shape), kl

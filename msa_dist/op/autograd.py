@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from msa_dist.kernels.backend import IndexGrads, IndexLoss, Upstream, accumulator_dtype
 from msa_dist.op.index_keys import GatheredKeys, SharedKeys
 from msa_dist.op.selected_blocks import Schedule
+from msa_dist.op.sinks import Sinks
 from msa_dist.op.tape import Run, Slot
 from msa_dist.op.tracing import stage, untraced
 from msa_dist.parallel.peers import Arriving
@@ -28,6 +29,7 @@ class PreparedCall:
     kl_terms: int  # real tokens of the whole sequence x index heads
     kl_weight: Tensor | None
     kl_out: Tensor | None
+    sinks: Sinks | None
     slot: Slot | None = None  # keeps the results for a recomputation
     shared_keys: SharedKeys | None = None
 
@@ -62,6 +64,11 @@ def _mean_divergence(call: PreparedCall, index: IndexLoss) -> Tensor:
     return (index.divergence / call.kl_terms).to(accumulator_dtype(index.index_q.dtype))
 
 
+def trained_parts(needs_grad: Sequence[bool]) -> tuple[bool, bool]:
+    """Whether attention and the indexer train, by the needs of q, k, v, index_q, index_k and the sinks."""
+    return any(needs_grad[:3]) or needs_grad[5], any(needs_grad[3:5])
+
+
 def as_rows(tensors: Iterable[Tensor | None]) -> list[Any]:
     """Both passes take `[tokens, heads, dim]`."""
     return [None if tensor is None else tensor.flatten(0, -3) for tensor in tensors]
@@ -72,8 +79,9 @@ class Attention(torch.autograd.Function):
     that a recomputation waits for no transfer."""
 
     @staticmethod
-    def forward(ctx: Any, call: PreparedCall, *inputs: Any) -> tuple[Tensor, Tensor | None]:
-        route, slot, trains_attention = call.schedule.route, call.slot, any(ctx.needs_input_grad[1:4])
+    def forward(ctx: Any, call: PreparedCall, *tensors: Any) -> tuple[Tensor, Tensor | None]:
+        route, slot, inputs = call.schedule.route, call.slot, tensors[:5]  # `call` has a copy of the sinks
+        trains_attention, trains_indexer = trained_parts(ctx.needs_input_grad[1:])
 
         def results() -> tuple[Tensor, Tensor, Tensor | None]:
             _, out, lse, kl = forward_pass(call, *inputs)
@@ -88,7 +96,7 @@ class Attention(torch.autograd.Function):
                 out, lse, kl = slot.result(results)
                 saved = (*inputs, out if trains_attention else None, lse)
                 if slot.run is Run.FOR_BACKWARD and call.distributed and any(ctx.needs_input_grad):
-                    slot.note = _Fetch(call, saved, any(ctx.needs_input_grad[4:]))
+                    slot.note = _Fetch(call, saved, trains_indexer)
         ctx.call = call
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
@@ -103,12 +111,13 @@ class Attention(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor | None, dkl: Tensor | None) -> tuple[Tensor | None, ...]:
         # Unpacking may recompute a checkpointed forward, which sets autocast for itself.
         saved, call, fetch = ctx.saved_tensors, ctx.call, None
+        _, trains_indexer = trained_parts(ctx.needs_input_grad[1:])
         if call.slot is not None and call.distributed:
             # There is none if a checkpoint inside the layer has recomputed the op.
-            fetch, call.slot.note = call.slot.note or _Fetch(call, saved, any(ctx.needs_input_grad[4:])), None
+            fetch, call.slot.note = call.slot.note or _Fetch(call, saved, trains_indexer), None
             saved = fetch.saved()
         with torch.autocast(saved[0].device.type, enabled=False):
-            return None, *backward_pass(call, saved, any(ctx.needs_input_grad[4:]), dout, dkl, fetch)
+            return None, *backward_pass(call, saved, trains_indexer, dout, dkl, fetch)
 
 
 class _Fetch:
@@ -152,6 +161,8 @@ def forward_pass(
         arriving = None if index_q is None else route.spread_queries(index_q)
         out, lse = backend.forward(plan, q, route.keys.stream((k, v), None, first_keys), call.softmax_scale)
         del first_keys
+        if call.sinks is not None:
+            call.sinks.drain(out, lse)
     index_q, kl = arriving and arriving.wait(), None
     if index_q is not None and index_k is not None and call.kl_weight is None:
         with stage("index loss"):
@@ -170,14 +181,16 @@ def backward_pass(
     dkl: Tensor | None,
     fetch: _Fetch | None = None,
 ) -> tuple[Tensor | None, ...]:
-    """Returns the five gradients. Without a saved output, those of q, k and v are not wanted."""
+    """Returns six gradients. Without a saved output, those of q, k, v and the sinks are not wanted."""
     q, k, v, index_q, index_k, out, lse = saved
     backend, route, plan = call.schedule.backend, call.schedule.route, call.schedule.plan()
 
     # A rank whose own loss leaves an output unused must still join the others' collectives.
-    upstream = key_grads = None
+    upstream = key_grads = d_sinks = None
     if out is not None and (dout is not None or call.distributed):
         upstream = Upstream(out, torch.zeros_like(out) if dout is None else route.spread_queries(dout).wait())
+        if call.sinks is not None:
+            upstream, d_sinks = call.sinks.differentiate(upstream, lse)
         key_grads = [_accumulator(k), _accumulator(v)]
     weight = dkl if call.kl_weight is None else call.kl_weight
     if weight is None and call.distributed:
@@ -207,4 +220,4 @@ def backward_pass(
     if index_keys is not None and call.shared_keys is None:
         own = index_keys.own_gradient()
         d_index_k = None if own is None else own.to(index_k.dtype)
-    return dq, dk, dv, d_index_q, d_index_k
+    return dq, dk, dv, d_index_q, d_index_k, d_sinks

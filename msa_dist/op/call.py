@@ -11,8 +11,9 @@ from msa_dist.kernels.backend import Heads, SelectionRule, accumulator_dtype
 from msa_dist.op import arguments
 from msa_dist.op.autograd import PreparedCall
 from msa_dist.op.index_keys import SharedKeys
-from msa_dist.op.selected_blocks import Schedule, SelectedBlocks, run_selection
+from msa_dist.op.selected_blocks import Schedule, run_selection
 from msa_dist.op.selection import Selection, blocks_of
+from msa_dist.op.sinks import Sinks
 from msa_dist.op.tape import Slot
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.layout import Layout
@@ -41,20 +42,23 @@ class Options(NamedTuple):
     softmax_scale: float | None
     index_scale: float | None
     backend: str
+    window: int | None
+    sinks: Tensor | None
     slot: Slot | None = None
     shared_keys: SharedKeys | None = None
 
 
 def prepare(inputs: InputTensors, options: Options) -> tuple[PreparedCall, InputTensors]:
     """Checks everything, then selects and plans. Returns the inputs as autocast has them."""
-    blocks, dense = blocks_of(options.selection), options.dense
+    blocks, window, sinks = blocks_of(options.selection), options.window, options.sinks
     selected = None if blocks is None else blocks.tokens
     with arguments.agreement("msa_attention", options.layout, selected) as facts:
         q, _, _, index_q, index_k = inputs = autocast_inputs(inputs)
         tensors = {name: tensor for name, tensor in inputs._asdict().items() if tensor is not None}
         kernels = load_backend(options.backend, q.device)
         arguments.check_tensors(tensors, kernels)
-        topk = check_mode(q, index_q, options.topk, options.selection, dense)
+        arguments.check_sinks(sinks, q)
+        topk = check_mode(q, index_q, options)
         tokens = arguments.locate_tokens(
             "q", q.shape[:-2], options.cu_seqlens, options.block_size, options.layout, selected
         )
@@ -68,20 +72,22 @@ def prepare(inputs: InputTensors, options: Options) -> tuple[PreparedCall, Input
             arguments.resolve_scale("index_scale", options.index_scale, index_dim or q.shape[-1]),
         )
         if options.backend == "flash_msa":
-            _check_flash_msa(tensors, scales, tokens, heads, None if dense else topk, blocks)
-        facts |= arguments.describe(tensors) | {
-            "topk": "dense" if dense else topk,
+            _check_flash_msa(tensors, scales, tokens, heads, topk, options)
+        given = tensors if sinks is None else tensors | {"sinks": sinks}
+        facts |= arguments.describe(given) | {
+            "topk": topk or "dense",
+            "window": window,
             "selection": blocks and blocks.describe(),
             "softmax_scale, index_scale": scales,
             "kl_weight, kl_out given": (options.kl_weight is not None, options.kl_out is not None),
             "requires_grad": [
-                name for name in tensors if torch.is_grad_enabled() and tensors[name].requires_grad
+                name for name in given if torch.is_grad_enabled() and given[name].requires_grad
             ],
         }
 
-    layer = LayerShape(heads, q.shape[-1], index_dim, index_key_heads, 0 if dense else topk, q.element_size())
+    layer = LayerShape(heads, q.shape[-1], index_dim, index_key_heads, topk or 0, q.element_size(), window)
     with torch.autocast(q.device.type, enabled=False):
-        if blocks is None and not dense:
+        if blocks is None and topk is not None:
             blocks = run_selection(
                 kernels, tensors["index_q"], tensors["index_k"], tokens, SelectionRule(topk)
             )
@@ -91,9 +97,19 @@ def prepare(inputs: InputTensors, options: Options) -> tuple[PreparedCall, Input
             schedule = blocks.schedule(kernels, layer)
     kl_terms = tokens.documents.tokens * heads.index_heads
     weight = copy_weight(options.kl_weight, index_q)
+    own_sinks = None if sinks is None else Sinks(sinks, schedule.route.query_heads)
     kl_out, slot, shared_keys = options.kl_out, options.slot, options.shared_keys
     return PreparedCall(
-        schedule, tokens.distributed, heads.kv, *scales, kl_terms, weight, kl_out, slot, shared_keys
+        schedule,
+        tokens.distributed,
+        heads.kv,
+        *scales,
+        kl_terms,
+        weight,
+        kl_out,
+        own_sinks,
+        slot,
+        shared_keys,
     ), inputs
 
 
@@ -116,15 +132,21 @@ def copy_weight(weight: float | Tensor | None, index_q: Tensor | None) -> Tensor
     return index_q.new_ones((), dtype=accumulator_dtype(index_q.dtype)).mul_(weight)
 
 
-def check_mode(
-    q: Tensor, index_q: Tensor | None, topk: int | None, selection: Selection | None, dense: bool
-) -> int:
-    """Returns the `topk` in force."""
+def check_mode(q: Tensor, index_q: Tensor | None, options: Options) -> int | None:
+    """Returns the `topk` in force, or None if no blocks are selected."""
+    topk, selection, dense = options.topk, options.selection, options.dense
     arguments.check_flag("dense", dense)
+    if options.window is not None and (index_q is not None or selection is not None):
+        raise ValueError(
+            "window is given together with an indexer or a selection, but a query sees either its window or "
+            "selected blocks; pass None for index_q, index_k and selection, or leave window out"
+        )
     if selection is None:
+        dense = dense or options.window is not None
         if index_q is None and not dense:
             raise ValueError("index_q is None, so no blocks can be selected; pass a selection or dense=True")
-        return arguments.resolve_topk(topk)
+        topk = arguments.resolve_topk(topk)
+        return None if dense else topk
     blocks = blocks_of(selection)
     if blocks is None:
         raise TypeError(
@@ -146,12 +168,13 @@ def _check_flash_msa(
     tokens: Tokens,
     heads: Heads,
     topk: int | None,
-    blocks: SelectedBlocks | None,
+    options: Options,
 ) -> None:
     from msa_dist.kernels.flash_msa import limits
 
     degree = tokens.cp.degree if isinstance(tokens, Layout) else 1
+    limits.check_features(window=options.window, sinks=options.sinks)
     limits.check_tensors(tensors, *scales)
     limits.check_work(tokens.documents, heads, topk, degree, tokens.head_degree)
-    if blocks is not None:
+    if (blocks := blocks_of(options.selection)) is not None:
         limits.check_selection(blocks.indices.flatten(0, -3), tokens.placement(tensors["q"].device))

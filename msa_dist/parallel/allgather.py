@@ -1,6 +1,7 @@
 """Gathers K and V one KV head at a time, with the next head in flight."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +10,11 @@ from msa_dist.kernels.backend import KeyGrads, Keys
 from msa_dist.kernels.geometry import Placement
 from msa_dist.parallel.key_source import as_every_head
 from msa_dist.parallel.peers import Arriving, Peers, Transfer
+
+
+def _add(summed: Arriving, grads: Sequence[Tensor]) -> None:
+    for grad, terms in zip(grads, summed.wait().unbind(1), strict=True):
+        grad.add_(terms)
 
 
 class AllGather:
@@ -48,14 +54,11 @@ class AllGather:
             yield Keys(k, v, self._start, part=0, kv_heads=range(head, head + 1), grads=key_grads)
             leaving.wait()
             if grads is not None and grad_buffers is not None:
-                leaving = self._scatter(grad_buffers[head % 2], [grad[:, head] for grad in grads])
+                summed = self._scatter(grad_buffers[head % 2])
+                leaving = Transfer((), None, partial(_add, summed, [grad[:, head] for grad in grads]))
         leaving.wait()
 
-    def _scatter(self, whole: Tensor, grads: Sequence[Tensor]) -> Transfer:
-        local = whole.new_empty(len(grads[0]), *whole.shape[1:])
-
-        def add() -> None:
-            for grad, summed in zip(grads, local.unbind(1), strict=True):
-                grad.add_(summed)
-
-        return Transfer([self._peers.reduce_scatter(local, whole)], None, add)
+    def _scatter(self, whole: Tensor) -> Arriving:
+        """All ranks' gradients of this rank's keys, summed."""
+        local = whole.new_empty(len(whole) // self._peers.size, *whole.shape[1:])
+        return Arriving(local, self._peers.reduce_scatter(local, whole))

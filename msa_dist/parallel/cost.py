@@ -1,7 +1,7 @@
 """How many bytes one attention layer makes a rank send in a training step, and how long they take.
 
-The counts are exact for `allgather` and `heads`. For `ring` they are the worst case, in which every rank
-wants every block. Times are a model: bytes over link speed, with no latency.
+The counts are exact for `allgather` and `heads`. For `ring` and for a window they are the worst case, in
+which every rank wants every block that it could. Times are a model: bytes over link speed, with no latency.
 """
 
 import math
@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from msa_dist.kernels.backend import Heads
+from msa_dist.kernels.geometry import DEFAULT_BLOCK_SIZE, ceil_div
+from msa_dist.parallel.shards import CHUNKS_PER_RANK
 
 _GRAD_BYTES = 4  # gradients of keys are summed in float32
 _INDEX_BYTES = 4
@@ -22,6 +24,7 @@ class LayerShape:
     index_key_heads: int = 1
     topk: int = 0  # 0 if the layer selects nothing itself: it is dense, or shares a selection
     element_bytes: int = 2
+    window: int | None = None
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,9 @@ def layer_traffic(
         return direct(rows * row_bytes / split.head_degree, split.head_degree, node_size)
 
     def passed(row_bytes: float) -> Traffic:
+        if layer.window is not None:  # each chunk of a shard needs the blocks just before it
+            halo = CHUNKS_PER_RANK * ceil_div(layer.window - 1, DEFAULT_BLOCK_SIZE) * DEFAULT_BLOCK_SIZE
+            return direct(min(rows, halo / max(1, key_ranks[0] - 1)) * row_bytes, *key_ranks)
         return (relayed if split.strategy == "ring" else gather)(rows * row_bytes, *key_ranks)
 
     def index_keys(element_bytes: float) -> tuple[Traffic, Traffic]:
@@ -141,7 +147,7 @@ def layer_traffic(
     beside_attention = traded(forwards * index_queries)
 
     # An all-gather waits for its first head, and for its last one's gradients.
-    first = 0 if split.strategy == "ring" else split.head_degree / kv_heads
+    first = 0 if split.strategy == "ring" and layer.window is None else split.head_degree / kv_heads
     keys = passed(key_row * ((2 * forwards + loss_passes) * size + 2 * _GRAD_BYTES))
     for_backward, (index_trade, index_gather) = (
         passed(2 * key_row * size),

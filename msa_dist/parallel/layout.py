@@ -165,9 +165,9 @@ class Layout:
 
     def route(self, layer: LayerShape, indices: Tensor | None, device: torch.device) -> Route:
         if not self.distributed:
-            return LocalRoute(self.placement(device), layer.heads, indices)
+            return LocalRoute(self.placement(device), layer, indices)
         cp, split = self.cp, self.cp.resolve(layer, self.total_tokens)
-        return ShardedRoute(cp.peers, split, cp.node_size, self._shards, layer.heads, indices, device)
+        return ShardedRoute(cp.peers, split, cp.node_size, self._shards, layer, indices, device)
 
 
 def _check_length(x: Tensor, dim: int, length: int, holder: str) -> None:

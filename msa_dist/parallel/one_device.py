@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import Heads, Work
+from msa_dist.kernels.backend import Work
 from msa_dist.kernels.geometry import Documents, Placement, check_packing, current_queue
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.key_source import KeySource, LocalKeys
@@ -16,10 +16,11 @@ from msa_dist.parallel.route import Route
 
 class LocalRoute:
     head_degree = 1
+    query_heads = slice(None)
 
-    def __init__(self, queries: Placement, heads: Heads, indices: Tensor | None) -> None:
-        self.keys: KeySource = LocalKeys(queries, heads.kv)
-        self.work = Work(queries, heads, indices, self.keys.block_part, self.keys.parts)
+    def __init__(self, queries: Placement, layer: LayerShape, indices: Tensor | None) -> None:
+        self.keys: KeySource = LocalKeys(queries, layer.heads.kv)
+        self.work = Work(queries, layer.heads, indices, self.keys.block_part, self.keys.parts, layer.window)
         self.index_keys = queries
 
     def spread_queries(self, tensor: Tensor) -> Arriving:
@@ -60,7 +61,7 @@ class WholeSequence:
         return index_k, self.placement(index_k.device)
 
     def route(self, layer: LayerShape, indices: Tensor | None, device: torch.device) -> Route:
-        return LocalRoute(self.placement(device), layer.heads, indices)
+        return LocalRoute(self.placement(device), layer, indices)
 
 
 def whole_sequence(cu_seqlens: Tensor, block_size: int) -> WholeSequence:

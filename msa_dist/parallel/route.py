@@ -22,6 +22,7 @@ class Route(Protocol):
     work: Work
     keys: KeySource
     head_degree: int
+    query_heads: slice  # that this rank's backend works on
     index_keys: Placement  # of those that `gather_index_keys` brings
 
     def spread_queries(self, tensor: Tensor) -> Arriving: ...

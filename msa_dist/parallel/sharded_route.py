@@ -7,7 +7,8 @@ from torch import Tensor
 
 from msa_dist.kernels.backend import Heads, Work
 from msa_dist.parallel.allgather import AllGather
-from msa_dist.parallel.cost import Split
+from msa_dist.parallel.cost import LayerShape, Split
+from msa_dist.parallel.halo import Halo
 from msa_dist.parallel.key_source import KeySource, LocalKeys
 from msa_dist.parallel.peers import Arriving, Peers
 from msa_dist.parallel.ring import Ring
@@ -21,7 +22,7 @@ class ShardedRoute:
         split: Split,
         node_size: int,
         shards: Shards,
-        heads: Heads,
+        layer: LayerShape,
         indices: Tensor | None,
         device: torch.device,
     ) -> None:
@@ -29,19 +30,24 @@ class ShardedRoute:
         self.index_keys = shards.gathered(device)
         self._head_peers, self._key_peers = peers.split(split.head_degree)
         key_peers, merged = self._key_peers, shards.merged(split.head_degree)
-        repeated = heads._replace(kv=heads.kv * self._copies(heads.kv))
+        repeated = layer.heads._replace(kv=layer.heads.kv * self._copies(layer.heads.kv))
         heads = Heads(*(count // split.head_degree for count in repeated))
+        self.query_heads = slice(
+            self._head_peers.rank * heads.query, (self._head_peers.rank + 1) * heads.query
+        )
         queries = merged.local(key_peers.rank, device)
         indices = None if indices is None else self.spread_queries(indices).wait()
 
         self.keys: KeySource
         if key_peers.size == 1:
             self.keys = LocalKeys(queries, heads.kv)
+        elif layer.window is not None:
+            self.keys = Halo(key_peers, merged, queries, heads.kv, layer.window)
         elif split.strategy == "ring":
             self.keys = Ring(key_peers, split.key_peers_per_node(node_size), merged, queries, heads, indices)
         else:
             self.keys = AllGather(key_peers, self.index_keys, heads.kv)
-        self.work = Work(queries, heads, indices, self.keys.block_part, self.keys.parts)
+        self.work = Work(queries, heads, indices, self.keys.block_part, self.keys.parts, layer.window)
 
     def _copies(self, heads: int) -> int:
         """How often each key head is repeated, so that the ranks can take equal shares."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from msa_dist.kernels.geometry import Documents, Placement, current_queue, exclusive_cumsum
 
 # More chunks balance better; longer ones keep a short document, and its keys, on few ranks.
-_CHUNKS_PER_RANK = 32
+CHUNKS_PER_RANK = 32
 # Attending to a block costs about as much as scoring this many, at MiniMax-M3's heads and top 16.
 _ATTENTION_COST = 340
 _TOPK = 16
@@ -82,7 +82,7 @@ def contiguous(documents: Documents, degree: int) -> Shards:
 def balanced(documents: Documents, degree: int) -> Shards:
     """Gives every rank one chunk from each band of cost, so the balance holds for other models' costs too."""
     length, place = documents.block_length, documents.block_place
-    chunks = degree * min(_CHUNKS_PER_RANK, -(-documents.blocks // degree))
+    chunks = degree * min(CHUNKS_PER_RANK, -(-documents.blocks // degree))
     chunk = _cut(documents, chunks)
     cost = length * (_ATTENTION_COST * (place + 1).clamp(max=_TOPK) + place)
     cost_per_token = _totals(cost, chunk, chunks) // _totals(length, chunk, chunks).clamp(min=1)

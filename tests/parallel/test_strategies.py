@@ -109,17 +109,17 @@ SHAPES = {
 
 def check_backend(target, shape):
     """Heads grow with the head degree, so that the kernels see one shape and little is compiled."""
-    modes = ("sparse", "fast", "dense")
+    modes = ("sparse", "sinks", "dense", "window")
     if target.device == "cuda":  # the ranks compile different kernels at once, into Triton's one cache
         run_whole(shape, shape.inputs(target), target, **MODES[modes[dist.get_rank() % len(modes)]])
     named = [options for options in strategies(dist.get_world_size()) if options["strategy"] != "auto"]
     for number, (options, mode) in enumerate(product(named, modes)):
-        cp, order = ContextParallel(**options), ORDERS[(number + number // 3) % 3]
+        cp, order = ContextParallel(**options), ORDERS[number % 3]
         heads = {name: getattr(shape, name) * cp.head_degree for name in ("heads", "kv_heads", "index_heads")}
         case = replace(shape, **heads)
         inputs, context = case.inputs(target, number), (case, mode, order, cp)
         results = run_sharded(case, inputs, cp, order, target, **MODES[mode])
-        if number % cp.degree != cp.rank:
+        if (number + number // len(modes)) % cp.degree != cp.rank:
             continue
         exact = run_reference(case, [tensor.float() for tensor in inputs], **MODES[mode])
         if target.dtype == torch.float32:
@@ -127,7 +127,7 @@ def check_backend(target, shape):
             continue
         plain = run_reference(case, inputs, **MODES[mode])
         assert results.keys() == exact.keys()
-        if mode != "dense":
+        if "indices" in exact:
             assert torch.equal(results.pop("indices"), exact["indices"]), context
         for name, result in results.items():
             # A single number's error in plain bf16 can be zero by luck, so the loss gets half a bf16 step.

@@ -32,6 +32,12 @@ def check(name: str, tensor: Tensor) -> None:
         _refuse(f"{name} is {tensor.dtype}", "bfloat16 or float16", TypeError)
 
 
+def check_features(**features: object) -> None:
+    for name, value in features.items():
+        if value is not None:
+            _refuse(f"{name} is given", "it left out")
+
+
 def check_tensors(tensors: Mapping[str, Tensor], softmax_scale: float, index_scale: float) -> None:
     """One kernel computes all the gradients, with one dtype, head size and scale."""
     q = tensors["q"]

@@ -31,7 +31,8 @@ class _Visit:
         self._block_size = plan.work.queries.documents.block_size
         self._key_head = tile.head // (self._index_heads // start.shape[1])
         self._start = start
-        self.future = (tile.key_position > plan.work.queries.position[tile.rows, None])[:, None]
+        age = (plan.work.queries.position[tile.rows, None] - tile.key_position)[:, None]
+        self.unseen = age < 0 if plan.work.window is None else (age < 0) | (age >= plan.work.window)
 
     def _of_head(self, tensor: Tensor) -> Tensor:
         return tensor.unflatten(1, (self._index_heads, -1))[:, self.tile.head]
@@ -55,7 +56,7 @@ class _Visit:
         target.index_copy_(0, rows, target[rows].addmm_(weights.flatten(0, 1).T, queries.flatten(0, 1)))
 
     def scores(self, q: Tensor, k: Tensor, scale: float) -> Tensor:
-        return _product(q, k.T).mul_(scale).masked_fill_(self.future, -torch.inf)
+        return _product(q, k.T).mul_(scale).masked_fill_(self.unseen, -torch.inf)
 
 
 def _visits(plan: TilePlan, stream: Iterable[Keys], dtype: torch.dtype) -> Iterator[tuple[Keys, _Visit]]:
@@ -118,7 +119,7 @@ class _Student:
         log_student = visit.scores(index_q, index_k, index.scale).sub_(visit.queries(self._lse))
         if index.divergence is not None:
             log_ratio = teacher.clamp(min=torch.finfo(self._dtype).tiny).log_().sub_(log_student)
-            index.divergence.add_(log_ratio.masked_fill_(visit.future, 0).mul_(teacher).sum())
+            index.divergence.add_(log_ratio.masked_fill_(visit.unseen, 0).mul_(teacher).sum())
         if index.grads is not None:
             d_scores = log_student.exp_().sub_(teacher).mul_(index.grads.weight * index.scale)
             visit.add_to_queries(index.grads.d_index_q, d_scores @ index_k)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from msa_dist.kernels.backend import Work
-from msa_dist.kernels.geometry import exclusive_cumsum
 
 # A tile's scores stay in a core's cache at these sizes.
 _TILE_QUERIES = 512
@@ -56,10 +55,7 @@ class TilePlan:
     def _add_every_visible_block(self) -> None:
         queries = self.work.queries
         documents = queries.documents
-        held_length = documents.block_length * (queries.start >= 0)
-        first_reader = exclusive_cumsum(held_length).tolist()
-        last_block = torch.searchsorted(documents.block_document, documents.block_document, right=True) - 1
-        reader_end = held_length.cumsum(0)[last_block].tolist()
+        first_reader, reader_end = (bound.tolist() for bound in queries.readers(self.work.window))
         source = list(zip(self.work.block_part.tolist(), documents.block_document.tolist(), strict=True))
         width = _DENSE_TILE_KEYS // documents.block_size
         for (part, _), run in groupby(
@@ -67,9 +63,10 @@ class TilePlan:
         ):
             blocks = list(run)
             for first in range(0, len(blocks), width):
-                rows = queries.order[first_reader[blocks[first]] : reader_end[blocks[first]]]
+                some = blocks[first : first + width]
+                rows = queries.order[first_reader[some[0]] : reader_end[some[-1]]]
                 for head in range(self.work.heads.index_heads if len(rows) else 0):
-                    self._readers[part, head].append((blocks[first : first + width], rows))
+                    self._readers[part, head].append((some, rows))
 
     def tiles(self, part: int, heads: range) -> Iterator[Tile]:
         queries = self.work.queries

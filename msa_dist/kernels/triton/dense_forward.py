@@ -24,10 +24,16 @@ def _attend(
     return new_peak, total * rescale + tl.sum(weights, axis=1), out
 
 
-@triton.jit(do_not_specialize=["first_head"])
+@triton.jit
+def _key_rows(key_start, tile, kv_heads: tl.constexpr, key_tiles: tl.constexpr, KEYS: tl.constexpr):
+    return tl.load(key_start + tile // key_tiles * kv_heads) + tile % key_tiles * KEYS + tl.arange(0, KEYS)
+
+
+@triton.jit(do_not_specialize=["first_head", "window"])
 def _dense_attention_kernel(
     visits,
     first_head,
+    window,
     q,
     k,
     v,
@@ -62,7 +68,8 @@ def _dense_attention_kernel(
     lse += rows.to(tl.int64) * (index_heads * group) + query_heads
     scale *= LOG2_E
 
-    peak = tl.full([ROWS], -float("inf"), tl.float32)
+    # Finite under a window, which can hide all of a row's first tile.
+    peak = tl.full([ROWS], -float("inf") if window is None else -1e30, tl.float32)
     total = tl.full([ROWS], 1.0, tl.float32)
     out_tile = tl.zeros([ROWS, DIM], tl.float32)
     if accumulate:
@@ -72,21 +79,38 @@ def _dense_attention_kernel(
     keys = tl.arange(0, KEYS)
     every_key = tl.full([KEYS], True, tl.int1)
     own = tl.load(entry + 3)
-    for tile in range(tl.load(entry + 2) * key_tiles, own * key_tiles):
-        key_rows = (
-            tl.load(key_start + tile // key_tiles * kv_heads + kv_head) + tile % key_tiles * KEYS + keys
-        )
+    first_tile, own_tile = tl.load(entry + 2) * key_tiles, own * key_tiles
+    first_token, last_token = first_pair // group, tl.minimum(length - 1, (first_pair + ROWS - 1) // group)
+    if window is not None:
+        # The blocks at hand are consecutive within a window, so keys count back from the own block's first.
+        oldest = pairs // group - window + 1
+        fading = tl.maximum(first_tile, own_tile - tl.cdiv(tl.maximum(window - 1 - first_token, 0), KEYS))
+        first_tile = tl.maximum(first_tile, own_tile - tl.maximum(window - 1 - last_token, 0) // KEYS)
+        for old_tile in tl.range(fading, first_tile, num_stages=1):
+            old_rows = _key_rows(key_start + kv_head, old_tile, kv_heads, key_tiles, KEYS)
+            old_scores = tl.dot(q_tile, tl.trans(load_tile(k, old_rows, kv_head, every_key, dim, DIM)))
+            seen = ((old_tile - own_tile) * KEYS + keys)[None, :] >= oldest[:, None]
+            old_scores = tl.where(seen, old_scores, -float("inf"))
+            peak, total, out_tile = _attend(
+                old_scores, v, old_rows, kv_head, every_key, scale, peak, total, out_tile, dim, DIM
+            )
+
+    for tile in range(first_tile, own_tile):
+        key_rows = _key_rows(key_start + kv_head, tile, kv_heads, key_tiles, KEYS)
         scores = tl.dot(q_tile, tl.trans(load_tile(k, key_rows, kv_head, every_key, dim, DIM)))
         peak, total, out_tile = _attend(
             scores, v, key_rows, kv_head, every_key, scale, peak, total, out_tile, dim, DIM
         )
 
-    own_keys = tl.load(entry + 4) * tl.minimum(length, (first_pair + ROWS - 1) // group + 1)
+    own_keys = tl.load(entry + 4) * (last_token + 1)
     for first_key in tl.range(0, own_keys, KEYS, num_stages=1):
         offsets = first_key + keys
         own_rows = tl.load(key_start + own * kv_heads + kv_head) + offsets
         own_scores = tl.dot(q_tile, tl.trans(load_tile(k, own_rows, kv_head, offsets < length, dim, DIM)))
-        own_scores = tl.where(offsets[None, :] <= (pairs // group)[:, None], own_scores, -float("inf"))
+        visible = offsets[None, :] <= (pairs // group)[:, None]
+        if window is not None:
+            visible &= offsets[None, :] >= oldest[:, None]
+        own_scores = tl.where(visible, own_scores, -float("inf"))
         peak, total, out_tile = _attend(
             own_scores, v, own_rows, kv_head, offsets < length, scale, peak, total, out_tile, dim, DIM
         )
@@ -109,13 +133,14 @@ def dense_attention(
     out: Rows | None,
     lse: Tensor,
     accumulate: bool,
+    window: int | None = None,
 ) -> None:
     """With `accumulate` it continues from `out` and `lse`. Without `v` it finds only the log-sum-exp."""
     dim, pairs = q.data.shape[2], block_size * heads.group
     tiles = tuning.dense_forward(block_size, dim, pairs)
     _dense_attention_kernel[(len(visits.table) * ceil_div(pairs, tiles.rows), len(selecting_heads))](
-        visits.table, selecting_heads.start, q, k, v, key_start[visits.blocks].contiguous(), out, lse, scale,
-        heads.group, heads.index_heads, heads.kv, dim, accumulate,
+        visits.table, selecting_heads.start, window, q, k, v, key_start[visits.blocks].contiguous(),
+        out, lse, scale, heads.group, heads.index_heads, heads.kv, dim, accumulate,
         BLOCK=block_size, ROWS=tiles.rows, KEYS=tiles.keys, DIM=tuning.padded(dim),
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

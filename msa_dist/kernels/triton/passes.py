@@ -1,13 +1,14 @@
 """The forward and the backward as sequences of kernels."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from msa_dist.kernels.backend import Heads, IndexLoss, Keys, Upstream
-from msa_dist.kernels.triton import scratch
+from msa_dist.kernels.triton import cudnn, scratch
 from msa_dist.kernels.triton.access import Launch, rows_of
 from msa_dist.kernels.triton.dense_forward import dense_attention
 from msa_dist.kernels.triton.dense_plan import DensePlan
@@ -71,14 +72,22 @@ def sparse_forward(
     return out, lse
 
 
+def _beside_cudnn(plan: DensePlan, q: Tensor) -> DensePlan | None:
+    """The plan for our kernels if cuDNN takes some of the work."""
+    return plan.with_rectangles if cudnn.takes(q) else None
+
+
 def dense_forward(plan: DensePlan, q: Tensor, stream: Iterable[Keys], scale: float) -> tuple[Tensor, Tensor]:
     work, queries, size = plan.work, rows_of(q), plan.work.queries.documents.block_size
-    accumulate = work.parts > 1
+    rest = _beside_cudnn(plan, q)
+    accumulate = work.parts > 1 or rest is not None
     out, lse = q.new_zeros(q.shape, dtype=torch.float32 if accumulate else q.dtype), empty_lse(q)
+    if rest is not None:
+        plan, stream = rest, after(partial(cudnn.forward, rest, queries.data, scale, out, lse), stream)
     for keys in stream:
         dense_attention(
             plan.visits(keys.part), work.heads, work.heads.served_by(keys.kv_heads), size, queries,
-            rows_of(keys.k), rows_of(keys.v), keys.start, scale, rows_of(out), lse, accumulate,
+            rows_of(keys.k), rows_of(keys.v), keys.start, scale, rows_of(out), lse, accumulate, work.window,
         )  # fmt: skip
     return out.to(q.dtype), lse
 
@@ -162,11 +171,17 @@ def backward(
     if upstream is None:
         statistics = pack_statistics(lse)
     else:
-        dout = rows_of(upstream.dout)
-        statistics = pack_statistics(lse, rows_of(upstream.out), dout)
+        out, dout = rows_of(upstream.out), rows_of(upstream.dout)
+        statistics = pack_statistics(lse, out, dout)
         if isinstance(plan, DensePlan):
             dq = q.new_zeros(q.shape, dtype=torch.float32)
             grads = QueryGrads(dout, rows_of(dq), None)
+            if index is None and (rest := _beside_cudnn(plan, q)) is not None:  # cuDNN gives no teacher
+                inputs = queries.data, lse, scale, Upstream(out.data, dout.data)
+                plan, stream = (
+                    rest,
+                    after(partial(cudnn.backward, rest, *inputs, dq, kernel.interleaved), stream),
+                )
         elif has_partials:
             dq, grads = q.new_empty(q.shape), QueryGrads(dout, None, q.new_empty(capacity, group, dim))
             sums.append((Partials(grads.partial_dq, None, kernel.interleaved), _totals(plan, capacity, dq)))

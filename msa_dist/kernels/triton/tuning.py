@@ -55,6 +55,14 @@ def chunk_edges(visible_blocks: int, group: int) -> int:
     return min(max(wanted, CHUNK_EDGES_PER_BLOCK * visible_blocks), MAX_CHUNK_BYTES // edge_bytes)
 
 
+def rectangle_sides(group: int) -> tuple[int, int, int, int]:
+    """The fewest and most queries, then keys, that cuDNN takes at once, for one KV head of `group` heads.
+
+    The smallest has a tile for each multiprocessor. The largest needs about 2.5 GiB in the backward.
+    """
+    return max(1024, 16384 // group), (1 << 20) // group, 4096, max(4096, (1 << 21) // group)
+
+
 def padded(size: int) -> int:
     """Triton's tiles are powers of two, and its matrix products at least 16 wide."""
     return max(16, power_of_two(size))
