@@ -5,7 +5,7 @@
 A step is selecting, planning, forward and backward with `kl_weight`, at MiniMax-M3's heads in bf16, through
 the public op. Only the transport is a stand-in: it fills what a rank would receive with standard normal
 values, as the inputs are, and the time for that is left out. Times are sums of kernels' own times, so gaps
-in which the GPU waits for the host do not count.
+in which the GPU waits for the host do not count. With `--dense` the layer has no indexer.
 """
 
 import argparse
@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.clocks import KernelClock
-from msa_dist import ContextParallel, msa_attention, select_blocks
+from msa_dist import ContextParallel, Selection, msa_attention, select_blocks
 from msa_dist.kernels.backend import Heads
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.peers import Message, Peers, Transfer
@@ -84,14 +84,20 @@ class Bench:
         counts = heads.query, heads.kv, heads.kv, heads.index_heads, 1, heads.query
         return [self.normal(rows, count, self.options.dim) for count in counts]
 
+    def select(self, tensors: list[Tensor], **where: Any) -> Selection | None:
+        return None if self.options.dense else select_blocks(*tensors[3:5], topk=self.options.topk, **where)
+
     def step(self, tensors: list[Tensor], turn: int, **where: Any) -> None:
         inputs = [tensor.detach().requires_grad_() for tensor in tensors[:5]]
         self.clock.switch((turn, "select"))
-        selection = select_blocks(inputs[3], inputs[4], topk=self.options.topk, **where)
+        selection = self.select(inputs, **where)
         self.clock.switch((turn, "forward"))
-        out, _ = msa_attention(*inputs, selection=selection, kl_weight=1.0)
+        if selection is None:
+            out, _ = msa_attention(*inputs[:3], None, None, dense=True, **where)
+        else:
+            out, _ = msa_attention(*inputs, selection=selection, kl_weight=1.0)
         self.clock.switch((turn, "backward"))
-        torch.autograd.grad(out, inputs, tensors[5])
+        torch.autograd.grad(out, inputs, tensors[5], allow_unused=selection is None)
 
     def turns(self, tensors: list[Tensor], wheres: list[dict[str, Any]]) -> list[dict[str, float]]:
         self.step(tensors, 0, **wheres[0])  # warms the GPU up
@@ -123,8 +129,10 @@ class Bench:
         tensors = self.inputs(layouts[0].local_tokens, HEADS)
         if strategy == "ring":  # a first turn, in which each rank leaves its bitmap
             for layout in layouts:
-                indices = select_blocks(tensors[3], tensors[4], topk=self.options.topk, layout=layout).indices
-                layout.route(LayerShape(HEADS, self.options.dim), indices, indices.device)
+                selection = self.select(tensors, layout=layout)
+                layout.route(
+                    LayerShape(HEADS, self.options.dim), selection and selection.indices, self.device
+                )
         return self.turns(tensors, [{"layout": layout} for layout in layouts])
 
 
@@ -144,6 +152,7 @@ def main() -> None:
     parser.add_argument("--dim", type=int, default=128)
     parser.add_argument("--block-size", type=int, default=128)
     parser.add_argument("--topk", type=int, default=16)
+    parser.add_argument("--dense", action="store_true")
     options = parser.parse_args()
     options.output.parent.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
@@ -153,7 +162,10 @@ def main() -> None:
     report = {
         "device": torch.cuda.get_device_name(),
         "torch": torch.__version__,
-        **{name: getattr(options, name) for name in ("tokens", "rounds", "dim", "block_size", "topk")},
+        **{
+            name: getattr(options, name)
+            for name in ("tokens", "rounds", "dim", "block_size", "topk", "dense")
+        },
         "heads": HEADS,
         "runs": runs,
     }

@@ -102,6 +102,8 @@ for part; do
         ranks)
             logged "$python" -m benchmarks.rank_balance --output "$results/ranks.json"
             logged "$python" -m benchmarks.projected_scaling "$results/ranks.json" docs/images/projected-scaling.png
+            logged "$python" -m benchmarks.rank_balance --dense --tokens 131072 --degrees 8 --rounds 2 \
+                --output "$results/ranks-dense.json"
             ;;
         training) training ;;
         retrieval) logged "$python" -m benchmarks.retrieval --output "$results/retrieval.json" ;;

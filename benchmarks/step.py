@@ -90,6 +90,21 @@ def tasks_only_step(tensors: list[Tensor]) -> None:
         our_step(tensors)
 
 
+def plain_step(tensors: list[Tensor], **options: Any) -> None:
+    """A layer with no indexer."""
+    out, _ = msa_attention(*tensors[:3], None, None, dense=True, **options)
+    torch.autograd.grad(out, tensors[:3], tensors[5])
+
+
+def plain_step_without_cudnn(tensors: list[Tensor]) -> None:
+    with mock.patch("msa_dist.kernels.triton.cudnn.takes", return_value=False):
+        plain_step(tensors)
+
+
+def sinks_step(tensors: list[Tensor]) -> None:
+    our_step(tensors, sinks=tensors[0].new_zeros(tensors[0].shape[2]))
+
+
 def flash_msa_step(tensors: list[Tensor]) -> None:
     from flash_msa import flash_msa_func
 
@@ -259,6 +274,12 @@ def experiments(peers: list[str]) -> dict[str, Callable[[], Any]]:
         runs["A/fla"] = partial(measure_fla, SHAPES["A"])
     add("A/true-kl", partial(our_step, kl_weight=None), SHAPES["A"])
     add("A/deterministic", deterministic_step, SHAPES["A"])
+    for name in ("32K", "A", "B"):
+        add(f"{name}/dense", plain_step, SHAPES[name])
+    add("A/dense/without-cudnn", plain_step_without_cudnn, SHAPES["A"])
+    for window in (128, 1024, 4096):
+        add(f"B/window-{window}", partial(plain_step, window=window), SHAPES["B"])
+    add("B/sinks", sinks_step, SHAPES["B"])
     add("32K/warm-up", partial(our_step, dense=True), SHAPES["32K"])
     add("32K/warm-up/deterministic", partial(deterministic_step, dense=True), SHAPES["32K"])
     runs["A/fp8"] = partial(measure_fp8, SHAPES["A"])

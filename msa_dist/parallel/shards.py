@@ -13,6 +13,7 @@ CHUNKS_PER_RANK = 32
 # Attending to a block costs about as much as scoring this many, at MiniMax-M3's heads and top 16.
 _ATTENTION_COST = 340
 _TOPK = 16
+_DENSE_TOLERANCE = 100  # ranks' dense work may differ by one part in this many
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +93,8 @@ def balanced(documents: Documents, degree: int) -> Shards:
         least_loaded_first = load.argsort(stable=True)
         chunk_owner[band] = least_loaded_first
         load[least_loaded_first] += cost_per_token[band]
-    return _back_to_back(documents, degree, _even_out(chunk_owner[chunk], length, degree))
+    owner = _even_out(chunk_owner[chunk], length, degree)
+    return _back_to_back(documents, degree, _even_out_dense_work(owner, documents, degree))
 
 
 def _even_out(owner: Tensor, length: Tensor, degree: int) -> Tensor:
@@ -109,6 +111,28 @@ def _even_out(owner: Tensor, length: Tensor, degree: int) -> Tensor:
         owner[block] = emptiest
         tokens[fullest] -= lengths[block]
         tokens[emptiest] += lengths[block]
+
+
+def _even_out_dense_work(owner: Tensor, documents: Documents, degree: int) -> Tensor:
+    """Swaps blocks that cost a sparse layer's attention the same, until a dense layer's work is even too."""
+    length, place, size = documents.block_length, documents.block_place, documents.block_size
+    work = length * (2 * size * place + length)
+    loads = _totals(work, owner, degree)
+    swappable = ((length == size) & (place >= _TOPK - 1)).nonzero().flatten()
+    swappable = swappable[work[swappable].argsort(stable=True)]
+    while True:
+        busiest, idlest = int(loads.argmax()), int(loads.argmin())
+        gap = int(loads[busiest] - loads[idlest])
+        given, taken = (swappable[owner[swappable] == rank] for rank in (busiest, idlest))
+        if gap * _DENSE_TOLERANCE <= loads[idlest] or not len(given) or not len(taken):
+            return owner
+        taken = taken[torch.searchsorted(work[taken], work[given] - gap // 2).clamp(max=len(taken) - 1)]
+        moved, best = (int(x) for x in (work[given] - work[taken]).max(0))
+        if moved <= 0 or 2 * moved > gap:
+            return owner
+        owner[given[best]], owner[taken[best]] = idlest, busiest
+        loads[busiest] -= moved
+        loads[idlest] += moved
 
 
 def zigzag_bounds(documents: Documents, degree: int) -> Tensor:

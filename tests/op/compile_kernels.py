@@ -52,17 +52,20 @@ def compile_instead_of_launching(arch):
     return compiled
 
 
-def step(kernels, dim, block_size, dense, parts, group=16):
+def step(kernels, dim, block_size, dense, parts, group=16, window=None):
     tokens, heads = 2 * block_size, Heads(group, 1, 1)
     rows = Documents([0, tokens], block_size).in_order(torch.device("cpu"))
     q, k = (torch.zeros(tokens, count, dim, dtype=torch.bfloat16) for count in (group, 1))
     for fp8 in {False, tuning.architecture() >= 89}:
         kernels.select(k, rows, k, rows, SelectionRule(16, fp8=fp8))
     indices = None if dense else blockwise.select(k, rows, k, rows, SelectionRule(16))
-    plan = kernels.plan(Work(rows, heads, indices, torch.zeros(2, dtype=torch.int64), parts))
+    plan = kernels.plan(Work(rows, heads, indices, torch.zeros(2, dtype=torch.int64), parts, window))
     start, grad = rows.start_per_head(1), k.float()
     stream = [Keys(k, k, start, 0, range(1), KeyGrads(grad, grad, start))]
     out, lse = kernels.forward(plan, q, stream, 1.0)
+    if window is not None:
+        kernels.backward(plan, q, lse, stream, 1.0, Upstream(out, out), None)
+        return
     index = IndexLoss(k, k, rows, 1.0, grad.sum(), IndexGrads(grad.sum(), grad, grad))
     kernels.backward(plan, q, lse, stream, 1.0, Upstream(out, out), index)
     kernels.backward(plan, q, lse, stream, 1.0, None, IndexLoss(k, k, rows, 1.0, grad.sum(), None))
@@ -93,12 +96,14 @@ if __name__ == "__main__":
         for parts in (1, 2):
             torch.use_deterministic_algorithms(parts == 2)
             step(TritonBackend(), dim, block_size, dense, parts)
+    step(TritonBackend(), dim, block_size, True, 1, window=16)
     select_among_candidates(TritonBackend(), dim, block_size, 20)
     for padded in (False, True):
         decoding_step(TritonBackend(), dim, block_size, padded)
     before = len(compiled)
     for new, length in ((1, 2), (16, 4096), (3, 4097)):
         decoding_step(TritonBackend(), dim, block_size, False, new, length)
+    step(TritonBackend(), dim, block_size, True, 1, window=1)
     select_among_candidates(TritonBackend(), dim, block_size, 49)
     assert len(compiled) == before, "a new length compiled a kernel again"
     needs = [

@@ -67,6 +67,7 @@ def test_balanced_shares_out_attention_and_selection(degree, cu_seqlens):
     for scoring_cost in (0, 1 / 340, 1 / 85):
         work = attended + scoring_cost * scored
         assert work.max() <= 1.02 * work.mean()
+    assert scored.max() <= 1.02 * scored.min()  # a dense layer's work
 
 
 def test_shard_takes_any_dim_and_dtype_and_is_differentiable():

@@ -133,6 +133,7 @@ def check_backend(target, shape):
             # A single number's error in plain bf16 can be zero by luck, so the loss gets half a bf16 step.
             limit = 2**-9 if name == "kl" else 2 * error(plain[name], exact[name])
             assert error(result, exact[name]) <= limit, (name, context)
+        torch.cuda.empty_cache()  # the next reference is another rank's
 
 
 @pytest.mark.slow_to_interpret
