@@ -5,10 +5,10 @@ import importlib.util
 from typing import cast
 
 # Not `import torch`: the subpackage of that name would replace it here.
-from torch import cuda
 from torch import device as Device
 
 from msa_dist.kernels.backend import Backend
+from msa_dist.kernels.geometry import compute_capability
 
 BACKENDS = ("torch", "triton", "cute", "flash_msa")
 
@@ -28,7 +28,7 @@ def load_backend(name: str, device: Device) -> Backend:
     has_cute = importlib.util.find_spec("cutlass") is not None
     if name == "cute" and not has_cute:
         raise ImportError("backend='cute' needs CuTe DSL: install msa-dist's 'cute' extra")
-    if name == "cute" or (name == "auto" and has_cute and cuda.get_device_capability(device) == (9, 0)):
+    if name == "cute" or (name == "auto" and has_cute and compute_capability(device) == (9, 0)):
         from msa_dist.kernels.cute import CuteBackend
 
         return CuteBackend(strict=name == "cute")

@@ -63,6 +63,7 @@ class Work:
     block_part: Tensor  # host [blocks]: the `Keys.part` that brings each block
     parts: int
     window: int | None = None  # tokens that a query sees; only without `indices` or index loss, in one part
+    has_index_loss: bool = True  # False promises that no backward of dense work asks for one
 
 
 @dataclass(frozen=True)

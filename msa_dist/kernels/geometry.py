@@ -6,7 +6,7 @@ granularity, so none costs a wait for the device.
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -41,6 +41,12 @@ def upload(table: Tensor, device: torch.device) -> Tensor:
     """Copies a host table to the device as int32, without waiting for the work queued there."""
     table = table.to(torch.int32).contiguous()
     return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table.to(device)
+
+
+@cache
+def compute_capability(device: torch.device) -> tuple[int, int]:
+    """A step asks fifteen times."""
+    return torch.cuda.get_device_capability(device)
 
 
 def current_queue(device: torch.device) -> Hashable:

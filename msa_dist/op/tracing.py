@@ -6,7 +6,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -33,7 +33,8 @@ def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 @contextmanager
 def stage(name: str) -> Iterator[None]:
     """Names a block or a function in a profiler's trace."""
-    with torch.profiler.record_function(f"msa: {name}"):
+    recording = torch.autograd.profiler._is_profiler_enabled  # an idle record costs as much as a launch
+    with torch.profiler.record_function(f"msa: {name}") if recording else nullcontext():
         yield
 
 

@@ -6,12 +6,11 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import Work
 from msa_dist.kernels.geometry import Documents, Placement, check_packing, current_queue
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.key_source import KeySource, LocalKeys
 from msa_dist.parallel.peers import Arriving
-from msa_dist.parallel.route import Route
+from msa_dist.parallel.route import Route, work_of
 
 
 class LocalRoute:
@@ -20,7 +19,7 @@ class LocalRoute:
 
     def __init__(self, queries: Placement, layer: LayerShape, indices: Tensor | None) -> None:
         self.keys: KeySource = LocalKeys(queries, layer.heads.kv)
-        self.work = Work(queries, layer.heads, indices, self.keys.block_part, self.keys.parts, layer.window)
+        self.work = work_of(layer, queries, indices, self.keys)
         self.index_keys = queries
 
     def spread_queries(self, tensor: Tensor) -> Arriving:

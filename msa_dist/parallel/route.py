@@ -12,6 +12,10 @@ from msa_dist.parallel.key_source import KeySource
 from msa_dist.parallel.peers import Arriving
 
 
+def work_of(layer: LayerShape, queries: Placement, indices: Tensor | None, keys: KeySource) -> Work:
+    return Work(queries, layer.heads, indices, keys.block_part, keys.parts, layer.window, layer.index_dim > 0)
+
+
 class Route(Protocol):
     """Brings queries and keys together for one selection. Made once; every layer that shares it reuses it.
 

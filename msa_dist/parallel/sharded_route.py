@@ -1,17 +1,19 @@
 """Every strategy is one grid of ranks: heads are traded along one axis, and keys travel along the other."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import Heads, Work
+from msa_dist.kernels.backend import Heads
 from msa_dist.parallel.allgather import AllGather
 from msa_dist.parallel.cost import LayerShape, Split
 from msa_dist.parallel.halo import Halo
 from msa_dist.parallel.key_source import KeySource, LocalKeys
 from msa_dist.parallel.peers import Arriving, Peers
 from msa_dist.parallel.ring import Ring
+from msa_dist.parallel.route import work_of
 from msa_dist.parallel.shards import Shards
 
 
@@ -47,7 +49,7 @@ class ShardedRoute:
             self.keys = Ring(key_peers, split.key_peers_per_node(node_size), merged, queries, heads, indices)
         else:
             self.keys = AllGather(key_peers, self.index_keys, heads.kv)
-        self.work = Work(queries, heads, indices, self.keys.block_part, self.keys.parts, layer.window)
+        self.work = work_of(replace(layer, heads=heads), queries, indices, self.keys)
 
     def _copies(self, heads: int) -> int:
         """How often each key head is repeated, so that the ranks can take equal shares."""

@@ -21,7 +21,6 @@ from tests.cases import (
     assert_matches_reference,
     check,
     error,
-    large,
     random_packing,
     run_op,
     run_sharded,
@@ -53,14 +52,11 @@ def small_rectangles(patch, block_size):
 
 
 @pytest.mark.parametrize("target", TRITON_TARGETS[:3])
-@pytest.mark.parametrize(
-    "mode", [MODES["plain"] | {"sinks": True}, large(MODES["dense"])], ids=["plain", "warm-up"]
-)
-def test_results_are_the_references(target, mode, monkeypatch):
+def test_results_are_the_references(target, monkeypatch):
     case = target.fit(Case((0, 20, 107), heads=8, kv_heads=2, index_heads=4))
     shapes = small_rectangles(monkeypatch, case.block_size)
-    check(target, case, **mode, softmax_scale=0.2)
-    assert len(set(shapes)) > 1 if "trained" in mode else not shapes
+    check(target, case, **MODES["plain"], sinks=True, softmax_scale=0.2)
+    assert len(set(shapes)) > 1
 
 
 def check_sharded(target):

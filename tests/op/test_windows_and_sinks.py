@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from msa_dist import msa_attention, select_blocks
-from tests.cases import EXACT, MODES, TARGETS, TORCH, Case, check, large
+from tests.cases import EXACT, MODES, TARGETS, TORCH, Case, check, large, run_op
 
 PACKED = Case((0, 3, 3, 40, 150), kv_heads=2)
 
@@ -13,7 +13,7 @@ PACKED = Case((0, 3, 3, 40, 150), kv_heads=2)
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("blocks", [large(0), large(0.3), large(1), 1.05, large(2.5), large(100)])
 def test_a_window(target, blocks):
-    window = int(blocks * target.fit(PACKED).block_size) + 1
+    window = max(2, int(blocks * target.fit(PACKED).block_size) + 1)
     check(target, PACKED, window=window, **MODES["plain"])
 
 
@@ -31,6 +31,14 @@ def test_a_window(target, blocks):
 )
 def test_sinks(target, mode):
     check(target, Case((0, 20, 90), heads=8), **mode | {"sinks": True})
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_window_of_one_returns_the_values(target):
+    case = target.fit(Case((0, 3, 40), kv_heads=2))
+    inputs = case.inputs(target)
+    out = run_op(target, inputs, window=1, **case.settings, **MODES["plain"])["out"]
+    torch.testing.assert_close(out, inputs[2].repeat_interleave(case.heads // 2, dim=1))
 
 
 def test_the_reference_means_them_as_gpt_oss_does():

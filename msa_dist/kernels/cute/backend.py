@@ -7,6 +7,7 @@ from torch import Tensor
 from msa_dist.kernels.backend import IndexLoss, Keys, Work
 from msa_dist.kernels.cute import backward, forward, index_loss, select, shared_forward
 from msa_dist.kernels.cute_coverage import cute_objection, shares_tiles
+from msa_dist.kernels.geometry import compute_capability
 from msa_dist.kernels.triton import TritonBackend, passes
 from msa_dist.kernels.triton.passes import Kernel, TaskPlan
 from msa_dist.kernels.triton.shared_tiles import SharingPlan
@@ -20,7 +21,7 @@ class CuteBackend(TritonBackend):
 
     def check(self, name: str, tensor: Tensor) -> None:
         super().check(name, tensor)
-        if not tensor.is_cuda or torch.cuda.get_device_capability(tensor.device) != (9, 0):
+        if not tensor.is_cuda or compute_capability(tensor.device) != (9, 0):
             raise ValueError(
                 f"{name} is not on an H100 or H200, which backend='cute' needs; use backend='auto'"
             )

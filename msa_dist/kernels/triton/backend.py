@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from msa_dist.kernels.backend import CachedTokens, IndexLoss, Keys, SelectionRule, Upstream, Work
-from msa_dist.kernels.geometry import Placement
+from msa_dist.kernels.geometry import Placement, compute_capability
 from msa_dist.kernels.triton import passes, tuning
 from msa_dist.kernels.triton.candidates import select_scouted, unscouted
 from msa_dist.kernels.triton.decode_attend import attend_to_cache
@@ -37,7 +37,7 @@ class TritonBackend:
                 f"{name} is {tensor.dtype}; the GPU kernels need bfloat16 or float16. "
                 "Cast it or use autocast; backend='torch' takes any float, slowly"
             )
-        elif (capability := torch.cuda.get_device_capability(tensor.device)) < (8, 0):
+        elif (capability := compute_capability(tensor.device)) < (8, 0):
             raise ValueError(
                 f"{name} is on a {torch.cuda.get_device_name(tensor.device)}; the GPU kernels need compute "
                 "capability 8.0 or later. backend='torch' runs anywhere, slowly"

@@ -73,8 +73,8 @@ def sparse_forward(
 
 
 def _beside_cudnn(plan: DensePlan, q: Tensor) -> DensePlan | None:
-    """The plan for our kernels if cuDNN takes some of the work."""
-    return plan.with_rectangles if cudnn.takes(q) else None
+    """The plan for our kernels if cuDNN takes some of the work. It could give the indexer no teacher."""
+    return plan.with_rectangles if not plan.work.has_index_loss and cudnn.takes(q) else None
 
 
 def dense_forward(plan: DensePlan, q: Tensor, stream: Iterable[Keys], scale: float) -> tuple[Tensor, Tensor]:
@@ -176,7 +176,7 @@ def backward(
         if isinstance(plan, DensePlan):
             dq = q.new_zeros(q.shape, dtype=torch.float32)
             grads = QueryGrads(dout, rows_of(dq), None)
-            if index is None and (rest := _beside_cudnn(plan, q)) is not None:  # cuDNN gives no teacher
+            if (rest := _beside_cudnn(plan, q)) is not None:
                 inputs = queries.data, lse, scale, Upstream(out.data, dout.data)
                 plan, stream = (
                     rest,
