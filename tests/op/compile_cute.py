@@ -87,6 +87,8 @@ def steps(dim):
     for group, dense, ordered in ((16, False, False), (16, True, False), (7, False, True)):
         torch.use_deterministic_algorithms(ordered)
         step(kernels, dim, 128, dense, parts=1, group=group)
+    torch.use_deterministic_algorithms(False)
+    step(kernels, dim, 128, True, parts=1, window=100)
 
 
 def long_selections(dim):

@@ -31,12 +31,13 @@ def test_runs_agree_to_the_bit(target, dense):
     assert all(torch.equal(first[name], other[name]) for other in others for name in first)
 
 
+@pytest.mark.parametrize("window", [None, 5, 100])
 @pytest.mark.parametrize("bounds", [(0, 700), (0, 3, 3, 40, 300, 301, 700), range(0, 701, 7)])
-def test_no_two_dense_tasks_of_a_launch_add_to_the_same_place(bounds):
+def test_no_two_dense_tasks_of_a_launch_add_to_the_same_place(bounds, window):
     from msa_dist.kernels.triton.dense_plan import DensePlan
 
     rows = Documents(list(bounds), 16).in_order(torch.device("cpu"))
-    plan = DensePlan(Work(rows, Heads(12, 1, 3), None, torch.zeros_like(rows.start), parts=1))
+    plan = DensePlan(Work(rows, Heads(12, 1, 3), None, torch.zeros_like(rows.start), parts=1, window=window))
     stream = [Keys(None, None, None, 0, range(1))]
 
     def launches(ordered):

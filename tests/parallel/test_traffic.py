@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass, field
+from itertools import product
 
 import pytest
 import torch
@@ -121,7 +122,28 @@ def check_a_shared_selection_is_exchanged_once():
     assert batches[0] - 2 == batches[1] == batches[2]
 
 
+def check_a_window_costs_its_blocks():
+    peers = PayloadPeers.of(dist.group.WORLD)
+    for strategy, order, window in product(("ring", "allgather"), ("balanced", "contiguous"), (1, 100, 300)):
+        layout = ContextParallel(peers, strategy=strategy).layout([0, 900, 16384], 128, order)
+        q, k, v = (
+            x.requires_grad_() for x in torch.randn(3, layout.local_tokens, 2, 4, dtype=torch.bfloat16)
+        )
+        held = layout.shard(torch.arange(16384), pad_value=-1)[layout.mask].tolist()
+        blocks = {(t >= 900, (t - 900 * (t >= 900)) // 128) for t in held}
+        reached = {(d, b - back) for d, b in blocks for back in range(min(b, -(-(window - 1) // 128)) + 1)}
+        wanted = torch.tensor(len(reached - blocks))
+        dist.all_reduce(wanted)
+        peers.log.clear()
+        msa_attention(q, k, v, None, None, window=window, layout=layout)[0].sum().backward()
+        # K and V in the forward and again in the backward, and their gradients in float32.
+        assert (sent := peers.take_total()) == wanted * 128 * k[0].numel() * 2 * (2 + 2 + 4)
+        layer = LayerShape(Heads(2, 2, 2), 4, window=window)
+        assert sent / 4 <= layer_traffic(layer, 16384, 4, Split(strategy, 1), 4, recompute=False).total.total
+
+
 def check_counts():
+    check_a_window_costs_its_blocks()
     check_cost_model()
     check_a_shared_selection_is_exchanged_once()
 

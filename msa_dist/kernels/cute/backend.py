@@ -57,9 +57,7 @@ class CuteBackend(TritonBackend):
 
     def attention_kernels(self, work: Work, q: Tensor) -> tuple[Kernel, Kernel]:
         block_size = work.queries.documents.block_size
-        if work.window is None and self._covers(
-            group=work.heads.group, block_size=block_size, head_dim=q.shape[2]
-        ):
+        if self._covers(group=work.heads.group, block_size=block_size, head_dim=q.shape[2]):
             return Kernel(forward.partial_attention, interleaved=True), Kernel(
                 backward.recompute, interleaved=True, adds_scaled=True
             )

@@ -24,6 +24,7 @@ from msa_dist.kernels.triton.gradients import QueryGrads
 class Shape(tiles.Shape):
     terms: int  # rows that the teacher has for each edge, of which this writes the first; 0 for no teacher
     adds_dq: Any  # atomically: Float32, or Float16 under each row's factor. None for partials.
+    windowed: bool
 
     key_tensors = 2
 
@@ -121,6 +122,7 @@ def _differentiate(
     dk: Any,
     dv: Any,
     scale: Float32,
+    horizon: Int32 | None,
 ) -> None:
     """A dead row gets probabilities of one, but its q, dout and delta are zero, so it adds no gradient."""
     dtype = shape.dtype
@@ -135,6 +137,8 @@ def _differentiate(
     delta = tiles.statistic(shape, reader, tile, tiles.DELTA)
     # Here the mask's branch also stops ptxas from waiting for the second product before the exponentials.
     tiles.mask_future(shape, reader, tile, masked, 0.0)
+    if horizon is not None:
+        tiles.mask_past(shape, reader, tile, masked, horizon)
     probabilities = [masked[n] for n in entries]
     mma.finish_products()
     d_scores = mma.packed([probabilities[n] * (d_probabilities[n] - delta[n]) for n in entries], dtype)
@@ -157,9 +161,15 @@ def _differentiate(
     mma.finish_products()
 
 
+def _horizon(shape: Shape, tasks: TaskList, task: feed.Task, window: Int64) -> Int32 | None:
+    if not shape.windowed:
+        return None
+    return ptx.load(ptx.element(tasks.blocks, task.block, 12), 8) * BLOCK + Int32(window)
+
+
 @cute.jit
 def _compute(
-    shape: cutlass.Constexpr, tasks: TaskList, outputs: Outputs, reader: Reader, scale: Float32
+    shape: cutlass.Constexpr, tasks: TaskList, outputs: Outputs, reader: Reader, scale: Float32, window: Int64
 ) -> None:
     taken, use = Int32(0), Int32(0)
     task, keys = feed.next_task(shape, reader.memory, taken)
@@ -167,9 +177,10 @@ def _compute(
         dk, dv = mma.accumulator(shape.columns), mma.accumulator(shape.columns)
         dk.fill(0.0)
         dv.fill(0.0)
+        horizon = _horizon(shape, tasks, task, window)
         for number in cutlass.range(feed.tiles_of(shape, task), unroll=1):
             tile, products = tiles.next_tile(shape, reader, task, number, use, keys)
-            _differentiate(shape, outputs, reader, tile, products, dk, dv, scale)
+            _differentiate(shape, outputs, reader, tile, products, dk, dv, scale, horizon)
             if tiles.makes_dq(reader, tile):
                 _finish_dq(shape, reader, tile, outputs.dq, scale)
             else:
@@ -184,7 +195,7 @@ def _compute(
 
 @cute.kernel
 def backward_kernel(
-    shape: cutlass.Constexpr, tasks: TaskList, inputs: Inputs, outputs: Outputs, scale: Float32
+    shape: cutlass.Constexpr, tasks: TaskList, inputs: Inputs, outputs: Outputs, scale: Float32, window: Int64
 ) -> None:
     memory, warp_group, thread = pipeline.enter()
     _fill_head_sums(shape, memory, warp_group, thread)
@@ -194,7 +205,7 @@ def backward_kernel(
         feed.load_tasks(shape, memory, tasks, inputs, thread)
     else:
         cute.arch.setmaxregister_increase(232)
-        _compute(shape, tasks, outputs, Reader(memory, warp_group - 1, thread), scale)
+        _compute(shape, tasks, outputs, Reader(memory, warp_group - 1, thread), scale, window)
 
 
 @cute.jit
@@ -220,7 +231,7 @@ def recompute(
     shape = Shape(
         launch.DTYPES[q.data.dtype], q.data.shape[2], heads.group, heads.index_heads, heads.kv,
         ordered=work.previous is not None, terms=0 if teacher is None else teacher.shape[1],
-        adds_dq=grads.dq and launch.DTYPES[dq.dtype],
+        adds_dq=grads.dq and launch.DTYPES[dq.dtype], windowed=work.window is not None,
     )  # fmt: skip
     turns = tiles.new_turns(shape, work)
     if teacher is not None and shape.terms > 1:
@@ -243,4 +254,4 @@ def recompute(
         *map(launch.address, (grad_start, *(turns or (None, None)))),
     )
     outputs = Outputs(launch.strided(dq)[0], key_grads, launch.address(teacher))
-    launch.run_tasks(_entry, shape, work, inputs, outputs, float(scale))
+    launch.run_tasks(_entry, shape, work, inputs, outputs, float(scale), work.window or 0)

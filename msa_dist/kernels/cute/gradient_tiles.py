@@ -23,6 +23,7 @@ from msa_dist.kernels.cute.pipeline import BLOCK, Pipeline
 from msa_dist.kernels.triton.access import Launch, Turns
 
 LSE, DELTA, ROW, FACTOR = range(4)
+POSITION = FACTOR  # under a window, where dQ needs no factor
 _READERS_BARRIER, _D_SCORES_BARRIERS, _GROUP_BARRIERS = 2, 3, 5
 _D_SCORES_BYTES = 2 * BLOCK * ROWS
 _HALF = BLOCK // 2
@@ -99,7 +100,7 @@ def first_column(shape: Shape) -> Int32 | int:
 
 def statistic(shape: Shape, reader: Reader, tile: Tile, field: int) -> list[Any]:
     """Of the query row of each of this thread's entries of the scores."""
-    address, dtype = tile.buffer + 4 * reader.lane.column, Int32 if field == ROW else Float32
+    address, dtype = tile.buffer + 4 * reader.lane.column, Float32 if field in (LSE, DELTA) else Int32
     offsets = (shape.statistics + field * STATISTIC_BYTES + 32 * eighth for eighth in range(8))
     return [value for offset in offsets for value in 2 * tuple(ptx.load_shared(address, offset, dtype, 2))]
 
@@ -151,6 +152,23 @@ def mask_future(
 ) -> None:
     if tile.task.own_start >= 0:
         _mask(shape, reader, tile, scores, fill)
+
+
+def _mask_older(shape: Shape, reader: Reader, tile: Tile, probabilities: Any, horizon: Int32) -> None:
+    for entry, position in enumerate(statistic(shape, reader, tile, POSITION)):
+        visible = position < horizon + reader.key + entry // 2 % 2 * 8
+        probabilities[entry] = ptx.choose(visible, probabilities[entry], 0.0)
+
+
+@cute.jit
+def mask_past(
+    shape: cutlass.Constexpr, reader: Reader, tile: Tile, probabilities: Any, horizon: Int32
+) -> None:
+    """`horizon` is the position of the first query whose window has left the block's first key behind."""
+    last_row = tile.buffer + 4 * (feed.live_rows(shape, tile.task, tile.number) - 1)
+    latest = ptx.load_shared(last_row, shape.statistics + POSITION * STATISTIC_BYTES, Int32, 1)
+    if cute.arch.make_warp_uniform(latest) >= horizon:
+        _mask_older(shape, reader, tile, probabilities, horizon)
 
 
 def _d_scores_buffer(shape: Shape, reader: Reader, tile: Tile) -> Int32:

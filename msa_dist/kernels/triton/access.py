@@ -59,11 +59,6 @@ class Turns(NamedTuple):
     done: Tensor  # [programs]
 
 
-class Window(NamedTuple):
-    positions: Tensor  # each query row's place in its document
-    tokens: int
-
-
 class Launch(NamedTuple):
     """The tasks of segments `begin` to `end`. The host knows only a bound on their number."""
 
@@ -73,7 +68,7 @@ class Launch(NamedTuple):
     end: int
     base: int  # the segment whose first edge lies at the start of scratch
     previous: Tensor | None = None  # of `Turns`, if sums must be the same from run to run
-    window: Window | None = None
+    window: int | None = None  # the statistics then hold each query's position
 
     def new_turns(self) -> Turns | None:
         return None if self.previous is None else Turns(self.previous, self.previous.new_zeros(self.programs))

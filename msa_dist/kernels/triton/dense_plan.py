@@ -13,7 +13,7 @@ from torch import Tensor
 from msa_dist.kernels.backend import Keys, Work
 from msa_dist.kernels.geometry import concatenated_ranges, upload
 from msa_dist.kernels.triton import tuning
-from msa_dist.kernels.triton.access import Launch, Tasks, Window
+from msa_dist.kernels.triton.access import Launch, Tasks
 from msa_dist.kernels.triton.rectangles import Rectangle, cut_rectangles
 
 # Tasks that are sorted into race-free launches together. More make fuller launches.
@@ -153,7 +153,7 @@ class DensePlan:
             torch.tensor([[bound, 0] for bound in accumulate(sizes, initial=0)], device="cpu"), queries.device
         )
         uploaded = Tasks(table, self._rows, bounds, queries.table)
-        window = None if self.work.window is None else Window(queries.position, self.work.window)
+        window = self.work.window
         return (
             Launch(uploaded, size, number, number + 1, number, window=window)
             for number, size in enumerate(sizes)

@@ -43,7 +43,6 @@ def _gradients_kernel(
     base,
     turns,
     first_key,
-    positions,
     window,
     q,
     k,
@@ -74,10 +73,9 @@ def _gradients_kernel(
     if edges == 0:
         return
     own_start, length, diagonal = read_block(tasks, block, edge_rows, edges)
-    if positions is not None:
+    if window is not None:
         # A query at this position is the first that no longer sees the block's first key.
         horizon = tl.load(tasks.blocks + 3 * block + 2) * BLOCK + window
-        fading = tl.load(positions + tl.load(edge_rows + edges - 1)) >= horizon
     kv_head = head // (index_heads // kv_heads)
     if KEYS == BLOCK:
         first_key = 0
@@ -103,7 +101,7 @@ def _gradients_kernel(
             live &= member < group
         rows = tl.load(edge_rows + edge, live, other=0)
         query_heads = head * group + member
-        lse, delta, row = load_statistics(statistics, rows, query_heads, live, index_heads * group)
+        lse, delta, row, position = load_statistics(statistics, rows, query_heads, live, index_heads * group)
         q_tile = load_tile(q, rows, query_heads, live, dim, DIM)
 
         # Scores are [KEYS, ROWS], so that they feed the dK and dV products straight from registers.
@@ -113,10 +111,8 @@ def _gradients_kernel(
         if diagonal:
             visible = keys[:, None] <= last_visible_key(row, own_start, length)[None, :]
             scores = tl.where(visible, scores, -float("inf"))
-        if positions is not None:  # noqa: SIM102 (Triton settles only this test when it compiles)
-            if fading:
-                last_hidden = (tl.load(positions + rows) - horizon).to(tl.int32)
-                scores = tl.where(keys[:, None] > last_hidden[None, :], scores, -float("inf"))
+        if window is not None:
+            scores = tl.where(keys[:, None] > (position - horizon)[None, :], scores, -float("inf"))
         # A dead row gets probabilities of one, but its q, dout and delta are zero, so it adds no gradient.
         probabilities = tl.exp2(scores * (scale * LOG2_E) - lse[None, :])
         if group % HEADS != 0:
@@ -181,8 +177,7 @@ def recompute(
         key_grads = rows_of(keys.grads.dk), rows_of(keys.grads.dv), keys.grads.start.contiguous()
     for first_key in range(0, block_size, tiles.keys):
         _gradients_kernel[(launch.programs,)](
-            launch.tasks, launch.begin, launch.end, launch.base, launch.new_turns(), first_key,
-            *(launch.window or (None, None)),
+            launch.tasks, launch.begin, launch.end, launch.base, launch.new_turns(), first_key, launch.window,
             q, rows_of(keys.k), rows_of(keys.v), keys.start.contiguous(), statistics,
             *(grads or (None, None, None)), *key_grads, teacher, scale,
             heads.group, heads.index_heads, heads.kv, dim,

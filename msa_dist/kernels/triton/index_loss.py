@@ -76,7 +76,7 @@ def _index_loss_kernel(
         live = edge < edges
         rows = tl.load(edge_rows + edge, live, other=0)
         q_tile = load_tile(index_q, rows, head, live, dim, DIM)
-        lse, _, row = load_statistics(statistics, rows, head, live, heads)
+        lse, _delta, row, _position = load_statistics(statistics, rows, head, live, heads)
         scores = tl.dot(k_tile, tl.trans(q_tile))  # [KEYS, ROWS]
         if diagonal:
             visible = keys[:, None] <= last_visible_key(row, own_start, length)[None, :]

@@ -172,7 +172,7 @@ def backward(
         statistics = pack_statistics(lse)
     else:
         out, dout = rows_of(upstream.out), rows_of(upstream.dout)
-        statistics = pack_statistics(lse, out, dout)
+        statistics = pack_statistics(lse, out, dout, None if work.window is None else work.queries.position)
         if isinstance(plan, DensePlan):
             dq = q.new_zeros(q.shape, dtype=torch.float32)
             grads = QueryGrads(dout, rows_of(dq), None)

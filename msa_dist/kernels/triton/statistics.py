@@ -21,6 +21,7 @@ def _statistics_kernel(
     lse,
     out,
     dout,
+    positions,
     statistics,
     pairs,
     heads: tl.constexpr,
@@ -36,27 +37,42 @@ def _statistics_kernel(
         out_tile = load_tile(out, rows, pair % heads, live, dim, DIM).to(tl.float32)
         dout_tile = load_tile(dout, rows, pair % heads, live, dim, DIM).to(tl.float32)
         delta, size = tl.sum(out_tile * dout_tile, axis=1), tl.sum(tl.abs(dout_tile), axis=1)
+    if positions is not None:
+        size = tl.load(positions + rows, live).to(tl.int32).to(tl.float32, bitcast=True)
     row_bits = rows.to(tl.int32).to(tl.float32, bitcast=True)
     fields = tl.join(tl.join(tl.load(lse + pair, live) * LOG2_E, row_bits), tl.join(delta, size))
     targets = statistics + 4 * pair[:, None] + tl.arange(0, 4)[None, :]
     tl.store(targets, tl.reshape(fields, [ROWS, 4]), live[:, None])
 
 
-def pack_statistics(lse: Tensor, out: Rows | None = None, dout: Rows | None = None) -> Tensor:
-    """`[rows, heads, 4]`: the log-sum-exp in base 2, `out . dout`, the row's number, and `|dout|_1`."""
+def pack_statistics(
+    lse: Tensor, out: Rows | None = None, dout: Rows | None = None, positions: Tensor | None = None
+) -> Tensor:
+    """`[rows, heads, 4]`: the log-sum-exp in base 2, `out . dout`, the row's number, and its position if
+    those are given, or else `|dout|_1`."""
     statistics = lse.new_empty((*lse.shape, 4), dtype=torch.float32)
     dim = 1 if out is None else out.data.shape[2]
     _statistics_kernel[(ceil_div(lse.numel(), _ROWS),)](
-        lse, out, dout, statistics, lse.numel(), lse.shape[1], dim, ROWS=_ROWS, DIM=tuning.padded(dim)
+        lse,
+        out,
+        dout,
+        positions,
+        statistics,
+        lse.numel(),
+        lse.shape[1],
+        dim,
+        ROWS=_ROWS,
+        DIM=tuning.padded(dim),
     )
     return statistics
 
 
 @triton.jit
 def load_statistics(statistics, rows, heads, live, head_count: tl.constexpr):
-    """The log-sum-exp, delta and row of each query; zeros where it is not live."""
+    """The log-sum-exp, delta, row and position of each query; zeros where it is not live."""
     sources = statistics + 4 * (rows.to(tl.int64) * head_count + heads)
     fields = tl.load(sources[:, None] + tl.arange(0, 4)[None, :], live[:, None], other=0.0)
-    lse_and_row, delta_and_size = tl.split(tl.reshape(fields, [rows.shape[0], 2, 2]))
+    lse_and_row, delta_and_position = tl.split(tl.reshape(fields, [rows.shape[0], 2, 2]))
     lse, row_bits = tl.split(lse_and_row)
-    return lse, tl.split(delta_and_size)[0], row_bits.to(tl.int32, bitcast=True)
+    delta, position_bits = tl.split(delta_and_position)
+    return lse, delta, row_bits.to(tl.int32, bitcast=True), position_bits.to(tl.int32, bitcast=True)
