@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from msa_dist.kernels.backend import Work
+from msa_dist.kernels.geometry import upload
 
 # A tile's scores stay in a core's cache at these sizes.
 _TILE_QUERIES = 512
@@ -19,7 +20,7 @@ _DENSE_TILE_KEYS = 256
 class Tile:
     head: int
     rows: Tensor  # distinct query rows, each of which sees at least one key
-    blocks: list[int]  # ascending, so only the last can be short
+    blocks: Tensor  # ascending, so only the last can be short
     key_position: Tensor
 
     def key_rows(self, start: Tensor, block_size: int) -> Tensor:
@@ -77,5 +78,6 @@ class TilePlan:
                 key_position = torch.cat(
                     [torch.arange(first, first + length, device="cpu") for first, length in spans]
                 )
+                keys = [upload(x, queries.device) for x in (torch.tensor(blocks, device="cpu"), key_position)]
                 for some_rows in rows.split(_TILE_QUERIES):
-                    yield Tile(head, some_rows, blocks, key_position.to(queries.device))
+                    yield Tile(head, some_rows, *keys)
