@@ -19,6 +19,7 @@ class AttentionLayer:
     table_channels: tuple[int, ...]  # that turn the pairs' first channels, fastest first, then their second
     normalises_heads: bool
     plain_rope: bool  # rotates by a function that ours can stand in for
+    window: int | None = None  # tokens that a query sees, its own among them; such a layer is always D
 
 
 @dataclass(frozen=True)
