@@ -16,16 +16,18 @@ def sample_queries(length: int, reach: int, count: int) -> Tensor:
     return reach + torch.randperm(length - reach, generator=torch.Generator().manual_seed(0))[:count]
 
 
-def block_masses(q: Tensor, positions: Tensor, k: Tensor, block_size: int) -> Tensor:
+def block_masses(q: Tensor, positions: Tensor, k: Tensor, block_size: int, scale: float | None = None) -> Tensor:
     """`[queries, blocks]`: the attention probability of each block's tokens, averaged over the heads.
 
     `q` is `[queries, heads, dim]` at `positions`, and `k` the document's `[tokens, dim]` of their KV head.
+    A layer's sinks are left out, as in the index loss, so the masses add up to 1.
     """
+    scale = scale or q.shape[2] ** -0.5
     k, key_positions = k.float(), torch.arange(len(k), device=k.device)
     at_once = max(1, SCORES_AT_ONCE // (len(k) * q.shape[1]))
     masses = []
     for some, their_positions in zip(q.split(at_once), positions.split(at_once), strict=True):
-        scores = (some.float() * q.shape[2] ** -0.5) @ k.T
+        scores = (some.float() * scale) @ k.T
         scores.masked_fill_(key_positions > their_positions[:, None, None], -torch.inf)
         by_token = F.pad(scores.softmax(-1).mean(1), (0, -len(k) % block_size))
         masses.append(by_token.unflatten(1, (-1, block_size)).sum(-1))

@@ -107,6 +107,11 @@ class MSAConfig:
         """Anything short of a letter for every layer is laid over the layers that are not dense."""
         if isinstance(index_share, Sequence) and len(index_share) == len(self.pattern):
             return replace(self, pattern=expand_pattern(index_share, len(self.pattern)))
+        if isinstance(index_share, str) and set(self.pattern) == {"D"}:
+            raise ValueError(
+                f"index_share is {index_share!r}, but every layer is dense or has a sliding window: leave it "
+                "out, or turn the window off in the model's config to make those layers sparse"
+            )
         roles = iter(expand_pattern(index_share, len(self.pattern.replace("D", ""))))
         return replace(self, pattern="".join("D" if role == "D" else next(roles) for role in self.pattern))
 

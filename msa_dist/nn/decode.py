@@ -20,7 +20,14 @@ class Decode:
         self._indices: Tensor | None = None  # of the last F layer
 
     def attend(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, index: Index | None, softmax_scale: float | None
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        index: Index | None,
+        softmax_scale: float | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """As `MSACall.attend`, with keys, values and index keys of the cached tokens too."""
         if any(cached.shape[:2] != self._shape for cached in (k, v, *(index or ())[1:])):
@@ -31,7 +38,7 @@ class Decode:
         if index is not None and not self._dense:
             self._indices = self._step.select(*index, self._rule)
         indices = None if self.config.pattern[layer] == "D" else self._indices
-        return self._step.attend(q, k, v, indices, softmax_scale)
+        return self._step.attend(q, k, v, indices, softmax_scale, sinks)
 
     def finish(self) -> None:
         """Cached decoding has no index loss."""

@@ -14,11 +14,12 @@ class Result(NamedTuple):
     layer: int
     size: int  # bytes a token
     worth: float  # the multiplications behind each of its elements
+    windowed: bool = False  # attention that is cheap to run again
 
     @classmethod
-    def of_attention(cls, layer: int, heads: int, head_dim: int, element_bytes: int) -> "Result":
+    def of_attention(cls, layer: int, heads: int, head_dim: int, element_bytes: int, windowed: bool = False) -> "Result":
         """Its output and statistics. They come first, since they also spare the transfers of keys."""
-        return cls(layer, layer, heads * (head_dim * element_bytes + 4), math.inf)
+        return cls(layer, layer, heads * (head_dim * element_bytes + 4), math.inf, windowed)
 
     @classmethod
     def of_product(cls, key: Hashable, layer: int, inputs: int, outputs: int, element_bytes: int) -> "Result":
@@ -37,11 +38,12 @@ class Kept(NamedTuple):
 def choose(results: Iterable[Result], tokens: float, device_gib: float, host_gib: float) -> Kept:
     """The host takes attention only: a product is made again about as fast as it would travel there and back.
 
-    Among equals the device takes the later layers, whose results the backward frees first.
+    Both take full attention before windowed. Among equals the device takes the later layers, whose results
+    the backward frees first.
     """
     kept, device, host = Kept([], []), device_gib * GIB, host_gib * GIB
-    ranked = sorted(results, key=lambda result: (result.worth, result.layer))
-    for result in (result for result in ranked if result.is_attention):
+    ranked = sorted(results, key=lambda result: (result.worth, not result.windowed, result.layer))
+    for result in sorted((x for x in ranked if x.is_attention), key=lambda x: x.windowed):
         if result.size * tokens <= host:
             host -= result.size * tokens
             kept.on_host.append(result)

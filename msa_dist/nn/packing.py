@@ -79,6 +79,14 @@ class Packing:
         first = self.cu_seqlens[:-1].repeat_interleave(self.cu_seqlens.diff()).to(self.positions.device)
         return self.unpack((first if self.real is None else self.real[first])[None] % self.shape[1])
 
+    def has_gaps(self, wider_than: int) -> bool:
+        """Whether there is padding inside a document that stretches over more columns than that."""
+        if self.real is None or self.cu_seqlens is None:
+            return False
+        bounds = self.cu_seqlens.to(self.real.device)
+        columns = self.real[bounds[1:] - 1] - self.real[bounds[:-1]] + 1
+        return bool((columns > bounds.diff().clamp(min=wider_than)).any())
+
     def targets(self, labels: Tensor | None, shift_labels: Tensor | None) -> Tensor | None:
         """`[batch, length]`: the label that each token predicts. None is predicted across documents."""
         name, given = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)

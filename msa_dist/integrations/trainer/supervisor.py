@@ -10,6 +10,7 @@ from torch import Tensor
 
 from msa_dist.integrations.trainer.shared_batches import check_same_batches, wrap
 from msa_dist.integrations.transformers import calls
+from msa_dist.integrations.transformers.conversion import converted_backbone
 from msa_dist.nn.indexer import is_indexer_parameter
 from msa_dist.op.tape import setting
 from msa_dist.parallel import ContextParallel
@@ -101,7 +102,7 @@ class TrainerSupervisor:
             is_indexer_parameter(name) for name, p in trainer.model.named_parameters() if p.requires_grad
         }
         self._trains_indexers = True in trained
-        if not self._trains_indexers:
+        if not self._trains_indexers and "F" in converted_backbone(trainer.model).msa.pattern:
             warnings.warn(
                 "no indexer requires gradients, so the selection of blocks will not follow the model; "
                 "with peft, give its config modules_to_save=['indexer']",

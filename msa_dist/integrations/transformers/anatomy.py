@@ -14,12 +14,14 @@ class AttentionLayer:
     heads: int
     kv_heads: int
     head_dim: int
+    scale: float  # of its scores
     hidden: Place
     tables: Place | None  # the RoPE tables; None if the layer rotates nothing
     table_channels: tuple[int, ...]  # that turn the pairs' first channels, fastest first, then their second
     normalises_heads: bool
     plain_rope: bool  # rotates by a function that ours can stand in for
     window: int | None = None  # tokens that a query sees, its own among them; such a layer is always D
+    has_sinks: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,25 @@ class Anatomy:
         """Whether some layer goes on after its MLP, whose result a recomputation then needs."""
         return any(name.partition(".")[0] not in ("mlp", "feed_forward") for name in self.closing_modules)
 
+    @property
+    def full_layers(self) -> list[AttentionLayer]:
+        """Those that may be sparse."""
+        return [layer for layer in self.layers if layer.window is None]
+
+    def check_backend(self, backend: str) -> None:
+        if backend == "flash_msa" and any(layer.window or layer.has_sinks for layer in self.layers):
+            raise ValueError(
+                "backend='flash_msa' has neither sliding windows nor sinks, and the model needs them: "
+                "use backend='auto'"
+            )
+
     def check_pattern(self, pattern: str) -> None:
         if len(pattern) != self.depth:
             raise ValueError(f"config.msa describes {len(pattern)} layers; the model has {self.depth}")
-        converted = [layer.number for layer in self.layers]
+        full = [layer.number for layer in self.full_layers]
         for number, role in enumerate(pattern):
-            if role != "D" and number not in converted:
+            if role != "D" and number not in full:
                 raise ValueError(
-                    f"index_share makes layer {number} {role}, but only the layers {converted} have full "
+                    f"index_share makes layer {number} {role}, but only the layers {full} have full "
                     "attention: give the others D, or give a shorter pattern, which is laid over those"
                 )

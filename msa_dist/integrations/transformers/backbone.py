@@ -188,7 +188,7 @@ class _BackboneRun:
             drops_padding = False
         if cp is not None or drops_padding:
             for request in self._requests:
-                request.check_causal(packing, longest)
+                request.check_causal(packing)
             layout = None if cp is None else cp.layout(bounds, self._config.block_size)
             self._one_row = OneRow(packing, layout)
             self._one_row.rewrite(keywords)
@@ -253,6 +253,12 @@ class _BackboneRun:
                 raise ValueError(
                     f"{name} cannot keep packed documents apart, since {reason}: put one document in each row"
                 )
+        window = min((layer.window for layer in anatomy.layers if layer.window), default=None)
+        if window is not None and packing.has_gaps(wider_than=window):
+            raise ValueError(
+                f"a document has padding between its tokens, which {name}'s sliding window would count and "
+                "MSA skips: pad at the left or the right only"
+            )
         stated, found = self.keywords.get("cu_seq_lens_q"), packing.cu_seqlens
         if stated is not None and found is not None and stated.unique().tolist() != found.tolist():
             raise ValueError("cu_seq_lens_q and position_ids mark different documents")

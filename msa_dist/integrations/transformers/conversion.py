@@ -28,7 +28,7 @@ def convert(
 ) -> Model:
     """Gives a transformers decoder, or a multimodal model's text tower, sparse attention, and returns it.
 
-    Layers with a window or another mixer stay as they are. Attention that the op does not compute raises.
+    Windowed layers stay dense, and other mixers as they are. Attention that the op does not compute raises.
 
     A setting left None comes from the checkpoint if it has one, and a different value raises. The defaults
     are top 16 of blocks of 128, an indexer in every layer with a query and a key head for each KV head,
@@ -45,9 +45,11 @@ def convert(
     if backbone is None:
         probe = isolated(lambda: Probe(model))
         backbone = model.get_submodule(probe.anatomy.backbone)
+    anatomy = backbone.msa_anatomy if probe is None else probe.anatomy
+    anatomy.check_backend(backend)
     settings = resolve_settings(
         backbone.config,
-        backbone.msa_anatomy if probe is None else probe.anatomy,
+        anatomy,
         index_share,
         topk=topk,
         block_size=block_size,
@@ -60,7 +62,7 @@ def convert(
     )
     settings = replace(settings, backend=backend)
     if probe is not None:
-        surgery.take_over(model, probe.anatomy)
+        surgery.take_over(model, anatomy)
     surgery.apply_settings(backbone, settings, probe)
     return model
 

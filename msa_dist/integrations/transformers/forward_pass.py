@@ -2,13 +2,14 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from msa_dist.integrations.transformers.anatomy import AttentionLayer
 from msa_dist.integrations.transformers.fusion import rope_kind
-from msa_dist.integrations.transformers.interface import Visit, check_keywords
+from msa_dist.integrations.transformers.interface import SINKS, Visit, check_keywords
 from msa_dist.integrations.transformers.masks import MaskRequest
 from msa_dist.integrations.transformers.projections import split_tables
 from msa_dist.nn.call import MSACall
@@ -57,6 +58,10 @@ class ForwardPass:
         self._longest, self._passed_down = longest, passed_down
         self._tables: list[_Tables] = []
 
+    def leaves_to_transformers(self, layer: AttentionLayer) -> bool:
+        """A cache holds only the window of a windowed layer, and the family's mask knows which tokens."""
+        return layer.window is not None and isinstance(self.call, Decode)
+
     @untraced
     def attend(
         self, module: Any, visit: Visit, q: Tensor, k: Tensor, v: Tensor, mask: Any, keywords: dict[str, Any]
@@ -64,13 +69,15 @@ class ForwardPass:
         """All tensors are `[batch, tokens, heads, dim]`."""
         layer: AttentionLayer = module.msa_layer
         self._check(layer, q, mask, keywords)
-        call, number, scale = self.call, layer.number, keywords.get("scaling")
+        features = {"softmax_scale": keywords.get("scaling"), "sinks": keywords.get(SINKS)}
+        features |= {} if layer.window is None else {"window": layer.window}
+        attend = partial(self.call.attend, layer.number, **features)
         index = visit.cached_index.pop() if visit.cached_index else self.index(module, visit)
         if self.packing is None or self.packing.real is None:
-            return call.attend(number, q, k, v, index, scale)
+            return attend(q, k, v, index)
         pack = self.packing.pack
         index = None if index is None else (pack(index[0]), pack(index[1]))
-        return self.packing.unpack(call.attend(number, pack(q), pack(k), pack(v), index, scale))
+        return self.packing.unpack(attend(pack(q), pack(k), pack(v), index))
 
     def index(self, module: Any, visit: Visit) -> Index | None:
         layer, call = module.msa_layer, self.call
@@ -83,13 +90,27 @@ class ForwardPass:
         # MiniMax-M3 passes on what its call of the indexer returned, which is nothing.
         check_keywords(keywords, {*self._passed_down, "block_indices"})
         if isinstance(mask, MaskRequest):
-            mask.check_causal(self.packing, self._longest)
+            self._check_window(layer, mask.window)
+            mask.check_causal(self.packing)
         elif mask is not None:
             raise ValueError(f"layer {layer.number} was given an attention mask of the model's own making")
         if q.shape[2] != layer.heads:
             raise ValueError(
                 f"layer {layer.number} has {q.shape[2]} of its {layer.heads} heads here, as under tensor or "
                 "sequence parallelism, which MSA does not support: use msa_dist's context parallelism"
+            )
+
+    def _check_window(self, layer: AttentionLayer, window: int | None) -> None:
+        if layer.window not in (None, window):
+            raise ValueError(
+                f"layer {layer.number} was converted with a sliding window of {layer.window}, and now has "
+                f"{window}: change the config before converting"
+            )
+        if layer.window is None and window is not None and self._longest > window:
+            raise ValueError(
+                f"a document has {self._longest} tokens, and the model's sliding window {window}; layer "
+                f"{layer.number} was converted as full attention: shorten the documents, or turn the window "
+                "off in the model's config"
             )
 
     def _rope(self, tables: Any, channels: tuple[int, ...]) -> Rope:

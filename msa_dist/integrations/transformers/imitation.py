@@ -94,7 +94,7 @@ def new_indexer(probe: Probe, backbone: Any, layer: AttentionLayer, settings: MS
     rotated, sources = len(layer.table_channels), probe.projections[layer.number].sources
     gains, input_gain = _measure_gains(probe, backbone, layer)
     # The indexer's scores have the usual scale, whatever the layer's have.
-    sharpness = probe.scales[layer.number] / layer.head_dim**-0.5
+    sharpness = layer.scale / layer.head_dim**-0.5
     # Channels beyond the head's start at zero in the queries only: no score changes, yet they can learn.
     sides = zip(sources, gains, (index_heads, key_heads), (0.0, 0.1), (sharpness, 1.0), strict=True)
     projections, norms = [], []

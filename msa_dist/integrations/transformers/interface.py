@@ -19,6 +19,7 @@ from msa_dist.nn.indexer import Index
 
 IMPLEMENTATION = "msa"
 KEYWORD = "msa_pass"
+SINKS = "s_aux"
 
 # transformers hands these down to every attention function, and none changes what a converted layer does.
 HARMLESS_KEYWORDS = frozenset(
@@ -27,7 +28,6 @@ HARMLESS_KEYWORDS = frozenset(
 )
 _FEATURES = {
     "softcap": "soft-capping of attention scores",
-    "s_aux": "attention sinks",
     "position_bias": "a bias on attention scores",
     "indices": "sparse attention of its own",
     "block_indices": "sparse attention of its own",
@@ -58,7 +58,7 @@ def check_keywords(keywords: Mapping[str, Any], passed_down: Collection[str] = (
         )
     if keywords.get("is_causal") is False:
         raise ValueError("the model asks for is_causal=False; MSA is causal")
-    understood = {"dropout", "scaling", "sliding_window", *HARMLESS_KEYWORDS, *passed_down}
+    understood = {"dropout", "scaling", "sliding_window", SINKS, *HARMLESS_KEYWORDS, *passed_down}
     for name, value in keywords.items():
         if name not in understood and value is not None and value is not False:
             feature = _FEATURES.get(name, "a feature that msa_dist does not know")
@@ -76,9 +76,9 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """Takes `[batch, heads, tokens, dim]` after RoPE, and returns `[batch, tokens, heads, dim]`."""
     visit = keywords.pop(KEYWORD, None)
-    if not hasattr(module, "msa_layer"):
-        # Cross-attention, or a dense model that was built from a converted one's config.
-        implementation = "sdpa" if _FEATURES.keys().isdisjoint(keywords) else "eager"
+    # Cross-attention has no `msa_layer`, nor has a dense model that was built from a converted one's config.
+    if not hasattr(module, "msa_layer") or visit.forward_pass.leaves_to_transformers(module.msa_layer):
+        implementation = "sdpa" if keywords.keys().isdisjoint({*_FEATURES, SINKS}) else "eager"
         if isinstance(attention_mask, MaskRequest):
             attention_mask = attention_mask.build(implementation)
         function = ALL_ATTENTION_FUNCTIONS.get(implementation) or eager_attention(module)

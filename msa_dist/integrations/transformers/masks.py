@@ -13,7 +13,7 @@ current_pass: ContextVar[Any] = ContextVar("msa_forward_pass", default=None)
 
 
 class MaskRequest:
-    """What a layer gets as its `attention_mask`. Only a layer that keeps its own attention has it built."""
+    """What a layer gets as its `attention_mask`. It is built only for transformers' own attention."""
 
     def __init__(self, **arguments: Any) -> None:
         self._arguments = arguments
@@ -50,13 +50,20 @@ class MaskRequest:
         chunk = getattr(self._arguments.get("config"), "attention_chunk_size", None)
         return self.window is not None and self.window == chunk
 
-    def check_causal(self, packing: Packing | None, longest: int) -> None:
-        """Raises unless each token sees all of its document so far, and nothing later."""
-        if self.window is not None and longest > self.window:
-            raise ValueError(
-                f"a document has {longest} tokens, and the model's sliding window {self.window}; MSA has no "
-                "window: shorten the documents, or turn the window off in the model's config"
-            )
+    def slides(self) -> bool:
+        """Whether a query sees exactly its last `window` tokens, however few the call itself has."""
+        if (window := self.window) is None:
+            return False
+        # On the host, where an index beyond a table raises and does not abort the device.
+        queries = torch.tensor([0, window - 1, window, window + 1, 2 * window, 3 * window - 1])
+        queries, keys = torch.cartesian_prod(queries, torch.arange(3 * window + 1)).T[:, None]
+        try:
+            return torch.equal(self._allowed(queries, keys), (keys <= queries) & (keys > queries - window))
+        except (IndexError, RuntimeError):  # it looks the call's own tokens up
+            return False
+
+    def check_causal(self, packing: Packing | None) -> None:
+        """Raises unless each token sees its document so far, as far back as any window, and nothing later."""
         if self._checked:
             return
         rows, length, past = (self._arguments[name] for name in ("batch_size", "q_length", "q_offset"))
@@ -66,8 +73,9 @@ class MaskRequest:
                 "the model asks for bidirectional attention, over all tokens or over those of an image or "
                 "a prefix; MSA is causal"
             )
-        if packing is not None and self.window is None:
-            sees_first = self._allowed(queries, packing.first_columns().to(queries.device))
-            if not packing.pack(sees_first).all():
+        if packing is not None and packing.cu_seqlens is not None:
+            first = packing.first_columns().to(queries.device)
+            first = first if self.window is None else first.maximum(queries - self.window + 1)
+            if not packing.pack(self._allowed(queries, first)).all():
                 raise ValueError("the model's attention mask hides earlier tokens, which MSA would attend to")
         self._checked = True

@@ -3,16 +3,14 @@
 import contextlib
 import inspect
 import os
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import PreTrainedModel
 
 from msa_dist.integrations.transformers import fusion, head, m3
 from msa_dist.integrations.transformers.anatomy import Anatomy, AttentionLayer, Place
@@ -21,58 +19,9 @@ from msa_dist.integrations.transformers.masks import MaskRequest
 from msa_dist.integrations.transformers.projections import Heads, Projections, Untraceable
 from msa_dist.integrations.transformers.rotary import make_exact, rope_types
 from msa_dist.integrations.transformers.twin import TOKENS, Twin, agree, isolated
+from msa_dist.integrations.transformers.twin_attention import IMPLEMENTATION, Request, attending
 from msa_dist.nn.packing import Packing
-
-_IMPLEMENTATION = "msa_probe"
-_LARGE_SCORES = 30.0  # enough to show the highest cap in use, 50
-
-_thread = threading.local()
-AttentionInterface.register(_IMPLEMENTATION, lambda *args, **kwargs: _thread.attend(*args, **kwargs))
-AttentionMaskInterface.register(_IMPLEMENTATION, MaskRequest)
-
-
-class _Request(NamedTuple):
-    """One call of the attention function. Tensors are `[batch, heads, tokens, dim]`."""
-
-    module: Any
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    mask: Any
-    keywords: dict[str, Any]
-
-    @property
-    def window(self) -> int | None:
-        return getattr(self.mask, "window", None) or self.keywords.get("sliding_window")
-
-    def as_the_family_does(self) -> Tensor:
-        mask = self.mask.build("eager") if isinstance(self.mask, MaskRequest) else self.mask
-        return eager_attention(self.module)(*self[:4], mask, **self.keywords)[0]
-
-    def as_the_op_does(self) -> Tensor:
-        scale = self.keywords.get("scaling")
-        out = F.scaled_dot_product_attention(*self[1:4], is_causal=True, scale=scale, enable_gqa=True)
-        return out.transpose(1, 2).contiguous()
-
-    def token_by_token(self) -> Tensor:
-        """No attention at all, so that whatever else mixes tokens shows."""
-        return (
-            self.v.repeat_interleave(self.q.shape[1] // self.v.shape[1], dim=1).transpose(1, 2).contiguous()
-        )
-
-
-@contextlib.contextmanager
-def _attending(answer: Callable[[_Request], Tensor]) -> Iterator[None]:
-    def attend(
-        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **keywords: Any
-    ) -> Any:
-        return answer(_Request(module, query, key, value, attention_mask, keywords)), None
-
-    _thread.attend = attend
-    try:
-        yield
-    finally:
-        del _thread.attend
+from msa_dist.op.arguments import MAX_DIM
 
 
 def check_settings(config: Any) -> None:
@@ -131,7 +80,7 @@ class Probe:
     Make and use it inside `twin.isolated`.
 
     Attributes:
-        projections, scales, input_norms: By layer number, what a new indexer is made from.
+        projections, input_norms: By layer number, what a new indexer is made from.
     """
 
     def __init__(self, model: Any) -> None:
@@ -143,10 +92,9 @@ class Probe:
         self._arguments: dict[nn.Module, dict[Place, Any]] = {}
         self._outputs: dict[nn.Module, Any] = {}
         self.projections: dict[int, Projections] = {}
-        self.scales: dict[int, float] = {}
         self.input_norms: dict[int, str | None] = {}
 
-        self.twin.use_attention(_IMPLEMENTATION)
+        self.twin.use_attention(IMPLEMENTATION)
         requests = self._watch()
         self._find_stack(requests)
         layers = self._sort(requests)
@@ -155,7 +103,7 @@ class Probe:
         make_exact(self.backbone)
         self._compare(expected)
         unpackable, unshardable, absolute = self._find_mixing(native)
-        with _attending(_Request.token_by_token):
+        with attending(Request.token_by_token):
             has_head = "logits" in self._outputs[self.twin.model]
             if has_head and self.twin.model.get_output_embeddings() is None:
                 raise ValueError(f"{self._name} has no language-model head: convert a causal language model")
@@ -198,11 +146,11 @@ class Probe:
         parts = self._paths[module].split(".")
         return [self.twin.model.get_submodule(".".join(parts[:end])) for end in reversed(range(len(parts)))]
 
-    def _watch(self) -> list[_Request]:
+    def _watch(self) -> list[Request]:
         """Runs the twin once, and notes how each module and the attention function are called."""
-        requests: list[_Request] = []
+        requests: list[Request] = []
 
-        def answer(request: _Request) -> Tensor:
+        def answer(request: Request) -> Tensor:
             requests.append(request)
             return request.token_by_token()
 
@@ -215,7 +163,7 @@ class Probe:
             return args, kwargs
 
         unused = f"{self._name} has no layer that uses transformers' attention interface"
-        with contextlib.ExitStack() as hooks, _attending(answer):
+        with contextlib.ExitStack() as hooks, attending(answer):
             for module in self._paths:
                 hooks.enter_context(module.register_forward_pre_hook(note_arguments, with_kwargs=True))
                 hooks.enter_context(
@@ -238,7 +186,7 @@ class Probe:
             raise ValueError(f"{self._name} calls an attention module more than once in a forward pass")
         return requests
 
-    def _find_stack(self, requests: list[_Request]) -> None:
+    def _find_stack(self, requests: list[Request]) -> None:
         chains = [self._ancestors(request.module) for request in requests]
         shared = [module for module in chains[0] if all(module in chain for chain in chains)]
         stacks = [module for module in shared if isinstance(module, nn.ModuleList)]
@@ -247,7 +195,7 @@ class Probe:
             raise ValueError(f"{self._name} has no backbone with one list of decoder layers")
         self._stack, self.backbone = stacks[-1], models[0]
 
-    def _check(self, request: _Request) -> None:
+    def _check(self, request: Request) -> None:
         check_keywords(request.keywords, [KEYWORD])
         if request.v.shape != request.k.shape:
             raise ValueError(
@@ -256,35 +204,43 @@ class Probe:
         if not isinstance(request.mask, MaskRequest | None):
             raise ValueError(f"{self._name} makes its own attention mask or bias; MSA takes none")
         if request.mask is not None:
-            request.mask.check_causal(Packing.of(self.twin.tokens, None, None, None), longest=0)
+            request.mask.check_causal(Packing.of(self.twin.tokens, None, None, None))
 
-    def _sort(self, requests: list[_Request]) -> list[AttentionLayer]:
-        """The layers that convert. A windowed one stays, as does one whose keys are not its own."""
+    def _sort(self, requests: list[Request]) -> list[AttentionLayer]:
+        """The layers that convert. One whose keys are not its own stays, as does any unusual windowed one."""
         reach = getattr(self._config, "max_position_embeddings", None) or float("inf")
         layers, reasons = [], []
         for request in requests:
-            if request.window is not None and request.window < reach:
-                reasons.append(
-                    f"sliding window attention (sliding_window={request.window}), which MSA does not "
-                    "support; to convert it as a full-attention model, turn the window off in its config"
-                )
-                continue
-            self._check(request)
+            window = request.window if request.window is not None and request.window < reach else None
             try:
-                layers.append(self._describe(request))
-            except Untraceable as error:
-                reasons.insert(0, f"attention that no indexer can imitate: {error}")
+                layers.append(self._describe(request, window))
+            except ValueError as error:
+                if window is not None:
+                    reasons.append(f"sliding window attention that MSA does not compute: {error}")
+                elif isinstance(error, Untraceable):
+                    reasons.insert(0, f"attention that no indexer can imitate: {error}")
+                else:
+                    raise
         if not layers:
             raise ValueError(f"{self._name} has only {reasons[0]}")
         if len({layer.number for layer in layers}) < len(layers):
             raise ValueError(f"{self._name} has several attention modules in one decoder layer")
-        if len({(layer.kv_heads, layer.head_dim) for layer in layers}) > 1:
+        if len({(layer.kv_heads, layer.head_dim) for layer in layers if layer.window is None}) > 1:
             raise ValueError(
                 f"{self._name} has full-attention layers whose KV heads differ in number or size"
             )
         return layers
 
-    def _describe(self, request: _Request) -> AttentionLayer:
+    def _check_window(self, request: Request) -> None:
+        if not request.has_plain_window():
+            raise ValueError(f"{self._name}'s mask is not each token's last {request.window} tokens")
+        if (size := request.q.shape[3]) % 2 or size > MAX_DIM:
+            raise ValueError(f"head_dim is {size}; it must be even and at most {MAX_DIM}")
+
+    def _describe(self, request: Request, window: int | None) -> AttentionLayer:
+        self._check(request)
+        if window is not None:
+            self._check_window(request)
         module, arguments = request.module, self._arguments[request.module]
         reached = KEYWORD in arguments or any(isinstance(x, MaskRequest) for x in arguments.values())
         if not reached or not self._hands_on(module, arguments):
@@ -293,17 +249,14 @@ class Probe:
             raise ValueError(f"{self._name} has sparse attention of its own, which is not MSA")
         if request.q.shape[::2] != (1, TOKENS) or request.k.shape[::2] != (1, TOKENS):
             raise ValueError(f"{self._name} attends to other tokens than those of its input")
-        scale = request.keywords.get("scaling") or request.q.shape[-1] ** -0.5
-        scores = scale * request.q[0, 0] @ request.k[0, 0].T
-        large = request._replace(q=request.q * (_LARGE_SCORES / scores.std()))
-        if not agree(large.as_the_op_does(), large.as_the_family_does()):
+        if not request.is_the_ops():
             raise ValueError(
                 f"{self._name}'s attention is not a causal softmax of scaled products: it has a cap, "
-                "a bias or sinks, or it sees later tokens"
+                "a bias or sinks of an unusual kind, or it sees later tokens"
             )
         number = int(self._paths[module].removeprefix(self._paths[self._stack]).split(".")[1])
         found = Projections(module, arguments, partial(self._heads_of, module), self.twin.generator)
-        self.projections[number], self.scales[number] = found, scale
+        self.projections[number] = found
         makers = (x for x, output in self._outputs.items() if output is arguments[found.hidden])
         self.input_norms[number] = next((self._inside(x) for x in makers if "Norm" in type(x).__name__), None)
         return AttentionLayer(
@@ -312,6 +265,7 @@ class Probe:
             heads=request.q.shape[1],
             kv_heads=request.k.shape[1],
             head_dim=request.q.shape[3],
+            scale=request.scale,
             hidden=found.hidden,
             tables=found.tables,
             table_channels=found.table_channels,
@@ -319,21 +273,23 @@ class Probe:
             plain_rope=fusion.has_plain_rope(
                 module, request.q.shape[3], len(found.table_channels), self.twin.generator
             ),
+            window=window,
+            has_sinks=request.sinks is not None,
         )
 
     def _request_of(
         self, module: nn.Module, weights: Mapping[str, Tensor], arguments: Mapping[Place, Any]
-    ) -> _Request:
+    ) -> Request:
         requests = []
 
-        def answer(request: _Request) -> Tensor:
+        def answer(request: Request) -> Tensor:
             check_keywords(request.keywords, [KEYWORD])
             requests.append(request)
             return request.token_by_token()
 
         args = tuple(x for place, x in arguments.items() if isinstance(place, int))
         kwargs = {place: x for place, x in arguments.items() if isinstance(place, str)}
-        with _attending(answer):
+        with attending(answer):
             if weights:
                 torch.func.functional_call(module, dict(weights), args, kwargs)
             else:
@@ -355,12 +311,12 @@ class Probe:
             module.training = False
 
     def _compare(self, expected: Tensor) -> None:
-        def answer(request: _Request) -> Tensor:
+        def answer(request: Request) -> Tensor:
             converted = request.module in self._converted
             return request.as_the_op_does() if converted else request.as_the_family_does()
 
         try:
-            with _attending(answer):
+            with attending(answer):
                 result = self.twin.result()
         except Exception as error:
             raise ValueError(f"{self._name}'s rotary embedding cannot be made exact ({error!r})") from error
@@ -370,7 +326,7 @@ class Probe:
                 "than with eager attention"
             )
 
-    def _find_mixing(self, native: list[_Request]) -> tuple[str | None, str | None, bool]:
+    def _find_mixing(self, native: list[Request]) -> tuple[str | None, str | None, bool]:
         """Runs some of the tokens with their positions. Without attention, their results must not change."""
         tokens = self.twin.tokens
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
@@ -380,7 +336,7 @@ class Probe:
             mask = torch.ones_like(tokens, dtype=torch.bool)
             return self.twin.result(tokens, position_ids=positions, attention_mask=mask)
 
-        with _attending(_Request.token_by_token):
+        with attending(Request.token_by_token):
             whole = self.twin.result(tokens)
             try:
                 clean = agree(result(tokens[:, some], positions[:, some]), whole[:, some])
@@ -388,7 +344,7 @@ class Probe:
                 clean = False
         absolute = not clean or bool(native)
         if not absolute:
-            with _attending(_Request.as_the_op_does):
+            with attending(Request.as_the_op_does):
                 whole = self.twin.result(tokens)
                 # The near one first: a learned table has no entry for the far one.
                 absolute = not all(agree(result(tokens, positions + shift), whole) for shift in (5, 2**20))
@@ -405,8 +361,8 @@ class Probe:
             reason = "it has layers with chunked attention"
         elif not all(isinstance(request.mask, MaskRequest) for request in native):
             reason = "it has layers that make their own attention masks"
-        windows = "it has layers that keep their own attention, such as a sliding window" if native else None
-        return reason, reason or windows, absolute
+        own = "it has layers that keep their own attention, which MSA does not compute" if native else None
+        return reason, reason or own, absolute
 
     def _holds_a_mixer(self) -> bool:
         """A convolution mixes tokens, however little that shows with made-up weights."""

@@ -18,7 +18,7 @@ def checkpoint_settings(config: Any) -> dict[str, Any]:
 
 
 def _own_pattern(config: Any, anatomy: Anatomy) -> str:
-    sparse = {layer.number for layer in anatomy.layers}
+    sparse = {layer.number for layer in anatomy.full_layers}
     if config.model_type == m3.M3:
         sparse -= m3.dense_layers(config)
     return "".join("F" if layer in sparse else "D" for layer in range(anatomy.depth))
@@ -43,7 +43,9 @@ def resolve_settings(
             )
     settings = MSAConfig(**{"pattern": own, **fixed, **given})
     anatomy.check_pattern(settings.pattern)
-    shapes = [settings.index_shape(x.heads, x.kv_heads, x.head_dim) for x in anatomy.layers]
+    shapes = [
+        settings.index_shape(x.heads, x.kv_heads, x.head_dim) for x in anatomy.full_layers or anatomy.layers
+    ]
     heads, key_heads, dim = shapes[0]
     return replace(settings, index_heads=heads, index_key_heads=key_heads, index_dim=dim)
 

@@ -47,7 +47,21 @@ def decode_select(index_q: Tensor, index_k: Tensor, tokens: CachedTokens, rule: 
     return F.pad(torch.cat(indices, dim=1), (0, rule.topk - indices[0].shape[-1]), value=-1)
 
 
-def _attend_to_all(q: Tensor, k: Tensor, v: Tensor, tokens: CachedTokens, scale: float) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
+    """`q` is `[batch, groups, tokens * heads in a group, dim]`."""
+    out = F.scaled_dot_product_attention(q, k, v, visible, scale=scale)
+    if sinks is None:
+        return out
+    dtype, sinks = accumulator_dtype(q.dtype), sinks.reshape(q.shape[1], -1)
+    with torch.autocast(q.device.type, enabled=False):
+        lse = (scale * q.to(dtype) @ k.to(dtype).mT).masked_fill(~visible, -torch.inf).logsumexp(-1)
+    left_to_tokens = (lse - sinks.tile(q.shape[2] // sinks.shape[1])).sigmoid()
+    return (out * left_to_tokens[..., None]).to(out.dtype)
+
+
+def _attend_to_all(
+    q: Tensor, k: Tensor, v: Tensor, tokens: CachedTokens, scale: float, sinks: Tensor | None
+) -> Tensor:
     # Padding sees one key, since some of SDPA's kernels give NaN for a query that sees none.
     visible = torch.arange(k.shape[1], device=q.device) <= tokens.positions[:, None, :, None].clamp(min=0)
     if tokens.slots is not None:
@@ -56,12 +70,12 @@ def _attend_to_all(q: Tensor, k: Tensor, v: Tensor, tokens: CachedTokens, scale:
     group = q.shape[2] // k.shape[2]
     grouped = q.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3)
     k, v = (x.transpose(1, 2).to(q.dtype) for x in (k, v))
-    out = F.scaled_dot_product_attention(grouped, k, v, visible.repeat_interleave(group, dim=2), scale=scale)
+    out = _attend(grouped, k, v, visible.repeat_interleave(group, dim=2), scale, sinks)
     return out.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3)
 
 
 def _attend_to_blocks(
-    q: Tensor, k: Tensor, v: Tensor, indices: Tensor, tokens: CachedTokens, scale: float
+    q: Tensor, k: Tensor, v: Tensor, indices: Tensor, tokens: CachedTokens, scale: float, sinks: Tensor | None
 ) -> Tensor:
     size, own = tokens.block_size, tokens.positions[:, :, None, None]
     positions = (indices[..., None] * size + torch.arange(size, device=q.device)).flatten(3)
@@ -70,12 +84,18 @@ def _attend_to_blocks(
     visible |= own < 0  # as above
     k, v = (_read(x, positions, tokens).to(q.dtype).flatten(0, 1) for x in (k, v))
     grouped = q.unflatten(2, (indices.shape[2], -1)).flatten(0, 1)
-    out = F.scaled_dot_product_attention(grouped, k, v, visible.flatten(0, 1)[:, :, None], scale=scale)
+    out = _attend(grouped, k, v, visible.flatten(0, 1)[:, :, None], scale, sinks)
     return out.reshape(q.shape)
 
 
 def decode_attend(
-    q: Tensor, k: Tensor, v: Tensor, indices: Tensor | None, tokens: CachedTokens, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor | None,
+    tokens: CachedTokens,
+    scale: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     batch, _, heads, dim = q.shape
     if indices is None:
@@ -83,9 +103,9 @@ def decode_attend(
     else:
         numbers = indices[:, 0].numel() * tokens.block_size * dim
     outputs = [
-        _attend_to_all(q[:, run], k, v, some, scale)
+        _attend_to_all(q[:, run], k, v, some, scale, sinks)
         if indices is None
-        else _attend_to_blocks(q[:, run], k, v, indices[:, run], some, scale)
+        else _attend_to_blocks(q[:, run], k, v, indices[:, run], some, scale, sinks)
         for run, some in tokens.in_runs(_NUMBERS_AT_ONCE // numbers)
     ]
     return torch.cat(outputs, dim=1).masked_fill(tokens.positions[:, :, None, None] < 0, 0)

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from msa_dist.kernels.backend import CachedTokens
+from msa_dist.kernels.geometry import ceil_div
 from msa_dist.kernels.triton.access import tile_mask
 
 # About two for each multiprocessor of an H100, so that all run at once. It must be a power of two.
@@ -21,8 +22,8 @@ _BUFFER_BYTES = 96 << 10
 
 def share_out(steps: int, units: int, most: int = PROGRAMS) -> tuple[int, int]:
     """Into how many splits each unit's loop is cut, and the steps in one."""
-    each = -(-steps // min(most, max(1, PROGRAMS // units)))
-    return -(-steps // each), each
+    each = ceil_div(steps, min(most, max(1, PROGRAMS // units)))
+    return ceil_div(steps, each), each
 
 
 def stages(step_bytes: int, through_table: bool) -> int:

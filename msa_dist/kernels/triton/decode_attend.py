@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from msa_dist.kernels.backend import CachedTokens
+from msa_dist.kernels.geometry import ceil_div
 from msa_dist.kernels.triton import tuning
 from msa_dist.kernels.triton.access import LOG2_E, tile_mask
 from msa_dist.kernels.triton.decode_access import (
@@ -33,8 +34,31 @@ _STRIDES = [f"{name}_{axis}" for name in "kv" for axis in ("batch", "token", "he
 
 
 @triton.jit
+def _weigh_shares(lse, sinks, heads):
+    """A share weighs `exp2(lse - shift) / total`, along the last axis. A sink is a share with no output."""
+    axis: tl.constexpr = len(lse.shape) - 1
+    peak = tl.max(lse, axis=axis)
+    if sinks is not None:
+        sink = tl.load(sinks + heads).to(tl.float32) * 1.4426950408889634  # to base 2
+        peak = tl.maximum(peak, sink)
+    shift = tl.where(peak == -float("inf"), 0.0, peak)
+    total = tl.sum(tl.exp2(lse - tl.expand_dims(shift, axis)), axis=axis)
+    if sinks is not None:
+        total += tl.exp2(sink - shift)
+    return shift, tl.where(total == 0, 1.0, total)
+
+
+@triton.jit
 def _merge_shares(
-    partials, splits, live, dim: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr, SHARES: tl.constexpr
+    partials,
+    splits,
+    live,
+    sinks,
+    heads,
+    dim: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
+    SHARES: tl.constexpr,
 ):
     """`partials` has a pointer for each row. The loads pass L1, since other programs wrote them."""
     shares, columns = tl.arange(0, SHARES)[None, :], tl.arange(0, DIM)[None, None, :]
@@ -43,13 +67,11 @@ def _merge_shares(
     outs = tl.load(
         sources[:, :, None] + columns, held[:, :, None] & (columns < dim), 0.0, cache_modifier=".cg"
     )
-    peak = tl.max(lse, axis=1)
-    weights = tl.exp2(lse - tl.where(peak == -float("inf"), 0.0, peak)[:, None])
-    total = tl.sum(weights, axis=1)
-    return tl.sum(outs * weights[:, :, None], axis=1) / tl.where(total == 0, 1.0, total)[:, None]
+    shift, total = _weigh_shares(lse, sinks, heads)
+    return tl.sum(outs * tl.exp2(lse - shift[:, None])[:, :, None], axis=1) / total[:, None]
 
 
-@triton.jit(do_not_specialize=[*_STRIDES, "positions", "new", "length", "each"])
+@triton.jit(do_not_specialize=[*_STRIDES, "positions", "sinks", "new", "length", "each"])
 def _decode_attention_kernel(
     q,
     k,
@@ -65,6 +87,7 @@ def _decode_attention_kernel(
     indices,
     positions,
     slots,
+    sinks,
     partials,
     arrivals,
     result,
@@ -132,15 +155,18 @@ def _decode_attention_kernel(
         tl.debug_barrier()
         if tl.atomic_add(arrivals + tl.program_id(0), 1, sem="acq_rel") == splits - 1:
             tl.store(arrivals + tl.program_id(0), 0)  # for the next layer
-            merged = _merge_shares(partials, splits, live, dim, WIDTH, DIM, SHARES)
+            heads = queries % (index_heads * group)
+            merged = _merge_shares(partials, splits, live, sinks, heads, dim, WIDTH, DIM, SHARES)
             tl.store(result + queries[:, None] * dim + columns, merged, mask)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["sinks", "splits"])
 def _decode_merge_kernel(
     partials,
     out,
+    sinks,
     splits,
+    heads: tl.constexpr,
     dim: tl.constexpr,
     WIDTH: tl.constexpr,
     DIM: tl.constexpr,
@@ -151,19 +177,16 @@ def _decode_merge_kernel(
     partials += query * splits * WIDTH
     every = tl.arange(0, MOST_SPLITS)
     lse = tl.load(partials + every * WIDTH + dim, every < splits, other=-float("inf"))
-    peak = tl.max(lse)
-    peak = tl.where(peak == -float("inf"), 0.0, peak)
-    total = tl.sum(tl.exp2(lse - peak))
+    shift, total = _weigh_shares(lse, sinks, query % heads)
 
     columns = tl.arange(0, DIM)
     merged = tl.zeros([ROWS, DIM], tl.float32)
     for first in range(0, splits, ROWS):
         some = first + tl.arange(0, ROWS)
-        weights = tl.exp2(tl.load(partials + some * WIDTH + dim, some < splits, other=-float("inf")) - peak)
+        weights = tl.exp2(tl.load(partials + some * WIDTH + dim, some < splits, other=-float("inf")) - shift)
         sources = partials + some[:, None] * WIDTH + columns[None, :]
         merged += weights[:, None] * tl.load(sources, tile_mask(some < splits, dim, DIM), other=0.0)
-    result = tl.sum(merged, axis=0) / tl.where(total == 0, 1.0, total)
-    tl.store(out + query * dim + columns, result, columns < dim)
+    tl.store(out + query * dim + columns, tl.sum(merged, axis=0) / total, columns < dim)
 
 
 @cache
@@ -183,28 +206,35 @@ def _tiles(block_size: int, dim: int, itemsize: int, group: int, dense: bool, pa
 
 
 def attend_to_cache(
-    q: Tensor, k: Tensor, v: Tensor, indices: Tensor | None, tokens: CachedTokens, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor | None,
+    tokens: CachedTokens,
+    scale: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     (batch, new, heads, dim), (_, length, kv_heads, _) = q.shape, k.shape
     index_heads, topk = (kv_heads, 0) if indices is None else indices.shape[2:]
     group, itemsize = heads // index_heads, max(k.itemsize, v.itemsize)
     tiles = _tiles(tokens.block_size, dim, itemsize, group, indices is None, tokens.slots is not None)
     together, keys = (new, length) if indices is None else (1, topk * tokens.block_size)
-    units = batch * new // together * index_heads * -(-together * group // tiles["ROWS"])
+    units = batch * new // together * index_heads * ceil_div(together * group, tiles["ROWS"])
     splits, each = share_out(
-        -(-keys // tiles["KEYS"]), units, PROGRAMS if indices is None else tiles["SHARES"]
+        ceil_div(keys, tiles["KEYS"]), units, PROGRAMS if indices is None else tiles["SHARES"]
     )
 
     width = dim + 8  # an output, its log-sum-exp in base 2, and a gap that keeps rows aligned
     partials = scratch(tokens, "partials", batch * new * heads * splits * width, torch.float32)
     arrivals, out = scratch(tokens, "arrivals", units, torch.int32), q.new_empty(q.shape)
+    sinks = None if sinks is None else sinks.contiguous()
     _decode_attention_kernel[(units, splits)](
         q.contiguous(), *cache_arguments(k), *cache_arguments(v), indices, tokens.positions.contiguous(),
-        tokens.slots, partials, arrivals, out, scale * LOG2_E.value, new, length, each,
+        tokens.slots, sinks, partials, arrivals, out, scale * LOG2_E.value, new, length, each,
         group, index_heads, kv_heads, dim, topk, width, **tiles,
     )  # fmt: skip
     if indices is None:
         _decode_merge_kernel[(batch * new * heads,)](
-            partials, out, splits, dim, width, tiles["DIM"], PROGRAMS, _MERGED_AT_ONCE
+            partials, out, sinks, splits, heads, dim, width, tiles["DIM"], PROGRAMS, _MERGED_AT_ONCE
         )
     return out

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from msa_dist.kernels.backend import CachedTokens, SelectionRule
+from msa_dist.kernels.geometry import ceil_div
 from msa_dist.kernels.triton import tuning
 from msa_dist.kernels.triton.access import tile_mask
 from msa_dist.kernels.triton.decode_access import (
@@ -161,7 +162,7 @@ def select_from_cache(index_q: Tensor, index_k: Tensor, tokens: CachedTokens, ru
 
     positions = tokens.positions.contiguous()
     scores = scratch(tokens, "scores", batch * new * heads * blocks, torch.float32)
-    units = batch * key_heads * -(-new * (heads // key_heads) // _ROWS)
+    units = batch * key_heads * ceil_div(new * (heads // key_heads), _ROWS)
     splits, each = share_out(blocks, units)
     _decode_scores_kernel[(units, splits)](
         index_q.contiguous(), *cache_arguments(index_k), positions, tokens.slots, scores, new, length, each,

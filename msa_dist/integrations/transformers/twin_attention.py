@@ -1,0 +1,99 @@
+"""Catches a twin's calls of the attention function, and answers them in the family's way or in the op's."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from msa_dist.integrations.transformers.interface import SINKS, eager_attention
+from msa_dist.integrations.transformers.masks import MaskRequest
+from msa_dist.integrations.transformers.twin import agree
+
+IMPLEMENTATION = "msa_probe"
+_LARGE_SCORES = 30.0  # enough to show the highest cap in use, 50
+
+_thread = threading.local()
+AttentionInterface.register(IMPLEMENTATION, lambda *args, **kwargs: _thread.attend(*args, **kwargs))
+AttentionMaskInterface.register(IMPLEMENTATION, MaskRequest)
+
+
+class Request(NamedTuple):
+    """One call of the attention function. Tensors are `[batch, heads, tokens, dim]`."""
+
+    module: Any
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Any
+    keywords: dict[str, Any]
+
+    @property
+    def window(self) -> int | None:
+        return getattr(self.mask, "window", None) or self.keywords.get("sliding_window")
+
+    @property
+    def scale(self) -> float:
+        return self.keywords.get("scaling") or self.q.shape[-1] ** -0.5
+
+    @property
+    def sinks(self) -> Tensor | None:
+        return self.keywords.get(SINKS)
+
+    def has_plain_window(self) -> bool:
+        """Eager attention takes the window from the mask and flash attention from the keyword."""
+        stated = self.keywords.get("sliding_window")
+        return (
+            isinstance(self.mask, MaskRequest) and stated in (None, self.mask.window) and self.mask.slides()
+        )
+
+    def as_the_family_does(self) -> Tensor:
+        mask = self.mask.build("eager") if isinstance(self.mask, MaskRequest) else self.mask
+        return eager_attention(self.module)(*self[:4], mask, **self.keywords)[0]
+
+    def as_the_op_does(self) -> Tensor:
+        tokens = torch.arange(self.q.shape[2], device=self.q.device)
+        ages = tokens[:, None] - tokens
+        scores = self.scale * self.q @ self._for_each_head(self.k).mT
+        scores = scores.masked_fill((ages < 0) | (ages >= (self.window or len(tokens))), -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        if self.sinks is not None:
+            total = total.logaddexp(self.sinks[:, None, None])
+        return ((scores - total).exp() @ self._for_each_head(self.v)).transpose(1, 2).contiguous()
+
+    def token_by_token(self) -> Tensor:
+        """No attention at all, so that whatever else mixes tokens shows."""
+        return self._for_each_head(self.v).transpose(1, 2).contiguous()
+
+    def is_the_ops(self) -> bool:
+        """With scores, and sinks, so large that anything else that the family does to them shows."""
+        scores = self.scale * self.q[0, 0] @ self.k[0, 0].T
+        large = self._replace(q=self.q * (_LARGE_SCORES / scores.std()))
+        with contextlib.ExitStack() as undo:
+            if (sinks := self.sinks) is not None:
+                if sinks.shape != (self.q.shape[1],):
+                    return False
+                # In place, since eager attention reads them from its module.
+                undo.callback(sinks.copy_, sinks.clone())
+                sinks.copy_(torch.linspace(2 * _LARGE_SCORES, -_LARGE_SCORES, len(sinks)))
+            return agree(large.as_the_op_does(), large.as_the_family_does())
+
+    def _for_each_head(self, x: Tensor) -> Tensor:
+        return x.repeat_interleave(self.q.shape[1] // x.shape[1], dim=1)
+
+
+@contextlib.contextmanager
+def attending(answer: Callable[[Request], Tensor]) -> Iterator[None]:
+    def attend(
+        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **keywords: Any
+    ) -> Any:
+        return answer(Request(module, query, key, value, attention_mask, keywords)), None
+
+    _thread.attend = attend
+    try:
+        yield
+    finally:
+        del _thread.attend
