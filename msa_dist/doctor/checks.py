@@ -23,7 +23,7 @@ from msa_dist.train.shared_storage import check_shared
 _PACKAGES = ("msa-dist", "torch", "triton", "nvidia-cutlass-dsl", "transformers", "deepspeed", "datasets")
 # Two documents with ragged ends, the longer with more blocks than a query may take.
 _CU_SEQLENS = (0, 131, 650)
-_TOPK, _BLOCK_SIZE, _DIM = 3, 128, 128
+_TOPK, _BLOCK_SIZE, _DIM, _WINDOW = 3, 128, 128, 200
 _MOST_HEAD_RANKS = 8
 # Relative to float64, and several times what rounding causes.
 _TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
@@ -173,6 +173,15 @@ def _results(attend: Callable[..., Any], tensors: dict[str, Tensor]) -> dict[str
     return {"out": out, "kl": kl} | {f"d_{name}": x for name, x in zip(inputs, gradients, strict=True)}
 
 
+def _windowed(attend: Callable[..., Any], tensors: dict[str, Tensor], sinks: Tensor) -> dict[str, Tensor]:
+    """The output and the gradients of a layer with a sliding window and sinks."""
+    inputs = {name: x.clone().requires_grad_() for name, x in (tensors | {"sinks": sinks}).items()}
+    out, _ = attend(*(inputs[name] for name in "qkv"), window=_WINDOW, sinks=inputs["sinks"])
+    names = (*"qkv", "sinks")
+    gradients = torch.autograd.grad((out * tensors["out"]).sum(), [inputs[name] for name in names])
+    return {"windowed out": out} | {f"windowed d_{n}": x for n, x in zip(names, gradients, strict=True)}
+
+
 def _compare(device: torch.device, backend: str, layout: Layout | None) -> str:
     """Holds the op against the plain definition, which runs on the CPU."""
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
@@ -194,10 +203,18 @@ def _compare(device: torch.device, backend: str, layout: Layout | None) -> str:
         settings = {"topk": _TOPK, "layout": layout}
     selection = select_blocks(local["index_q"], local["index_k"], backend=backend, **settings)
     found = _results(partial(msa_attention, selection=selection, backend=backend, **settings), local)
+    if backend != "flash_msa":  # which has neither
+        sinks = torch.linspace(2, 6, counts["q"]).mul(4).round().double() / 4
+        unused = {"index_q": tensors["index_q"], "index_k": tensors["index_k"]}
+        expected |= _windowed(partial(reference_attention, **unused, cu_seqlens=_CU_SEQLENS), tensors, sinks)
+        no_indexer = partial(msa_attention, index_q=None, index_k=None, backend=backend, **settings)
+        found |= _windowed(no_indexer, local, sinks.to(device, torch.float32))
     found = {name: x.detach() for name, x in found.items()} | {"indices": selection.indices}
     if layout is not None:
-        dist.all_reduce(found["kl"], group=layout.cp.group)
-        found = {name: x if name == "kl" else layout.unshard(x) for name, x in found.items()}
+        shares = [name for name in ("kl", "windowed d_sinks") if name in found]
+        for name in shares:
+            dist.all_reduce(found[name], group=layout.cp.group)
+        found = {name: x if name in shares else layout.unshard(x) for name, x in found.items()}
 
     if not torch.equal(found["indices"].cpu(), indices):
         raise RuntimeError("the selected blocks differ from the reference's")

@@ -8,6 +8,7 @@ from torch import Tensor
 from msa_dist.evaluate.recall import RECALLS, block_masses, recalls, sample_queries
 from msa_dist.evaluate.runner import Runner
 from msa_dist.evaluate.window import window_indices
+from msa_dist.integrations.transformers.conversion import converted_backbone
 from msa_dist.nn import LayerTrace
 
 MAP_CELLS = 128  # along each side of a selection map, at most
@@ -18,6 +19,7 @@ class LayerProbe:
 
     def __init__(self, runner: Runner, queries: int) -> None:
         self._runner, self._queries = runner, queries
+        self._scales = {x.number: x.scale for x in converted_backbone(runner.model).msa_anatomy.layers}
         layers = len(runner.settings.pattern)
         like: dict[str, Any] = {"dtype": torch.float64, "device": runner.device}
         self._kl = torch.zeros(layers, 2, **like)  # summed over the tokens, and their number
@@ -44,7 +46,9 @@ class LayerProbe:
         window = window_indices(positions[rows], heads, settings.topk, settings.block_size)
         for head in range(heads):
             k = layout.unshard(trace.k[:, head * kv_heads // heads])
-            masses = block_masses(q[:, head], positions[rows], k, settings.block_size)
+            masses = block_masses(
+                q[:, head], positions[rows], k, settings.block_size, self._scales[trace.layer]
+            )
             found = recalls(masses, indices[rows, head]), recalls(masses, window[:, head])
             self._recalls[trace.layer] += torch.cat([*found, masses.new_ones(len(rows), 1)], dim=1).sum(0)
 

@@ -16,7 +16,9 @@ def sample_queries(length: int, reach: int, count: int) -> Tensor:
     return reach + torch.randperm(length - reach, generator=torch.Generator().manual_seed(0))[:count]
 
 
-def block_masses(q: Tensor, positions: Tensor, k: Tensor, block_size: int, scale: float | None = None) -> Tensor:
+def block_masses(
+    q: Tensor, positions: Tensor, k: Tensor, block_size: int, scale: float | None = None
+) -> Tensor:
     """`[queries, blocks]`: the attention probability of each block's tokens, averaged over the heads.
 
     `q` is `[queries, heads, dim]` at `positions`, and `k` the document's `[tokens, dim]` of their KV head.

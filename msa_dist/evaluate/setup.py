@@ -71,6 +71,8 @@ class Setup:
                 f"{self._config.model_type} cannot run under context parallelism, since "
                 f"{anatomy.unshardable}: start one rank"
             )
+        if not anatomy.full_layers:
+            raise UserError("every layer of the model has a sliding window, so none is sparse to measure")
         if "F" not in self.settings.pattern:
             raise UserError("every layer of the model is dense: give an index_share that has an F")
         reach = self.settings.topk * self.settings.block_size

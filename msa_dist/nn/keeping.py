@@ -17,7 +17,9 @@ class Result(NamedTuple):
     windowed: bool = False  # attention that is cheap to run again
 
     @classmethod
-    def of_attention(cls, layer: int, heads: int, head_dim: int, element_bytes: int, windowed: bool = False) -> "Result":
+    def of_attention(
+        cls, layer: int, heads: int, head_dim: int, element_bytes: int, windowed: bool = False
+    ) -> "Result":
         """Its output and statistics. They come first, since they also spare the transfers of keys."""
         return cls(layer, layer, heads * (head_dim * element_bytes + 4), math.inf, windowed)
 

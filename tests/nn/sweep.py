@@ -18,6 +18,7 @@ import torch.distributed as dist
 import transformers
 
 from msa_dist import ContextParallel, convert, from_pretrained
+from msa_dist.integrations.transformers.conversion import converted_backbone
 from msa_dist.nn import fuse_layers, is_indexer_parameter, recompute_layers, reconfigure, tile_mlp
 from tests.nn.families import CAUSAL, family_model, family_tokens
 from tests.nn.models import BLOCK, gradients, packed_positions
@@ -28,8 +29,7 @@ HEADING = "## Results\n\n"
 REFUSALS = {
     "multi-head latent attention (MLA)": "MLA",
     "no attention, or attention outside transformers' interface": "no layer that uses|outside transformers",
-    "soft-capped scores, sinks or a bias": "soft-capping|sinks|bias",
-    "only sliding-window layers": "only sliding window",
+    "soft-capped scores or a bias": "soft-capping|bias",
     "sparse attention of its own": "sparse attention of its own",
     "an encoder-decoder, or bidirectional attention": "encoder-decoder|bidirectional|is_causal",
 }
@@ -66,7 +66,7 @@ def unless_refused(check, refusal):
 def check_equals_the_original(model, original):
     expected, output = (each(input_ids=IDS, labels=IDS) for each in (original, model))
     assert_close(output.logits, expected.logits, "logits")
-    assert_close(output.loss - output.kl, expected.loss, "loss")
+    assert_close(output.loss - (output.kl or 0), expected.loss, "loss")
     expected.loss.backward()
     output.loss.backward()
     found = gradients(model)
@@ -174,6 +174,8 @@ def examine(model_type, multimodal=False):
         model = convert(copy.deepcopy(original), block_size=BLOCK)
     except ValueError as error:
         return {"untried" if "cannot be examined" in str(error) else "refused": str(error)}
+    windows = [layer.window for layer in converted_backbone(model).msa_anatomy.layers if layer.window]
+    assert all(window < LENGTH / 2 for window in windows), f"windows of {windows} would go untested"
     check_equals_the_original(model, original)
     check_recomputation(model)  # with every block, since rounding may turn a tie between two
     reconfigure(model, topk=2)

@@ -173,8 +173,7 @@ def test_folders_that_cannot_be_loaded(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "overrides", "message"),
     [
-        ("mistral", {"sliding_window": 32}, "sliding window"),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 0}, "sliding window"),
+        ("gemma2", {"layer_types": ["sliding_attention"] * 4}, "only sliding window.*soft-capping"),
         ("llama", {"attention_dropout": 0.1}, "attention_dropout"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic"),
         (M3, {"index_local_blocks": 0}, "local_blocks"),

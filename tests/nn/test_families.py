@@ -27,14 +27,15 @@ NAMED = [
     "granite",
 ]
 MULTIMODAL = ["qwen2_5_vl", "qwen3_vl", "llava", "gemma3"]
-UNSHARDABLE = {"gemma3_text", "qwen3_next", "gemma3"}
+UNSHARDABLE = {"qwen3_next"}
 # One for each way in which the probe decides.
 OTHERS = {
     "gpt2": "shards",  # learned positions, fused Conv1D
     "cohere": "shards",  # interleaved RoPE, scaled logits
     "lfm2": "converts",  # convolutions
     "gemma2": "soft-capping",
-    "gpt_oss": "sinks",
+    "gpt_oss": "shards",  # windows and sinks
+    "llama4_text": "converts",  # chunked attention
     "deepseek_v3": "MLA",
     "mamba": "attention interface",
 }
@@ -72,11 +73,15 @@ def with_reference_attention(plain, model, traces, losses):
     numbers = {plain.get_submodule(name): module.msa_layer.number for name, module in names.items()}
     by_layer = {trace.layer: trace for trace in traces}
 
-    def attend(module, q, k, v, *_, scaling, **__):
+    def attend(module, q, k, v, *_, scaling, sliding_window=None, s_aux=None, **__):
         trace = by_layer[numbers[module]]
         q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
         sparsity = {"topk": TOPK, "block_size": BLOCK, "softmax_scale": scaling}
-        out, kl = reference_attention(q, k, v, trace.index_q, trace.index_k, **sparsity)
+        if sliding_window is not None:
+            return reference_attention(q, k, v, k, k, window=sliding_window, sinks=s_aux, **sparsity)[0][
+                None
+            ], None
+        out, kl = reference_attention(q, k, v, trace.index_q, trace.index_k, sinks=s_aux, **sparsity)
         losses.append(kl)
         return out[None], None
 
@@ -87,7 +92,7 @@ def with_reference_attention(plain, model, traces, losses):
     return plain
 
 
-@pytest.mark.parametrize("family", NAMED + MULTIMODAL)
+@pytest.mark.parametrize("family", [*NAMED, *MULTIMODAL, "gpt_oss"])
 def test_the_sparse_result_is_the_references(family):
     plain = dense(family).train()
     model = perturb_indexers(convert(copy.deepcopy(plain), topk=TOPK, block_size=BLOCK))
@@ -113,7 +118,9 @@ def angles(q, k):
     return torch.cosine_similarity(q[:, None], k.repeat_interleave(HEADS // k.shape[1], dim=1), dim=-1)
 
 
-@pytest.mark.parametrize("family", [*NAMED, "qwen2_5_vl", "gpt2", "cohere", "gpt_neox", "stablelm"])
+@pytest.mark.parametrize(
+    "family", [*NAMED, "qwen2_5_vl", "gpt_oss", "gpt2", "cohere", "gpt_neox", "stablelm"]
+)
 @torch.no_grad()
 def test_a_new_indexer_points_as_its_layer_does(family):
     """With a head for each query head, only the sizes of its vectors may differ from the attention's."""
@@ -127,7 +134,7 @@ def test_a_new_indexer_points_as_its_layer_does(family):
         assert sizes[0] * trace.q.shape[-1] ** -0.5 == pytest.approx(sizes[1].item() * scale, rel=0.4)
 
 
-@pytest.mark.parametrize("family", ["phi3", "glm4_moe", "gemma3_text", "cohere", "qwen2_5_vl"])
+@pytest.mark.parametrize("family", ["phi3", "glm4_moe", "gemma3_text", "cohere", "qwen2_5_vl", "gpt_oss"])
 @torch.no_grad()
 def test_a_million_positions_later_the_logits_are_the_same(family):
     model = convert(dense(family), topk=TOPK, block_size=BLOCK)

@@ -179,6 +179,12 @@ def test_attention_comes_first_and_then_the_widest_products():
     assert [result.key for result in kept.on_device] == [2, 1, "wide"]
 
 
+def test_windowed_attention_is_kept_after_full_attention():
+    results = [Result.of_attention(layer, 4, 7, 4, windowed=layer not in (1, 2)) for layer in range(4)]
+    kept = choose(results, GIB, device_gib=128, host_gib=128)
+    assert [[result.key for result in place] for place in kept] == [[2], [1]]
+
+
 def held_bytes(model, ids):
     outputs = []
     return memory.net_bytes(lambda: outputs.append(model(ids, labels=ids, kl_scale=1.0, return_logits=False)))

@@ -43,8 +43,9 @@ def select(target, case, index_q, index_k, real, new, **rule):
     return step.select(index_q[:, -new:], as_cached(index_k, real), SelectionRule(case.topk, **rule))
 
 
-def attend(target, case, q, k, v, indices, real, new):
-    return DecodingStep(real, new, case.block_size, target.backend).attend(q[:, -new:], k, v, indices, None)
+def attend(target, case, q, k, v, indices, real, new, sinks=None):
+    step = DecodingStep(real, new, case.block_size, target.backend)
+    return step.attend(q[:, -new:], k, v, indices, None, sinks)
 
 
 def by_rows(function, inputs, real, fill):
@@ -62,15 +63,16 @@ def expected_selection(case, index, real, function=reference_select, **rule):
     return by_rows(run, index, real, -1)
 
 
-def expected_output(case, inputs, real, indices):
+def expected_output(case, inputs, real, indices, sinks):
     def run(*inputs, cu_seqlens):
         chosen = {"dense": True} if indices is None else {"indices": indices[real]}
-        return reference_attention(*inputs, block_size=case.block_size, cu_seqlens=cu_seqlens, **chosen)[0]
+        packing = {"block_size": case.block_size, "cu_seqlens": cu_seqlens}
+        return reference_attention(*inputs, sinks=sinks, **packing, **chosen)[0]
 
     return by_rows(run, inputs, real, 0)
 
 
-def check(target, case, new, padding=((),), dense=False, local_blocks=1):
+def check(target, case, new, padding=((),), dense=False, local_blocks=1, sinks=None):
     case = target.fit(case)
     inputs, real = batch_of(case, target, padding)
     indices = expected = None
@@ -82,11 +84,11 @@ def check(target, case, new, padding=((),), dense=False, local_blocks=1):
     k, v = (as_cached(x, real) for x in inputs[1:3])
     if dense and target.backend == "torch":  # SDPA multiplies what it masks
         k, v = k.nan_to_num(9.0), v.nan_to_num(9.0)
-    out = attend(target, case, inputs[0], k, v, indices, real, new)
-    exact = expected_output(case, [x.double() for x in inputs], real, expected)[:, -new:]
+    out = attend(target, case, inputs[0], k, v, indices, real, new, sinks)
+    exact = expected_output(case, [x.double() for x in inputs], real, expected, sinks)[:, -new:]
     limit = 1e-5 if target.dtype != torch.float64 else 1e-12
     if target.dtype.itemsize == 2:
-        limit += 2 * error(expected_output(case, inputs, real, expected)[:, -new:], exact)
+        limit += 2 * error(expected_output(case, inputs, real, expected, sinks)[:, -new:], exact)
     assert out.dtype == target.dtype
     assert error(out, exact) <= limit
     assert not out[~real[:, -new:]].any()
@@ -112,6 +114,23 @@ PADDED = ((), ((0, 37),), ((20, 45), (147, 149)))
 )
 def test_decodes_as_the_reference(target, case, new, padding, dense):
     check(target, case, new, padding, dense)
+
+
+@every_backend
+@pytest.mark.parametrize("dense", [False, True], ids=["sparse", "dense"])
+@pytest.mark.parametrize(
+    ("case", "new", "padding"),
+    [
+        (Case(heads=6, kv_heads=2, index_heads=2), 2, PADDED[2:]),
+        large(Case((0, 700), 64, 8, 8, 1, 64, 64, block_size=128, topk=4), 1, ((), ((0, 130),))),
+        large(Case((0, 200), 160, 1, 2, block_size=32), 2, ((),)),
+    ],
+)
+def test_each_head_has_its_own_sink(target, case, new, padding, dense):
+    """From one that takes nothing to one that takes all, which must not overflow."""
+    sinks = torch.linspace(7, 0, case.heads, device=target.device).to(target.dtype)
+    sinks[1:3] = torch.tensor([-torch.inf, 200])
+    check(target, case, new, padding, dense, sinks=sinks)
 
 
 @pytest.mark.parametrize("dense", [False, True], ids=["sparse", "dense"])

@@ -67,7 +67,9 @@ def keepable_results(backbone: Any, element_bytes: int) -> list[Result]:
     anatomy, layers = backbone.msa_anatomy, decoder_layers(backbone)
     # Another pipeline stage's layers are empty stand-ins.
     here = [x for x in anatomy.layers if any(layers[x.number].children())]
-    results = [Result.of_attention(x.number, x.heads, x.head_dim, element_bytes, bool(x.window)) for x in here]
+    results = [
+        Result.of_attention(x.number, x.heads, x.head_dim, element_bytes, bool(x.window)) for x in here
+    ]
     # Another library's RoPE kernel may overwrite a projection's result where torch cannot see it.
     foreign = {*anatomy.native, *(x.name for x in here if x.tables is not None and not x.plain_rope)}
     exposed = {
