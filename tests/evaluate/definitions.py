@@ -45,10 +45,10 @@ def _teacher(trace, position, head, keys):
     )
 
 
-def layer_figures(traces, positions):
+def layer_figures(traces, positions, sharpness=1.0):
     """Of one layer, from its trace for each document: the KL of all tokens and the recalls of `positions`."""
     found = {}
-    for trace in traces:
+    for trace in (trace._replace(q=sharpness * trace.q) for trace in traces):
         indices, topk = trace.selection.indices.tolist(), trace.selection.topk
         for position, by_head in enumerate(indices):
             for head, selected in enumerate(by_head):

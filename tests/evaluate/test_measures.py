@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from transformers import ByT5Tokenizer
 
-from msa_dist import ContextParallel
+from msa_dist import ContextParallel, convert
 from msa_dist.evaluate import layers, recall
 from msa_dist.evaluate.layers import LayerProbe
 from msa_dist.evaluate.passkey import passkey_prompt, score_answer
@@ -12,6 +12,7 @@ from msa_dist.evaluate.window import window_indices
 from msa_dist.nn import reconfigure
 from msa_dist.train.errors import UserError
 from tests.evaluate.definitions import layer_figures, mean_loss, plain_logits, window_blocks
+from tests.nn.families import family_model
 from tests.nn.models import BLOCK, by_definition, sparse_model, tokens
 from tests.ranks import run_ranks
 
@@ -97,6 +98,19 @@ def test_layer_figures_match_loops_over_queries(monkeypatch, settings, queries):
         assert expected["block_recall"] < 0.95
         assert (row.pop("layer"), row.pop("role")) == (layer, role)
         assert row == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "sharpness"),
+    [("gpt_oss", {}, 1), ("gemma3_text", {"query_pre_attn_scalar": 64}, 0.5)],
+)
+def test_layer_figures_skip_windows_leave_sinks_out_and_take_the_layers_scale(family, overrides, sharpness):
+    model = convert(family_model(family, **overrides), topk=TOPK, block_size=BLOCK, index_key_heads=1)
+    document = make_documents()[1]
+    rows = watch(Runner(model, ContextParallel()), [document], 1000).results()
+    assert [(row.pop("layer"), row.pop("role")) for row in rows] == [(1, "F"), (3, "F")]
+    expected = layer_figures([traces_of(model, document)[3]], range(TOPK * BLOCK, 77), sharpness)
+    assert rows[1] == pytest.approx(expected, rel=1e-4)
 
 
 def test_recalls_of_a_worked_example():

@@ -1,19 +1,26 @@
 """Recipes on families other than Llama."""
 
 import pytest
+import torch
+import transformers
 
+from msa_dist import from_pretrained
+from msa_dist.cli import main
 from msa_dist.train.errors import UserError
 from msa_dist.train.loop.trainer import Trainer
 from msa_dist.train.parsing import parse_recipe
 from tests.nn.families import family_model
+from tests.nn.models import assert_same_tensors
 from tests.ranks import run_ranks
-from tests.train.runs import PlainRun, assert_same_metrics, options, run_each
+from tests.train.runs import PlainRun, assert_same_metrics, options, read_metrics, run_each, whole_batch
 
 RUNS = {
     "granite": {"parallel.cp": 2, "parallel.zero_stage": 3, "memory.recompute": True, "memory.mlp_tiles": 2},
     "qwen3_moe": {"parallel.cp": 2, "parallel.zero_stage": 2},
     "phi3": {"parallel.cp": 1, "parallel.pipeline": 2, "train.micro_batch_size": 2},
+    "gpt_oss": {"parallel.cp": 2, "parallel.zero_stage": 3, "memory.recompute": True},
 }
+WINDOWS_ONLY = {"model.index_share": None, "warmup.steps": 0, "parallel.cp": 2, "parallel.zero_stage": 3}
 # At their default of 1 these would go untested, and the scores be so large that rounding steers the run.
 MULTIPLIERS = {
     "attention_multiplier": 0.1,
@@ -21,25 +28,59 @@ MULTIPLIERS = {
     "residual_multiplier": 0.5,
     "logits_scaling": 3.0,
 }
+OVERRIDES = {
+    "granite": MULTIPLIERS,
+    "gpt_oss": {"num_hidden_layers": 4, "layer_types": ["sliding_attention"] + ["full_attention"] * 3},
+}
 
 
 def options_of(family, inputs, folder, changes, **overrides):
     sizes = {"vocab_size": 261, "num_hidden_layers": 3, "num_key_value_heads": 2}
-    family_model(family, **sizes, **overrides).save_pretrained(folder / family)
+    family_model(family, **sizes | overrides).save_pretrained(folder / family)
     return options(inputs, folder / f"{family}-run", {"model.path": folder / family, **changes})
 
 
-@pytest.mark.slow
-def test_two_ranks_train_them_as_one_process_does(inputs, tmp_path):
+@pytest.fixture(scope="module")
+def trained(inputs, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("families")
     runs = {
-        family: options_of(family, inputs, tmp_path, changes, **(MULTIPLIERS if family == "granite" else {}))
-        for family, changes in RUNS.items()
+        family: options_of(family, inputs, folder, changes, **OVERRIDES.get(family, {}))
+        for family, changes in (RUNS | {"mistral": WINDOWS_ONLY}).items()
     }
     run_ranks(2, run_each, list(runs.values()))
-    for family in runs:
-        plain = PlainRun(options(inputs, tmp_path / "plain", {"model.path": tmp_path / family}))
-        assert_same_metrics(tmp_path / f"{family}-run", plain.metrics, rtol=1e-4)
-        plain.assert_same_updates(tmp_path / f"{family}-run")
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", RUNS)
+def test_two_ranks_train_them_as_one_process_does(family, trained, inputs, tmp_path):
+    plain = PlainRun(options(inputs, tmp_path, {"model.path": trained / family}))
+    assert_same_metrics(trained / f"{family}-run", plain.metrics, rtol=1e-4)
+    plain.assert_same_updates(trained / f"{family}-run")
+
+
+@pytest.mark.slow
+def test_a_model_with_only_windows_trains_and_exports_as_transformers_own(trained, inputs, tmp_path):
+    changes = WINDOWS_ONLY | {"model.path": trained / "mistral", "parallel.cp": 1}
+    recipe = parse_recipe(options(inputs, tmp_path / "plain", changes))
+    stream, train, position, losses = Trainer(recipe).stream, recipe.train, 0, []
+    plain = transformers.AutoModelForCausalLM.from_pretrained(trained / "mistral")
+    initial = {name: weight.clone() for name, weight in plain.state_dict().items()}
+    optimizer = torch.optim.SGD(plain.parameters(), lr=train.lr)
+    for _ in range(train.steps):
+        sequences, position = stream.take(position, train.batch_size, train.seq_len)
+        batch = whole_batch(stream, sequences)
+        batch["labels"] = batch["labels"].masked_fill(batch["position_ids"] == 0, -100)
+        loss = plain(**batch, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    assert read_metrics(trained / "mistral-run", "loss") == pytest.approx(losses, rel=1e-5)
+
+    main(["export", str(trained / "mistral-run"), str(tmp_path / "export")])
+    models = from_pretrained(tmp_path / "export"), plain
+    assert_same_tensors(*({n: x - initial[n] for n, x in model.state_dict().items()} for model in models))
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,8 @@ def model_of(job):
     settings = {"topk": TOPK, "block_size": BLOCK, "index_share": "FS", "index_loss_weight": INDEX_WEIGHT}
     # In float32, where an update can be held to one process's; the Triton kernels take only 16 bits.
     settings["backend"] = "torch"
+    if job.family == "mistral":  # all its layers have a window
+        del settings["index_share"]
     model = perturb_indexers(convert(dense_base(job), **settings))
     if job.frozen:
         for name, parameter in model.named_parameters():
@@ -245,6 +247,6 @@ def by_hand(job, index_weight=INDEX_WEIGHT):
         loss = -F.logsigmoid(BETA * (chosen - rejected)).mean()
     else:
         loss = -log_probs.sum() / (batch["labels"] != -100).sum()
-    (loss + index_weight * kl).backward()
+    (loss if kl is None else loss + index_weight * kl).backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
-    return {"gradients": gradients, "loss": loss.item(), "kl": kl.item()}
+    return {"gradients": gradients, "loss": loss.item(), "kl": kl and kl.item()}

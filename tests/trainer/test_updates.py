@@ -47,6 +47,9 @@ TWO_RANKS = {
     **{f"{kind}-lora": Job(kind, lora=True, strategy="ring", arguments=RECOMPUTED) for kind in KINDS},
     **{f"{kind}-frozen": Job(kind, "fsdp", frozen=True, arguments=RECOMPUTED) for kind in ("trainer", "sft")},
     "trainer-heads": Job(strategy="heads", family="qwen3_moe"),
+    "trainer-windows-only": Job(family="mistral"),
+    "dpo-windows-only": Job("dpo", family="mistral", strategy="ring"),
+    "sft-sinks": Job("sft", "fsdp", family="gpt_oss", arguments=RECOMPUTED),
     "trainer-hybrid": Job(cp=1, family="qwen3_next"),
     "sft-scaled-logits": Job("sft", family="granite"),
     "sft-plain-loss": Job("sft", arguments={"loss_type": "nll"}),
@@ -100,5 +103,5 @@ def test_a_step_is_that_of_one_process(results, launch, name):
         assert isinstance(found, dict), found
         assert_same_tensors(found["gradients"], expected["gradients"])
         for value in ("loss", "kl"):
-            assert found["log"][value] == pytest.approx(expected[value], rel=1e-4)
-        assert found["evaluation"]["eval_kl"] == pytest.approx(expected["kl"], rel=1e-4)
+            assert found["log"].get(value) == pytest.approx(expected[value], rel=1e-4)
+        assert found["evaluation"].get("eval_kl") == pytest.approx(expected["kl"], rel=1e-4)
