@@ -205,8 +205,10 @@ def _compare(device: torch.device, backend: str, layout: Layout | None) -> str:
     found = _results(partial(msa_attention, selection=selection, backend=backend, **settings), local)
     if backend != "flash_msa":  # which has neither
         sinks = torch.linspace(2, 6, counts["q"]).mul(4).round().double() / 4
-        unused = {"index_q": tensors["index_q"], "index_k": tensors["index_k"]}
-        expected |= _windowed(partial(reference_attention, **unused, cu_seqlens=_CU_SEQLENS), tensors, sinks)
+        plain = partial(
+            reference_attention, index_q=tensors["k"], index_k=tensors["k"], cu_seqlens=_CU_SEQLENS
+        )
+        expected |= _windowed(plain, tensors, sinks)
         no_indexer = partial(msa_attention, index_q=None, index_k=None, backend=backend, **settings)
         found |= _windowed(no_indexer, local, sinks.to(device, torch.float32))
     found = {name: x.detach() for name, x in found.items()} | {"indices": selection.indices}

@@ -21,7 +21,7 @@ from msa_dist import ContextParallel, convert, from_pretrained
 from msa_dist.integrations.transformers.conversion import converted_backbone
 from msa_dist.nn import fuse_layers, is_indexer_parameter, recompute_layers, reconfigure, tile_mlp
 from tests.nn.families import CAUSAL, family_model, family_tokens
-from tests.nn.models import BLOCK, gradients, packed_positions
+from tests.nn.models import BLOCK, gradients, packed_positions, perturb_indexers
 from tests.ranks import run_ranks
 
 PAGE = Path(__file__).parents[2] / "docs/families.md"
@@ -121,6 +121,7 @@ def check_packing(model):
 
 def check_sharding(model):
     """One document, since two equal ones would go to a rank each."""
+    perturb_indexers(model)  # a new one may equal its layer, which leaves only rounding as its gradient
     layout = ContextParallel().layout([0, LENGTH], BLOCK)
     batch = layout.shard_batch({"input_ids": IDS[0]})
     del batch["shift_labels"], batch["num_items_in_batch"]
@@ -174,7 +175,7 @@ def examine(model_type, multimodal=False):
         model = convert(copy.deepcopy(original), block_size=BLOCK)
     except ValueError as error:
         return {"untried" if "cannot be examined" in str(error) else "refused": str(error)}
-    windows = [layer.window for layer in converted_backbone(model).msa_anatomy.layers if layer.window]
+    windows = converted_backbone(model).msa_anatomy.windows
     assert all(window < LENGTH / 2 for window in windows), f"windows of {windows} would go untested"
     check_equals_the_original(model, original)
     check_recomputation(model)  # with every block, since rounding may turn a tie between two

@@ -61,7 +61,7 @@ def assert_same_results(found, expected):
 @every_family
 def test_packed_and_padded_documents_equal_transformers_own(family):
     (plain, model), lengths = both(family), [70, 9, 71]
-    assert WINDOW in {layer.window for layer in converted_backbone(model).msa_anatomy.layers}
+    assert converted_backbone(model).msa_anatomy.windows == {WINDOW}
     documents = IDS[0].split(lengths)
     expected = logits_and_gradients(plain, torch.cat([plain(ids[None]).logits[0] for ids in documents]))
     packed = model(IDS, position_ids=packed_positions(lengths), index_loss=False).logits[0]
@@ -75,6 +75,20 @@ def test_packed_and_padded_documents_equal_transformers_own(family):
         assert_same_results(logits_and_gradients(model, padded), expected)
 
 
+def test_a_window_that_the_family_composes_with_a_mask_for_images():
+    """Gemma3's processor marks image tokens even in plain text, and its mask then states no window."""
+    (plain, model), ids = (each.eval() for each in both("gemma3")), IDS.view(2, -1)
+    marks = {"token_type_ids": torch.zeros_like(ids)}
+    for real in (ids > 0, torch.arange(75) >= torch.tensor([[0], [9]])):
+        found, expected = (x(ids, attention_mask=real, use_cache=False, **marks) for x in (model, plain))
+        assert_close(found.logits[real], expected.logits[real], "logits")
+    assert_close(*(generated_logits(x, ids, real, **marks) for x in (model, plain)), "generated")
+    for window in (WINDOW - 1, WINDOW + 1):
+        model.config.text_config.sliding_window = window
+        with pytest.raises(ValueError, match=r"another window|and now has"):
+            model(ids, **marks)
+
+
 def trained(family):
     return dense(family, **(ROUTED if family == "gpt_oss" else {})).train()
 
@@ -86,7 +100,9 @@ def on_ranks(families):
         recompute_layers(model, keep_gib=3e-5)
         for strategy in STRATEGIES:
             layout = ContextParallel(strategy=strategy).layout([0, IDS.shape[1]], BLOCK)
-            output = model(**layout.shard_batch({"input_ids": IDS}), index_loss=False)
+            batch = layout.shard_batch({"input_ids": IDS})
+            batch |= {"token_type_ids": 0 * batch["input_ids"]} if family == "gemma3" else {}
+            output = model(**batch, index_loss=False)
             output.loss.backward()
             shares = gradients(model) | {"loss": output.loss.detach()}
             for share in shares.values():
@@ -220,6 +236,16 @@ def test_a_windowed_layer_that_the_op_cannot_compute_stays_native(monkeypatch):
     assert_close(
         model(IDS, position_ids=positions).logits[0], plain(IDS.view(2, -1)).logits.flatten(0, 1), "logits"
     )
+
+
+@pytest.mark.slow
+def test_layers_that_take_another_layers_keys_stay_native():
+    plain = dense("gemma3n_text", num_kv_shared_layers=2).eval()
+    model, mask = convert(copy.deepcopy(plain), block_size=BLOCK), torch.arange(150)[None] > 8
+    assert [layer.window for layer in model.model.msa_anatomy.layers] == [WINDOW, None]
+    found, expected = (logits_and_gradients(each, each(IDS).logits) for each in (model, plain))
+    assert_same_results(found, expected)
+    assert_close(generated_logits(model, IDS, mask), generated_logits(plain, IDS, mask), "generated")
 
 
 def test_sinks_that_are_capped_are_refused(monkeypatch):

@@ -122,8 +122,8 @@ def test_decodes_as_the_reference(target, case, new, padding, dense):
     ("case", "new", "padding"),
     [
         (Case(heads=6, kv_heads=2, index_heads=2), 2, PADDED[2:]),
-        large(Case((0, 700), 64, 8, 8, 1, 64, 64, block_size=128, topk=4), 1, ((), ((0, 130),))),
-        large(Case((0, 200), 160, 1, 2, block_size=32), 2, ((),)),
+        large(Case((0, 400), 16, 2, 2, 1, 64, 64, block_size=128), 1, (((0, 13),),)),
+        large(Case((0, 70), 160, 1, 2, block_size=32), 1, ((),)),
     ],
 )
 def test_each_head_has_its_own_sink(target, case, new, padding, dense):

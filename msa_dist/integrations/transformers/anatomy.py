@@ -61,8 +61,12 @@ class Anatomy:
         """Those that may be sparse."""
         return [layer for layer in self.layers if layer.window is None]
 
+    @property
+    def windows(self) -> set[int]:
+        return {layer.window for layer in self.layers if layer.window is not None}
+
     def check_backend(self, backend: str) -> None:
-        if backend == "flash_msa" and any(layer.window or layer.has_sinks for layer in self.layers):
+        if backend == "flash_msa" and (self.windows or any(layer.has_sinks for layer in self.layers)):
             raise ValueError(
                 "backend='flash_msa' has neither sliding windows nor sinks, and the model needs them: "
                 "use backend='auto'"

@@ -188,7 +188,7 @@ class _BackboneRun:
             drops_padding = False
         if cp is not None or drops_padding:
             for request in self._requests:
-                request.check_causal(packing)
+                request.check_causal(packing, {None, *self._anatomy.windows})
             layout = None if cp is None else cp.layout(bounds, self._config.block_size)
             self._one_row = OneRow(packing, layout)
             self._one_row.rewrite(keywords)
@@ -253,8 +253,7 @@ class _BackboneRun:
                 raise ValueError(
                     f"{name} cannot keep packed documents apart, since {reason}: put one document in each row"
                 )
-        window = min((layer.window for layer in anatomy.layers if layer.window), default=None)
-        if window is not None and packing.has_gaps(wider_than=window):
+        if anatomy.windows and packing.has_gaps(wider_than=min(anatomy.windows)):
             raise ValueError(
                 f"a document has padding between its tokens, which {name}'s sliding window would count and "
                 "MSA skips: pad at the left or the right only"

@@ -69,7 +69,7 @@ class ForwardPass:
         """All tensors are `[batch, tokens, heads, dim]`."""
         layer: AttentionLayer = module.msa_layer
         self._check(layer, q, mask, keywords)
-        features = {"softmax_scale": keywords.get("scaling"), "sinks": keywords.get(SINKS)}
+        features: dict[str, Any] = {"softmax_scale": keywords.get("scaling"), "sinks": keywords.get(SINKS)}
         features |= {} if layer.window is None else {"window": layer.window}
         attend = partial(self.call.attend, layer.number, **features)
         index = visit.cached_index.pop() if visit.cached_index else self.index(module, visit)
@@ -90,8 +90,8 @@ class ForwardPass:
         # MiniMax-M3 passes on what its call of the indexer returned, which is nothing.
         check_keywords(keywords, {*self._passed_down, "block_indices"})
         if isinstance(mask, MaskRequest):
-            self._check_window(layer, mask.window)
-            mask.check_causal(self.packing)
+            self._check_window(layer, mask)
+            mask.check_causal(self.packing, {layer.window})
         elif mask is not None:
             raise ValueError(f"layer {layer.number} was given an attention mask of the model's own making")
         if q.shape[2] != layer.heads:
@@ -100,8 +100,9 @@ class ForwardPass:
                 "sequence parallelism, which MSA does not support: use msa_dist's context parallelism"
             )
 
-    def _check_window(self, layer: AttentionLayer, window: int | None) -> None:
-        if layer.window not in (None, window):
+    def _check_window(self, layer: AttentionLayer, mask: MaskRequest) -> None:
+        window = mask.window
+        if layer.window not in (None, window) and (window is not None or mask.is_plain):
             raise ValueError(
                 f"layer {layer.number} was converted with a sliding window of {layer.window}, and now has "
                 f"{window}: change the config before converting"

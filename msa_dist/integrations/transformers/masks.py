@@ -1,5 +1,6 @@
 """transformers asks a registered function for each kind of mask. Ours builds none, and notes the request."""
 
+from collections.abc import Set
 from contextvars import ContextVar
 from typing import Any
 
@@ -23,7 +24,8 @@ class MaskRequest:
         self.padding: Tensor | None = arguments.get("attention_mask")
         self.window: int | None = arguments.get("local_size")
         self._built: dict[str, Any] = {}
-        self._checked = self._allows is masking_utils.causal_mask_function
+        self.is_plain = self._allows is masking_utils.causal_mask_function
+        self._checked: list[Set[int | None]] = []
 
     def contiguous(self) -> "MaskRequest":
         """`generate` calls this on a mask that it has made ahead of the model."""
@@ -62,9 +64,12 @@ class MaskRequest:
         except (IndexError, RuntimeError):  # it looks the call's own tokens up
             return False
 
-    def check_causal(self, packing: Packing | None) -> None:
-        """Raises unless each token sees its document so far, as far back as any window, and nothing later."""
-        if self._checked:
+    def check_causal(self, packing: Packing | None, windows: Set[int | None]) -> None:
+        """Raises unless each token sees its document so far, within one of `windows`, and nothing later.
+
+        The function decides, since a family that composes a mask may not state its window.
+        """
+        if windows in self._checked or (self.is_plain and None in windows):
             return
         rows, length, past = (self._arguments[name] for name in ("batch_size", "q_length", "q_offset"))
         queries = (torch.arange(length, device=self._arguments["device"]) + past).expand(rows, -1)
@@ -73,9 +78,17 @@ class MaskRequest:
                 "the model asks for bidirectional attention, over all tokens or over those of an image or "
                 "a prefix; MSA is causal"
             )
-        if packing is not None and packing.cu_seqlens is not None:
-            first = packing.first_columns().to(queries.device)
-            first = first if self.window is None else first.maximum(queries - self.window + 1)
-            if not packing.pack(self._allowed(queries, first)).all():
-                raise ValueError("the model's attention mask hides earlier tokens, which MSA would attend to")
-        self._checked = True
+        whole = packing is not None and packing.cu_seqlens is not None
+        if whole and not any(self._reaches(packing, queries, window) for window in windows):
+            raise ValueError(
+                "the model's attention mask hides earlier tokens, which MSA would attend to, or has another "
+                "window than at its conversion"
+            )
+        self._checked.append(windows)
+
+    def _reaches(self, packing: Any, queries: Tensor, window: int | None) -> bool:
+        """Whether each token sees the oldest one that it should, and none before it in its document."""
+        first = packing.first_columns().to(queries.device)
+        oldest = first if window is None else first.maximum(queries - window + 1)
+        too_far = (oldest > first) & self._allowed(queries, (oldest - 1).clamp(min=0))
+        return bool(packing.pack(self._allowed(queries, oldest) & ~too_far).all())

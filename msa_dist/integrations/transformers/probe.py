@@ -204,13 +204,17 @@ class Probe:
         if not isinstance(request.mask, MaskRequest | None):
             raise ValueError(f"{self._name} makes its own attention mask or bias; MSA takes none")
         if request.mask is not None:
-            request.mask.check_causal(Packing.of(self.twin.tokens, None, None, None))
+            request.mask.check_causal(
+                Packing.of(self.twin.tokens, None, None, None), {None, request.mask.window}
+            )
 
     def _sort(self, requests: list[Request]) -> list[AttentionLayer]:
         """The layers that convert. One whose keys are not its own stays, as does any unusual windowed one."""
         reach = getattr(self._config, "max_position_embeddings", None) or float("inf")
         layers, reasons = [], []
-        for request in requests:
+        for place, request in enumerate(requests):
+            if any(request.k is earlier.k for earlier in requests[:place]):
+                continue
             window = request.window if request.window is not None and request.window < reach else None
             try:
                 layers.append(self._describe(request, window))

@@ -55,14 +55,15 @@ class Request(NamedTuple):
         return eager_attention(self.module)(*self[:4], mask, **self.keywords)[0]
 
     def as_the_op_does(self) -> Tensor:
+        """In eager attention's order, since a deep twin would magnify a difference in rounding."""
         tokens = torch.arange(self.q.shape[2], device=self.q.device)
         ages = tokens[:, None] - tokens
-        scores = self.scale * self.q @ self._for_each_head(self.k).mT
+        scores = self.q @ self._for_each_head(self.k).mT * self.scale
         scores = scores.masked_fill((ages < 0) | (ages >= (self.window or len(tokens))), -torch.inf)
-        total = scores.logsumexp(-1, keepdim=True)
         if self.sinks is not None:
-            total = total.logaddexp(self.sinks[:, None, None])
-        return ((scores - total).exp() @ self._for_each_head(self.v)).transpose(1, 2).contiguous()
+            scores = torch.cat([scores, self.sinks[:, None, None].expand_as(scores[..., :1])], dim=-1)
+        weights = scores.softmax(-1)[..., : len(tokens)]
+        return (weights @ self._for_each_head(self.v)).transpose(1, 2).contiguous()
 
     def token_by_token(self) -> Tensor:
         """No attention at all, so that whatever else mixes tokens shows."""

@@ -36,13 +36,12 @@ _STRIDES = [f"{name}_{axis}" for name in "kv" for axis in ("batch", "token", "he
 @triton.jit
 def _weigh_shares(lse, sinks, heads):
     """A share weighs `exp2(lse - shift) / total`, along the last axis. A sink is a share with no output."""
-    axis: tl.constexpr = len(lse.shape) - 1
-    peak = tl.max(lse, axis=axis)
+    peak = tl.max(lse, axis=-1)
     if sinks is not None:
         sink = tl.load(sinks + heads).to(tl.float32) * 1.4426950408889634  # to base 2
         peak = tl.maximum(peak, sink)
     shift = tl.where(peak == -float("inf"), 0.0, peak)
-    total = tl.sum(tl.exp2(lse - tl.expand_dims(shift, axis)), axis=axis)
+    total = tl.sum(tl.exp2(lse - tl.expand_dims(shift, -1)), axis=-1)
     if sinks is not None:
         total += tl.exp2(sink - shift)
     return shift, tl.where(total == 0, 1.0, total)
