@@ -163,7 +163,9 @@ def test_in_16_bits_on_a_gpu_it_is_as_exact_as_transformers(family):
     sizes = {"head_dim": 64, "sliding_window": 200} | (
         {"num_experts_per_tok": 4} if family == "gpt_oss" else {}
     )
-    plain = dense(family, **sizes).bfloat16().cuda().eval()
+    plain = dense(family, **sizes).cuda().eval()
+    for parameter in plain.parameters():  # and not RoPE's frequencies
+        parameter.data = parameter.data.bfloat16()
     model, ids = convert(copy.deepcopy(plain)), family_tokens(2, 700).cuda()
     exact = copy.deepcopy(plain).float()(ids).logits
     limit = 2 * error(plain(ids).logits, exact)

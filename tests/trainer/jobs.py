@@ -249,4 +249,4 @@ def by_hand(job, index_weight=INDEX_WEIGHT):
         loss = -log_probs.sum() / (batch["labels"] != -100).sum()
     (loss if kl is None else loss + index_weight * kl).backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
-    return {"gradients": gradients, "loss": loss.item(), "kl": kl and kl.item()}
+    return {"gradients": gradients, "loss": loss.item(), "kl": 0.0 if kl is None else kl.item()}

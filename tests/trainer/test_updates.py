@@ -103,5 +103,5 @@ def test_a_step_is_that_of_one_process(results, launch, name):
         assert isinstance(found, dict), found
         assert_same_tensors(found["gradients"], expected["gradients"])
         for value in ("loss", "kl"):
-            assert found["log"].get(value) == pytest.approx(expected[value], rel=1e-4)
-        assert found["evaluation"].get("eval_kl") == pytest.approx(expected["kl"], rel=1e-4)
+            assert found["log"].get(value, 0.0) == pytest.approx(expected[value], rel=1e-4)
+        assert found["evaluation"].get("eval_kl", 0.0) == pytest.approx(expected["kl"], rel=1e-4)

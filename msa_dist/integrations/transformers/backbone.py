@@ -131,6 +131,8 @@ class _BackboneRun:
         mask = self.keywords.get("attention_mask")
         given = mask.values() if isinstance(mask, dict) else [mask]
         requests = [request for request in given if isinstance(request, MaskRequest)]
+        if self._outer is not None and self._outer.made_mask:
+            return requests, None
         return requests, requests[0].padding if requests else mask
 
     def _counts_positions(self) -> bool:

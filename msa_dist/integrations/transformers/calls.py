@@ -48,6 +48,7 @@ class OuterCall:
     backbone: Any
     options: dict[str, Any]
     keeps_shards: bool = False  # under a supervisor's `cp`, the last hidden state is not gathered
+    made_mask: bool = False  # the attention mask is not the caller's, and marks no padding
     # The backbone fills in the rest.
     packing: Packing | None = None
     layout: Layout | None = None  # the one that it made, if it left the hidden state sharded

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from msa_dist.integrations.transformers import calls
 from msa_dist.integrations.transformers.anatomy import Anatomy
-from msa_dist.integrations.transformers.backbone import text_positions
+from msa_dist.integrations.transformers.backbone import batch_inputs, text_positions
 from msa_dist.integrations.transformers.cache import cached_tokens
 from msa_dist.integrations.transformers.head import router_loss_weight
 from msa_dist.integrations.transformers.one_row import summed_over_ranks
@@ -69,6 +69,10 @@ class _ModelRun:
         self._labelled = self._labels is not None or self._shift_labels is not None
         self._layout: Layout | None = self._outer.options.get("layout")
         self._check_labels(keywords)
+        if self._layout is not None and self._anatomy.nested and keywords.get("attention_mask") is None:
+            # Without one, a multimodal model would take the jumps in a shard's positions for documents.
+            inputs, self._outer.made_mask = batch_inputs(keywords), True
+            keywords["attention_mask"] = inputs.new_ones(inputs.shape[:2], dtype=torch.bool)
         keywords["return_dict"] = True
         if self._labelled:
             keywords["use_cache"] = bool(keywords.get("use_cache"))
