@@ -49,7 +49,7 @@ TWO_RANKS = {
     "trainer-heads": Job(strategy="heads", family="qwen3_moe"),
     "trainer-windows-only": Job(family="mistral"),
     "dpo-windows-only": Job("dpo", family="mistral", strategy="ring"),
-    "sft-sinks": Job("sft", "fsdp", family="gpt_oss", arguments=RECOMPUTED),
+    "trainer-sinks": Job(engine="fsdp", family="gpt_oss", arguments=RECOMPUTED),
     "trainer-hybrid": Job(cp=1, family="qwen3_next"),
     "sft-scaled-logits": Job("sft", family="granite"),
     "sft-plain-loss": Job("sft", arguments={"loss_type": "nll"}),
