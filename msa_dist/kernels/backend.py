@@ -177,6 +177,13 @@ class Backend(Protocol):
         """
 
     def decode_attend(
-        self, q: Tensor, k: Tensor, v: Tensor, indices: Tensor | None, tokens: CachedTokens, scale: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        indices: Tensor | None,
+        tokens: CachedTokens,
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """The new tokens' attention to the blocks that `decode_select` returned, or with None to all."""

@@ -86,7 +86,7 @@ def decoding_step(kernels, dim, block_size, padded, new=1, length=300):
     for fp8 in {False, tuning.architecture() >= 89}:
         indices = kernels.decode_select(q[:, :, :2], k, tokens, SelectionRule(16, fp8=fp8))
     for chosen in (indices, None):
-        kernels.decode_attend(q, k, k, chosen, tokens, 1.0)
+        kernels.decode_attend(q, k, k, chosen, tokens, 1.0, q[0, 0, :, 0] if padded else None)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,12 @@ def decode_select(index_q: Tensor, index_k: Tensor, tokens: CachedTokens, rule: 
 
 
 def decode_attend(
-    q: Tensor, k: Tensor, v: Tensor, indices: Tensor | None, tokens: CachedTokens, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor | None,
+    tokens: CachedTokens,
+    scale: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    return load_backend("auto", q.device).decode_attend(q, k, v, indices, tokens, scale)
+    return load_backend("auto", q.device).decode_attend(q, k, v, indices, tokens, scale, sinks)

@@ -98,10 +98,17 @@ class TritonBackend:
             return select_from_cache(index_q, index_k, tokens, rule)
 
     def decode_attend(
-        self, q: Tensor, k: Tensor, v: Tensor, indices: Tensor | None, tokens: CachedTokens, scale: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        indices: Tensor | None,
+        tokens: CachedTokens,
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         with torch.cuda.device_of(q):
-            return attend_to_cache(q, k, v, indices, tokens, scale)
+            return attend_to_cache(q, k, v, indices, tokens, scale, sinks)
 
     def select_kernel(self, block_size: int, dim: int, topk: int) -> Kernel:
         return Kernel(select)
