@@ -1,6 +1,7 @@
 """Leaves each rank its share of the routed experts, and gives them LoRA adapters."""
 
 import math
+import zlib
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from msa_dist.integrations.deepspeed.parameters import full_shape, mark_as_expert
 from msa_dist.integrations.transformers.conversion import decoder_layers
 from msa_dist.integrations.transformers.experts import PROJECTIONS, routed_experts
+from msa_dist.integrations.transformers.stand_ins import stand_in
 from msa_dist.integrations.transformers.stored_experts import StoredExperts
 from msa_dist.train.model_config import blamed_on, is_pretrained
 from msa_dist.train.ranks import failing_together
@@ -25,49 +27,59 @@ def adapts_experts(recipe: Recipe) -> bool:
 
 
 def add_adapters(network: Any, rank: int) -> None:
-    """One for each expert's projection, started as peft starts a linear layer's."""
+    """One for each expert's projection. They are stand-ins until `spread_experts` draws a rank's own."""
     for module in routed_experts(network).values():
         for name in PROJECTIONS:
             weight = getattr(module, name)
             experts, outputs, inputs = full_shape(weight)
-            down = torch.empty(experts, rank, inputs).uniform_(-1, 1) / math.sqrt(inputs)
-            setattr(module, f"lora_A_{name}", nn.Parameter(down.to(weight.dtype)))
-            setattr(
-                module,
-                f"lora_B_{name}",
-                nn.Parameter(torch.zeros(experts, outputs, rank, dtype=weight.dtype)),
-            )
+            setattr(module, f"lora_A_{name}", stand_in((experts, rank, inputs), weight.dtype))
+            setattr(module, f"lora_B_{name}", stand_in((experts, outputs, rank), weight.dtype))
 
 
 def spread_experts(network: Any, recipe: Recipe, *, resuming: bool) -> None:
     """Collective. Reads a pretrained model's own experts, unless a checkpoint is about to fill them."""
     from msa_dist.integrations.deepspeed import expert_exchange
 
-    parallel, lora = recipe.parallel, recipe.model.lora
+    parallel, lora, ep = recipe.parallel, recipe.model.lora, recipe.parallel.ep
+    if ep > 1:
+        expert_exchange.start_groups(ep, parallel.pipeline, parallel.timeout_s)
     found = [
         (index, module)
         for index, layer in enumerate(decoder_layers(network))
         for module in routed_experts(layer).values()
     ]
-    for _, module in found:
-        module.forward = partial(_forward, module, parallel.ep, lora.alpha / max(lora.rank, 1))
-    if parallel.ep == 1:
-        return
-    expert_exchange.start_groups(parallel.ep, parallel.pipeline, parallel.timeout_s)
     with failing_together(), blamed_on("model.path"):
-        base = StoredExperts(str(recipe.model.path)) if is_pretrained(recipe.model) and not resuming else None
+        reads = ep > 1 and is_pretrained(recipe.model) and not resuming
+        base = StoredExperts(str(recipe.model.path)) if reads else None
         for index, module in found:
-            module.exchange = expert_exchange.Exchange(module.num_experts, parallel.ep)
-            each = module.num_experts // parallel.ep
-            own = range(module.num_experts)[dist.get_rank() % parallel.ep * each :][:each]
+            module.forward = partial(_forward, module, ep, lora.alpha / max(lora.rank, 1))
+            each = module.num_experts // ep
+            own = range(module.num_experts)[dist.get_rank() % ep * each :][:each]
             for name, whole in list(module.named_parameters()):
+                if ep == 1 and name in PROJECTIONS:
+                    continue
                 share = torch.empty(each, *full_shape(whole)[1:], dtype=whole.dtype)
-                if base is not None and name in PROJECTIONS:
+                if name not in PROJECTIONS:
+                    _start_adapters(share, name, own, f"{recipe.seed} {index}")
+                elif base is not None:
                     base.read(index, name, own, share)
                 elif not resuming:
                     share.copy_(whole.detach()[own.start : own.stop])
                 setattr(module, name, nn.Parameter(share))
-                mark_as_expert(getattr(module, name), parallel.ep)
+            if ep > 1:
+                module.exchange = expert_exchange.Exchange(module.num_experts, ep)
+                for weight in module.parameters():
+                    mark_as_expert(weight, ep)
+
+
+def _start_adapters(adapters: Tensor, name: str, experts: range, seed: str) -> None:
+    """As peft starts a linear layer's. Each has its own generator, so that no rank draws another's."""
+    if name.startswith("lora_B"):
+        adapters.zero_()
+        return
+    for expert, down in zip(experts, adapters, strict=True):
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name} {expert}".encode()))
+        down.copy_(torch.empty(down.shape).uniform_(-1, 1, generator=generator) / math.sqrt(down.shape[1]))
 
 
 def _forward(

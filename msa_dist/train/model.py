@@ -1,16 +1,20 @@
 """From a recipe's `model` section and its config to a converted transformers model."""
 
 import contextlib
+import copy
 import logging
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import safetensors
 import torch
+import torch.distributed as dist
 import transformers
 from transformers.initialization import no_init_weights
 
-from msa_dist.integrations.transformers.conversion import converted_backbone
+from msa_dist.integrations.deepspeed.parameters import gathered
+from msa_dist.integrations.transformers.conversion import converted_backbone, find_backbone
 from msa_dist.integrations.transformers.experts import routed_experts
 from msa_dist.integrations.transformers.loading import (
     load_converted,
@@ -20,6 +24,7 @@ from msa_dist.integrations.transformers.loading import (
 )
 from msa_dist.integrations.transformers.m3 import M3_WITH_VISION
 from msa_dist.integrations.transformers.settings import checkpoint_settings
+from msa_dist.integrations.transformers.stand_ins import Skipped, leave_meta, weights_on_meta
 from msa_dist.integrations.transformers.weight_files import weight_files
 from msa_dist.nn import (
     convert,
@@ -38,6 +43,7 @@ from msa_dist.train.model_config import (
     index_shapes,
     is_pretrained,
 )
+from msa_dist.train.ranks import failing_together, from_every_rank
 from msa_dist.train.recipe import LoraRecipe, ModelRecipe, Recipe
 
 log = logging.getLogger(__name__)
@@ -48,43 +54,105 @@ def weight_dtype(model: ModelRecipe, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if low_precision else torch.float32
 
 
-def build_model(
-    model: ModelRecipe,
-    config: Any,
-    dtype: torch.dtype,
-    *,
-    zero3: dict[str, Any] | None = None,
-    experts: bool = True,
-) -> Any:
-    """The converted model, on the CPU. Seed torch first: whatever is not pretrained is drawn at random.
-
-    Given `zero3`, a DeepSpeed config, pretrained weights are partitioned as they load. Random ones never
-    are, so that they do not depend on the ZeRO stage or the world size. Without `experts`, pretrained
-    routed experts are left for `spread_experts` to read.
-    """
+def build_model(model: ModelRecipe, config: Any, dtype: torch.dtype) -> Any:
+    """The whole converted model, on the CPU. Seed torch first: what is not pretrained is drawn at random."""
     if not is_pretrained(model):
         return _converted(_from_config(config, dtype), model)
+    with _reading():
+        if _has_its_own_head(str(model.path), config):
+            _untie(config, model)
+        network = _load_weights(str(model.path), config, dtype, None)
+    return _converted(network, model)
+
+
+def build_share(
+    model: ModelRecipe, config: Any, dtype: torch.dtype, skipped: Skipped, *, zero3: dict[str, Any] | None
+) -> Any:
+    """Collective. As `build_model`, but pretrained weights that are `skipped` are not read.
+
+    Given `zero3`, a DeepSpeed config, the ranks share the reading and partition the weights. Random ones are
+    built whole, so that they depend neither on the ZeRO stage nor on the ranks.
+    """
+    if not is_pretrained(model):
+        return build_model(model, config, dtype)
     path = str(model.path)
-    try:
-        if _has_its_own_head(path, config):
-            log.warning("%s has an output layer of its own, so that is not tied to the embeddings", path)
-            config.tie_word_embeddings = False
-        # Loading under zero.Init draws random numbers, which must not change those drawn afterwards.
-        with _partitioned_loading(zero3), torch.random.fork_rng(devices=[]):
-            network = _load_weights(path, config, dtype, experts)
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
-        raise UserError(f"model.path: {error}") from error
+    with failing_together(), _reading():
+        has_head = dist.get_rank() == 0 and _has_its_own_head(path, config)
+    if from_every_rank(has_head)[0]:
+        _untie(config, model)
+    if zero3:
+        with torch.random.fork_rng(devices=[]):  # as in `_reading`
+            network = _load_partitioned(path, config, dtype, skipped, zero3)
+    else:
+        with failing_together(), _reading():
+            network = _load_weights(path, config, dtype, skipped)
     return _converted(network, model)
 
 
 def empty_model(
-    config: Any, dtype: torch.dtype, model: ModelRecipe | None = None, *, zero3: dict[str, Any] | None = None
+    config: Any,
+    dtype: torch.dtype,
+    model: ModelRecipe | None = None,
+    skipped: Skipped = lambda name: False,
+    *,
+    zero3: dict[str, Any] | None = None,
 ) -> Any:
-    """As `build_model`, for a checkpoint to fill: its weights are neither read nor drawn."""
-    with _partitioned_loading(zero3), no_init_weights():
+    """As `build_share`, for a checkpoint to fill: its weights are neither read nor drawn."""
+    return _converted(_empty(config, dtype, skipped, zero3), model or ModelRecipe())
+
+
+def _empty(config: Any, dtype: torch.dtype, skipped: Skipped, zero3: dict[str, Any] | None) -> Any:
+    with _partitioned_building(zero3) if zero3 else weights_on_meta(), no_init_weights():
         network = _from_config(config, dtype)
-    network.tie_weights()
-    return _converted(network, model or ModelRecipe())
+    leave_meta(network, skipped)
+    return network
+
+
+def _load_partitioned(
+    path: str, config: Any, dtype: torch.dtype, skipped: Skipped, zero3: dict[str, Any]
+) -> Any:
+    """The ranks take turns at the layers. transformers would read them all on one rank, or on every one."""
+    network = _empty(copy.deepcopy(config), dtype, skipped, zero3)
+    parts = dict.fromkeys(_part(name) for name, _ in network.named_parameters())
+    readers = {part: place % dist.get_world_size() for place, part in enumerate(parts)}
+
+    def unread(name: str) -> bool:
+        return skipped(name) or readers.get(_part(name)) != dist.get_rank()
+
+    with failing_together(), _reading():
+        read = _load_weights(path, config, dtype, unread)
+    if find_backbone(read) is not None:  # the files have indexers, which are partitioned too
+        convert(network)
+        next(network.parameters()).convert_to_zero_parameters(network.parameters())
+    with torch.no_grad():
+        for name, weight in network.named_parameters():
+            with gathered([] if skipped(name) else [weight], write=True, writer=readers[_part(name)]):
+                if not unread(name):
+                    weight.copy_(read.get_parameter(name))
+        for name, buffer in read.named_buffers():
+            network.get_buffer(name).copy_(buffer)
+    network.generation_config = read.generation_config
+    return network
+
+
+def _part(name: str) -> str:
+    """What one rank reads: a whole layer, since a stored tensor may give several of its weights."""
+    return re.sub(r"(\.\d+)\..*", r"\1", name)
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    """Whatever loading draws at random must not change the numbers drawn afterwards."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        raise UserError(f"model.path: {error}") from error
+
+
+def _untie(config: Any, model: ModelRecipe) -> None:
+    log.warning("%s has an output layer of its own, so that is not tied to the embeddings", model.path)
+    config.tie_word_embeddings = False
 
 
 def _from_config(config: Any, dtype: torch.dtype) -> Any:
@@ -101,21 +169,21 @@ def _converted(network: Any, model: ModelRecipe) -> Any:
     )
 
 
-def _load_weights(path: str, config: Any, dtype: torch.dtype, experts: bool) -> Any:
+def _load_weights(path: str, config: Any, dtype: torch.dtype, skipped: Skipped | None) -> Any:
     # The hub's kernels are code from the network, and a resumed run, which loads no base, would lack them.
     options: dict[str, Any] = {"dtype": dtype, "use_kernels": False}
     if not checkpoint_settings(config):
         model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        return load_whole(model_class, path, {"config": config, **options}, experts=experts)
+        return load_whole(model_class, path, {"config": config, **options}, skipped)
     stored = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
     if stored.model_type == M3_WITH_VISION:
         stored.text_config = config
-        return m3_text_model(path, {"config": stored, **options}, experts=experts)
-    return load_converted(path, "auto", {"config": config, **options}, experts=experts)
+        return m3_text_model(path, {"config": stored, **options}, skipped)
+    return load_converted(path, "auto", {"config": config, **options}, skipped)
 
 
 def _has_its_own_head(path: str, config: Any) -> bool:
-    """Though the config ties it. transformers would keep the flag, or under ZeRO-3 drop the head."""
+    """Though the config ties it. transformers would keep the flag."""
     if not (tied := head_and_embeddings(config)):
         return False
     files = [safetensors.safe_open(file, "pt") for file in weight_files(path)]
@@ -135,9 +203,9 @@ def _has_its_own_head(path: str, config: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _partitioned_loading(zero3: dict[str, Any] | None) -> Iterator[None]:
+def _partitioned_building(zero3: dict[str, Any]) -> Iterator[None]:
     """transformers builds models under `zero.Init` for as long as such an object lives."""
-    switch = transformers.integrations.HfDeepSpeedConfig(zero3) if zero3 else None
+    switch = transformers.integrations.HfDeepSpeedConfig(zero3)
     yield
     del switch
 

@@ -42,6 +42,18 @@ def write_base(family, folder, **changes):
     model.save_pretrained(folder / family)
 
 
+def write_multimodal(folder, **changes):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = base_config(M3, **changes).to_dict()
+    config = transformers.AutoConfig.for_model(
+        "minimax_m3_vl", vision_config=vision, text_config=text, projector_hidden_size=32
+    )
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(
+        folder, max_shard_size="50KB"
+    )
+    return folder
+
+
 def expert_options(inputs, family, output_dir, changes=()):
     """Clipping is at work in every step. The rate makes even a norm's update large beside its rounding."""
     pattern = "DFFS" if family == M3 else "FSFS"

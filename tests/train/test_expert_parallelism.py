@@ -14,19 +14,23 @@ from msa_dist.integrations.transformers.conversion import decoder_layers
 from msa_dist.integrations.transformers.experts import count_experts, routed_experts
 from msa_dist.integrations.transformers.loading import check_config
 from msa_dist.integrations.transformers.stored_experts import StoredExperts
-from msa_dist.train import model_config
 from msa_dist.train.checkpoints.checkpoint import newest_checkpoint
 from msa_dist.train.checkpoints.export import export
 from msa_dist.train.engines.balance import Balance
 from msa_dist.train.errors import UserError
 from msa_dist.train.loop.trainer import Trainer
-from msa_dist.train.model import build_model
 from msa_dist.train.parsing import parse_recipe
-from msa_dist.train.recipe import ModelRecipe
 from tests.nn.families import CAUSAL, family_model, family_tokens
 from tests.nn.models import M3, tokens
 from tests.ranks import run_ranks
-from tests.train.experts import ROUTER_LOSS, PlainExpertsRun, base_config, expert_options, write_base
+from tests.train.experts import (
+    ROUTER_LOSS,
+    PlainExpertsRun,
+    base_config,
+    expert_options,
+    write_base,
+    write_multimodal,
+)
 from tests.train.runs import options, read_metrics, run_each
 
 QWEN = "qwen3_moe"
@@ -166,29 +170,16 @@ def test_bfloat16_and_random_weights_do_not_depend_on_the_degree(zero, bases, tm
     assert not torch.equal(bias, bias.bfloat16().float())
 
 
-def saved_multimodal(folder):
-    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    sizes = {"vision_config": vision, "text_config": base_config(M3).to_dict(), "projector_hidden_size": 32}
-    config = transformers.AutoConfig.for_model("minimax_m3_vl", **sizes)
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(
-        folder, max_shard_size="50KB"
-    )
-    return folder
-
-
 @pytest.mark.parametrize("family", [M3, QWEN, "mixtral", "multimodal"])
 def test_a_share_of_the_experts_is_read_as_transformers_reads_it(family, bases, tmp_path):
-    folder = saved_multimodal(tmp_path) if family == "multimodal" else bases / family
+    folder = write_multimodal(tmp_path) if family == "multimodal" else bases / family
     load = from_pretrained if family == "multimodal" else transformers.AutoModelForCausalLM.from_pretrained
-    whole, recipe = load(folder).state_dict(), ModelRecipe(str(folder))
-    model = build_model(recipe, model_config.load_config(recipe), torch.float32, experts=False)
-    for name, weight in whole.items():
-        own = model.state_dict()[name]
-        if ".experts." in name:
-            assert own.untyped_storage().nbytes() == 4
-            own, weight = torch.empty_like(weight[2:4]), weight[2:4]
-            StoredExperts(str(folder)).read(int(name.split(".")[2]), name.split(".")[-1], range(2, 4), own)
-        assert torch.equal(own, weight), name
+    stacked = {name: weight for name, weight in load(folder).state_dict().items() if ".experts." in name}
+    assert stacked
+    for name, weight in stacked.items():
+        own = torch.empty_like(weight[2:4])
+        StoredExperts(str(folder)).read(int(name.split(".")[2]), name.split(".")[-1], range(2, 4), own)
+        assert torch.equal(own, weight[2:4]), name
 
 
 @pytest.mark.slow

@@ -12,14 +12,16 @@ def full_shape(parameter: Tensor) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
-def gathered(parameters: Iterable[Tensor], write: bool = False) -> contextlib.AbstractContextManager[Any]:
-    """All ranks enter it together, and can then read these, or `write` the same to them."""
+def gathered(
+    parameters: Iterable[Tensor], write: bool = False, writer: int = 0
+) -> contextlib.AbstractContextManager[Any]:
+    """All ranks enter it together, and can then read these, or `write` the `writer`'s values to them."""
     partitioned = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
     if not partitioned:
         return contextlib.nullcontext()
     from deepspeed import zero
 
-    return zero.GatheredParameters(partitioned, modifier_rank=0 if write else None)
+    return zero.GatheredParameters(partitioned, modifier_rank=writer if write else None)
 
 
 def expert_group_name(degree: int) -> str:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
 from msa_dist.integrations.deepspeed.parameters import full_shape
@@ -37,19 +36,3 @@ def count_experts(model: nn.Module) -> int:
     if len(counts) > 1 or len(set(min(counts))) > 1:
         raise ValueError("the model's layers differ in their experts, or have some without weights")
     return min(counts)[0]
-
-
-def set_aside(model: Any) -> None:
-    """Hides the experts' weights from `from_pretrained`, which then does not read them."""
-    for module in routed_experts(model).values():
-        module.msa_set_aside = {name: full_shape(module._parameters.pop(name)) for name in PROJECTIONS}
-        module._is_hf_initialized = True
-    ignored = model._keys_to_ignore_on_load_unexpected or ()
-    model._keys_to_ignore_on_load_unexpected = {*ignored, r"\.experts\."}
-
-
-def put_stand_ins(model: Any) -> None:
-    """In the place of what was `set_aside`: weights of its shapes that take no memory."""
-    for module in routed_experts(model).values():
-        for name, shape in vars(module).pop("msa_set_aside").items():
-            setattr(module, name, nn.Parameter(torch.full((), torch.nan, dtype=model.dtype).expand(shape)))

@@ -1,5 +1,6 @@
 """Loads a model that was saved after `convert`, or a MiniMax-M3 checkpoint."""
 
+import contextlib
 import copy
 import os
 from collections.abc import Callable
@@ -10,10 +11,10 @@ import torch
 from msa_dist.integrations.deepspeed.parameters import full_shape
 from msa_dist.integrations.transformers.anatomy import Anatomy
 from msa_dist.integrations.transformers.conversion import check_weights, convert, require_transformers
-from msa_dist.integrations.transformers.experts import put_stand_ins, set_aside
 from msa_dist.integrations.transformers.m3 import M3_WITH_VISION
 from msa_dist.integrations.transformers.routers import ROUTING_BIASES
 from msa_dist.integrations.transformers.settings import checkpoint_settings
+from msa_dist.integrations.transformers.stand_ins import Skipped, hide_from_loading, leave_meta
 from msa_dist.integrations.transformers.weight_files import weight_files
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
@@ -25,11 +26,11 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, backend: str = "a
     `options` go to transformers' `from_pretrained`. Only safetensors are read, and no code from the folder.
     """
     require_transformers("from_pretrained")
-    return load_converted(name_or_folder, backend, options)
+    return load_converted(name_or_folder, backend, options, None)
 
 
 def load_converted(
-    name_or_folder: str | os.PathLike[str], backend: str, options: dict[str, Any], *, experts: bool = True
+    name_or_folder: str | os.PathLike[str], backend: str, options: dict[str, Any], skipped: Skipped | None
 ) -> Any:
     from transformers import AutoConfig
 
@@ -40,7 +41,7 @@ def load_converted(
     )
     check_settings(config)
     if config.model_type == M3_WITH_VISION and not getattr(config.text_config, "msa", None):
-        return convert(m3_text_model(name_or_folder, options, experts=experts), backend=backend)
+        return convert(m3_text_model(name_or_folder, options, skipped), backend=backend)
     if not checkpoint_settings(config):
         raise ValueError(
             f"{name_or_folder} holds a dense model with no indexers: "
@@ -50,8 +51,8 @@ def load_converted(
         _class_of(config),
         name_or_folder,
         options,
+        skipped,
         lambda model: convert(model.eval(), backend=backend),
-        experts=experts,
     )
 
 
@@ -106,13 +107,12 @@ def load_whole(
     model_class: Any,
     name_or_folder: str | os.PathLike[str],
     options: dict[str, Any],
+    skipped: Skipped | None,
     prepare: Callable[[Any], object] = lambda model: None,
-    *,
-    experts: bool = True,
 ) -> Any:
     """From safetensors only. `prepare` changes the model before it is filled.
 
-    Without `experts`, the routed experts are not read, and have stand-ins.
+    The `skipped` weights are not read, and have stand-ins.
     """
     weight_files(name_or_folder, options.get("variant"), **_hub_options(options))
 
@@ -120,17 +120,18 @@ def load_whole(
         model_class.__init__(model, config)
         widen_routing_biases(model)
         prepare(model)
-        if not experts:
-            set_aside(model)
+        if skipped:
+            loading.enter_context(hide_from_loading(model, skipped))
 
     # transformers builds the model and fills it in one call, so changes must come with the constructor.
     members = {"__init__": construct, "__module__": model_class.__module__}
-    model, report = type(model_class.__name__, (model_class,), members).from_pretrained(  # type: ignore[attr-defined]
-        name_or_folder, **{**options, "use_safetensors": True, "output_loading_info": True}
-    )
+    with contextlib.ExitStack() as loading:
+        model, report = type(model_class.__name__, (model_class,), members).from_pretrained(  # type: ignore[attr-defined]
+            name_or_folder, **{**options, "use_safetensors": True, "output_loading_info": True}
+        )
     model.__class__ = model_class
-    if not experts:
-        put_stand_ins(model)
+    if skipped:
+        leave_meta(model, skipped)
     # transformers only warns of a missing weight, and fills it with random numbers.
     if missing := sorted(report["missing_keys"]):
         raise ValueError(
@@ -140,12 +141,19 @@ def load_whole(
     return model
 
 
-def m3_text_model(name_or_folder: str | os.PathLike[str], options: dict[str, Any], *, experts: bool) -> Any:
+def m3_text_model(
+    name_or_folder: str | os.PathLike[str], options: dict[str, Any], skipped: Skipped | None
+) -> Any:
     """Only the multimodal class knows the names in a multimodal checkpoint, so that one reads it."""
     from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MiniMaxM3VLConfig, MiniMaxM3VLForCausalLM
 
+    def unread(name: str) -> bool:
+        assert skipped is not None
+        is_text = name.startswith(("model.language_model.", "lm_head."))
+        return not is_text or skipped(name.replace("language_model.", ""))
+
     whole = load_whole(
-        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[MiniMaxM3VLConfig], name_or_folder, options, experts=experts
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[MiniMaxM3VLConfig], name_or_folder, options, skipped and unread
     )
     with torch.device("meta"):
         model = MiniMaxM3VLForCausalLM(whole.model.language_model.config)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from msa_dist.integrations.transformers.stored_experts import NUMBERED_MATRICES
 from msa_dist.train.checkpoints.checkpoint import Checkpoint
 from msa_dist.train.checkpoints.description import CONFIG
 from msa_dist.train.checkpoints.merging import merged
@@ -21,7 +22,6 @@ _RENAMED = {
     r"\.mlp\.(?=(experts|gate|shared_experts)\.)": ".block_sparse_moe.",
     r"\.indexer\.": ".index_",
 }
-_EXPERT_MATRICES = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 _SPARSE_KEYS = {
     "sparse_topk_blocks": "topk",
     "sparse_block_size": "block_size",
@@ -42,7 +42,7 @@ def entries(checkpoint: Checkpoint, likes: Mapping[str, Tensor], base: Multimoda
         read = partial(merged, checkpoint, name, like.dtype)
         if module.endswith(".experts"):
             for expert in range(len(like)):
-                keys = [f"{module}.{expert}.{matrix}.weight" for matrix in _EXPERT_MATRICES[leaf]]
+                keys = [f"{module}.{expert}.{matrix}.weight" for matrix in NUMBERED_MATRICES[leaf]]
                 yield from _split(keys, like[expert], partial(read, expert))
         elif module.endswith(".gate_up_proj"):
             yield from _split([key.replace("gate_up", half) for half in ("gate", "up")], like, read)

@@ -39,18 +39,18 @@ class _Elsewhere(torch.nn.Module):
         return hidden
 
 
+def other_stages_modules(own: range, layers: int) -> list[str]:
+    names = [f"model.layers.{index}" for index in range(layers) if index not in own]
+    return names + ["model.embed_tokens"] * (own.start > 0) + ["model.norm", "lm_head"] * (own.stop < layers)
+
+
 def keep_stage(model: Any, own: range) -> None:
     """Drops all weights but those of the `own` layers, and the embeddings or the head beside them."""
-    backbone = model.model
-    first, last = own.start == 0, own.stop == len(backbone.layers)
-    tied = model.lm_head.weight is backbone.embed_tokens.weight
-    for index in range(len(backbone.layers)):
-        if index not in own:
-            backbone.layers[index] = _Elsewhere()
-    if not first and not (last and tied):
-        backbone.embed_tokens = _Elsewhere()
-    if not last:
-        backbone.norm, model.lm_head = _Elsewhere(), _Elsewhere()
+    dropped = other_stages_modules(own, len(model.model.layers))
+    if own.start > 0 and "lm_head" not in dropped and model.lm_head.weight is model.model.embed_tokens.weight:
+        dropped.remove("model.embed_tokens")  # whose name the tied weight has
+    for name in dropped:
+        model.set_submodule(name, _Elsewhere())
 
 
 def can_split(config: Any) -> bool:

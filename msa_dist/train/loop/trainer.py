@@ -19,6 +19,9 @@ import yaml
 
 from msa_dist.integrations.deepspeed.sharding import Sharder
 from msa_dist.integrations.deepspeed.startup import forget_earlier_groups, start_deepspeed
+from msa_dist.integrations.transformers.experts import routed_experts
+from msa_dist.integrations.transformers.loading import weightless_model
+from msa_dist.integrations.transformers.stand_ins import inside
 from msa_dist.train import model, model_config
 from msa_dist.train.checkpoints import description, engine_state
 from msa_dist.train.checkpoints.checkpoint import Progress
@@ -154,15 +157,21 @@ class Trainer:
         recipe = self.recipe
         torch.manual_seed(recipe.seed)
         zero3 = self.deepspeed_config if recipe.parallel.zero_stage == 3 else None
+        own = self.stages[self.rank * len(self.stages) // self.world_size]
+        elsewhere = pipeline_stages.other_stages_modules(own, len(self.settings.pattern))
+        if recipe.parallel.ep > 1:  # `spread_experts` reads this rank's
+            elsewhere += routed_experts(weightless_model(self.config))
         if (checkpoint := self.folder.checkpoint) is None:
-            self.model = model.build_model(
-                recipe.model, self.config, self.dtype, zero3=zero3, experts=recipe.parallel.ep == 1
+            self.model = model.build_share(
+                recipe.model, self.config, self.dtype, inside(elsewhere), zero3=zero3
             )
         else:
             log.info("Resuming from %s", checkpoint.folder)
             if description.has_own_head(checkpoint, self.config):
                 self.config.tie_word_embeddings = False
-            self.model = model.empty_model(self.config, self.dtype, recipe.model, zero3=zero3)
+            self.model = model.empty_model(
+                self.config, self.dtype, recipe.model, inside(elsewhere), zero3=zero3
+            )
             self.model.generation_config = description.stored_generation(checkpoint)
         self.folder.start_saving(
             lambda: description.describe(
@@ -185,9 +194,7 @@ class Trainer:
         )
         self.balance = Balance(self.model, recipe.train.routing_bias_rate, self.device)
         if len(self.stages) > 1:
-            pipeline_stages.keep_stage(
-                self.model, self.stages[self.rank * len(self.stages) // self.world_size]
-            )
+            pipeline_stages.keep_stage(self.model, own)
         if recipe.parallel.ep > 1 or adapts_experts(recipe):
             spread_experts(self.model, recipe, resuming=checkpoint is not None)
 
