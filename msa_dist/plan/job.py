@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from msa_dist.integrations.transformers.conversion import converted_backbone, decoder_layers
-from msa_dist.integrations.transformers.experts import count_experts, routed_experts
+from msa_dist.integrations.transformers.experts import routed_experts
 from msa_dist.integrations.transformers.m3 import M3
 from msa_dist.integrations.transformers.recomputation import keepable_results
 from msa_dist.kernels.backend import Heads
@@ -19,9 +19,11 @@ from msa_dist.parallel.cost import LayerShape, Network, Split, fastest_split
 from msa_dist.plan.hardware import Cluster
 from msa_dist.train import model as models
 from msa_dist.train import model_config
+from msa_dist.train.checks import Family
 from msa_dist.train.engines.optimizer import set_trainable
+from msa_dist.train.engines.pipeline_stages import split_layers
 from msa_dist.train.errors import UserError
-from msa_dist.train.loop.memory import HostUse, host_use
+from msa_dist.train.loop.memory import HostUse, host_use, in_flight
 from msa_dist.train.loop.phases import Phase, sequences_at_once
 from msa_dist.train.recipe import ModelRecipe, Recipe
 
@@ -37,6 +39,9 @@ class Layer(NamedTuple):
     experts: int  # that a token passes
     routed: int  # of the weights, those of the routed experts
     largest_routed: int  # tensor; `largest` is of the others
+    trained: int
+    trained_routed: int
+    indexer_weights: int
 
     def on_a_rank(self, ep: int) -> "Layer":
         weights, largest = self.weights - self.routed + self.routed // ep, self.largest_routed // ep
@@ -45,21 +50,20 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelShape:
-    name: str
+    """Of a whole model, or of one pipeline stage."""
+
+    family: Family
     msa: MSAConfig
     hidden: int
     vocab: int
     attention: LayerShape  # of an F layer
     qk_norm: bool
     layers: tuple[Layer, ...]
-    weights: int
-    trained: int
-    indexer_weights: int
+    outside: int  # weights outside the layers
+    lora: bool
     results: tuple[Result, ...]  # that recomputation can keep; a product's key is its name
-    closes_with_norm: bool  # so that recomputation needs the MLP's result
-    trained_routed: int
-    spreadable_experts: int  # of a layer; 1 if `parallel.ep` cannot spread them
-    router_loss: bool
+    first_layer: int = 0
+    has_head: bool = True
 
     @classmethod
     def of(cls, recipe: ModelRecipe) -> Self:
@@ -72,7 +76,7 @@ class ModelShape:
             if recipe.lora.rank:
                 models.add_lora(network, recipe.lora)
         set_trainable(network, frozen=False, lora=recipe.lora.rank > 0)
-        weights, layers = dict(network.named_parameters()), decoder_layers(network)
+        layers = decoder_layers(network)
         alike = len(anatomy.layers) == anatomy.depth and len({layer.heads for layer in anatomy.layers}) == 1
         if anatomy.unshardable or not alike or not all(hasattr(layer, "mlp") for layer in layers):
             raise UserError(
@@ -86,37 +90,70 @@ class ModelShape:
         names = {module: name for layer in layers for name, module in layer.named_modules()}
         results = keepable_results(converted_backbone(network), BF16)
         return cls(
-            name=config.model_type,
+            family=Family(config, anatomy),
             msa=msa,
             hidden=config.hidden_size,
             vocab=config.vocab_size,
             attention=LayerShape(heads, head_dim, index_dim, index_key_heads, msa.topk),
             qk_norm=first.normalises_heads,
             layers=tuple(_layer(*pair, config) for pair in zip(msa.pattern, layers, strict=True)),
-            weights=sum(weight.numel() for weight in weights.values()),
-            trained=sum(weight.numel() for weight in weights.values() if weight.requires_grad),
-            indexer_weights=sum(weights[name].numel() for name in weights if is_indexer_parameter(name)),
+            outside=network.num_parameters() - sum(weight.numel() for weight in layers.parameters()),
+            lora=recipe.lora.rank > 0,
             results=tuple(result._replace(key=names.get(result.key, "")) for result in results),
-            closes_with_norm=anatomy.closes_with_norm,
-            trained_routed=sum(x.numel() for x in _routed_weights(network) if x.requires_grad),
-            spreadable_experts=_spreadable_experts(network),
-            router_loss=getattr(config, "output_router_logits", False),
         )
+
+    def stage(self, own: range) -> Self:
+        """Its layers are numbered from 0."""
+        has_head, here = own.stop == len(self.layers), slice(own.start, own.stop)
+        return replace(
+            self,
+            msa=replace(self.msa, pattern=self.msa.pattern[here]),
+            layers=self.layers[here],
+            outside=self.vocab * self.hidden * ((own.start == 0) + has_head),
+            results=tuple(x._replace(layer=x.layer - own.start) for x in self.results if x.layer in own),
+            first_layer=own.start,
+            has_head=has_head,
+        )
+
+    @property
+    def name(self) -> str:
+        return self.family.config.model_type
 
     @property
     def is_m3(self) -> bool:
         return self.name == M3
 
+    @property
+    def closes_with_norm(self) -> bool:
+        return self.family.anatomy.closes_with_norm
 
-def _routed_weights(module: Any) -> set[torch.Tensor]:
-    return {weight for experts in routed_experts(module).values() for weight in experts.parameters()}
+    @cached_property
+    def router_loss(self) -> bool:
+        return getattr(self.family.config, "output_router_logits", False)
 
+    @cached_property
+    def spreadable_experts(self) -> int:
+        """Of a layer; 1 if `parallel.ep` cannot spread them."""
+        try:
+            return self.family.experts
+        except ValueError:
+            return 1
 
-def _spreadable_experts(network: Any) -> int:
-    try:
-        return count_experts(network)
-    except ValueError:
-        return 1
+    @cached_property
+    def weights(self) -> int:
+        return self.outside + sum(layer.weights for layer in self.layers)
+
+    @cached_property
+    def trained(self) -> int:
+        return self.outside * (not self.lora) + sum(layer.trained for layer in self.layers)
+
+    @cached_property
+    def indexer_weights(self) -> int:
+        return sum(layer.indexer_weights for layer in self.layers)
+
+    @cached_property
+    def routed(self) -> int:
+        return sum(layer.routed for layer in self.layers)
 
 
 def _layer(role: str, layer: Any, config: Any) -> Layer:
@@ -126,25 +163,62 @@ def _layer(role: str, layer: Any, config: Any) -> Layer:
     def active(module: Any) -> int:
         return sum(x[0].numel() * experts if x.dim() == 3 else x.numel() for x in module.parameters())
 
-    of_experts = _routed_weights(layer)
+    of_experts = {weight for module in routed_experts(layer).values() for weight in module.parameters()}
     spread = [weight.numel() for weight in of_experts]
     others = [weight.numel() for weight in layer.parameters() if weight not in of_experts]
-    mlp_width = active(layer.mlp) // (3 * config.hidden_size)
     return Layer(
-        role, sum(others + spread), max(others), active(layer), mlp_width, experts,
-        sum(spread), max(spread, default=0),
-    )  # fmt: skip
+        role=role,
+        weights=sum(others + spread),
+        largest=max(others),
+        active=active(layer),
+        mlp_width=active(layer.mlp) // (3 * config.hidden_size),
+        experts=experts,
+        routed=sum(spread),
+        largest_routed=max(spread, default=0),
+        trained=sum(x.numel() for x in layer.parameters() if x.requires_grad),
+        trained_routed=sum(x.numel() for x in of_experts if x.requires_grad),
+        indexer_weights=sum(
+            x.numel() for name, x in layer.named_parameters(prefix="layer") if is_indexer_parameter(name)
+        ),
+    )
 
 
 @dataclass(frozen=True)
 class Job:
-    """One phase of a recipe on a cluster. Every sequence is taken to be one document, which costs most."""
+    """One phase of a recipe on one pipeline stage's ranks. A sequence is one document, which costs most."""
 
     recipe: Recipe
     phase: Phase
-    model: ModelShape
+    whole: ModelShape
     cluster: Cluster
-    keep_gib: float = 0.0  # what `memory.budget_gib` leaves for results
+    stage: int = 0
+    keep_gib: float = 0.0  # what `memory.budget_gib` leaves for the results of a micro-batch
+
+    @cached_property
+    def model(self) -> ModelShape:
+        """This stage's part."""
+        if self.stages == 1:
+            return self.whole
+        return self.whole.stage(split_layers(self.whole.msa.pattern, self.stages)[self.stage])
+
+    @property
+    def stages(self) -> int:
+        return self.recipe.parallel.pipeline
+
+    @property
+    def ranks(self) -> int:
+        """Of this stage."""
+        return self.cluster.world_size // self.stages
+
+    @property
+    def in_flight(self) -> int:
+        """The most micro-batches that wait here for their backward."""
+        return in_flight(self.recipe, self.phase, self.stage)
+
+    @property
+    def forward_only(self) -> bool:
+        """Whether no gradient passes through the backbone. In a pipeline one does even if that is frozen."""
+        return self.phase.frozen and self.stages == 1
 
     @property
     def sequences(self) -> int:
@@ -161,6 +235,11 @@ class Job:
         return self.tokens / self.phase.cp
 
     @property
+    def hidden_bytes(self) -> float:
+        """Of a micro-batch's hidden states on one rank."""
+        return self.local_tokens * self.model.hidden * BF16
+
+    @property
     def trained(self) -> int:
         return self.model.indexer_weights if self.phase.frozen else self.model.trained
 
@@ -171,17 +250,16 @@ class Job:
 
     @cached_property
     def own_weights(self) -> int:
-        others = sum(x.weights for x in self.model.layers) - sum(x.weights for x in self.own_layers)
-        return self.model.weights - others
+        return self.model.outside + sum(layer.weights for layer in self.own_layers)
 
     @property
     def counts_ahead(self) -> bool:
         """Whether each micro-batch first runs forward for the router loss's counts."""
-        return self.model.router_loss and self.phase.micro_batches > 1 and not self.phase.frozen
+        return self.model.router_loss and self.phase.micro_batches * self.stages > 1 and not self.phase.frozen
 
     @property
     def trained_routed(self) -> int:
-        return 0 if self.phase.frozen else self.model.trained_routed
+        return 0 if self.phase.frozen else sum(layer.trained_routed for layer in self.model.layers)
 
     @property
     def own_trained(self) -> int:
@@ -215,7 +293,7 @@ class Job:
     @cached_property
     def host(self) -> HostUse:
         return host_use(
-            self.recipe, self.phase, self.model.msa, self.model.hidden * BF16, self.model.closes_with_norm
+            self.recipe, self.phase, self.whole.msa, self.model.hidden * BF16, self.model.closes_with_norm
         )
 
     @cached_property
@@ -224,7 +302,7 @@ class Job:
         by_layer = [Kept([], []) for _ in self.model.layers]
         for place, results in enumerate(chosen):
             for result in results:
-                if result.is_attention or not self.phase.frozen:  # which has no use for a product
+                if result.is_attention or not self.forward_only:  # which has no use for a product
                     by_layer[result.layer][place].append(result)
         return by_layer
 

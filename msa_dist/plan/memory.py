@@ -13,7 +13,7 @@ from msa_dist.plan import op_memory
 from msa_dist.plan.job import BF16, FP32, Job, Layer
 from msa_dist.plan.zero import ZeroMemory, zero_memory
 from msa_dist.train.experts import adapts_experts
-from msa_dist.train.loop.memory import device_budget_gib, holds_mlp_results
+from msa_dist.train.loop.memory import device_budget_gib, holds_mlp_results, inputs_on_host
 from msa_dist.train.model_config import is_pretrained
 
 CUBLAS_WORKSPACES = 64 << 20
@@ -34,16 +34,26 @@ class Memory(NamedTuple):
 
 
 def peak_memory(job: Job) -> Memory:
-    return max(_moments(job, zero_memory(job)), key=lambda memory: memory.peak)
+    memory = max(_moments(job, zero_memory(job)), key=lambda memory: memory.peak)
+    return memory._replace(moment=f"stage {job.stage}, in {memory.moment}") if job.stages > 1 else memory
 
 
-def spend_budget(job: Job) -> Job:
-    """As the trainer does: what a step that keeps nothing leaves, less what early transfers then take."""
-    if (budget := device_budget_gib(job.recipe, job.cluster.gpu.memory)) is None:
-        return job
-    job = replace(job, keep_gib=max(budget - peak_memory(job).peak / GIB, 0))
-    excess = max(peak_memory(job).peak / GIB - budget, 0)
-    return replace(job, keep_gib=max(job.keep_gib - excess, 0))
+def spend_budget(jobs: list[Job]) -> list[Job]:
+    """As the trainer does: what a step that keeps nothing leaves, less what early transfers then take.
+
+    All of a phase's stages keep as much as the fullest can.
+    """
+    if (budget := device_budget_gib(jobs[0].recipe, jobs[0].cluster.gpu.memory)) is None:
+        return jobs
+
+    def keeping(gib: float) -> list[Job]:
+        return [replace(job, keep_gib=max(gib, 0) / jobs[0].in_flight) for job in jobs]
+
+    def spare(jobs: list[Job]) -> float:
+        return budget - max(peak_memory(job).peak for job in jobs) / GIB
+
+    first = spare(jobs)
+    return keeping(first + min(spare(keeping(first)), 0))
 
 
 def _bytes(job: Job, results: Iterable[Result]) -> float:
@@ -56,53 +66,76 @@ def _waiting(job: Job, number: int) -> float:
     if not settings.recompute:
         return job.local_tokens * (_attention_saves(job, layer) + _mlp_saves(job, layer))
     held = (number % every == 0) + holds_mlp_results(job.recipe, every, job.model.closes_with_norm)
-    hidden = job.local_tokens * job.model.hidden * BF16
-    return hidden * held * (not settings.offload_activations) + _bytes(job, job.kept(number).on_device)
+    return job.hidden_bytes * held * (not settings.offload_activations) + _bytes(
+        job, job.kept(number).on_device
+    )
 
 
 def _moments(job: Job, zero: ZeroMemory) -> Iterator[Memory]:
-    model, settings, tokens = job.model, job.recipe.memory, job.local_tokens
-    hidden = tokens * model.hidden * BF16
-    numbers = range(len(model.layers))
-    host = zero.host + job.host.inputs_gib * GIB
-    host += sum(_bytes(job, job.kept(number).on_host) for number in numbers)
-    yield Memory("the update", zero.resident + zero.update, 0, 0, host)
+    model, host = job.model, zero.host + _on_host(job)
+    yield Memory("the update", zero.resident + zero.update, 0, _receiving(job), host)
     if not is_pretrained(job.recipe.model):
         yield Memory("start-up, since random weights reach the GPU whole", BF16 * job.own_weights, 0, 0, host)
     elif job.recipe.parallel.ep > 1:
-        experts = sum(layer.routed for layer in model.layers) / job.recipe.parallel.ep
-        others = model.weights / job.cluster.world_size
+        experts, others = model.routed / job.recipe.parallel.ep, model.weights / job.ranks
         yield Memory("start-up, since a rank's experts reach it whole", BF16 * (experts + others), 0, 0, host)
 
-    waiting = [_waiting(job, number) for number in numbers]
-    shared = _shared_by_layers(job)
-    # Gradients of earlier micro-batches are there from the start.
-    accumulates = job.phase.micro_batches > 1
-    state = zero.resident + zero.gathered
-    head = model.vocab * model.hidden * (job.trained == model.weights)
+    # Later backward passes find the gradients of earlier ones, but perhaps fewer micro-batches in flight.
+    later = min(job.in_flight, job.phase.micro_batches - 1)
+    if later:
+        yield from _passes(job, zero, host, later, accumulates=True)
+    if later < job.in_flight:
+        yield from _passes(job, zero, host, job.in_flight, accumulates=False)
 
-    # The head's input and, unless the backbone is frozen, its gradient and what the last norm saves.
-    last = hidden if job.phase.frozen else 2 * hidden + tokens * model.hidden * _norm_saves(job)
-    logits = min(tokens * model.vocab, LOGITS_AT_ONCE)
-    # Beside logits and log-probabilities: first a float32 copy of the logits, then the weight's gradient.
-    chunk = logits * (BF16 + FP32) + max(logits * FP32, head * BF16)
-    earlier = (zero.backward + zero.gradients) * accumulates
-    kept = shared + sum(waiting)
-    yield Memory("the loss", state + earlier, kept, last + chunk + head * FP32, host)
-    state += zero.backward
-    summing = head * max(zero.reducing, FP32 + BF16)
-    yield Memory("the loss", state + zero.gradients * accumulates, kept, last + hidden + summing, host)
 
-    done = model.vocab * model.hidden
+def _on_host(job: Job) -> float:
+    model, numbers = job.model, range(len(job.model.layers))
+    inputs = inputs_on_host(
+        job.recipe, len(numbers), job.in_flight, job.host.input_every, model.closes_with_norm
+    )
+    return inputs * job.hidden_bytes + job.in_flight * sum(_bytes(job, job.kept(x).on_host) for x in numbers)
+
+
+def _receiving(job: Job) -> float:
+    """DeepSpeed's buffer for what comes from another stage."""
+    return job.hidden_bytes * (job.stages > 1)
+
+
+def _passes(
+    job: Job, zero: ZeroMemory, host: float, in_flight: int, *, accumulates: bool
+) -> Iterator[Memory]:
+    model, settings, tokens, hidden = job.model, job.recipe.memory, job.local_tokens, job.hidden_bytes
+    waiting = [_waiting(job, number) for number in range(len(model.layers))]
+    # The pipeline holds what a stage has received and what it has sent until their backward has ended.
+    shared = _shared_by_layers(job) + hidden * ((job.stage > 0) + (not model.has_head))
+    shared += (in_flight - 1) * (shared + sum(waiting)) + _receiving(job)
+    state, all_train = zero.resident + zero.gathered, job.trained == model.weights
+
+    if model.has_head:
+        head = model.vocab * model.hidden * all_train
+        # The head's input and, unless the backbone is frozen, its gradient and what the last norm saves.
+        last = hidden if job.forward_only else 2 * hidden + tokens * model.hidden * _norm_saves(job)
+        logits = min(tokens * model.vocab, LOGITS_AT_ONCE)
+        # Beside logits and log-probabilities: first a float32 copy of the logits, then the weight's gradient.
+        chunk = logits * (BF16 + FP32) + max(logits * FP32, head * BF16)
+        earlier, kept = zero.gradients * accumulates, shared + sum(waiting)
+        yield Memory(
+            "the loss", state + earlier + zero.backward * accumulates, kept, last + chunk + head * FP32, host
+        )
+        summing = head * max(zero.reducing, FP32 + BF16)
+        yield Memory("the loss", state + earlier + zero.backward, kept, last + hidden + summing, host)
+
+    state, done = state + zero.backward, model.vocab * model.hidden * model.has_head
     for number, layer in reversed(list(enumerate(job.own_layers))):
         done += layer.weights
         gradients = zero.gradients * (1 if accumulates else done / job.own_weights)
-        working = hidden  # the layer's gradient
+        # The layer's gradient, unless it is the one that was received.
+        working = hidden * (model.has_head or number < len(model.layers) - 1)
         if number > 0 and job.host.input_every == 1:  # what is being fetched for the next one
             working += hidden * settings.offload_activations + _bytes(job, job.kept(number - 1).on_host)
-        working += _layer_peak(job, number) + zero.reducing * layer.largest * (head > 0)
-        kept = shared + sum(waiting[:number])
-        yield Memory(f"layer {number}'s backward", state + gradients, kept, working, host)
+        working += _layer_peak(job, number) + zero.reducing * layer.largest * all_train
+        moment = f"layer {model.first_layer + number}'s backward"
+        yield Memory(moment, state + gradients, shared + sum(waiting[:number]), working, host)
 
 
 def _index_width(job: Job) -> int:
@@ -136,7 +169,7 @@ def _attention_saves(job: Job, layer: Layer) -> float:
     )
     if layer.role == "F":
         normed, plain = _index_width(job), plain + _index_width(job)
-    if job.phase.frozen:
+    if job.forward_only:
         plain += model.hidden * (layer.role == "F")
     else:
         normed += model.hidden + model.qk_norm * (queries + shape.heads.kv * shape.head_dim)
@@ -151,7 +184,7 @@ def _inside_mlp(job: Job, layer: Layer) -> float:
 
 
 def _mlp_saves(job: Job, layer: Layer) -> float:
-    if job.phase.frozen:
+    if job.forward_only:
         return 0
     inside = _inside_mlp(job, layer) if job.recipe.memory.mlp_tiles == 1 else 0
     return job.model.hidden * (_norm_saves(job) + BF16) + inside
@@ -162,13 +195,15 @@ def _layer_peak(job: Job, number: int) -> float:
     tokens, tiles, shape = job.local_tokens, job.recipe.memory.mlp_tiles, job.model.attention
     attention = _attention_saves(job, layer)
     # The backward adds two gradients to what the MLP saved; without one, its gate is gone before the product.
-    mlp = (_inside_mlp(job, layer) + layer.mlp_width * BF16 * (-1 if job.phase.frozen else 2)) / tiles
-    if job.recipe.parallel.ep > 1 or adapts_experts(job.recipe):  # their results are weighted in float32
-        mlp += (FP32 + BF16) * layer.experts * job.model.hidden / tiles
+    passing = layer.mlp_width * BF16 * (-1 if job.forward_only else 2)
+    if layer.experts and (job.recipe.parallel.ep > 1 or adapts_experts(job.recipe)):
+        # Their results are weighted in float32, which has a product for the results and one for the weights.
+        passing = max(passing, FP32 * layer.experts * job.model.hidden * (1 if job.forward_only else 2))
+    mlp = (_inside_mlp(job, layer) + passing) / tiles
     mlp += job.model.hidden * (_norm_saves(job) + BF16 * (2 if tiles > 1 else 1))
     # By the op's backward, the output projection has let go of its copy of the traded heads.
     released = (
-        shape.heads.query * shape.head_dim * BF16 * (job.split.head_degree > 1 and not job.phase.frozen)
+        shape.heads.query * shape.head_dim * BF16 * (job.split.head_degree > 1 and not job.forward_only)
     )
     # The gradients that S layers have summed for their indexer.
     pending = _index_width(job) * BF16 * ("S" in job.model.msa.pattern)

@@ -72,10 +72,10 @@ def _other_ranks_keys(job: Job) -> float:
 def backward_bytes(job: Job, role: str) -> float:
     shape, head_degree = job.attention(role), job.split.head_degree
     per_token = FP32 * shape.heads.index_heads * shape.index_dim
-    if not job.phase.frozen:
+    if not job.forward_only:
         dout = BF16 * (1 + (head_degree > 1))
         per_token += shape.heads.query * shape.head_dim * dout + 2 * key_width(job) * FP32
-    in_backend = _footprint(job, role).backward(makes_dq=not job.phase.frozen)
+    in_backend = _footprint(job, role).backward(makes_dq=not job.forward_only)
     return job.local_tokens * per_token + index_key_bytes(job, role) + in_backend + _other_ranks_keys(job)
 
 

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import compress
 
 from msa_dist.plan.hardware import GIB, Cluster
 from msa_dist.plan.job import ModelShape
@@ -11,7 +12,7 @@ from msa_dist.plan.search import JobPlan
 from msa_dist.train.recipe import USABLE_MEMORY, MemoryRecipe, Recipe
 
 _COLUMNS = (
-    *("", "DP", "CP", "strategy", "head_degree", "EP", "ZeRO", "saves by"),
+    *("", "PP", "DP", "CP", "strategy", "head_degree", "EP", "ZeRO", "saves by"),
     *("needs GiB", "fits", "fills GiB", "sent in node", "sent across", "job hours", "projected s"),
 )
 
@@ -39,7 +40,14 @@ def _savings(memory: MemoryRecipe) -> str:
 def _row(label: str, plan: JobPlan) -> tuple[object, ...]:
     job = plan.job
     return (
-        *(label, job.phase.groups, job.phase.cp, job.recipe.parallel.strategy, job.split.head_degree),
+        *(
+            label,
+            job.stages,
+            job.phase.groups,
+            job.phase.cp,
+            job.recipe.parallel.strategy,
+            job.split.head_degree,
+        ),
         *(job.recipe.parallel.ep, job.recipe.parallel.zero_stage, _savings(job.recipe.memory)),
         *(f"{plan.memory.peak / GIB:.1f}", "yes" if plan.fits else "NO", f"{plan.peak / GIB:.1f}"),
         *(f"{plan.traffic.inside_node / GIB:,.1f}", f"{plan.traffic.between_nodes / GIB:,.1f}"),
@@ -56,9 +64,11 @@ def _aligned(*rows: Sequence[object]) -> str:
 
 def table(plans: dict[str, JobPlan]) -> str:
     rows = [_COLUMNS, *(_row(label, plan) for label, plan in plans.items())]
-    if all(plan.job.model.spreadable_experts == 1 for plan in plans.values()):
-        rows = [row[: _COLUMNS.index("EP")] + row[_COLUMNS.index("EP") + 1 :] for row in rows]
-    return _aligned(*rows)
+    unused = {
+        "PP": all(plan.job.stages == 1 for plan in plans.values()),
+        "EP": all(plan.job.whole.spreadable_experts == 1 for plan in plans.values()),
+    }
+    return _aligned(*(list(compress(row, (not unused.get(name) for name in _COLUMNS))) for row in rows))
 
 
 def whole_job(label: str, plan: JobPlan) -> str:
@@ -80,21 +90,22 @@ def whole_job(label: str, plan: JobPlan) -> str:
 
 
 def _kept(plan: JobPlan) -> str:
-    job, layers = plan.job, range(len(plan.job.model.layers))
-    attention = sum(map(job.keeps_attention, layers))
-    products = sum(not result.is_attention for layer in layers for result in job.kept(layer).on_device)
+    layers = [(job, layer) for job in plan.stages for layer in range(len(job.model.layers))]
+    attention = sum(job.keeps_attention(layer) for job, layer in layers)
+    products = sum(not result.is_attention for job, layer in layers for result in job.kept(layer).on_device)
     text = ""
     if attention or products:
         text += f"Recomputation keeps {attention} layers' attention and {products} products.\n"
-    if job.host.input_every > 1:
-        text += f"The host holds the input of one layer in {job.host.input_every}.\n"
+    if plan.job.host.input_every > 1:
+        text += f"The host holds the input of one layer in {plan.job.host.input_every}.\n"
     return text
 
 
 def explain(plan: JobPlan) -> str:
     memory, cluster = plan.memory, plan.job.cluster
-    sent = plan.expert_traffic.total / GIB
-    experts = f", {sent:,.1f} for experts" if sent else ""
+    sent, step = plan.sent, plan.phases[-1].step
+    uses = {"for experts": sent.experts.total, "to other stages": sent.stages.total}
+    others = "".join(f", {size / GIB:,.1f} {use}" for use, size in uses.items() if size)
     on_host = memory.host * cluster.network.node_size
     return (
         f"Row 1 peaks in {memory.moment}:\n"
@@ -103,9 +114,14 @@ def explain(plan: JobPlan) -> str:
         + _kept(plan)
         + (f"It offloads {on_host / GIB:,.0f} GiB to each node's host memory.\n" if on_host else "")
         + f"It computes for {plan.compute_seconds:.2f} s with the {plan.job.kernels} kernels, and waits "
-        f"{plan.seconds - plan.compute_seconds:.2f} s for transfers.\nIt sends "
-        f"{plan.attention_traffic.total / GIB:,.1f} GiB for attention{experts} "
-        f"and {plan.zero_traffic.total / GIB:,.1f} for ZeRO.\n"
+        f"{step.waiting:.2f} s for transfers.\n"
+        + (
+            f"Its slowest stage idles for {step.idle:.2f} s while the pipeline fills and drains.\n"
+            if step.idle
+            else ""
+        )
+        + f"It sends {sent.attention.total / GIB:,.1f} GiB for attention{others} "
+        f"and {sent.zero.total / GIB:,.1f} for ZeRO.\n"
         f"Figures are for one GPU and one step, bytes in GiB. "
         f"A plan fits in {cluster.usable_memory / GIB:.1f} GiB, {USABLE_MEMORY:.0%} of a GPU.\n"
         "Times are a projection: H100 kernel rates, scaled by datasheet for other GPUs, and link speeds."

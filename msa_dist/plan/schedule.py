@@ -1,6 +1,7 @@
 """A whole job's time: the steps of each phase, its held-out measurements and its saves."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from msa_dist.plan import hardware
@@ -41,16 +42,25 @@ def _times_due(job: Job, every: int) -> int:
     return steps[-1] // every - (steps[0] - 1) // every + after_the_last
 
 
-def plan_phase(job: Job) -> PhasePlan:
-    recipe, phase, step = job.recipe, job.phase, step_time(job)
+def _measuring(job: Job) -> Job:
+    recipe, phase = job.recipe, job.phase
     micro_batches = math.ceil(recipe.eval.sequences / (phase.groups * recipe.train.micro_batch_size))
-    measured = replace(
+    return replace(
         job,
         keep_gib=0.0,
         recipe=replace(recipe, memory=type(recipe.memory)()),
         phase=replace(phase, frozen=False, batch_size=recipe.eval.sequences, micro_batches=micro_batches),
     )
-    size = job.trained * FP32 * (3 if recipe.train.optimizer == "adamw" else 1)
+
+
+def _trained(job: Job) -> int:
+    """In all stages."""
+    return job.whole.indexer_weights if job.phase.frozen else job.whole.trained
+
+
+def plan_phase(stages: Sequence[Job]) -> PhasePlan:
+    job, recipe, step = stages[0], stages[0].recipe, step_time(stages)
+    size = _trained(job) * FP32 * (3 if recipe.train.optimizer == "adamw" else 1)
     own = size / job.cluster.world_size
     writing = 2 * own * job.cluster.network.node_size / job.cluster.storage  # and reading back
     if recipe.checkpoint.background:
@@ -62,7 +72,7 @@ def plan_phase(job: Job) -> PhasePlan:
         job,
         step,
         _times_due(job, recipe.eval.every),
-        FORWARD_SHARE * step_time(measured).total,
+        FORWARD_SHARE * step_time(list(map(_measuring, stages))).total,
         _times_due(job, recipe.checkpoint.every),
         size,
         waiting,
@@ -70,4 +80,4 @@ def plan_phase(job: Job) -> PhasePlan:
 
 
 def checkpoint_bytes(plan: PhasePlan) -> float:
-    return plan.save_bytes + BF16 * (plan.job.model.weights - plan.job.trained)
+    return plan.save_bytes + BF16 * (plan.job.whole.weights - _trained(plan.job))

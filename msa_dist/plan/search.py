@@ -3,16 +3,16 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
+from typing import Any
 
 from msa_dist.parallel.cost import Traffic, possible_splits
 from msa_dist.plan.hardware import Cluster
 from msa_dist.plan.job import Job, ModelShape
 from msa_dist.plan.memory import Memory, peak_memory, spend_budget
 from msa_dist.plan.schedule import PhasePlan, plan_phase
-from msa_dist.plan.timing import attention_traffic, expert_traffic
-from msa_dist.plan.zero import zero_traffic
-from msa_dist.train.checks import check_against_model, check_recipe
+from msa_dist.plan.timing import StepTraffic
+from msa_dist.train.checks import check_against_family, check_against_model, check_recipe
 from msa_dist.train.errors import UserError
 from msa_dist.train.loop.phases import phases_of
 from msa_dist.train.recipe import MemoryRecipe, Recipe
@@ -22,18 +22,21 @@ _MLP_TILES = 8
 
 @dataclass(frozen=True)
 class JobPlan:
-    """Memory is that of the fullest phase; traffic and time are those of one step of the last.
+    """Memory is that of the fullest phase and stage. Traffic and time are those of the last phase's step.
 
-    `memory` is what the job needs, and `peak` what it takes once its budget is spent.
+    `memory` is what the job needs, and `peak` what it takes once its budget is spent. `sent` is that of the
+    stage that sends most.
     """
 
-    job: Job
+    stages: list[Job]
     memory: Memory
     peak: float
-    attention_traffic: Traffic
-    zero_traffic: Traffic
-    expert_traffic: Traffic
+    sent: StepTraffic
     phases: tuple[PhasePlan, ...]
+
+    @property
+    def job(self) -> Job:
+        return self.stages[0]
 
     @property
     def job_seconds(self) -> float:
@@ -41,7 +44,7 @@ class JobPlan:
 
     @property
     def traffic(self) -> Traffic:
-        return self.attention_traffic + self.zero_traffic + self.expert_traffic
+        return self.sent.total
 
     @property
     def compute_seconds(self) -> float:
@@ -61,20 +64,19 @@ def estimate(recipe: Recipe, model: ModelShape, cluster: Cluster) -> JobPlan:
     _check_modelled(recipe)
     check_recipe(recipe, cluster.world_size)
     check_against_model(recipe, cluster.world_size, model.msa)
-    if model.spreadable_experts % recipe.parallel.ep:
-        raise UserError(f"parallel.ep {recipe.parallel.ep} must divide the routed experts of a layer")
-    jobs = [Job(recipe, phase, model, cluster) for phase in phases_of(recipe, cluster.world_size)]
-    memory = max(map(peak_memory, jobs), key=lambda memory: memory.peak)
-    jobs = list(map(spend_budget, jobs))
-    peak, last = max(peak_memory(job).peak for job in jobs), jobs[-1]
+    check_against_family(recipe, cluster.world_size, model.family)
+    phases = [
+        [Job(recipe, phase, model, cluster, stage) for stage in range(recipe.parallel.pipeline)]
+        for phase in phases_of(recipe, cluster.world_size)
+    ]
+    memory = max(map(peak_memory, chain(*phases)), key=lambda memory: memory.peak)
+    phases = list(map(spend_budget, phases))
     return JobPlan(
-        last,
+        phases[-1],
         memory,
-        peak,
-        attention_traffic(last),
-        zero_traffic(last),
-        expert_traffic(last),
-        tuple(map(plan_phase, jobs)),
+        max(peak_memory(job).peak for job in chain(*phases)),
+        max(map(StepTraffic.of, phases[-1]), key=lambda sent: sent.total.total),
+        tuple(map(plan_phase, phases)),
     )
 
 
@@ -106,7 +108,6 @@ def _rank(plan: JobPlan) -> tuple[float, ...]:
 
 def _check_modelled(recipe: Recipe) -> None:
     for key, value, unknown in [
-        ("parallel.pipeline", 1, recipe.parallel.pipeline > 1),
         ("model.dtype", "bfloat16", recipe.model.dtype == "float32"),
         ("model.backend", "auto", recipe.model.backend in ("torch", "flash_msa")),
     ]:
@@ -115,22 +116,34 @@ def _check_modelled(recipe: Recipe) -> None:
 
 
 def _spreads(recipe: Recipe, model: ModelShape, cluster: Cluster) -> Iterator[Recipe]:
-    """Without those that leave a group with no sequence, or spread the experts over part of a node."""
-    world_size = cluster.world_size
-    groups = range(1, max(1, min(world_size, recipe.train.batch_size)) + 1)
-    most_ep = math.gcd(model.spreadable_experts, world_size)
-    least_ep = math.gcd(most_ep, cluster.network.node_size)
-    degrees = sorted({1, *(ep for ep in range(least_ep, most_ep + 1) if most_ep % ep == 0)})
-    for cp in (world_size // count for count in groups if world_size % count == 0):
+    """Without those that leave a group or a stage with no sequence, or give a stage part of a node."""
+    for stages, groups in product(_divisors(cluster.nodes), _divisors(cluster.world_size)):
+        ranks = cluster.world_size // stages
+        if ranks % groups or stages * groups > max(1, recipe.train.batch_size):
+            continue
+        cp, zero_stages = ranks // groups, [1] if stages > 1 else range(recipe.parallel.offload_optimizer, 4)
         for strategy, head_degree in possible_splits(model.attention.heads, cp):
-            settings = {
+            settings: dict[str, Any] = {
+                "pipeline": stages,
                 "cp": cp,
                 "strategy": strategy if cp > 1 else "allgather",
                 "head_degree": 1 if strategy == "heads" else head_degree,
             }
-            for ep, stage in product(degrees, range(recipe.parallel.offload_optimizer, 4)):
-                parallel = replace(recipe.parallel, zero_stage=stage, ep=ep, **settings)  # type: ignore[arg-type]
-                yield replace(recipe, parallel=parallel)
+            for ep, zero_stage in product(
+                _expert_degrees(model, ranks, cluster.network.node_size), zero_stages
+            ):
+                settings |= {"zero_stage": zero_stage, "ep": ep}
+                yield replace(recipe, parallel=replace(recipe.parallel, **settings))
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _expert_degrees(model: ModelShape, ranks: int, node_size: int) -> list[int]:
+    """None spreads the experts over part of a node."""
+    most = math.gcd(model.spreadable_experts, ranks)
+    return [ep for ep in _divisors(most) if ep == 1 or ep >= math.gcd(most, node_size)]
 
 
 def _savings(least: MemoryRecipe) -> list[MemoryRecipe]:

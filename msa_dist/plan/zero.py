@@ -28,7 +28,7 @@ def zero_memory(job: Job) -> ZeroMemory:
     settings = deepspeed_config(job.recipe, torch.bfloat16)["zero_optimization"]
     stage, bucket = settings["stage"], settings["reduce_bucket_size"]
     offloaded = job.recipe.parallel.offload_optimizer
-    model, ranks, trained = job.model, job.cluster.world_size, job.own_trained
+    model, ranks, trained = job.model, job.ranks, job.own_trained
     owned = job.trained / ranks if stage else trained
     weights = BF16 * (model.weights / ranks if stage == 3 else job.own_weights)
     optimizer = FP32 * owned * (3 if job.recipe.train.optimizer == "adamw" else 1)
@@ -57,8 +57,8 @@ def zero_memory(job: Job) -> ZeroMemory:
 
 def zero_traffic(job: Job) -> Traffic:
     """In a step. A rank's experts travel only among the ranks that hold the same ones."""
-    ranks, per_node, ep = job.cluster.world_size, job.cluster.network.node_size, job.recipe.parallel.ep
-    routed, trained_routed = sum(layer.routed for layer in job.model.layers), job.trained_routed
+    ranks, per_node, ep = job.ranks, job.cluster.network.node_size, job.recipe.parallel.ep
+    routed, trained_routed = job.model.routed, job.trained_routed
     common = _bytes_among_holders(job, job.model.weights - routed, job.trained - trained_routed)
     experts = _bytes_among_holders(job, routed / ep, trained_routed / ep)
     return relayed(common / ranks, ranks, per_node) + relayed(

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -185,8 +186,36 @@ def check_against_model(recipe: Recipe, world_size: int, settings: MSAConfig) ->
         )
 
 
-def check_against_family(recipe: Recipe, world_size: int, config: Any, anatomy: Anatomy) -> None:
-    name, stages = config.model_type, recipe.parallel.pipeline
+@dataclass(frozen=True, eq=False)
+class Family:
+    """What recipes are checked against. Each answer is found once, and only if a recipe needs it."""
+
+    config: Any
+    anatomy: Anatomy
+
+    @functools.cached_property
+    def model(self) -> Any:
+        return weightless_model(self.config)
+
+    @functools.cached_property
+    def experts(self) -> int:
+        return count_experts(self.model)
+
+    @functools.cached_property
+    def has_routing_bias(self) -> bool:
+        return any(routing_biases(block) for block, _ in expert_blocks(self.model))
+
+    @functools.cached_property
+    def has_switch_loss(self) -> bool:
+        return has_switch_loss(self.model)
+
+    @functools.cached_property
+    def can_split(self) -> bool:
+        return can_split(self.config)
+
+
+def check_against_family(recipe: Recipe, world_size: int, family: Family) -> None:
+    name, stages, anatomy = family.config.model_type, recipe.parallel.pipeline, family.anatomy
     phases = phases_of(recipe, world_size)
     _require(
         anatomy.unshardable is None or all(phase.cp == 1 for phase in phases),
@@ -198,30 +227,29 @@ def check_against_family(recipe: Recipe, world_size: int, config: Any, anatomy: 
         f"{name} cannot keep packed documents apart, since {anatomy.unpackable}: "
         "set data.packing to concatenate and train.micro_batch_size to 1",
     )
-    _check_experts(recipe, config)
+    _check_experts(recipe, family)
     _require(
-        stages == 1 or can_split(config),
+        stages == 1 or family.can_split,
         f"{name} cannot be cut into stages, since it does more outside its layers than embed, normalise and "
         "predict: set parallel.pipeline to 1",
     )
 
 
-def _check_experts(recipe: Recipe, config: Any) -> None:
-    model, degree = functools.cache(lambda: weightless_model(config)), recipe.parallel.ep
+def _check_experts(recipe: Recipe, family: Family) -> None:
+    config, degree = family.config, recipe.parallel.ep
     if degree > 1 or adapts_experts(recipe):
         with blamed_on("parallel.ep" if degree > 1 else "model.lora.targets"):
-            experts = count_experts(model())
+            experts = family.experts
         _require(experts % degree == 0, f"parallel.ep {degree} must divide the {experts} experts of a layer")
     _require(
-        not recipe.train.routing_bias_rate
-        or any(routing_biases(block) for block, _ in expert_blocks(model())),
+        not recipe.train.routing_bias_rate or family.has_routing_bias,
         f"train.routing_bias_rate is set, but {config.model_type} has no routing bias: "
         "for its auxiliary loss, set model.config.output_router_logits",
     )
     _require(
         not getattr(config, "output_router_logits", False)
         or recipe.parallel.pipeline == recipe.memory.mlp_tiles == 1
-        or has_switch_loss(model()),
+        or family.has_switch_loss,
         f"the routers' loss of {config.model_type} works neither with parallel.pipeline nor with "
         "memory.mlp_tiles: leave those at 1, or set model.config.output_router_logits to false",
     )

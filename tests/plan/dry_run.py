@@ -1,9 +1,9 @@
-"""Runs the real trainer as rank 0 of a GPU job of any size, on the CPU, and measures its memory and traffic.
+"""Runs the real trainer as one rank of a GPU job of any size, on the CPU, and measures memory and traffic.
 
 Every tensor is allocated as on a GPU, those of DeepSpeed and the Triton backend included, but nothing large
 is computed or sent. Its pages are never touched, so a million tokens take seconds and little real memory.
 
-    python -m tests.plan.dry_run "WORLD_SIZE ARGUMENTS_OF_TRAIN" ...
+    python -m tests.plan.dry_run "WORLD_SIZE[:RANK] ARGUMENTS_OF_TRAIN" ...
 """
 
 import contextlib
@@ -217,10 +217,10 @@ def _as_on_a_gpu(meter):
     ]
 
 
-def dry_run(world_size, arguments, meter):
+def dry_run(world_size, rank, arguments, meter):
     """Writes the usual metrics to the recipe's output_dir, with sent_bytes.txt and host_bytes.txt."""
-    os.environ.update(RANK="0", WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(min(8, world_size)))
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(min(8, world_size)))
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
     from msa_dist.train import startup
     from msa_dist.train.loop import trainer
     from msa_dist.train.parsing import parse_recipe
@@ -229,17 +229,34 @@ def dry_run(world_size, arguments, meter):
     run = trainer.Trainer(recipe)
     startup.start_ranks(run.device)
     trainer.start_deepspeed()
-    step = trainer.Engine.step
+    from deepspeed.runtime.pipe.engine import PipelineEngine
 
-    def counted_step(*args, **kwargs):
-        meter.sent = 0
-        results = step(*args, **kwargs)
+    Path(recipe.output_dir).mkdir(parents=True, exist_ok=True)
+    step, run_phase, hidden_shape = trainer.Engine.step, trainer.Trainer._run_phase, []
+
+    def reported_phase(run, phase):
+        run.reporter = run.reporter or run._start_reporting()
+        return run_phase(run, phase)
+
+    def receiving_buffer(engine, _stage):
+        """No other stage is there to send the shape."""
+        return engine._allocate_or_extend_buffers(0, hidden_shape, torch.bfloat16)
+
+    def counted_step(engine, shards, **kwargs):
+        meter.sent, hidden_shape[:] = 0, [*shards[0].inputs["input_ids"].shape, run.config.hidden_size]
+        results = step(engine, shards, **kwargs)
         Path(recipe.output_dir, "sent_bytes.txt").write_text(str(meter.sent))
         Path(recipe.output_dir, "host_bytes.txt").write_text(str(meter.host_peak))
         return results
 
     with contextlib.ExitStack() as stack:
-        for patch in (*_as_on_a_gpu(meter), mock.patch.object(trainer.Engine, "step", counted_step), meter):
+        for patch in (
+            *_as_on_a_gpu(meter),
+            mock.patch.object(trainer.Engine, "step", counted_step),
+            mock.patch.object(trainer.Trainer, "_run_phase", reported_phase),
+            mock.patch.object(PipelineEngine, "_recv_tensor_meta", receiving_buffer),
+            meter,
+        ):
             stack.enter_context(patch)
         run.run()
 
@@ -250,9 +267,10 @@ def main():
     torch.set_num_threads(1)
     for module in ("deepspeed", "msa_dist.train.loop.trainer", "transformers.models.llama.modeling_llama"):
         importlib.import_module(module)
-    for world_size, *arguments in map(shlex.split, sys.argv[1:]):
+    for ranks, *arguments in map(shlex.split, sys.argv[1:]):
+        world_size, _, rank = ranks.partition(":")
         process = multiprocessing.get_context("fork").Process(
-            target=dry_run, args=(int(world_size), arguments, Meter())
+            target=dry_run, args=(int(world_size), int(rank or 0), arguments, Meter())
         )
         process.start()
         process.join()

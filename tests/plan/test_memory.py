@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,9 @@ import pytest
 from msa_dist.parallel.cost import Network
 from msa_dist.plan.hardware import GIB, GPUS, Cluster
 from msa_dist.plan.job import ModelShape
-from msa_dist.plan.memory import CUBLAS_WORKSPACES
+from msa_dist.plan.memory import CUBLAS_WORKSPACES, peak_memory
 from msa_dist.plan.search import estimate
+from msa_dist.plan.timing import StepTraffic
 from msa_dist.train.loop.memory import device_budget_gib
 from msa_dist.train.parsing import parse_recipe
 
@@ -57,6 +59,25 @@ M3 = model(
     mlp_layer_types=["dense", "sparse", "sparse"],
 )
 QWEN_MOE = model(model_type="qwen3_moe", num_hidden_layers=2, num_experts=128, vocab_size=32000)
+NARROW_EXPERTS = model(
+    model_type="qwen3_moe",
+    num_hidden_layers=2,
+    num_attention_heads=8,
+    num_experts=16,
+    moe_intermediate_size=256,
+    vocab_size=32000,
+)
+STAGES = f"{SMALL} --train.seq_len 65536 --parallel.pipeline 2 --train.batch_size 3"
+FOUR_STAGES = (
+    "--model.path tests/plan/configs/llama-3.1-8b/config.json --model.config '{num_hidden_layers: 8}'"
+)
+FOUR_STAGES += " --model.index_share FS --parallel.pipeline 4 --train.seq_len 262144 --train.batch_size 5"
+FOUR_STAGES += " --memory.recompute true"
+TIED = "--model.config '{num_hidden_layers: 8, tie_word_embeddings: true}'"
+EXPERT_STAGES = model(
+    model_type="qwen3_moe", num_hidden_layers=4, vocab_size=32000, output_router_logits=True
+)
+EXPERT_STAGES += " --parallel.pipeline 2 --parallel.ep 8 --train.seq_len 262144 --train.batch_size 2"
 
 CASES = {
     "offload": f"1 {SMALL} --memory.recompute true --memory.mlp_tiles 2 --memory.offload_activations true",
@@ -78,6 +99,10 @@ CASES = {
     "budget": f"1 {SMALL} {KEEPING} --memory.budget_gib 17 --model.fuse true",
     "budget-hybrid": f"8 {SMALL} {KEEPING} --memory.budget_gib 5.5 --parallel.head_degree 2",
     "attention-on-host": f"2 {SMALL} {SAVING} --memory.offload_activations true --memory.host_gib 2.2",
+    "first-stage": f"4 {STAGES}",
+    "last-stage": f"4:2 {STAGES} {SAVING} --memory.offload_activations true",
+    # Its peak is where the experts' results are weighted.
+    "experts": f"8 {NARROW_EXPERTS} --train.seq_len 262144 --memory.recompute true --parallel.ep 8",
 }
 # Here `auto` would be a share of this machine's memory.
 CLUSTER = f"{WIDE} --train.batch_size 2 --eval.every 0 --memory.budget_gib null"
@@ -89,6 +114,14 @@ LARGE_CASES = {
     "qwen-ep": f"16 {QWEN_MOE} --train.seq_len 262144 --parallel.ep 8",
     "qwen-ep-lora": f"16 {QWEN_MOE} --train.seq_len 524288 --memory.recompute true --parallel.zero_stage 2 "
     "--parallel.ep 16 --model.lora.rank 8 --model.lora.targets [q_proj,experts]",
+    **{f"stage-{stage}-of-4": f"16:{4 * stage} {FOUR_STAGES}" for stage in range(4)},
+    "stage-offloaded": f"16:4 {FOUR_STAGES} {SAVING} --memory.offload_activations true",
+    "stage-of-one-batch": f"16:4 {FOUR_STAGES} --train.batch_size 1",
+    "stage-tied": f"16:12 {FOUR_STAGES} {TIED} --train.seq_len 16384",
+    "stage-lora": f"16:8 {FOUR_STAGES} --model.lora.rank 8",
+    "stage-budget": f"4 {STAGES} {KEEPING} --memory.budget_gib 6",
+    **{f"stage-{stage}-frozen": f"4:{2 * stage} {STAGES} {SAVING} {FROZEN}" for stage in range(2)},
+    **{f"stage-{stage}-ep": f"16:{8 * stage} {EXPERT_STAGES} {SAVING}" for stage in range(2)},
     "8b-h100": f"32 {recipe('qwen3-8b-1m-h100')} {CLUSTER}",
     "8b-b200": f"16 {recipe('qwen3-8b-1m-b200')} {CLUSTER}",
 }
@@ -111,27 +144,32 @@ def dry_runs(cases, folder):
     subprocess.run(
         [sys.executable, "-m", "tests.plan.dry_run", *map(shlex.join, lines)], cwd=ROOT, check=True
     )
-    return {name: (int(line[0]), folder / name) for name, line in zip(cases, lines, strict=True)}
+    return {name: (line[0], folder / name) for name, line in zip(cases, lines, strict=True)}
 
 
-def assert_predicted(ranks, run):
+def assert_predicted(place, run):
+    """`place` is the number of ranks, and after a colon the one that ran, if not the first."""
+    ranks, rank = map(int, f"{place}:0".split(":")[:2])
     recipe = parse_recipe(["--config", str(run / "recipe.yaml")])
     cluster = Cluster(GPUS["H100"], -(-ranks // 8), Network(min(ranks, 8)))
-    plan = estimate(recipe, ModelShape.of(recipe.model), cluster)
+    job = estimate(recipe, ModelShape.of(recipe.model), cluster).stages[
+        rank * recipe.parallel.pipeline // ranks
+    ]
+    needed, filled = peak_memory(replace(job, keep_gib=0)), peak_memory(job)
     steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    assert steps[-1]["tokens"] == recipe.train.batch_size * plan.job.phase.seq_len, "too little text"
+    assert steps[-1]["tokens"] == recipe.train.batch_size * job.phase.seq_len, "too little text"
     peaks = [step["peak_memory_gib"] for step in steps]
-    assert (plan.memory.peak - CUBLAS_WORKSPACES) / GIB == pytest.approx(max(peaks[:2]), rel=0.1), run.name
+    sent, predicted = float((run / "sent_bytes.txt").read_text()), StepTraffic.of(job).total.total
+    assert (needed.peak - CUBLAS_WORKSPACES) / GIB == pytest.approx(max(peaks[:2]), rel=0.1), run.name
     if recipe.memory.budget_gib:
-        assert (plan.peak - CUBLAS_WORKSPACES) / GIB == pytest.approx(peaks[-1], rel=0.1), run.name
+        assert (filled.peak - CUBLAS_WORKSPACES) / GIB == pytest.approx(peaks[-1], rel=0.1), run.name
         assert peaks[1] < peaks[-1] <= device_budget_gib(recipe, cluster.gpu.memory), run.name
-    assert plan.memory.host == pytest.approx(int((run / "host_bytes.txt").read_text()), rel=0.03), run.name
-    sent = float((run / "sent_bytes.txt").read_text())
-    if plan.job.split.strategy == "ring" or plan.job.phase.frozen:  # upper bounds
-        assert sent <= plan.traffic.total, run.name
+    assert needed.host == pytest.approx(int((run / "host_bytes.txt").read_text()), rel=0.03), run.name
+    if job.split.strategy == "ring" or job.phase.frozen:  # upper bounds
+        assert sent <= predicted, run.name
     else:
-        assert plan.traffic.total == pytest.approx(sent, rel=0.03), run.name
-    return max(peaks) * GIB, plan.memory.host
+        assert predicted == pytest.approx(sent, rel=0.03), run.name
+    return max(peaks) * GIB, needed.host
 
 
 @pytest.fixture(scope="module")

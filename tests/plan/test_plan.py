@@ -1,8 +1,10 @@
 """`msa-dist plan`: its table, its command, and what it refuses."""
 
 import json
+import math
 import shlex
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,11 +14,12 @@ from torch.distributed.elastic.utils import macros
 from torch.distributed.run import parse_args
 
 from msa_dist.cli import main
-from msa_dist.parallel.cost import Network
+from msa_dist.parallel.cost import Network, Traffic
 from msa_dist.plan import hardware
 from msa_dist.plan.hardware import GPUS, Cluster
 from msa_dist.plan.job import ModelShape
 from msa_dist.plan.search import estimate, ranked_plans
+from msa_dist.plan.timing import step_time
 from msa_dist.train.parsing import parse_recipe
 from msa_dist.train.recipe import ModelRecipe
 
@@ -144,6 +147,55 @@ def test_arithmetic_is_counted_as_by_the_trainer_s_flop_counter(llama, monkeypat
     assert counted < plan.compute_seconds < 1.03 * counted
 
 
+def scheduled_seconds(stage_seconds, micro_batches):
+    """DeepSpeed's own schedule played through, with a backward twice as long as its forward."""
+    from deepspeed.runtime.pipe.schedule import TrainSchedule
+
+    stages = range(len(stage_seconds))
+    queues = [
+        [type(x).__name__ for step in TrainSchedule(micro_batches, len(stages), stage) for x in step]
+        for stage in stages
+    ]
+    clocks, shares = [0.0 for _ in stages], {"ForwardPass": 1 / 3, "BackwardPass": 2 / 3}
+    meetings = {("SendActivation", "RecvActivation"), ("RecvGrad", "SendGrad")}
+    while any(queues):
+        for stage in stages:
+            while queues[stage] and not queues[stage][0].startswith(("Send", "Recv")):
+                clocks[stage] += stage_seconds[stage] * shares.get(queues[stage].pop(0), 0)
+            if stage and (*queues[stage - 1][:1], *queues[stage][:1]) in meetings:
+                clocks[stage - 1] = clocks[stage] = max(clocks[stage - 1 : stage + 1])
+                del queues[stage - 1][0], queues[stage][0]
+    return max(clocks)
+
+
+@pytest.mark.parametrize(("stages", "batch"), [(2, 1), (2, 8), (4, 3), (4, 16), (3, 6)])
+def test_a_pipeline_takes_as_long_as_deepspeeds_schedule(llama, stages, batch):
+    """With three stages, one has a layer less. Transfers take no time here."""
+    links = cluster(stages, inside_node=math.inf, between_nodes=math.inf)
+    options = [*MILLION, "--memory.recompute=true", f"--train.batch_size={batch}"]
+    plan = estimate(parse_recipe([*options, f"--parallel.pipeline={stages}"]), llama, links)
+    each = [step_time([job]).total / batch for job in plan.stages]
+    assert plan.seconds == pytest.approx(scheduled_seconds(each, batch))
+    whole = estimate(parse_recipe([*options, "--parallel.cp=8"]), llama, replace(links, nodes=1))
+    assert batch * sum(each) == pytest.approx(whole.seconds, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_slow_links_and_many_sequences_call_for_a_pipeline(capsys):
+    options = [*LLAMA, "--model.config={num_hidden_layers: 8}", "--train.batch_size=32", "--nodes=2"]
+    for speed, piped in ((0.5, True), (50, False)):
+        main(["plan", *options, "--gpus-per-node=2", f"--between-nodes={speed}", "--rows=1"])
+        printed = capsys.readouterr().out
+        assert ("--parallel.pipeline 2" in printed.splitlines()[-1]) == piped
+        assert ("PP" in printed.split()) == ("while the pipeline fills" in printed) == piped
+
+
+def test_hidden_states_cross_nodes_only_between_stages_in_different_ones(llama):
+    recipe, hidden = parse_recipe([*MILLION, "--parallel.pipeline=2"]), 2 * 4096 * 1048576
+    assert estimate(recipe, llama, cluster(1)).sent.stages == Traffic(inside_node=hidden / 4)
+    assert estimate(recipe, llama, cluster(2)).sent.stages == Traffic(between_nodes=hidden / 8)
+
+
 @pytest.mark.parametrize(
     ("name", "published"), [("llama-3.1-8b", 8_030_261_248), ("qwen3-8b", 8_190_735_360)]
 )
@@ -167,7 +219,6 @@ def test_a_mixture_of_experts_holds_all_experts_and_computes_with_a_few(tmp_path
     ("options", "cause"),
     [
         ("--gpus-per-node 1", "nothing fits"),
-        ("--parallel.pipeline 2", "plan with --parallel.pipeline 1"),
         ("--model.dtype float32", "plan with --model.dtype bfloat16"),
         ("--warmup.steps 1 --warmup.cp 3", "warmup.cp 3 needs a multiple of 3 ranks"),
         ("--train.batch_size 0", "train.batch_size must be at least 1"),

@@ -11,7 +11,8 @@ from msa_dist.integrations.transformers.twin import skeleton
 from msa_dist.train.errors import UserError
 
 
-def split_layers(pattern: str, stages: int) -> list[range]:
+@functools.cache
+def split_layers(pattern: str, stages: int) -> tuple[range, ...]:
     """The most even split that parts no S layer from the F layer whose selection it shares."""
     layers = len(pattern)
     cuts = [layer for layer in range(1, layers) if not pattern[layer:].lstrip("D").startswith("S")]
@@ -29,7 +30,7 @@ def split_layers(pattern: str, stages: int) -> list[range]:
         splits = [(range(start, cut), *best(cut, count - 1)) for cut in ahead[: len(ahead) - count + 2]]
         return min(splits, key=lambda split: sorted(map(len, split), reverse=True))
 
-    return list(best(0, stages))
+    return best(0, stages)
 
 
 class _Elsewhere(torch.nn.Module):

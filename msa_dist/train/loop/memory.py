@@ -28,9 +28,9 @@ class HostUse(NamedTuple):
     attention_gib: float  # of each micro-batch
 
 
-def _in_flight(recipe: Recipe, phase: Phase) -> int:
-    """The micro-batches whose activations a rank holds at once."""
-    return min(recipe.parallel.pipeline, phase.micro_batches)
+def in_flight(recipe: Recipe, phase: Phase, stage: int = 0) -> int:
+    """The micro-batches whose activations a rank holds at once. The first stage has the most."""
+    return min(recipe.parallel.pipeline - stage, phase.micro_batches)
 
 
 def _local_tokens(recipe: Recipe, phase: Phase) -> float:
@@ -42,6 +42,14 @@ def holds_mlp_results(recipe: Recipe, input_every: int, closes_with_norm: bool) 
     return closes_with_norm and recipe.memory.mlp_tiles > 1 and input_every == 1
 
 
+def inputs_on_host(recipe: Recipe, layers: int, batches: int, every: int, closes_with_norm: bool) -> int:
+    """Of that many micro-batches. Those inside a stretch wait on the host too, all but the last."""
+    held = 1 + holds_mlp_results(recipe, every, closes_with_norm)
+    return recipe.memory.offload_activations * (
+        batches * held * math.ceil(layers / every) + max(every - 2, 0)
+    )
+
+
 def host_use(
     recipe: Recipe, phase: Phase, settings: MSAConfig, token_bytes: int, closes_with_norm: bool = False
 ) -> HostUse:
@@ -49,14 +57,12 @@ def host_use(
 
     Stretches between held inputs are whole IndexShare groups, whose index then need not be held either.
     """
-    memory, pattern, in_flight = recipe.memory, settings.pattern, _in_flight(recipe, phase)
+    memory, pattern, batches = recipe.memory, settings.pattern, in_flight(recipe, phase)
     layers = math.ceil(len(pattern) / recipe.parallel.pipeline)
-    one_input = _local_tokens(recipe, phase) * token_bytes / GIB * memory.offload_activations
+    one_input = _local_tokens(recipe, phase) * token_bytes / GIB
 
     def inputs_gib(every: int) -> float:
-        """Those inside a stretch wait on the host too, all but the last."""
-        held = 1 + holds_mlp_results(recipe, every, closes_with_norm)
-        return one_input * (in_flight * held * math.ceil(layers / every) + max(every - 2, 0))
+        return one_input * inputs_on_host(recipe, layers, batches, every, closes_with_norm)
 
     if memory.host_gib is None:
         return HostUse(1, inputs_gib(1), 0.0)
@@ -64,7 +70,7 @@ def host_use(
     choices = [1] if recipe.parallel.zero_stage == 3 else [1, *range(group, layers + 1, group)]
     for every in choices:
         if inputs_gib(every) <= memory.host_gib:
-            return HostUse(every, inputs_gib(every), (memory.host_gib - inputs_gib(every)) / in_flight)
+            return HostUse(every, inputs_gib(every), (memory.host_gib - inputs_gib(every)) / batches)
     other = "a parallel.zero_stage below 3" if recipe.parallel.zero_stage == 3 else "shorter sequences"
     raise UserError(
         f"memory.host_gib is {memory.host_gib:g}, but in the {phase.name} phase the layers' inputs need at "
@@ -110,7 +116,7 @@ class MemoryBudget:
                 self._model,
                 offload=self._recipe.memory.offload_activations,
                 input_every=self._host.input_every,
-                keep_gib=self._keep_gib / _in_flight(self._recipe, self._phase),
+                keep_gib=self._keep_gib / in_flight(self._recipe, self._phase),
                 keep_host_gib=self._host.attention_gib,
             )
 

@@ -20,14 +20,19 @@ import yaml
 from msa_dist.integrations.deepspeed.sharding import Sharder
 from msa_dist.integrations.deepspeed.startup import forget_earlier_groups, start_deepspeed
 from msa_dist.integrations.transformers.experts import routed_experts
-from msa_dist.integrations.transformers.loading import weightless_model
 from msa_dist.integrations.transformers.stand_ins import inside
 from msa_dist.train import model, model_config
 from msa_dist.train.checkpoints import description, engine_state
 from msa_dist.train.checkpoints.checkpoint import Progress
 from msa_dist.train.checkpoints.identity import run_identity
 from msa_dist.train.checkpoints.run_folder import RunFolder
-from msa_dist.train.checks import check_against_family, check_against_model, check_device, check_recipe
+from msa_dist.train.checks import (
+    Family,
+    check_against_family,
+    check_against_model,
+    check_device,
+    check_recipe,
+)
 from msa_dist.train.data import load_tokenizer
 from msa_dist.train.engines import pipeline_stages
 from msa_dist.train.engines.balance import Balance
@@ -86,7 +91,8 @@ class Trainer:
         anatomy = model_config.examine(self.config)
         self.settings = model_config.msa_settings(recipe.model, self.config, anatomy)
         check_against_model(recipe, self.world_size, self.settings)
-        check_against_family(recipe, self.world_size, self.config, anatomy)
+        self.family = Family(self.config, anatomy)
+        check_against_family(recipe, self.world_size, self.family)
         token_bytes = self.config.get_text_config().hidden_size * self.dtype.itemsize
         self.host_use = {
             phase: host_use(recipe, phase, self.settings, token_bytes, anatomy.closes_with_norm)
@@ -160,7 +166,7 @@ class Trainer:
         own = self.stages[self.rank * len(self.stages) // self.world_size]
         elsewhere = pipeline_stages.other_stages_modules(own, len(self.settings.pattern))
         if recipe.parallel.ep > 1:  # `spread_experts` reads this rank's
-            elsewhere += routed_experts(weightless_model(self.config))
+            elsewhere += routed_experts(self.family.model)
         if (checkpoint := self.folder.checkpoint) is None:
             self.model = model.build_share(
                 recipe.model, self.config, self.dtype, inside(elsewhere), zero3=zero3
