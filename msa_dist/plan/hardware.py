@@ -24,6 +24,9 @@ class Rates(NamedTuple):
 
 
 KERNEL_TFLOPS = {"triton": Rates(560, 194, 259, 489, 308, 138), "cute": Rates(747, 243, 361, 489, 386, 217)}
+# Over the forward and the backward together, at 131,072 tokens and MiniMax-M3's heads.
+CUDNN_TFLOPS = 538
+CUDNN_HEAD_DIM = 128  # the largest
 # The ring launches kernels for every hop and adds up the gradients that return.
 RING_SLOWDOWN = 1.3
 # Assumed, for the projections and MLPs together with the norms and activations between them.

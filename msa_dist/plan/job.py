@@ -16,7 +16,7 @@ from msa_dist.kernels.cute_coverage import cute_objection
 from msa_dist.nn import MSAConfig, is_indexer_parameter
 from msa_dist.nn.keeping import Kept, Result, choose
 from msa_dist.parallel.cost import LayerShape, Network, Split, fastest_split
-from msa_dist.plan.hardware import Cluster
+from msa_dist.plan.hardware import CUDNN_HEAD_DIM, Cluster
 from msa_dist.train import model as models
 from msa_dist.train import model_config
 from msa_dist.train.checks import Family
@@ -32,6 +32,7 @@ BF16, FP32 = 2, 4
 
 class Layer(NamedTuple):
     role: str  # F, S or D
+    window: int | None
     weights: int
     largest: int  # of its tensors
     active: int  # weights that a token is multiplied by
@@ -81,7 +82,7 @@ class ModelShape:
         if anatomy.unshardable or not alike or not all(hasattr(layer, "mlp") for layer in layers):
             raise UserError(
                 f"there is no plan for {config.model_type}: the planner knows models that run under context "
-                "parallelism, and whose layers are all full attention of one size and an MLP"
+                "parallelism, and whose layers are all attention of one size and an MLP"
             )
         first = anatomy.layers[0]
         query_heads, kv_heads, head_dim = first.heads, first.kv_heads, first.head_dim
@@ -96,7 +97,9 @@ class ModelShape:
             vocab=config.vocab_size,
             attention=LayerShape(heads, head_dim, index_dim, index_key_heads, msa.topk),
             qk_norm=first.normalises_heads,
-            layers=tuple(_layer(*pair, config) for pair in zip(msa.pattern, layers, strict=True)),
+            layers=tuple(
+                _layer(msa.pattern[x.number], x.window, layers[x.number], config) for x in anatomy.layers
+            ),
             outside=network.num_parameters() - sum(weight.numel() for weight in layers.parameters()),
             lora=recipe.lora.rank > 0,
             results=tuple(result._replace(key=names.get(result.key, "")) for result in results),
@@ -156,7 +159,7 @@ class ModelShape:
         return sum(layer.routed for layer in self.layers)
 
 
-def _layer(role: str, layer: Any, config: Any) -> Layer:
+def _layer(role: str, window: int | None, layer: Any, config: Any) -> Layer:
     routed = any(weight.dim() == 3 for weight in layer.mlp.parameters())
     experts = config.num_experts_per_tok if routed else 0
 
@@ -168,6 +171,7 @@ def _layer(role: str, layer: Any, config: Any) -> Layer:
     others = [weight.numel() for weight in layer.parameters() if weight not in of_experts]
     return Layer(
         role=role,
+        window=window,
         weights=sum(others + spread),
         largest=max(others),
         active=active(layer),
@@ -319,7 +323,16 @@ class Job:
     def is_dense(self, role: str) -> bool:
         return role == "D" or self.phase.dense
 
-    def attention(self, role: str) -> LayerShape:
+    def runs_on_cudnn(self, layer: Layer) -> bool:
+        """Nearly all of its attention, as `kernels/triton/cudnn.py` decides."""
+        plain = layer.role == "D" and layer.window is None
+        return (
+            plain and self.model.attention.head_dim <= CUDNN_HEAD_DIM and not self.recipe.train.deterministic
+        )
+
+    def attention(self, role: str, window: int | None = None) -> LayerShape:
         shape = self.model.attention
         selects = role == "F" and not self.phase.dense
-        return replace(shape, topk=shape.topk * selects, index_dim=shape.index_dim * (role != "D"))
+        return replace(
+            shape, topk=shape.topk * selects, index_dim=shape.index_dim * (role != "D"), window=window
+        )

@@ -207,7 +207,7 @@ def _layer_peak(job: Job, number: int) -> float:
     )
     # The gradients that S layers have summed for their indexer.
     pending = _index_width(job) * BF16 * ("S" in job.model.msa.pattern)
-    op = max(op_memory.backward_bytes(job, layer.role), op_memory.planning_bytes(job))
+    op = max(op_memory.backward_bytes(job, layer), op_memory.planning_bytes(job))
     beside_mlp = 0.0
     if tiles > 1:  # untiled, the kept products are those that the MLP would make anyway
         beside_mlp += _bytes(job, (x for x in job.kept(number).on_device if str(x.key).startswith("mlp.")))
@@ -215,5 +215,7 @@ def _layer_peak(job: Job, number: int) -> float:
         beside_mlp += op_memory.index_key_bytes(job, layer.role)
     if job.keeps_attention(number):
         # Its own tensors wait beside those that it sends and those that arrive.
-        beside_mlp += op_memory.first_keys_bytes(job) + 1.5 * op_memory.traded_bytes(job, layer.role)
+        beside_mlp += op_memory.first_keys_bytes(job, layer.window) + 1.5 * op_memory.traded_bytes(
+            job, layer.role
+        )
     return tokens * (attention + pending) + max(tokens * mlp + beside_mlp, op - tokens * released)

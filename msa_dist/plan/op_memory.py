@@ -5,7 +5,8 @@ import math
 from msa_dist.kernels.backend import Heads
 from msa_dist.kernels.cute_coverage import shares_tiles
 from msa_dist.kernels.triton.scratch import Footprint
-from msa_dist.plan.job import BF16, FP32, Job
+from msa_dist.parallel.shards import CHUNKS_PER_RANK
+from msa_dist.plan.job import BF16, FP32, Job, Layer
 
 _INDEX = 4
 
@@ -54,29 +55,42 @@ def _gather_buffers(job: Job) -> int:
     return min(2, key_width(job) // job.model.attention.head_dim // job.split.head_degree)
 
 
-def _other_ranks_keys(job: Job) -> float:
+def _gathered_tokens(job: Job, window: int | None) -> float:
+    """A windowed layer has its own, and gets at most a window before each chunk of them."""
+    if window is None:
+        return job.tokens
+    return min(job.tokens, job.tokens / _key_ranks(job) + CHUNKS_PER_RANK * window)
+
+
+def _other_ranks_keys(job: Job, window: int | None) -> float:
     """The buffers in which K and V arrive and their gradients leave."""
     ranks, head_dim = _key_ranks(job), job.model.attention.head_dim
     if ranks == 1:
         return 0
-    if job.has_ring:
+    if job.has_ring and window is None:
         per_node = job.split.key_peers_per_node(job.cluster.network.node_size)
         packs, gradient_packs = (4, 6) if 1 < per_node < ranks else (3, 4)
         return 2 * job.local_tokens * key_width(job) * (packs * BF16 + gradient_packs * FP32)
     buffers = _gather_buffers(job)
     # Part of a group has no reduce-scatter, so it receives all pieces before it sums them.
-    received = FP32 * (job.split.head_degree > 1)
-    return 2 * job.tokens * head_dim * (buffers * (BF16 + FP32) + received + FP32 / ranks)
+    received = FP32 * (job.split.head_degree > 1 or window is not None)
+    return 2 * _gathered_tokens(job, window) * head_dim * (buffers * (BF16 + FP32) + received + FP32 / ranks)
 
 
-def backward_bytes(job: Job, role: str) -> float:
-    shape, head_degree = job.attention(role), job.split.head_degree
+def backward_bytes(job: Job, layer: Layer) -> float:
+    role, head_degree = layer.role, job.split.head_degree
+    shape = job.attention(role)
     per_token = FP32 * shape.heads.index_heads * shape.index_dim
     if not job.forward_only:
         dout = BF16 * (1 + (head_degree > 1))
         per_token += shape.heads.query * shape.head_dim * dout + 2 * key_width(job) * FP32
     in_backend = _footprint(job, role).backward(makes_dq=not job.forward_only)
-    return job.local_tokens * per_token + index_key_bytes(job, role) + in_backend + _other_ranks_keys(job)
+    return (
+        job.local_tokens * per_token
+        + index_key_bytes(job, role)
+        + in_backend
+        + _other_ranks_keys(job, layer.window)
+    )
 
 
 def index_key_bytes(job: Job, role: str) -> float:
@@ -97,8 +111,8 @@ def traded_bytes(job: Job, role: str) -> float:
     return job.local_tokens * width * BF16 * (job.split.head_degree > 1)
 
 
-def first_keys_bytes(job: Job) -> float:
+def first_keys_bytes(job: Job, window: int | None) -> float:
     """The buffers of an all-gather that has started."""
     head_dim = job.model.attention.head_dim
-    buffers = _gather_buffers(job)
-    return 2 * job.tokens * head_dim * buffers * BF16 * (_key_ranks(job) > 1 and not job.has_ring)
+    gathers = _key_ranks(job) > 1 and (window is not None or not job.has_ring)
+    return 2 * _gathered_tokens(job, window) * head_dim * _gather_buffers(job) * BF16 * gathers

@@ -9,6 +9,7 @@ from msa_dist.parallel.cost import LayerTraffic, Traffic, direct, layer_traffic
 from msa_dist.plan import hardware
 from msa_dist.plan.job import BF16, FP32, Job
 from msa_dist.plan.zero import zero_traffic
+from msa_dist.train.loop.flops import attended_pairs
 
 # A forward pass is about a third of a step's arithmetic and traffic, recomputation aside.
 FORWARD_SHARE = 1 / 3
@@ -43,12 +44,18 @@ class StepTraffic(NamedTuple):
 
 
 def _layer_traffic(job: Job, number: int) -> LayerTraffic:
-    role = job.model.layers[number].role
+    layer = job.model.layers[number]
     sent = partial(
         layer_traffic,
-        *(job.attention(role), job.tokens, job.phase.cp, job.split, job.cluster.network.node_size),
+        *(
+            job.attention(layer.role, layer.window),
+            job.tokens,
+            job.phase.cp,
+            job.split,
+            job.cluster.network.node_size,
+        ),
         fast_path=not job.forward_only,
-        moves_index_keys=role == "F",
+        moves_index_keys=layer.role == "F",
     )
     step = sent(recompute=job.recipe.memory.recompute, keeps_results=job.keeps_attention(number))
     if not job.counts_ahead:
@@ -167,10 +174,15 @@ def _selection(job: Job, role: str) -> float:
 
 def _attention(job: Job, number: int) -> float:
     """Picoseconds a token."""
-    role, msa, rates = job.model.layers[number].role, job.model.msa, hardware.KERNEL_TFLOPS[job.kernels]
-    shape, seen = job.attention(role), job.phase.seq_len / 2
+    layer, msa, rates = job.model.layers[number], job.model.msa, hardware.KERNEL_TFLOPS[job.kernels]
+    shape, seen = (
+        job.attention(layer.role),
+        attended_pairs(job.phase.seq_len, layer.window) / job.phase.seq_len,
+    )
     forward, backward = rates.dense_forward, rates.dense_backward
-    if not job.is_dense(role):
+    if job.runs_on_cudnn(layer):
+        forward = backward = hardware.CUDNN_TFLOPS
+    elif not job.is_dense(layer.role):
         seen = min(seen, (msa.topk - 0.5) * msa.block_size)
         forward, backward = rates.sparse_forward, rates.sparse_backward
     product = 2 * shape.heads.query * shape.head_dim * seen
@@ -179,4 +191,4 @@ def _attention(job: Job, number: int) -> float:
         2 * product * forwards / forward
         + product * (2 if job.forward_only else 5) / backward
         + 8 * shape.heads.index_heads * shape.index_dim * seen / rates.index_loss
-    ) * hardware.RING_SLOWDOWN ** (job.has_ring and not job.is_dense(role))
+    ) * hardware.RING_SLOWDOWN ** (job.has_ring and not job.is_dense(layer.role))

@@ -13,6 +13,7 @@ import transformers
 from torch.distributed.elastic.utils import macros
 from torch.distributed.run import parse_args
 
+from msa_dist import convert
 from msa_dist.cli import main
 from msa_dist.parallel.cost import Network, Traffic
 from msa_dist.plan import hardware
@@ -20,8 +21,11 @@ from msa_dist.plan.hardware import GPUS, Cluster
 from msa_dist.plan.job import ModelShape
 from msa_dist.plan.search import estimate, ranked_plans
 from msa_dist.plan.timing import step_time
+from msa_dist.train.loop.flops import FlopCounter
+from msa_dist.train.loop.phases import phases_of
 from msa_dist.train.parsing import parse_recipe
 from msa_dist.train.recipe import ModelRecipe
+from tests.nn.models import tiny_config
 
 CONFIGS = Path(__file__).with_name("configs")
 LLAMA = [f"--model.path={CONFIGS / 'llama-3.1-8b'}", "--warmup.steps=0", "--train.batch_size=1"]
@@ -135,7 +139,6 @@ def test_each_setting_for_speed_shortens_the_step(llama):
 def test_arithmetic_is_counted_as_by_the_trainer_s_flop_counter(llama, monkeypatch):
     """At 1 TFLOP/s, seconds are TFLOPs. The planner also counts the scores that the backward recomputes."""
     from msa_dist.train import model, model_config
-    from msa_dist.train.loop.flops import FlopCounter
 
     monkeypatch.setattr(hardware, "LINEAR_TFLOPS", 1)
     monkeypatch.setitem(hardware.KERNEL_TFLOPS, "cute", hardware.Rates(*[1] * 6))
@@ -145,6 +148,35 @@ def test_arithmetic_is_counted_as_by_the_trainer_s_flop_counter(llama, monkeypat
         network = model.build_model(ModelRecipe(), model_config.load_config(recipe.model), torch.bfloat16)
     counted = FlopCounter(network, lora=False).step_flops([1048576], plan.job.phase) / 1e12 / 8
     assert counted < plan.compute_seconds < 1.03 * counted
+
+
+def test_a_windowed_layer_s_flops_are_those_of_its_mask():
+    model = convert(transformers.AutoModelForCausalLM.from_config(tiny_config()), index_share="DFFF")
+    phase, lengths, window = phases_of(parse_recipe(LLAMA), 1)[0], [5, 24, 70], 24
+    full, anatomy = FlopCounter(model, lora=False).step_flops(lengths, phase), model.model.msa_anatomy
+    first = replace(anatomy.layers[0], window=window)
+    model.model.msa_anatomy = replace(anatomy, layers=(first, *anatomy.layers[1:]))
+    hidden_pairs = sum(torch.ones(length, length).tril(-window).sum().item() for length in lengths)
+    spared = full - FlopCounter(model, lora=False).step_flops(lengths, phase)
+    assert spared == 12 * first.heads * first.head_dim * hidden_pairs
+
+
+def test_a_dense_layer_takes_cudnn_s_measured_time_and_a_windowed_one_its_window_s(llama):
+    def plan(window, *options, gpus=1):
+        layers = tuple(layer._replace(role="D", window=window) for layer in llama.layers)
+        model = replace(llama, layers=layers, msa=replace(llama.msa, pattern="D" * len(layers)))
+        recipe = parse_recipe([*LLAMA, "--train.seq_len=131072", *options])
+        return estimate(recipe, model, cluster(1, node_size=gpus))
+
+    def attention_ms(*arguments):
+        return 1000 * (plan(*arguments).seconds - plan(1).seconds) / len(llama.layers)
+
+    measured = json.loads((CONFIGS.parents[2] / "benchmarks/results/step.json").read_text())
+    assert attention_ms(None) == pytest.approx(measured["B/cudnn"]["ms"], rel=0.05)
+    assert attention_ms(None, "--train.deterministic=true") > 1.2 * attention_ms(None)
+    assert attention_ms(1024) == pytest.approx(attention_ms(131072) / 64, rel=0.01)
+    windowed, dense = (plan(window, gpus=8) for window in (128, None))
+    assert windowed.sent.attention.total < dense.sent.attention.total / 20
 
 
 def scheduled_seconds(stage_seconds, micro_batches):

@@ -1,5 +1,6 @@
 """The arithmetic that a step needs, for the model FLOP utilisation. Recomputation does not count."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,16 +30,23 @@ def peak_tflops(device: torch.device) -> float | None:
     return next((peak for kind, peak in _DENSE_BF16_TFLOPS if kind in name), None)
 
 
+def attended_pairs(lengths: Any, window: int | None = None) -> Any:
+    """Of queries and keys, in dense attention on a document of each of these lengths."""
+    early = lengths if window is None else np.minimum(lengths, window)
+    return early * (early + 1) / 2 + (lengths - early) * early
+
+
 class FlopCounter:
     """A layer that keeps its own attention or mixer counts by its weights alone."""
 
     def __init__(self, model: Any, *, lora: bool) -> None:
         config, backbone = model.config, converted_backbone(model)
         self._msa, self._lora = backbone.msa, lora
-        self._dense_width, self._sparse_width, self._sparse_layers = 0, 0, 0
+        self._dense_widths: Counter[int | None] = Counter()  # by window
+        self._sparse_width, self._sparse_layers = 0, 0
         for layer in backbone.msa_anatomy.layers:
             if self._msa.pattern[layer.number] == "D":
-                self._dense_width += layer.heads * layer.head_dim
+                self._dense_widths[layer.window] += layer.heads * layer.head_dim
             else:
                 self._sparse_width += layer.heads * layer.head_dim
                 self._sparse_layers += 1
@@ -54,18 +62,20 @@ class FlopCounter:
 
     def step_flops(self, document_lengths: Sequence[int], phase: Phase) -> float:
         msa, lengths = self._msa, np.array(document_lengths, dtype=np.float64)
-        causal = (lengths * (lengths + 1) / 2).sum()
         # Past its first topk blocks, a query sees topk - 1 whole blocks and on average half of its own.
         early = np.minimum(lengths, msa.topk * msa.block_size)
         late_pairs = (lengths - early) * ((msa.topk - 0.5) * msa.block_size + 0.5)
-        seen = causal if phase.dense else (early * (early + 1) / 2 + late_pairs).sum()
+        seen = attended_pairs(lengths).sum() if phase.dense else (early * (early + 1) / 2 + late_pairs).sum()
         index_width = msa.index_heads * msa.index_dim
 
         # A product costs 2 in the forward pass, and 2 more for each operand that gets a gradient.
         passes = 1 if phase.frozen else 3
         weight_passes = 2 if self._lora and not phase.frozen else passes
         linear = 2 * lengths.sum() * (weight_passes * self._weights + 2 * self._indexer_weights)
-        attention = 4 * passes * (self._dense_width * causal + self._sparse_width * seen)
+        dense = sum(
+            width * attended_pairs(lengths, window).sum() for window, width in self._dense_widths.items()
+        )
+        attention = 4 * passes * (dense + self._sparse_width * seen)
         scored = sum(n * (n + 1) / 2 * scored_share(n, msa.block_size, msa.index_candidates) for n in lengths)
         selection = 0 if phase.dense else 2 * index_width * scored * msa.pattern.count("F")
         return float(linear + attention + selection + 6 * index_width * seen * self._sparse_layers)
