@@ -18,14 +18,15 @@ train:
 warmup:
   steps: 0 # its indexers are trained already
 parallel:
-  cp: 128
+  cp: 64
   strategy: ring
   head_degree: 4
-  ep: 16
+  ep: 8
   zero_stage: 3
   device: cuda
 memory:
   recompute: true
+  offload_activations: true
   budget_gib: auto
 checkpoint:
   every: 100

@@ -126,7 +126,7 @@ class ModelShape:
     def is_m3(self) -> bool:
         return self.name == M3
 
-    @property
+    @cached_property
     def closes_with_norm(self) -> bool:
         return self.family.anatomy.closes_with_norm
 
@@ -154,7 +154,7 @@ class ModelShape:
     def indexer_weights(self) -> int:
         return sum(layer.indexer_weights for layer in self.layers)
 
-    @cached_property
+    @property
     def routed(self) -> int:
         return sum(layer.routed for layer in self.layers)
 
@@ -187,7 +187,7 @@ def _layer(role: str, window: int | None, layer: Any, config: Any) -> Layer:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
     """One phase of a recipe on one pipeline stage's ranks. A sequence is one document, which costs most."""
 

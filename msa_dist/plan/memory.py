@@ -3,6 +3,7 @@
 tests/plan/test_memory.py holds this against the real trainer, so change the two together.
 """
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -72,13 +73,10 @@ def _waiting(job: Job, number: int) -> float:
 
 
 def _moments(job: Job, zero: ZeroMemory) -> Iterator[Memory]:
-    model, host = job.model, zero.host + _on_host(job)
+    host = zero.host + _on_host(job)
     yield Memory("the update", zero.resident + zero.update, 0, _receiving(job), host)
     if not is_pretrained(job.recipe.model):
         yield Memory("start-up, since random weights reach the GPU whole", BF16 * job.own_weights, 0, 0, host)
-    elif job.recipe.parallel.ep > 1:
-        experts, others = model.routed / job.recipe.parallel.ep, model.weights / job.ranks
-        yield Memory("start-up, since a rank's experts reach it whole", BF16 * (experts + others), 0, 0, host)
 
     # Later backward passes find the gradients of earlier ones, but perhaps fewer micro-batches in flight.
     later = min(job.in_flight, job.phase.micro_batches - 1)
@@ -159,6 +157,7 @@ def _norm_saves(job: Job) -> int:
     return 2 * FP32 if job.model.is_m3 and not job.recipe.model.fuse else BF16
 
 
+@functools.lru_cache
 def _attention_saves(job: Job, layer: Layer) -> float:
     """Bytes a token, from the layer's input to the input of its output projection."""
     model, shape, trades = job.model, job.attention(layer.role), job.split.head_degree > 1
@@ -207,7 +206,7 @@ def _layer_peak(job: Job, number: int) -> float:
     )
     # The gradients that S layers have summed for their indexer.
     pending = _index_width(job) * BF16 * ("S" in job.model.msa.pattern)
-    op = max(op_memory.backward_bytes(job, layer), op_memory.planning_bytes(job))
+    op = max(op_memory.backward_bytes(job, layer.role, layer.window), op_memory.planning_bytes(job))
     beside_mlp = 0.0
     if tiles > 1:  # untiled, the kept products are those that the MLP would make anyway
         beside_mlp += _bytes(job, (x for x in job.kept(number).on_device if str(x.key).startswith("mlp.")))

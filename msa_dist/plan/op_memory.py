@@ -1,16 +1,18 @@
 """The bytes that the op takes on one rank, besides the tensors that it is given."""
 
+import functools
 import math
 
 from msa_dist.kernels.backend import Heads
 from msa_dist.kernels.cute_coverage import shares_tiles
 from msa_dist.kernels.triton.scratch import Footprint
 from msa_dist.parallel.shards import CHUNKS_PER_RANK
-from msa_dist.plan.job import BF16, FP32, Job, Layer
+from msa_dist.plan.job import BF16, FP32, Job
 
 _INDEX = 4
 
 
+@functools.lru_cache
 def _footprint(job: Job, role: str = "F") -> Footprint:
     """Of the backend, which works on the rows and heads that a trade of heads leaves it."""
     shape, msa, degree = job.attention(role), job.model.msa, job.split.head_degree
@@ -77,9 +79,9 @@ def _other_ranks_keys(job: Job, window: int | None) -> float:
     return 2 * _gathered_tokens(job, window) * head_dim * (buffers * (BF16 + FP32) + received + FP32 / ranks)
 
 
-def backward_bytes(job: Job, layer: Layer) -> float:
-    role, head_degree = layer.role, job.split.head_degree
-    shape = job.attention(role)
+@functools.lru_cache
+def backward_bytes(job: Job, role: str, window: int | None) -> float:
+    shape, head_degree = job.attention(role), job.split.head_degree
     per_token = FP32 * shape.heads.index_heads * shape.index_dim
     if not job.forward_only:
         dout = BF16 * (1 + (head_degree > 1))
@@ -89,7 +91,7 @@ def backward_bytes(job: Job, layer: Layer) -> float:
         job.local_tokens * per_token
         + index_key_bytes(job, role)
         + in_backend
-        + _other_ranks_keys(job, layer.window)
+        + _other_ranks_keys(job, window)
     )
 
 

@@ -1,13 +1,13 @@
 """The bytes that one rank sends in a step, and a projection of the step's time."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple, Self
 
 from msa_dist.kernels.neighbours import scored_share
 from msa_dist.parallel.cost import LayerTraffic, Traffic, direct, layer_traffic
 from msa_dist.plan import hardware
-from msa_dist.plan.job import BF16, FP32, Job
+from msa_dist.plan.job import BF16, FP32, Job, Layer
 from msa_dist.plan.zero import zero_traffic
 from msa_dist.train.loop.flops import attended_pairs
 
@@ -44,7 +44,11 @@ class StepTraffic(NamedTuple):
 
 
 def _layer_traffic(job: Job, number: int) -> LayerTraffic:
-    layer = job.model.layers[number]
+    return _traffic_of(job, job.model.layers[number], job.keeps_attention(number))
+
+
+@lru_cache
+def _traffic_of(job: Job, layer: Layer, keeps_results: bool) -> LayerTraffic:
     sent = partial(
         layer_traffic,
         *(
@@ -57,7 +61,7 @@ def _layer_traffic(job: Job, number: int) -> LayerTraffic:
         fast_path=not job.forward_only,
         moves_index_keys=layer.role == "F",
     )
-    step = sent(recompute=job.recipe.memory.recompute, keeps_results=job.keeps_attention(number))
+    step = sent(recompute=job.recipe.memory.recompute, keeps_results=keeps_results)
     if not job.counts_ahead:
         return step
     forward = sent(recompute=True).total + sent(recompute=False).total * -1

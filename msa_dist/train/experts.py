@@ -37,39 +37,51 @@ def add_adapters(network: Any, rank: int) -> None:
 
 
 def spread_experts(network: Any, recipe: Recipe, *, resuming: bool) -> None:
-    """Collective. Reads a pretrained model's own experts, unless a checkpoint is about to fill them."""
+    """Collective. Reads a pretrained model's own experts, unless a checkpoint is about to fill them.
+
+    If ZeRO-3 has partitioned the other weights, these follow layer by layer, and the ranks that have the same
+    experts take turns at reading them.
+    """
     from msa_dist.integrations.deepspeed import expert_exchange
 
     parallel, lora, ep = recipe.parallel, recipe.model.lora, recipe.parallel.ep
     if ep > 1:
         expert_exchange.start_groups(ep, parallel.pipeline, parallel.timeout_s)
-    found = [
-        (index, module)
-        for index, layer in enumerate(decoder_layers(network))
-        for module in routed_experts(layer).values()
-    ]
     with failing_together(), blamed_on("model.path"):
         reads = ep > 1 and is_pretrained(recipe.model) and not resuming
         base = StoredExperts(str(recipe.model.path)) if reads else None
-        for index, module in found:
+    partitioned = next((x for x in network.parameters() if hasattr(x, "ds_id")), None)
+    for index, layer in enumerate(decoder_layers(network)):
+        modules, reader = routed_experts(layer).values(), index % (dist.get_world_size() // ep)
+        fills = not resuming and (partitioned is None or dist.get_rank() // ep == reader)
+        with failing_together(), blamed_on("model.path"):
+            for module in modules:
+                _keep_share(module, index, recipe, base, fills=fills)
+        for module in modules:
             module.forward = partial(_forward, module, ep, lora.alpha / max(lora.rank, 1))
-            each = module.num_experts // ep
-            own = range(module.num_experts)[dist.get_rank() % ep * each :][:each]
-            for name, whole in list(module.named_parameters()):
-                if ep == 1 and name in PROJECTIONS:
-                    continue
-                share = torch.empty(each, *full_shape(whole)[1:], dtype=whole.dtype)
-                if name not in PROJECTIONS:
-                    _start_adapters(share, name, own, f"{recipe.seed} {index}")
-                elif base is not None:
-                    base.read(index, name, own, share)
-                elif not resuming:
-                    share.copy_(whole.detach()[own.start : own.stop])
-                setattr(module, name, nn.Parameter(share))
             if ep > 1:
                 module.exchange = expert_exchange.Exchange(module.num_experts, ep)
-                for weight in module.parameters():
+                for name, weight in module.named_parameters():
                     mark_as_expert(weight, ep)
+                    if partitioned is not None and name in PROJECTIONS:
+                        expert_exchange.partition(weight, ep, reader, like=partitioned)
+
+
+def _keep_share(module: Any, layer: int, recipe: Recipe, base: StoredExperts | None, *, fills: bool) -> None:
+    ep = recipe.parallel.ep
+    each = module.num_experts // ep
+    own = range(module.num_experts)[dist.get_rank() % ep * each :][:each]
+    for name, whole in list(module.named_parameters()):
+        if ep == 1 and name in PROJECTIONS:
+            continue
+        share = torch.empty(each, *full_shape(whole)[1:], dtype=whole.dtype)
+        if name not in PROJECTIONS:
+            _start_adapters(share, name, own, f"{recipe.seed} {layer}")
+        elif fills and base is not None:
+            base.read(layer, name, own, share)
+        elif fills:
+            share.copy_(whole.detach()[own.start : own.stop])
+        setattr(module, name, nn.Parameter(share))
 
 
 def _start_adapters(adapters: Tensor, name: str, experts: range, seed: str) -> None:

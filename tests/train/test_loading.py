@@ -42,11 +42,11 @@ CASES = {
     "m3-stages": (M3, STAGES),
     "m3-stages-ep": (M3, {"parallel.pipeline": 2, "parallel.ep": 2} | EXPERT_LORA),
     "m3-zero3": (M3, ZERO3),
-    "m3-zero3-ep": (M3, ZERO3 | {"parallel.ep": RANKS}),
+    "m3-zero3-ep": (M3, ZERO3 | {"parallel.ep": 2}),
     "multimodal-stages": ("multimodal", STAGES),
     "multimodal-zero3": ("multimodal", ZERO3),
 }
-USUAL = "stages", "m3-stages-ep", "m3-zero3"
+USUAL = "stages", "m3-stages-ep", "m3-zero3-ep"
 DAMAGED = {"damaged-stages": ("qwen3_moe", STAGES), "damaged-zero3": ("qwen3_moe", ZERO3)}
 
 

@@ -10,6 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from deepspeed.module_inject import auto_ep_layer as auto_ep
 from deepspeed.utils import groups
 from torch import Tensor, nn
@@ -22,6 +23,15 @@ def start_groups(degree: int, stages: int, timeout_s: int) -> None:
     groups._create_expert_and_data_parallel(degree, pp_size=stages)
     for table in (groups._EXPERT_PARALLEL_GROUP, groups._EXPERT_DATA_PARALLEL_GROUP):
         table[expert_group_name(degree)].set_timeout(timedelta(seconds=timeout_s))
+
+
+def partition(weight: Any, degree: int, source: int, *, like: Any) -> None:
+    """As ZeRO-3 has partitioned `like`, but among the ranks with these experts. Their `source` has them."""
+    group = groups._get_expert_data_parallel_group(expert_group_name(degree))
+    weight.data = weight.data.to(like.device)
+    dist.broadcast(weight.data, group=group, group_src=source)
+    weight.ds_zero_partition_process_group = group
+    like.convert_to_zero_parameters([weight])
 
 
 class Exchange(auto_ep.AutoEPMoELayer):
