@@ -165,7 +165,7 @@ def assert_predicted(place, run):
         assert (filled.peak - CUBLAS_WORKSPACES) / GIB == pytest.approx(peaks[-1], rel=0.1), run.name
         assert peaks[1] < peaks[-1] <= device_budget_gib(recipe, cluster.gpu.memory), run.name
     assert needed.host == pytest.approx(int((run / "host_bytes.txt").read_text()), rel=0.03), run.name
-    if job.split.strategy == "ring" or job.phase.frozen:  # upper bounds
+    if job.split.strategy == "ring" or (job.phase.frozen and job.stage == 0):  # upper bounds
         assert sent <= predicted, run.name
     else:
         assert predicted == pytest.approx(sent, rel=0.03), run.name
