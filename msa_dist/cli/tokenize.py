@@ -19,15 +19,21 @@ def main(argv: list[str]) -> None:
     from msa_dist.train.checks import check_ranges
     from msa_dist.train.data import load_corpus, load_tokenizer
     from msa_dist.train.data.cache import cache_folder
+    from msa_dist.train.data.sources import all_sources
 
     show_log()
     check_ranges(recipe)
     as_format_1 = RunFolder(recipe).first_format == 1
     vocab_size = model_config.load_config(recipe.model, as_format_1=as_format_1).vocab_size
     tokenizer = load_tokenizer(model_config.tokenizer_name(recipe.model))
-    sources = {"Data": recipe.data}
+    sources, named = {}, all_sources(recipe)
+    for name, data, eval_path, _ in named:
+        of = f" of {name}" if len(named) > 1 else ""
+        sources[f"Data{of}"] = data
+        if eval_path is not None:
+            sources[f"Held out{of}"] = replace(data, path=eval_path)
     if recipe.eval.path is not None:
-        sources["Held out"] = replace(recipe.data, path=recipe.eval.path)
+        sources["Held out"] = replace(recipe.data, path=recipe.eval.path, sources=[])
     for name, data in sources.items():
         corpus = load_corpus(data, tokenizer, vocab_size, as_format_1=as_format_1)
         print(f"{name}: {corpus.describe()}; digest {corpus.digest()}")

@@ -227,7 +227,7 @@ class Job:
     @property
     def sequences(self) -> int:
         """In a micro-batch."""
-        return sequences_at_once(self.recipe.train, self.phase)
+        return sequences_at_once(self.phase)
 
     @property
     def tokens(self) -> int:

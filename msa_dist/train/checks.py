@@ -14,12 +14,13 @@ from msa_dist.integrations.transformers.loading import weightless_model
 from msa_dist.integrations.transformers.routers import expert_blocks, has_switch_loss, routing_biases
 from msa_dist.kernels import BACKENDS
 from msa_dist.nn import MSAConfig
+from msa_dist.train.data.sources import all_sources
 from msa_dist.train.engines.pipeline_stages import can_split, split_layers
 from msa_dist.train.errors import UserError
 from msa_dist.train.experts import adapts_experts
 from msa_dist.train.loop.phases import phases_of
 from msa_dist.train.model_config import blamed_on
-from msa_dist.train.recipe import Recipe
+from msa_dist.train.recipe import DataRecipe, Recipe, StageDataRecipe
 
 _AT_LEAST = {
     "seed": 0,
@@ -74,13 +75,44 @@ _AT_MOST = {
 }
 
 
+def _check_range(name: str, value: object, like: str) -> None:
+    if isinstance(value, int | float):
+        least, most = _AT_LEAST[like], _AT_MOST.get(like, math.inf)
+        _require(least <= value < math.inf, f"{name} must be at least {least} and finite, but is {value}")
+        _require(value <= most, f"{name} must be at most {most:,}, but is {value:,}")
+
+
+def _check_stages(recipe: Recipe) -> None:
+    _check_sources("data", recipe.data)
+    for number, stage in enumerate(recipe.stages, start=1):
+        for key, value in vars(stage).items():
+            _check_range(
+                f"the {key} of stage {number}", value, "parallel.cp" if key == "cp" else f"train.{key}"
+            )
+        if stage.data is not None:
+            _check_sources(f"stage {number}'s data", stage.data)
+    _require(
+        not recipe.stages or recipe.train.steps == recipe.staged_steps,
+        f"train.steps is {recipe.train.steps}, but the warm-up and the stages have {recipe.staged_steps}: "
+        "leave train.steps out or make it that, and change the stages' own steps",
+    )
+
+
+def _check_sources(name: str, data: DataRecipe | StageDataRecipe) -> None:
+    _require(not data.sources or data.path is None, f"{name} has both a path and sources: keep one")
+    for number, source in enumerate(data.sources, start=1):
+        where = f"source {number} of {name}"
+        _require(source.path is not None, f"{where} has no path")
+        _require(0 < source.weight < math.inf, f"the weight of {where} must be above 0, not {source.weight}")
+    for section in (data, *data.sources):
+        for key in ("min_tokens", "max_tokens"):
+            _check_range(f"{key} in {name}", getattr(section, key), f"data.{key}")
+
+
 def check_ranges(recipe: Recipe) -> None:
-    for key, least in _AT_LEAST.items():
-        value = functools.reduce(getattr, key.split("."), recipe)
-        if isinstance(value, int | float):
-            _require(least <= value < math.inf, f"{key} must be at least {least} and finite, but is {value}")
-            most = _AT_MOST.get(key, math.inf)
-            _require(value <= most, f"{key} must be at most {most:,}, but is {value:,}")
+    for key in _AT_LEAST:
+        _check_range(key, functools.reduce(getattr, key.split("."), recipe), key)
+    _check_stages(recipe)
     _require(math.isfinite(recipe.model.lora.alpha), "model.lora.alpha must be finite")
     _require(
         0 < recipe.eval.fraction < 1, f"eval.fraction must be between 0 and 1, not {recipe.eval.fraction}"
@@ -93,6 +125,10 @@ def check_recipe(recipe: Recipe, world_size: int) -> None:
     _require(
         recipe.eval.every > 0 or recipe.eval.path is None,
         "eval.path is given, but eval.every is 0: set how often to measure",
+    )
+    _require(
+        recipe.eval.every > 0 or all(source.eval_path is None for source in all_sources(recipe)),
+        "a source has an eval_path, but eval.every is 0: set how often to measure",
     )
     _require(
         recipe.memory.recompute or not recipe.memory.offload_activations,
@@ -124,6 +160,7 @@ def _check_ranks(recipe: Recipe, world_size: int) -> None:
         "parallel.cp": parallel.cp,
         "warmup.cp": recipe.warmup.cp,
         "parallel.ep": parallel.ep,
+        **{f"stage {number}'s cp": stage.cp for number, stage in enumerate(recipe.stages, start=1)},
     }.items():
         needed = (cp or 1) * parallel.pipeline
         stages = f" in each of parallel.pipeline {parallel.pipeline} stages" if parallel.pipeline > 1 else ""
@@ -221,7 +258,7 @@ def check_against_family(recipe: Recipe, world_size: int, family: Family) -> Non
         anatomy.unshardable is None or all(phase.cp == 1 for phase in phases),
         f"{name} cannot run under context parallelism, since {anatomy.unshardable}: set parallel.cp to 1",
     )
-    one_document = recipe.data.packing == "concatenate" and recipe.train.micro_batch_size == 1
+    one_document = recipe.data.packing == "concatenate" and all(x.micro_batch_size == 1 for x in phases)
     _require(
         anatomy.unpackable is None or one_document,
         f"{name} cannot keep packed documents apart, since {anatomy.unpackable}: "

@@ -84,6 +84,8 @@ def _as_text(recipe: dict[str, Any]) -> str:
 def _refuse_repeats(node: yaml.Node | None, prefix: str, lines: dict[str, int]) -> None:
     """YAML would keep the last of two equal keys. `train.steps` and `steps` under `train` are equal too."""
     own = set()
+    for number, item in enumerate(node.value if isinstance(node, yaml.SequenceNode) else (), start=1):
+        _refuse_repeats(item, f"{prefix}{number}.", lines)
     for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
         name, line = f"{prefix}{key.value}", key.start_mark.line + 1
         if name in own or (name in lines and not isinstance(value, yaml.MappingNode)):

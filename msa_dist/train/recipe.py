@@ -1,6 +1,6 @@
 """What a training run is made of. Every field is a YAML key and a dotted command-line option."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from msa_dist.train.paths import expanded
@@ -72,21 +72,56 @@ class ModelRecipe:
 
 
 @dataclass
+class ReadingRecipe:
+    """Changes to how `data` is read. A key left null keeps the value that it has there."""
+
+    path: str | list[str] | None = None
+    include: list[str] | None = None
+    text_key: str | None = None
+    join_by: str | None = None
+    min_tokens: int | None = None
+    max_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        self.path = expanded(self.path)
+
+
+@dataclass
+class SourceRecipe(ReadingRecipe):
+    """One corpus of a mixture.
+
+    Args:
+        weight: Its share of the tokens, relative to the other sources' weights.
+        name: In the metrics. Default: that of its file or folder.
+        eval_path: Its held-out files. Default: a share of its documents.
+    """
+
+    weight: float = 1.0
+    name: str | None = None
+    eval_path: str | list[str] | None = None
+
+    def __post_init__(self) -> None:
+        self.path, self.eval_path = expanded(self.path), expanded(self.eval_path)
+
+
+@dataclass
 class DataRecipe:
     """The text, and how its records become documents and sequences.
 
     Args:
         path: Files, folders, globs or hub datasets. Default: Python's standard-library source.
         include: Which files of a folder to read, compressed or not.
-        text_key: The field that holds a record's text, unless the record has input_ids.
+        text_key: The field that holds a record's text or its messages, unless the record has input_ids.
         join_by: Records with the same value in this field form one document. Text files have "folder".
         min_tokens: Shorter documents are dropped.
         max_tokens: Longer documents are dropped.
         packing: split fills every sequence and cuts the document at its end; whole ends a sequence early
-            instead; concatenate is split, with attention across the documents of a sequence.
+            instead; concatenate is split, with attention across the documents of a sequence. None cuts a
+            record with masked labels that fits.
         shuffle: Draw a new order of documents for each pass over the data.
         cache_dir: Where the tokens are kept. Default: the cache of the datasets library.
         workers: Processes that tokenize, a file at a time each.
+        sources: A mixture, in place of path: a list of corpora, each with a path and a weight.
     """
 
     path: str | list[str] | None = None
@@ -101,6 +136,7 @@ class DataRecipe:
     shuffle: bool = True
     cache_dir: str | None = None
     workers: int = 1
+    sources: list[SourceRecipe] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.path, self.cache_dir = expanded(self.path), expanded(self.cache_dir)
@@ -111,7 +147,7 @@ class TrainRecipe:
     """The optimizer, and the batches of the sparse phase.
 
     Args:
-        steps: Optimizer steps in all, those of the warm-up included.
+        steps: Optimizer steps in all, those of the warm-up included. With stages, it follows from them.
         seq_len: Tokens in a sequence.
         batch_size: Sequences in a step, over all ranks.
         micro_batch_size: Sequences that one context-parallel group takes at once.
@@ -164,6 +200,35 @@ class WarmupRecipe:
     batch_size: int | None = None
     cp: int | None = None
     indexer_lr: float | None = None
+
+
+@dataclass
+class StageDataRecipe(ReadingRecipe):
+    """A stage's changes to `data`. A path or sources take the place of both."""
+
+    sources: list[SourceRecipe] = field(default_factory=list)
+
+
+@dataclass
+class StageRecipe:
+    """Some sparse steps of a curriculum. A key left null is that of `train`, or of `parallel` for cp.
+
+    Args:
+        rope: As model.rope, and on top of it. Default: that of the stage before.
+        lr: With this, indexer_lr, schedule or ramp_steps, the stage has a schedule of its own.
+    """
+
+    steps: int
+    seq_len: int | None = None
+    batch_size: int | None = None
+    micro_batch_size: int | None = None
+    cp: int | None = None
+    data: StageDataRecipe | None = None
+    rope: dict[str, Any] | None = None
+    lr: float | None = None
+    indexer_lr: float | None = None
+    schedule: Literal["constant", "cosine", "linear"] | None = None
+    ramp_steps: int | None = None
 
 
 @dataclass
@@ -278,6 +343,7 @@ class Recipe:
     Args:
         output_dir: Gets the metrics, the checkpoints and a copy of the recipe.
         seed: Of the initial weights, the order of the data and dropout.
+        stages: A curriculum after the warm-up: a list of stages, each with its steps and what it changes.
     """
 
     output_dir: str = "runs/default"
@@ -291,6 +357,13 @@ class Recipe:
     checkpoint: CheckpointRecipe = field(default_factory=CheckpointRecipe)
     eval: EvalRecipe = field(default_factory=EvalRecipe)
     log: LogRecipe = field(default_factory=LogRecipe)
+    stages: list[StageRecipe] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.output_dir = expanded(self.output_dir)
+        if self.stages and self.train.steps == TrainRecipe.steps:
+            self.train = replace(self.train, steps=self.staged_steps)
+
+    @property
+    def staged_steps(self) -> int:
+        return self.warmup.steps + sum(stage.steps for stage in self.stages)

@@ -4,6 +4,8 @@ In float32 an angle at position 1,000,000 is off by up to 0.03, and DeepSpeed ca
 along with the weights. Running the family's code keeps its scaling, its channel order and its mRoPE.
 """
 
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -55,6 +57,15 @@ class ExactRotary:
             return tables
         narrower = {torch.float64: torch.float32, torch.complex128: torch.complex64}
         return tree_map_only(Tensor, lambda table: table.to(narrower.get(table.dtype, table.dtype)), tables)
+
+
+def change_rope(model: nn.Module, settings: Mapping[str, Any]) -> None:
+    """Sets these keys in a converted model's configs, from which its tables are then made anew."""
+    for module in model.modules():
+        for key, value in settings.items():
+            if hasattr(getattr(module, "config", None), key):
+                setattr(module.config, key, copy.deepcopy(value))
+    make_exact(model)
 
 
 def make_exact(backbone: nn.Module) -> None:

@@ -10,7 +10,8 @@ checkpoints/step-00000020/
 A part is a range of a flattened tensor, stored as "KEY@START". A folder gets its name only when it is
 complete and verified, and loses it before it is deleted.
 
-Format 1 has whole tensors in `rank-*` files, and no checksums.
+Format 2 knows the place in the data by one number. Format 1 also has whole tensors in `rank-*` files, and no
+checksums.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ from torch import Tensor
 from msa_dist.train.checkpoints.tensor_file import Damaged, Seal, TensorFile, checksum
 from msa_dist.train.errors import UserError, explained
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STATE = "state.json"
 WEIGHTS = "weights"
 _REMAKE_FROZEN = (
@@ -47,6 +48,7 @@ class Progress:
     position: int = 0  # tokens taken from the data
     frozen: bool = False  # whether the optimizer state is that of the indexers alone
     optimizer_steps: int = 0
+    data: dict[str, Any] | None = None  # `Mixture.state`
 
 
 def sealed_state(state: dict[str, Any]) -> bytes:

@@ -7,7 +7,7 @@ import contextlib
 import copy
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,27 @@ CONFIG, _GENERATION, _TOKENIZER_CONFIG = "config.json", "generation_config.json"
 _SAMPLE = "The 12345 red foxes'  den\n\n\tdef f(x):\r\n  naïve e\u0301 ﬁ 日本語 🦊 <b>HTML</b> "
 
 
-def describe(model: Any, tokenizer: Any, recipe: ModelRecipe, *, has_text: bool) -> dict[str, bytes]:
-    """The files' contents by name. `has_text` says whether the tokenizer made any of the run's tokens."""
+def describe(
+    model: Any,
+    tokenizer: Any,
+    recipe: ModelRecipe,
+    *,
+    has_text: bool,
+    closing_tokens: Sequence[int | None] = (),
+) -> dict[str, bytes]:
+    """The files' contents by name. `has_text` says whether the tokenizer made any of the run's tokens.
+
+    Generation will also stop at those `closing_tokens` of the data's answers that are special.
+    """
     config, generation = copy.deepcopy(model.config), copy.deepcopy(model.generation_config)
     config.architectures = [type(model).__name__]
     if has_text or recipe.tokenizer is not None or is_pretrained(recipe):
         _take_special_tokens(config, generation, tokenizer, recipe)
+    ends, added = _listed(generation.eos_token_id), tokenizer.added_tokens_decoder
+    if more := sorted(
+        token for token in added.keys() & set(closing_tokens) - set(ends) if added[token].special
+    ):
+        generation.eos_token_id = [*ends, *more]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         config.to_json_file(folder / CONFIG)

@@ -19,6 +19,7 @@ from msa_dist.train.checkpoints.description import stored_config, stored_tokeniz
 from msa_dist.train.checkpoints.tensor_file import Damaged, TensorFile
 from msa_dist.train.data import Corpus
 from msa_dist.train.data.cache import stamp
+from msa_dist.train.data.sources import sources_of, stages_of
 from msa_dist.train.data.tokenizer import vocabulary_digest
 from msa_dist.train.errors import UserError
 from msa_dist.train.ranks import failing_together, from_every_rank
@@ -159,6 +160,9 @@ def check_ranks_agree(recipe: Recipe, identity: Mapping[str, Any], step: int) ->
     own = {**identity, "the step to resume from": step, "eval.every": recipe.eval.every}
     for section in ("train", "warmup", "parallel", "memory", "checkpoint"):
         own |= {f"{section}.{key}": value for key, value in vars(getattr(recipe, section)).items()}
+    for number, stage in enumerate(recipe.stages, start=1):
+        own |= {f"stage {number}'s {key}": value for key, value in vars(stage).items() if key != "data"}
+    own["the weights of the sources"] = [[x.weight for x in sources_of(recipe, y)] for y in stages_of(recipe)]
     views = from_every_rank(own)
     for rank, view in enumerate(views):
         for key in (key for key in views[0] if view.get(key) != views[0][key]):

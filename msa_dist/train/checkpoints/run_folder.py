@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +35,12 @@ class RunFolder:
         self.held_out = identity.held_out_so_far(self.checkpoint) if self.checkpoint else 0.0
         self._saver: Saver | None = None
 
-    def identify(self, run: dict[str, Any]) -> None:
-        """Raises if the folder holds another run than that of this `run_identity`."""
-        self._identity = run
+    def identify(self, run: dict[str, Any], corpora: Sequence[str]) -> None:
+        """Raises if the folder holds another run than that of this `run_identity`.
+
+        `corpora` are the digests of all stages' data, on which the ranks must agree.
+        """
+        self._identity, self._corpora = run, corpora
         if self.checkpoint:
             identity.check_same_run(self.path, identity.stored_identity(self.checkpoint), run)
 
@@ -49,7 +52,7 @@ class RunFolder:
                 check_shared(self.path, "output_dir")
             self._take_first_ranks_checkpoint()
             step = self.checkpoint.progress.step if self.checkpoint else 0
-            identity.check_ranks_agree(self._recipe, self._identity, step)
+            identity.check_ranks_agree(self._recipe, self._identity | {"the sources": self._corpora}, step)
             self._check_base()
             try:
                 yield
@@ -71,7 +74,7 @@ class RunFolder:
                 self.checkpoint = None
             elif self.checkpoint is None or self.checkpoint.folder.name != name:
                 self.checkpoint = Checkpoint(self.path / "checkpoints" / name)
-                self.identify(self._identity)
+                self.identify(self._identity, self._corpora)
 
     def _check_base(self) -> None:
         model, state = self._recipe.model, self.checkpoint.state if self.checkpoint else {}
@@ -85,18 +88,22 @@ class RunFolder:
             was, now = ({identity.BASE_WEIGHTS: base["digest"]} for base in (known, self._base))
             identity.check_same_run(self.path, was, now)
 
-    def start_saving(self, describe: Callable[[], dict[str, bytes]]) -> None:
-        description = {}
-        with failing_together():
-            if dist.get_rank() == 0:
-                description = describe()
+    def start_saving(self) -> None:
         settings = {
             "first_format": self.first_format,
             "recipe": dataclasses.asdict(self._recipe),
             "identity": self._identity,
             "base": self._base,
         }
-        self._saver = Saver(self._recipe, settings, description, self.checkpoint, self.check_ownership)
+        self._saver = Saver(self._recipe, settings, self.checkpoint, self.check_ownership)
+
+    def describe(self, files: Callable[[], dict[str, bytes]]) -> None:
+        """For the saves from now on."""
+        assert self._saver is not None
+        self._saver.wait()
+        with failing_together():
+            if dist.get_rank() == 0:
+                self._saver.description = files()
 
     def restore(self, engine: Engine, idle_step: Callable[[], object]) -> None:
         """`idle_step` changes no weight. An optimizer makes room for its state in its first step."""

@@ -47,20 +47,22 @@ class Saver:
 
     Args:
         settings: What every `state.json` of this launch holds besides the save's own entries.
-        description: The other files' contents, needed on rank 0 only.
         resumed: Its frozen weights need not be written again.
         check_ownership: Raises if another job has taken the folder over.
+
+    Attributes:
+        description: The other files' contents, needed on rank 0 only.
     """
 
     def __init__(
         self,
         recipe: Recipe,
         settings: Mapping[str, Any],
-        description: Mapping[str, bytes],
         resumed: Checkpoint | None,
         check_ownership: Callable[[], None],
     ) -> None:
-        self._recipe, self._settings, self._description = recipe, settings, description
+        self._recipe, self._settings = recipe, settings
+        self.description: Mapping[str, bytes] = {}
         self._check_ownership = check_ownership
         self._root, self._rank = Path(recipe.output_dir, "checkpoints"), dist.get_rank()
         self._token = shared_token()
@@ -210,7 +212,7 @@ class Saver:
 
     def _commit(self, scratch: Path, folder: Path, progress: Progress, reports: list[dict[str, Any]]) -> None:
         seals = {name: Seal(*seal) for report in reports for name, seal in report["files"].items()}
-        for name, content in self._description.items():
+        for name, content in self.description.items():
             _write_file(scratch / name, content)
             seals[name] = Seal(len(content), checksum(content))
         state = {

@@ -20,6 +20,7 @@ from typing import IO, Any
 import xxhash
 
 from msa_dist.train.claim import Claim
+from msa_dist.train.data.chat import ChatEncoder
 from msa_dist.train.data.encoder import Encoder
 from msa_dist.train.data.records import file_kind, read_records
 from msa_dist.train.data.token_file import TokenFile, write_tokens
@@ -28,7 +29,7 @@ from msa_dist.train.data.tokens import tokenize_records
 from msa_dist.train.errors import UserError, explained
 from msa_dist.train.recipe import DataRecipe
 
-_VERSION = 2  # raise it when the same files would give other tokens
+_VERSION = 3  # raise it when the same files would give other tokens
 _POLL_S = 0.1
 
 
@@ -70,6 +71,7 @@ class TokenCache:
         self._data, self._vocab_size, self._as_format_1 = data, vocab_size, as_format_1
         self._folder = cache_folder(data)
         self._encoder = Encoder(tokenizer, as_format_1=as_format_1)
+        self._chats = ChatEncoder(tokenizer)
         self._settings = _VERSION, behaviour_digest(tokenizer), data.text_key, data.join_by, as_format_1
 
     def find(self, file: Path) -> TokenFile | None:
@@ -136,7 +138,7 @@ class TokenCache:
     ) -> Iterator[Any]:
         reported = raw.seek(0)
         records = read_records(file, raw, self._data.text_key, as_format_1=self._as_format_1)
-        for tokens in tokenize_records(records, self._data, self._encoder, self._vocab_size):
+        for tokens in tokenize_records(records, self._data, self._encoder, self._chats, self._vocab_size):
             if not raw.closed and (position := raw.tell()) > reported:
                 advance(position - reported)
                 reported = position

@@ -2,12 +2,14 @@
 
 import itertools
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from msa_dist.parallel.layout import IGNORED_LABEL
 from msa_dist.train.data.cache import TokenCache, cache_folder
 from msa_dist.train.data.files import find_files, standard_library_files
 from msa_dist.train.data.token_file import BY_FOLDER, TokenFile, join_key
@@ -15,6 +17,11 @@ from msa_dist.train.data.tokens import check_vocabulary
 from msa_dist.train.data.workers import tokenize_files
 from msa_dist.train.errors import UserError
 from msa_dist.train.recipe import DataRecipe
+
+
+def drawn_share(count: int, fraction: float, seed: int) -> np.ndarray:
+    """Of the numbers below `count`: at least one, and not all."""
+    return np.random.default_rng(seed).permutation(count)[: min(max(round(fraction * count), 1), count - 1)]
 
 
 class RecordTable:
@@ -40,6 +47,10 @@ class RecordTable:
         return ids, file.read(start + length, stop + length) if self.records["has_labels"][row] else ids
 
 
+def _is_masked(records: np.ndarray) -> np.ndarray:
+    return records["labelled"] + ~records["first_is_labelled"] < records["length"]
+
+
 @dataclass(frozen=True)
 class Corpus:
     """A document is a run of the tape: all the records end to end, those with one key side by side."""
@@ -62,9 +73,8 @@ class Corpus:
 
     def split(self, fraction: float, seed: int) -> tuple["Corpus", "Corpus"]:
         """The documents to train on, and a random share of at least one to hold out."""
-        order = np.random.default_rng(seed).permutation(len(self))
-        held_out = min(max(round(fraction * len(self)), 1), len(self) - 1)
-        return self.subset(np.sort(order[held_out:])), self.subset(order[:held_out])
+        held_out = drawn_share(len(self), fraction, seed)
+        return self.subset(np.delete(np.arange(len(self)), held_out)), self.subset(held_out)
 
     def read(self, document: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """Tokens `start` to `stop` of a document, and their labels, not shifted."""
@@ -86,6 +96,43 @@ class Corpus:
         inside[self.row_edges.searchsorted(self.starts)] += 1
         inside[self.row_edges.searchsorted(self.starts + self.lengths)] -= 1
         return self.table.records[name][self.rows[inside.cumsum(dtype=np.int8)[:-1] > 0]]
+
+    def _sums(self, per_record: np.ndarray) -> np.ndarray:
+        """Over each document's records. Unsigned numbers wrap around."""
+        totals = np.concatenate([per_record.dtype.type([0]), per_record[self.rows].cumsum()])
+        first, stop = (
+            self.row_edges.searchsorted(edge) for edge in (self.starts, self.starts + self.lengths)
+        )
+        return totals[stop] - totals[first]
+
+    @cached_property
+    def masked(self) -> np.ndarray:
+        """Which documents have a token with no label, other than a record's first."""
+        return self._sums(_is_masked(self.table.records).astype(np.int64)) > 0
+
+    def masked_records_over(self, length: int) -> int:
+        records = self.table.records
+        return int(self._sums((_is_masked(records) & (records["length"] > length)).astype(np.int64)).sum())
+
+    def fingerprints(self) -> np.ndarray:
+        """Equal for documents of the same records."""
+        return self._sums(self.table.records["digest"])
+
+    def record_edges(self, document: int, start: int, length: int) -> np.ndarray:
+        """In that many of a document's tokens from `start` on: 0, where records meet, and `length`."""
+        start += self.starts[document]
+        first, stop = self.row_edges.searchsorted([start + 1, start + length])
+        return np.concatenate([[0], self.row_edges[first:stop] - start, [length]])
+
+    def closing_token(self) -> int | None:
+        """The last with a label in the first conversation, or pair of prompt and completion."""
+        records = self.table.records
+        for row in np.flatnonzero(records["from_text"] & records["has_labels"] & (records["labelled"] > 0))[
+            :1
+        ]:
+            labels = self.table.read(row, 0, int(records["length"][row]))[1]
+            return int(labels[labels != IGNORED_LABEL][-1])
+        return None
 
     def digest(self) -> str:
         """Of the documents' tokens and labels, whatever files they came from."""
@@ -117,6 +164,8 @@ def load_corpus(data: DataRecipe, tokenizer: Any, vocab_size: int, *, as_format_
 
     `as_format_1` is for a run that began with that format of checkpoints, and must keep its samples.
     """
+    if data.sources:
+        raise UserError("data.sources names several corpora, and this reads one: give data.path")
     source = data.path or "the standard library"
     if data.path is None:
         files = standard_library_files()

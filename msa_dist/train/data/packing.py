@@ -1,8 +1,7 @@
 """Packs documents into an endless stream of sequences.
 
-Each pass over the data lays the shuffled documents end to end, cuts that line into sequences, and
-shuffles those too, so that a batch does not come from one long document. A place in the stream is one
-number, the tokens before it, which means the same at any world size.
+A place in the stream is one number, the tokens before it, which means the same at any world size. If the
+length changes in the middle of a pass, what is left of that pass is cut anew.
 """
 
 import itertools
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 
 from msa_dist.train.data.corpus import Corpus
+from msa_dist.train.data.cutting import Pass, Rules, Runs
 
 
 class Piece(NamedTuple):
@@ -24,62 +24,69 @@ class Piece(NamedTuple):
 Pieces = Sequence[Piece]  # one sequence
 
 
-class _Pass:
-    def __init__(self, lengths: np.ndarray, seq_len: int, whole: bool, seed: list[int] | None) -> None:
-        # RandomState's stream is frozen, so a run resumes in the same order under any later NumPy.
-        permute = np.arange if seed is None else np.random.RandomState(seed).permutation
-        self.documents = permute(len(lengths))
-        self.edges = np.concatenate([[0], lengths[self.documents].cumsum()])
-        even_cuts = np.append(np.arange(0, self.edges[-1], seq_len), self.edges[-1])
-        self.cuts = self._cut_between_documents(seq_len) if whole else even_cuts
-        last = len(self.cuts) - 2  # the one that may be short stays last
-        self.order = np.append(permute(last), last)
-        self.ends = np.diff(self.cuts)[self.order].cumsum()
+class Stretch(NamedTuple):
+    """The stream gave sequences of this length and packing up to this position."""
 
-    def _cut_between_documents(self, seq_len: int) -> np.ndarray:
-        """Only a document that is longer than a sequence is cut."""
-        cuts = [0]
-        while cuts[-1] < self.edges[-1]:
-            full = cuts[-1] + seq_len
-            edge = self.edges[self.edges.searchsorted(full, side="right") - 1]
-            cuts.append(edge if edge > cuts[-1] else full)
-        return np.array(cuts)
-
-    def sequence_at(self, offset: int) -> tuple[Pieces, int]:
-        """The sequence that holds this token of the pass, and the offset after it."""
-        place = self.ends.searchsorted(offset, side="right")
-        start, stop = self.cuts[self.order[place] :][:2].tolist()
-        pieces = []
-        for index in range(self.edges.searchsorted(start, side="right") - 1, self.edges.searchsorted(stop)):
-            begin, end = self.edges[index : index + 2].tolist()
-            pieces.append(Piece(int(self.documents[index]), max(start - begin, 0), min(stop, end) - begin))
-        return pieces, int(self.ends[place])
+    seq_len: int
+    whole: bool
+    end: int
 
 
 class SequenceStream:
-    """`packing` is as in `DataRecipe`; a `seed` of None keeps the order of the files."""
+    """`packing` is as in `DataRecipe`; a `seed` of None keeps the order of the files.
 
-    def __init__(self, corpus: Corpus, *, packing: str = "split", seed: int | None = None) -> None:
+    A run that began `before_format_3` keeps its samples: it cuts any record, and a new length starts from a
+    new order of the whole pass.
+
+    Attributes:
+        stretches: What `take` has given in this pass, and must know to go on with another length.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        *,
+        packing: str = "split",
+        seed: int | None = None,
+        before_format_3: bool = False,
+    ) -> None:
         self.corpus, self.packing, self.seed = corpus, packing, seed
-        self._tokens = corpus.tokens
-        self._latest: dict[tuple[int, int], _Pass] = {}
+        self.stretches: list[Stretch] = []
+        self._tokens, self._whole, self._is_old = corpus.tokens, packing == "whole", before_format_3
+        self._latest: dict[tuple[Any, ...], Pass] = {}
 
-    def _pass(self, number: int, seq_len: int) -> _Pass:
-        if (number, seq_len) not in self._latest:
-            seed = None if self.seed is None else [self.seed, number]
-            self._latest = {
-                (number, seq_len): _Pass(self.corpus.lengths, seq_len, self.packing == "whole", seed)
-            }
-        return self._latest[number, seq_len]
+    def _pass(self, number: int, seq_len: int, earlier: Sequence[Stretch] = ()) -> Pass:
+        """What the `earlier` stretches have left of it."""
+        if (key := (number, seq_len, *earlier)) not in self._latest:
+            # RandomState's stream is frozen, so a run resumes in the same order under any later NumPy.
+            permute = (
+                np.arange if self.seed is None else np.random.RandomState([self.seed, number]).permutation
+            )
+            rules = Rules(self.corpus, permute, self._is_old)
+            documents, start = permute(len(self.corpus)), number * self._tokens
+            left = Runs(documents, np.zeros_like(documents), self.corpus.lengths[documents])
+            for stretch in earlier:
+                left, start = Pass(left, *stretch[:2], rules).left_after(stretch.end - start), stretch.end
+            self._latest = {key: Pass(left, seq_len, self._whole, rules)}
+        return self._latest[key]
 
     def take(self, position: int, count: int, seq_len: int) -> tuple[list[Pieces], int]:
-        """The next `count` sequences, and the position after them."""
-        sequences = []
+        """The next `count` sequences, and the position after them.
+
+        From any other position than the last one returned, all before it counts as having had this length.
+        """
+        goes_on = self.stretches and self.stretches[-1].end == position and not self._is_old
+        earlier = [x for x in self.stretches if goes_on and x != (seq_len, self._whole, position)]
+        sequences: list[Pieces] = []
         for _ in range(count):
-            number, offset = divmod(position, self._tokens)
-            pieces, offset = self._pass(number, seq_len).sequence_at(offset)
-            sequences.append(pieces)
-            position = number * self._tokens + offset
+            number = position // self._tokens
+            earlier = [stretch for stretch in earlier if stretch.end > number * self._tokens]
+            start = earlier[-1].end if earlier else number * self._tokens
+            pieces, offset = self._pass(number, seq_len, earlier).sequence_at(position - start)
+            sequences.append(list(map(Piece._make, pieces)))
+            position = start + offset
+        if count:
+            self.stretches = [*earlier, Stretch(seq_len, self._whole, position)]
         return sequences, position
 
     def sample(self, most: int, seq_len: int) -> list[Pieces]:
@@ -94,11 +101,26 @@ class SequenceStream:
 
     def read(self, sequences: Sequence[Pieces]) -> dict[str, Any]:
         """The sequences as one batch: `input_ids` and `labels` of shape [1, tokens], and `cu_seqlens`."""
-        ids, labels = zip(
-            *(self.corpus.read(*piece) for pieces in sequences for piece in pieces), strict=True
-        )
-        return {
-            "input_ids": torch.from_numpy(np.concatenate(ids))[None],
-            "labels": torch.from_numpy(np.concatenate(labels))[None],
-            "cu_seqlens": [0, *itertools.accumulate(self.document_lengths(sequences))],
-        }
+        return read_batch([Drawn(self, pieces) for pieces in sequences])
+
+
+class Drawn(NamedTuple):
+    """A sequence, with the stream that it came from."""
+
+    stream: SequenceStream
+    pieces: Pieces
+
+
+def document_lengths(sequences: Sequence[Drawn]) -> list[int]:
+    return [length for stream, pieces in sequences for length in stream.document_lengths([pieces])]
+
+
+def read_batch(sequences: Sequence[Drawn]) -> dict[str, Any]:
+    ids, labels = zip(
+        *(stream.corpus.read(*piece) for stream, pieces in sequences for piece in pieces), strict=True
+    )
+    return {
+        "input_ids": torch.from_numpy(np.concatenate(ids))[None],
+        "labels": torch.from_numpy(np.concatenate(labels))[None],
+        "cu_seqlens": [0, *itertools.accumulate(document_lengths(sequences))],
+    }

@@ -17,6 +17,7 @@ from msa_dist.train.errors import UserError
 Record = tuple[str, dict[str, Any]]  # where it stands, for messages, and its fields
 
 LONGEST = 2**30  # characters of a line, a text file or a JSON array, each of which is in memory whole
+CONTENT_FIELDS = ("input_ids", "messages", "completion")  # each can stand in for the text
 FOLDER = object()  # a text file's `folder`, which is not part of its content
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 _JSON = (".jsonl", ".jsonlines", ".ndjson", ".json")
@@ -101,7 +102,7 @@ def _whole(file: Path, head: list[str], rest: IO[str]) -> str:
 
 
 def _has_content(value: Any, text_key: str) -> bool:
-    return isinstance(value, dict) and (text_key in value or "input_ids" in value)
+    return isinstance(value, dict) and not value.keys().isdisjoint((text_key, *CONTENT_FIELDS))
 
 
 def _starts_with_record(head: list[str], text_key: str, kind: str) -> bool:

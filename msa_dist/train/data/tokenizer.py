@@ -66,4 +66,5 @@ def behaviour_digest(tokenizer: Any) -> str:
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         rules = json.loads(backend.to_str()) | {"truncation": None, "padding": None}  # which calls change
     settings = type(tokenizer).__name__, tokenizer.eos_token_id, tokenizer.split_special_tokens
-    return xxhash.xxh3_128_hexdigest(ascii((rules, settings, tokenizer("A b")["input_ids"])).encode())
+    chat = tokenizer.chat_template, sorted(tokenizer.special_tokens_map.items())
+    return xxhash.xxh3_128_hexdigest(ascii((rules, settings, chat, tokenizer("A b")["input_ids"])).encode())

@@ -1,13 +1,14 @@
 """Checks records, and turns each into tokens and labels."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from msa_dist.parallel.layout import IGNORED_LABEL
-from msa_dist.train.data import encoder
-from msa_dist.train.data.records import FOLDER, Record, Repeated
+from msa_dist.train.data import dialogue, encoder
+from msa_dist.train.data.chat import ChatEncoder
+from msa_dist.train.data.records import CONTENT_FIELDS, FOLDER, Record, Repeated
 from msa_dist.train.data.token_file import BY_FOLDER, Tokens, join_key
 from msa_dist.train.errors import UserError
 from msa_dist.train.recipe import DataRecipe
@@ -15,46 +16,77 @@ from msa_dist.train.recipe import DataRecipe
 _TOKEN_FIELDS = ("input_ids", "labels", "attention_mask")
 
 
+class _Content(NamedTuple):
+    """Either a text and perhaps the prompt that it starts with, or ids and their labels."""
+
+    texts: tuple[str, ...] = ()
+    tokens: tuple[np.ndarray, np.ndarray | None] | None = None
+    from_text: bool = True
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.texts)) if self.tokens is None else len(self.tokens[0])
+
+
 def tokenize_records(
-    records: Iterable[Record], data: DataRecipe, texts: encoder.Encoder, vocab_size: int
+    records: Iterable[Record], data: DataRecipe, texts: encoder.Encoder, chats: ChatEncoder, vocab_size: int
 ) -> Iterator[Tokens]:
     """Those that are not empty."""
-    contents = ((record[0], *_content(record, data)) for record in records)
-    for batch in encoder.batches((len(x[1]), x) for x in contents if len(x[1])):
+    contents = ((record[0], *_content(record, data, chats)) for record in records)
+    for batch in encoder.batches((x[1].size, x) for x in contents if x[1].size):
         try:
-            encoded = iter(texts.encode([content for _, content, _, _ in batch if isinstance(content, str)]))
+            encoded = iter(texts.encode([text for _, content, _ in batch for text in content.texts]))
         except encoder.Uncuttable:  # so long a text is a batch of its own
             raise UserError(
                 f"{batch[0][0]} has over {encoder.LONGEST_PIECE:,} characters with no white space at which "
                 "to cut them: split it into records, and join those with data.join_by"
             ) from None
-        for where, content, labels, key in batch:
-            ids = next(encoded) if isinstance(content, str) else content
+        for where, content, key in batch:
+            ids, labels = content.tokens or _from_texts(*(next(encoded) for _ in content.texts))
             check_vocabulary(where, ids, vocab_size)
             if labels is not None:
                 check_vocabulary(where, labels[labels != IGNORED_LABEL], vocab_size)
             if len(ids):
-                yield Tokens(ids, labels, key, isinstance(content, str))
+                yield Tokens(ids, labels, key, content.from_text)
 
 
-def _content(record: Record, data: DataRecipe) -> tuple[Any, np.ndarray | None, int]:
-    """The text or the ids, any labels, and the key that joins it to others."""
+def _from_texts(ids: np.ndarray, prompt: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray | None]:
+    """A token that joins the prompt's end to the completion's start has a label."""
+    if prompt is None:
+        return ids, None
+    shared = min(len(prompt), len(ids)) - 1  # without the end-of-text token
+    masked = np.append(ids[:shared] == prompt[:shared], False).argmin()
+    return ids, np.where(np.arange(len(ids)) < masked, IGNORED_LABEL, ids)
+
+
+def _content(record: Record, data: DataRecipe, chats: ChatEncoder) -> tuple[_Content, int]:
+    """Also returns the key that joins it to others."""
     where, fields = record
-    for name in (data.text_key, data.join_by, *_TOKEN_FIELDS):
+    for name in (data.text_key, data.join_by, *_TOKEN_FIELDS, *dialogue.FIELDS):
         if name is not None and isinstance(fields.get(name), Repeated):
             raise UserError(f"{where} has {name!r} twice: keep one")
-    given = fields.get("input_ids") is not None
-    content, labels = _given_tokens(record) if given else (_text(record, data.text_key), None)
-    return content, labels, _key(record, data.join_by) if len(content) else 0
+    if fields.get("input_ids") is not None:
+        content = _Content(tokens=_given_tokens(record), from_text=False)
+    elif (conversation := dialogue.conversation_of(record, data.text_key)) is not None:
+        try:
+            content = _Content(tokens=chats.encode(conversation))
+        except ValueError as error:
+            raise UserError(f"{where}: {error}") from None
+    elif fields.get(data.text_key) is None and fields.get("completion") is not None:
+        prompt = _text(record, "prompt", keep_blank=True)
+        content = _Content((prompt + _text(record, "completion", keep_blank=True), prompt))
+    else:
+        content = _Content((_text(record, data.text_key),))
+    return content, _key(record, data.join_by) if content.size else 0
 
 
-def _text(record: Record, text_key: str) -> str:
+def _text(record: Record, text_key: str, keep_blank: bool = False) -> str:
     """The text to tokenize: none if it is blank."""
     where, fields = record
-    if text_key not in fields and "input_ids" not in fields:
+    if text_key not in fields and (keep_blank or fields.keys().isdisjoint(CONTENT_FIELDS)):
         raise UserError(
             f"{where} has neither {text_key!r} nor 'input_ids', only {sorted(fields)}: "
-            "mend the record, or name the field in data.text_key"
+            "give it messages, or a prompt and a completion, or name its text's field in data.text_key"
         )
     text = fields.get(text_key)
     if text is None:
@@ -67,7 +99,7 @@ def _text(record: Record, text_key: str) -> str:
         raise UserError(
             f"{where}: {text_key!r} has half a surrogate pair at character {error.start}"
         ) from None
-    return "" if text.isspace() else text
+    return "" if text.isspace() and not keep_blank else text
 
 
 def _given_tokens(record: Record) -> tuple[np.ndarray, np.ndarray | None]:

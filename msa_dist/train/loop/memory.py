@@ -33,8 +33,8 @@ def in_flight(recipe: Recipe, phase: Phase, stage: int = 0) -> int:
     return min(recipe.parallel.pipeline - stage, phase.micro_batches)
 
 
-def _local_tokens(recipe: Recipe, phase: Phase) -> float:
-    return sequences_at_once(recipe.train, phase) * phase.seq_len / phase.cp
+def _local_tokens(phase: Phase) -> float:
+    return sequences_at_once(phase) * phase.seq_len / phase.cp
 
 
 def holds_mlp_results(recipe: Recipe, input_every: int, closes_with_norm: bool) -> bool:
@@ -59,7 +59,7 @@ def host_use(
     """
     memory, pattern, batches = recipe.memory, settings.pattern, in_flight(recipe, phase)
     layers = math.ceil(len(pattern) / recipe.parallel.pipeline)
-    one_input = _local_tokens(recipe, phase) * token_bytes / GIB
+    one_input = _local_tokens(phase) * token_bytes / GIB
 
     def inputs_gib(every: int) -> float:
         return one_input * inputs_on_host(recipe, layers, batches, every, closes_with_norm)
@@ -143,7 +143,7 @@ class MemoryBudget:
         most = torch.tensor([resident, tokens], device=self._device)
         dist.all_reduce(most, op=dist.ReduceOp.MAX)
         resident, longest = most.tolist()
-        return resident + (peak_gib - resident) * max(_local_tokens(self._recipe, self._phase) / longest, 1)
+        return resident + (peak_gib - resident) * max(_local_tokens(self._phase) / longest, 1)
 
 
 def limit_fragmentation(recipe: Recipe, device: torch.device) -> None:

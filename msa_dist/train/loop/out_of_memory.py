@@ -13,14 +13,13 @@ class OutOfMemory(UserError, torch.OutOfMemoryError):
 
 def _for_activations(recipe: Recipe, phase: Phase) -> dict[str, bool]:
     memory = recipe.memory
-    degree = "warmup.cp" if phase.name == "warmup" else "parallel.cp"
     return {
         "lower memory.budget_gib": memory.budget_gib is not None,
-        "set train.micro_batch_size to 1": recipe.train.micro_batch_size > 1,
+        f"set {phase.key('micro_batch_size')} to 1": phase.micro_batch_size > 1,
         "set memory.recompute": not memory.recompute,
         "set memory.mlp_tiles to 8": memory.mlp_tiles < 8,
         "set memory.offload_activations": not memory.offload_activations,
-        f"raise {degree}": phase.groups > 1,
+        f"raise {phase.key('cp')}": phase.groups > 1,
     }
 
 
@@ -37,8 +36,7 @@ def explained(cause: Exception, recipe: Recipe, world_size: int, phase: Phase | 
     """Names the three cheapest settings that would still save memory. `phase` is None outside the steps."""
     cures, when = _for_weights(recipe, world_size), "while the model and the optimizer were set up"
     if phase is not None:
-        length = "warmup.seq_len" if phase.name == "warmup" else "train.seq_len"
-        cures = _for_activations(recipe, phase) | cures | {f"lower {length}": True}
+        cures = _for_activations(recipe, phase) | cures | {f"lower {phase.key('seq_len')}": True}
         when = f"in the {phase.name} phase"
     advice = [*(cure for cure, applies in cures.items() if applies), "use more GPUs"][:3]
     return OutOfMemory(

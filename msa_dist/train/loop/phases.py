@@ -1,9 +1,16 @@
 """What each step of a recipe does: its phase and its learning rates."""
 
+import logging
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from msa_dist.train.recipe import Recipe, TrainRecipe
+from msa_dist.train.recipe import Recipe, StageRecipe, TrainRecipe
+
+log = logging.getLogger(__name__)
+
+_BATCH_KEYS = ("seq_len", "batch_size", "micro_batch_size")
 
 
 @dataclass(frozen=True)
@@ -19,53 +26,85 @@ class Phase:
     groups: int  # context-parallel groups that work side by side, on different sequences
     micro_batches: int  # that each group takes in a step
     indexer_lr: float
+    micro_batch_size: int
+    stage: StageRecipe | None = field(compare=False)  # the warm-up has the first one's data and RoPE
+
+    def key(self, setting: str) -> str:
+        """What a recipe calls this phase's `seq_len`, `micro_batch_size` or `cp`."""
+        if self.dense and setting != "micro_batch_size":
+            return f"warmup.{setting}"
+        if getattr(self.stage, setting, None) is not None:
+            return f"the {setting} of {'stage 1' if self.dense else self.name}"
+        return "parallel.cp" if setting == "cp" else f"train.{setting}"
+
+
+def _given(section: object, *keys: str) -> dict[str, Any]:
+    return {key: value for key in keys if (value := getattr(section, key, None)) is not None}
 
 
 def phases_of(recipe: Recipe, world_size: int) -> list[Phase]:
-    """The warm-up and the sparse phase, without one that has no steps."""
-    train, warmup, parallel = recipe.train, recipe.warmup, recipe.parallel
+    """The warm-up, then the sparse phase or the stages; without any that has no steps."""
+    parallel, warmup = recipe.parallel, recipe.warmup
     stage_size = world_size // parallel.pipeline
-    cp = parallel.cp or stage_size
-    indexer_lr = train.lr if train.indexer_lr is None else train.indexer_lr
-    switch = min(warmup.steps, train.steps) + 1
 
-    def spread(batch_size: int, degree: int) -> dict[str, int]:
-        groups = stage_size // degree
-        return {
-            "batch_size": batch_size,
-            "cp": degree,
-            # A warm-up on fewer ranks keeps as much of the split by heads as fits.
-            "head_degree": math.gcd(parallel.head_degree, degree),
-            "groups": groups,
-            "micro_batches": math.ceil(batch_size / (groups * train.micro_batch_size)),
-        }
+    def sparse(name: str, steps: range, stage: StageRecipe | None, **changes: Any) -> Phase:
+        changes = _given(stage, *_BATCH_KEYS, "cp", "lr", "indexer_lr") | changes
+        cp = changes.pop("cp", parallel.cp) or stage_size
+        train, groups = replace(recipe.train, **changes), stage_size // cp
+        return Phase(
+            name, steps, False, False, train.seq_len, train.batch_size, cp,
+            # A phase on fewer ranks keeps as much of the split by heads as fits.
+            math.gcd(parallel.head_degree, cp),
+            groups, math.ceil(train.batch_size / (groups * train.micro_batch_size)),
+            train.lr if train.indexer_lr is None else train.indexer_lr, train.micro_batch_size, stage,
+        )  # fmt: skip
 
-    phases = [
-        Phase(
-            name="warmup",
-            steps=range(1, switch),
-            dense=True,
-            frozen=warmup.freeze_backbone,
-            seq_len=warmup.seq_len or train.seq_len,
-            indexer_lr=indexer_lr if warmup.indexer_lr is None else warmup.indexer_lr,
-            **spread(warmup.batch_size or train.batch_size, warmup.cp or cp),
-        ),
-        Phase(
-            name="sparse",
-            steps=range(switch, train.steps + 1),
-            dense=False,
-            frozen=False,
-            seq_len=train.seq_len,
-            indexer_lr=indexer_lr,
-            **spread(train.batch_size, cp),
-        ),
-    ]
+    first = min(warmup.steps, recipe.train.steps) + 1
+    own = _given(warmup, "seq_len", "batch_size", "cp", "indexer_lr")
+    dense = sparse("warmup", range(1, first), next(iter(recipe.stages), None), **own)
+    phases = [replace(dense, dense=True, frozen=warmup.freeze_backbone)]
+    for number, stage in enumerate(recipe.stages, start=1):
+        phases.append(sparse(f"stage {number}", range(first, first := first + stage.steps), stage))
+    if not recipe.stages:
+        phases.append(sparse("sparse", range(first, recipe.train.steps + 1), None))
     return [phase for phase in phases if phase.steps]
 
 
-def sequences_at_once(train: TrainRecipe, phase: Phase) -> int:
+def sequences_at_once(phase: Phase) -> int:
     """In the largest micro-batch."""
-    return min(train.micro_batch_size, math.ceil(phase.batch_size / phase.groups))
+    return min(phase.micro_batch_size, math.ceil(phase.batch_size / phase.groups))
+
+
+def learning_rates(recipe: Recipe, phase: Phase, step: int) -> dict[str, float]:
+    train, thaws = recipe.train, recipe.warmup.steps + 1 if recipe.warmup.freeze_backbone else 1
+    own, firsts = _given(phase.stage, "lr", "indexer_lr", "schedule", "ramp_steps"), (thaws, 1)
+    if own and phase.dense:  # the warm-up only takes the first stage's peak
+        train = replace(train, lr=own.get("lr", train.lr))
+    elif own:
+        train, firsts = replace(train, steps=phase.steps[-1], **own), (phase.steps[0],) * 2
+    return {
+        "lr": 0.0 if phase.frozen else train.lr * lr_factor(train, step, firsts[0]),
+        "indexer_lr": phase.indexer_lr * lr_factor(train, step, firsts[1]),
+    }
+
+
+def warn_of_a_jump(recipe: Recipe, world_size: int, stored: Mapping[str, Any], step: int) -> None:
+    """A falling schedule spreads over its steps, so more of them lift the rate that a run had at `step`."""
+    stages = [replace(now, steps=was["steps"]) for now, was in zip(recipe.stages, stored.get("stages", ()))]  # noqa: B905
+    earlier = replace(recipe, stages=stages)
+    earlier.train = replace(recipe.train, steps=stored["train"]["steps"])
+    rates = [
+        learning_rates(version, phase, step)["lr"]
+        for version in (earlier, recipe)
+        for phase in phases_of(version, world_size)
+        if step in phase.steps
+    ]
+    if len(rates) == 2 and not math.isclose(*rates, rel_tol=0.01):
+        log.warning(
+            "The new number of steps stretches the schedule, so the learning rate jumps from %.3g to %.3g. "
+            "To go on from where it was, keep the steps so far as one stage with its lr, and add another",
+            *rates,
+        )
 
 
 def lr_factor(train: TrainRecipe, step: int, first_step: int = 1) -> float:

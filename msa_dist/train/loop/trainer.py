@@ -1,6 +1,7 @@
 """Runs a recipe."""
 
 import contextlib
+import copy
 import dataclasses
 import gc
 import json
@@ -10,6 +11,7 @@ import signal
 import time
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +22,11 @@ import yaml
 from msa_dist.integrations.deepspeed.sharding import Sharder
 from msa_dist.integrations.deepspeed.startup import forget_earlier_groups, start_deepspeed
 from msa_dist.integrations.transformers.experts import routed_experts
+from msa_dist.integrations.transformers.rotary import change_rope
 from msa_dist.integrations.transformers.stand_ins import inside
 from msa_dist.train import model, model_config
 from msa_dist.train.checkpoints import description, engine_state
-from msa_dist.train.checkpoints.checkpoint import Progress
+from msa_dist.train.checkpoints.checkpoint import Checkpoint, Progress
 from msa_dist.train.checkpoints.identity import run_identity
 from msa_dist.train.checkpoints.run_folder import RunFolder
 from msa_dist.train.checks import (
@@ -34,6 +37,7 @@ from msa_dist.train.checks import (
     check_recipe,
 )
 from msa_dist.train.data import load_tokenizer
+from msa_dist.train.data.packing import Drawn, document_lengths
 from msa_dist.train.engines import pipeline_stages
 from msa_dist.train.engines.balance import Balance
 from msa_dist.train.engines.deepspeed_config import deepspeed_config
@@ -45,10 +49,11 @@ from msa_dist.train.loop.batches import deal, load_streams
 from msa_dist.train.loop.flops import FlopCounter, peak_tflops
 from msa_dist.train.loop.memory import MemoryBudget, host_use, limit_fragmentation
 from msa_dist.train.loop.metrics import MONITORS, Reporter, peak_memory_gib
-from msa_dist.train.loop.phases import Phase, lr_factor, phases_of
+from msa_dist.train.loop.phases import Phase, learning_rates, phases_of, warn_of_a_jump
 from msa_dist.train.loop.profiling import profiled
 from msa_dist.train.ranks import waiting_for_the_slowest
 from msa_dist.train.recipe import Recipe
+from msa_dist.train.stage_rope import REACH, check_same_rope, rope_of_phases, rope_settings
 from msa_dist.train.startup import (
     choose_device,
     launched_ranks,
@@ -87,7 +92,13 @@ class Trainer:
         self.folder = RunFolder(recipe)
         as_format_1 = self.folder.first_format == 1
         self.config = model_config.load_config(recipe.model, as_format_1=as_format_1)
-        model_config.fit_length(recipe.model, self.config, max(phase.seq_len for phase in self.phases))
+        self.ropes = rope_of_phases(recipe.model, self.config, self.phases) if recipe.stages else {}
+        if not recipe.stages:
+            model_config.fit_length(recipe.model, self.config, max(phase.seq_len for phase in self.phases))
+        own_config = copy.deepcopy(self.config)
+        # Whether a layer has a window at all depends on the model's reach.
+        if reaches := [rope[REACH] for rope in self.ropes.values() if REACH in rope]:
+            setattr(self.config, REACH, max(reaches))
         anatomy = model_config.examine(self.config)
         self.settings = model_config.msa_settings(recipe.model, self.config, anatomy)
         check_against_model(recipe, self.world_size, self.settings)
@@ -101,13 +112,15 @@ class Trainer:
         self.stages = pipeline_stages.split_layers(self.settings.pattern, recipe.parallel.pipeline)
         self.tokenizer = load_tokenizer(model_config.tokenizer_name(recipe.model))
         reach = self.settings.topk * self.settings.block_size
-        self.stream, self.held_out, share = load_streams(
+        self.data = load_streams(
             *(recipe, self.tokenizer, self.config.vocab_size, reach),
             kept_out=self.folder.held_out,
-            as_format_1=as_format_1,
+            first_format=self.folder.first_format,
         )
+        self.stream, self.held_out, share = self.data.stream, self.data.held_out, self.data.held_out_share
         self.folder.identify(
-            run_identity(recipe, self.config, vars(self.settings), self.tokenizer, self.stream.corpus, share)
+            run_identity(recipe, own_config, vars(self.settings), self.tokenizer, self.stream.corpus, share),
+            [source.digest for source in self.data.sources],
         )
         self._terminated = False
         self._skipped_in_a_row = 0
@@ -140,6 +153,8 @@ class Trainer:
                 "%s is at step %d already: raise train.steps to go on", self.output_dir, self.progress.step
             )
             return True
+        if checkpoint is not None:
+            self._take_up(checkpoint)
         if self.recipe.train.deterministic:
             make_deterministic()
         if self.deepspeed_config["zero_optimization"].get("offload_optimizer", {}).get("device") == "cpu":
@@ -158,6 +173,22 @@ class Trainer:
         finally:
             if self.reporter:
                 self.reporter.close()
+
+    def _take_up(self, checkpoint: Checkpoint) -> None:
+        step, recipe = checkpoint.progress.step, checkpoint.state["recipe"]
+        self.data.go_to(checkpoint.progress)
+        if self.ropes or recipe.get("stages"):
+            ropes = self.ropes or dict.fromkeys(self.phases, rope_settings(self.config))
+            check_same_rope(description.stored_config(checkpoint), step, ropes)
+        warn_of_a_jump(self.recipe, self.world_size, recipe, step)
+
+    def _describe(self) -> dict[str, bytes]:
+        corpora = [source.corpus for source in self.data.sources]
+        return description.describe(
+            *(self.model, self.tokenizer, self.recipe.model),
+            has_text=any(corpus.has_text() for corpus in corpora),
+            closing_tokens=[corpus.closing_token() for corpus in corpora],
+        )
 
     def _build_model(self) -> None:
         recipe = self.recipe
@@ -179,11 +210,8 @@ class Trainer:
                 self.config, self.dtype, recipe.model, inside(elsewhere), zero3=zero3
             )
             self.model.generation_config = description.stored_generation(checkpoint)
-        self.folder.start_saving(
-            lambda: description.describe(
-                self.model, self.tokenizer, recipe.model, has_text=self.stream.corpus.has_text()
-            )
-        )
+        self.folder.start_saving()
+        self.folder.describe(self._describe)
         if recipe.model.lora.rank:
             model.add_lora(self.model, recipe.model.lora)
         model.tune_layers(self.model, recipe)
@@ -225,10 +253,8 @@ class Trainer:
         for step in range(self.progress.step + 1, phase.steps.stop):
             with profiled(self.recipe, step):
                 metrics, longest_shard = self._step(step, phase, sharder)
-            if self.held_out and self._is_due(self.recipe.eval.every, step):
-                sequences = self.held_out.sample(self.recipe.eval.sequences, phase.seq_len)
-                shards = deal(self.held_out, sequences, sharder, self.recipe.train.micro_batch_size)
-                metrics |= self.engine.evaluate(shards, dense=phase.dense)
+            if self._is_due(self.recipe.eval.every, step):
+                metrics |= self.data.measure(phase, partial(self._evaluate, phase, sharder))
             own = [peak_memory_gib(self.device), self._terminated, self.folder.is_troubled()]
             worst = torch.tensor(own, device=self.device)
             dist.all_reduce(worst, op=dist.ReduceOp.MAX)
@@ -246,6 +272,9 @@ class Trainer:
                 return False
         return True
 
+    def _evaluate(self, phase: Phase, sharder: Sharder, sequences: list[Drawn]) -> dict[str, float]:
+        return self.engine.evaluate(deal(sequences, sharder, phase.micro_batch_size), dense=phase.dense)
+
     def _is_due(self, every: int, step: int) -> bool:
         return every > 0 and (step % every == 0 or step == self.recipe.train.steps)
 
@@ -260,6 +289,9 @@ class Trainer:
         )
         if phase.batch_size % phase.groups:
             log.warning("Some ranks will idle: %d groups share %d sequences", phase.groups, phase.batch_size)
+        if phase in self.ropes:
+            change_rope(self.model, self.ropes[phase])
+            self.folder.describe(self._describe)
         sharder = Sharder(
             phase.cp,
             block_size=self.settings.block_size,
@@ -286,19 +318,20 @@ class Trainer:
 
     def _step(self, step: int, phase: Phase, sharder: Sharder) -> tuple[dict[str, Any], int]:
         """Returns the metrics, and the most tokens that this rank took at once."""
-        train, started = self.recipe.train, time.perf_counter()
+        started = time.perf_counter()
         # Random numbers depend on the step alone, so there is no generator state to store.
         torch.manual_seed(hash((self.recipe.seed, step, self.rank)))
-        sequences, position = self.stream.take(self.progress.position, phase.batch_size, phase.seq_len)
-        shards = deal(self.stream, sequences, sharder, train.micro_batch_size)
-        thaws = self.recipe.warmup.steps + 1 if self.recipe.warmup.freeze_backbone else 1
-        rates = {
-            "lr": 0.0 if phase.frozen else train.lr * lr_factor(train, step, thaws),
-            "indexer_lr": phase.indexer_lr * lr_factor(train, step),
-        }
+        sequences, rates = self.data.take(phase), learning_rates(self.recipe, phase, step)
+        shards, mixture = deal(sequences, sharder, phase.micro_batch_size), self.data.mixture
         results = self.engine.step(shards, dense=phase.dense, **rates)
-        seconds, lengths = time.perf_counter() - started, self.stream.document_lengths(sequences)
-        self.progress = Progress(step, position, phase.frozen, engine_state.optimizer_steps(self.engine))
+        seconds, lengths = time.perf_counter() - started, document_lengths(sequences)
+        self.progress = Progress(
+            step,
+            mixture.tokens_taken,
+            phase.frozen,
+            engine_state.optimizer_steps(self.engine),
+            mixture.state(),
+        )
         tflops = self.flops.step_flops(lengths, phase) / seconds / self.world_size / 1e12
         peak = self.recipe.log.peak_tflops or peak_tflops(self.device)
         return {

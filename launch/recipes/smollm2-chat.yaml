@@ -1,0 +1,24 @@
+# Gives SmolLM2-135M-Instruct sparse attention and fine-tunes it on conversations, with loss on the answers.
+# --data.path takes your own records of {"messages": [{"role": ..., "content": ...}]}.
+output_dir: runs/smollm2-chat
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  path: HuggingFaceTB/smoltalk:longalign
+  max_tokens: 8192
+train:
+  steps: 200
+  seq_len: 8192
+  batch_size: 4
+  lr: 5.0e-5
+  indexer_lr: 3.0e-4
+  schedule: cosine
+  ramp_steps: 10
+warmup:
+  steps: 20
+  batch_size: 1
+  freeze_backbone: true
+memory:
+  recompute: true
+eval:
+  every: 50

@@ -1,0 +1,101 @@
+"""The corpora that a recipe's `data` and its stages name, each with the documents that it holds out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from msa_dist.train.data.corpus import Corpus, drawn_share, load_corpus
+from msa_dist.train.errors import UserError
+from msa_dist.train.recipe import DataRecipe, ReadingRecipe, Recipe, SourceRecipe, StageRecipe
+
+
+class Named(NamedTuple):
+    """A source as a stage names it."""
+
+    name: str
+    data: DataRecipe
+    eval_path: str | list[str] | None
+    weight: float
+
+
+def _changed(data: DataRecipe, changes: ReadingRecipe | None) -> DataRecipe:
+    given = {field.name: getattr(changes, field.name, None) for field in fields(ReadingRecipe)}
+    return replace(data, **{key: value for key, value in given.items() if value is not None})
+
+
+def stages_of(recipe: Recipe) -> Sequence[StageRecipe | None]:
+    """None stands for the one sparse phase of a recipe with no stages."""
+    return recipe.stages or [None]
+
+
+def sources_of(recipe: Recipe, stage: StageRecipe | None) -> list[Named]:
+    own = stage.data if stage else None
+    sources = own.sources if own and (own.sources or own.path is not None) else recipe.data.sources
+    common, named = replace(_changed(recipe.data, own), sources=[]), []
+    for source in sources or [SourceRecipe()]:
+        data = _changed(common, source)
+        first = data.path[0] if isinstance(data.path, list) and data.path else data.path
+        name = source.name or Path(str(first or "python")).name.partition(".")[0] or "data"
+        named.append(Named(name, data, source.eval_path, source.weight))
+    return named
+
+
+def all_sources(recipe: Recipe) -> list[Named]:
+    """In the order in which the run meets them, each once."""
+    found: list[Named] = []
+    for source in (source for stage in stages_of(recipe) for source in sources_of(recipe, stage)):
+        if all(source.data != other.data for other in found):
+            taken, name, number = {other.name for other in found}, source.name, 1
+            while name in taken:
+                name = f"{source.name}-{(number := number + 1)}"
+            found.append(source._replace(name=name))
+    return found
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    data: DataRecipe
+    corpus: Corpus  # to train on
+    digest: str
+    held_out: Corpus | None  # its own documents, or those of its eval_path
+
+
+def load_sources(
+    recipe: Recipe,
+    tokenizer: Any,
+    vocab_size: int,
+    share: float,
+    measured: bool,
+    *,
+    as_format_1: bool = False,
+) -> list[Source]:
+    """Keeps out a `share` of the documents, whether or not those are `measured`.
+
+    One that several sources have is kept out of all of them or of none.
+    """
+    sources, seen, kept_out = [], np.empty(0, np.uint64), np.empty(0, np.uint64)
+    named = all_sources(recipe)
+    for name, data, eval_path, _ in named:
+        corpus, held_out = load_corpus(data, tokenizer, vocab_size, as_format_1=as_format_1), None
+        if share:
+            marks = corpus.fingerprints() if len(named) > 1 else np.arange(len(corpus), dtype=np.uint64)
+            out, new = np.flatnonzero(np.isin(marks, kept_out)), np.flatnonzero(~np.isin(marks, seen))
+            if eval_path is None and len(new) > 1:
+                out = np.append(new[drawn_share(len(new), share, recipe.seed)], out)
+            seen, kept_out = np.append(seen, marks), np.append(kept_out, marks[out])
+            if len(out) == len(corpus):
+                raise UserError(
+                    f"every document of {name} is held out: lower eval.fraction, or set eval.path"
+                )
+            held_out = corpus.subset(out) if len(out) and measured else None
+            corpus = corpus.subset(np.delete(np.arange(len(corpus)), out))
+        if eval_path is not None:
+            held_out = load_corpus(
+                replace(data, path=eval_path), tokenizer, vocab_size, as_format_1=as_format_1
+            )
+        sources.append(Source(name, data, corpus, corpus.digest(), held_out))
+    return sources

@@ -1,0 +1,48 @@
+"""The RoPE of each stage of a curriculum."""
+
+import copy
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from msa_dist.train.errors import UserError
+from msa_dist.train.loop.phases import Phase
+from msa_dist.train.model_config import blamed_on, fit_length
+from msa_dist.train.recipe import ModelRecipe
+from msa_dist.train.rope_scaling import scale_rope
+
+REACH = "max_position_embeddings"
+_KEYS = ("rope_parameters", REACH)
+RopeSettings = dict[str, Any]  # those keys of a config
+
+
+def rope_settings(config: Any) -> RopeSettings:
+    return {key: value for key in _KEYS if (value := getattr(config, key, None)) is not None}
+
+
+def rope_of_phases(model: ModelRecipe, config: Any, phases: Sequence[Phase]) -> dict[Phase, RopeSettings]:
+    """Each stage's `rope` changes the model's own, and holds until another stage has one."""
+    settings, current = {}, copy.deepcopy(config)
+    for phase in phases:
+        if phase.stage is not None and phase.stage.rope:
+            current = copy.deepcopy(config)
+            with blamed_on(f"the rope of {'stage 1' if phase.dense else phase.name}"):
+                if "partial_rotary_factor" in phase.stage.rope:
+                    raise ValueError("partial_rotary_factor cannot change in a run: set it in model.rope")
+                scale_rope(current, phase.stage.rope)
+        fit_length(model, current, phase.seq_len)
+        settings[phase] = copy.deepcopy(rope_settings(current))
+    return settings
+
+
+def check_same_rope(stored_config: Any, step: int, ropes: dict[Phase, RopeSettings]) -> None:
+    """Of the stage in which a checkpoint was saved."""
+    for rope in (rope for phase, rope in ropes.items() if step in phase.steps):
+        was, now = (
+            json.dumps(x.get("rope_parameters"), sort_keys=True) for x in (rope_settings(stored_config), rope)
+        )
+        if was != now:
+            raise UserError(
+                f"step {step} trained with the RoPE {was}, and the recipe now gives it {now}: "
+                "restore that, and add a stage for the new one"
+            )

@@ -1,0 +1,107 @@
+"""How records become sequences: none with masked labels is cut, and no token is lost or repeated."""
+
+import json
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from msa_dist.train.data import SequenceStream, load_corpus, load_tokenizer
+from msa_dist.train.data.mixture import Mixture
+from msa_dist.train.recipe import DataRecipe
+
+
+@pytest.fixture
+def corpus_of(tmp_path):
+    def corpus_of(lengths, masked=lambda number: True, groups=None):
+        lines = (
+            {"input_ids": [5] * size, "labels": [-100, -100][:size] + [5] * (size - 2) if masked(n) else None}
+            | {"group": groups and groups[n]}
+            for n, size in enumerate(lengths)
+        )
+        (path := tmp_path / f"{len(list(tmp_path.iterdir()))}.jsonl").write_text(
+            "\n".join(map(json.dumps, lines))
+        )
+        data = DataRecipe(str(path), cache_dir=str(tmp_path), join_by=groups and "group")
+        return load_corpus(data, load_tokenizer("bytes"), 259)
+
+    return corpus_of
+
+
+def whole_pass(stream, seq_len, position=0):
+    sequences = []
+    while position < stream.corpus.tokens:
+        (pieces,), position = stream.take(position, 1, seq_len)
+        sequences.append(pieces)
+    return sequences
+
+
+def size(pieces):
+    return sum(piece.stop - piece.start for piece in pieces)
+
+
+@pytest.mark.parametrize("packing", ["split", "whole", "concatenate"])
+def test_chat_records_fill_the_sequences_and_none_is_cut(corpus_of, packing):
+    lengths = np.random.default_rng(0).lognormal(4.7, 0.7, 2500).astype(int).clip(3, 512).tolist()
+    stream = SequenceStream(corpus_of(lengths), packing=packing, seed=0)
+    sequences = whole_pass(stream, 512)
+    assert sorted(piece for pieces in sequences for piece in pieces) == [
+        (n, 0, x) for n, x in enumerate(lengths)
+    ]
+    assert max(map(size, sequences)) <= 512
+    assert sum(lengths) / (512 * len(sequences)) >= 0.97
+
+
+def test_an_older_run_goes_on_cutting_them(corpus_of):
+    stream = SequenceStream(corpus_of([114, 244, 180] * 9), seed=0, before_format_3=True)
+    assert {size(pieces) for pieces in whole_pass(stream, 256)[:-1]} == {256}
+
+
+def test_joined_records_are_cut_between_them_unless_one_is_too_long(corpus_of):
+    stream = SequenceStream(corpus_of([40, 40, 40, 150, 30], groups=["a"] * 5))
+    cuts = {edge for pieces in whole_pass(stream, 100) for piece in pieces for edge in piece[1:]}
+    assert cuts == {0, 80, 120, 220, 300}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_through_any_changes_and_restarts_a_pass_has_every_token_once(corpus_of, seed, monkeypatch):
+    monkeypatch.setattr("msa_dist.train.data.cutting._GROUP_SEQUENCES", 5)
+    monkeypatch.setattr("msa_dist.train.data.cutting._GROUP_DOCUMENTS", 2)
+    rng, share = random.Random(seed), (0, 0.5, 1)[seed % 3]
+    lengths = [rng.choice([3, 9, 31, 32, 70, 300]) for _ in range(40)]
+    corpus = corpus_of(lengths, lambda _: rng.random() < share)
+    seen, state = Counter(), Mixture({}).state()
+    for passes in (1, 2):
+        while seen.total() < passes * corpus.tokens:
+            stream = SequenceStream(corpus, packing=rng.choice(["split", "whole"]), seed=seed or None)
+            (mixture := Mixture({"a": stream})).restore(json.loads(json.dumps(state)))
+            seq_len = rng.choice([32, 100, 100, 256])
+            for _ in range(rng.randint(1, 9)):
+                if seen.total() < passes * corpus.tokens:
+                    ((_, pieces),) = mixture.take({"a": 1.0}, 1, seq_len)
+                    assert 0 < size(pieces) <= seq_len
+                    seen.update((x.document, token) for x in pieces for token in range(x.start, x.stop))
+            state = mixture.state()
+        assert set(seen.values()) == {passes}
+        assert len(seen) == corpus.tokens
+
+
+def test_a_short_stage_leaves_most_documents_whole_for_a_long_one(corpus_of):
+    stream = SequenceStream(corpus_of([256] * 400, lambda _: False), seed=0)
+    _, position = stream.take(0, 3200, 16)  # half of the pass
+    left = Counter()
+    for piece in (piece for pieces in whole_pass(stream, 256, position) for piece in pieces):
+        left[piece.document] += piece.stop - piece.start
+    assert len(left) - list(left.values()).count(256) <= 32  # one group's
+
+
+def test_a_mixture_keeps_to_its_shares_of_the_tokens(corpus_of):
+    corpora = corpus_of([150] * 50), corpus_of([1000] * 3, lambda _: False), corpus_of([20, 77] * 9)
+    streams = {name: SequenceStream(corpus, seed=0) for name, corpus in zip("abc", corpora, strict=True)}
+    mixture = Mixture(streams)
+    for shares in ({"a": 0.7, "b": 0.3}, {"a": 0.1, "b": 0.25, "c": 0.65}):
+        tokens = Counter()
+        for stream, pieces in mixture.take(shares, 200, 256):
+            tokens[stream] += size(pieces)
+        assert {x: tokens[streams[x]] / tokens.total() for x in shares} == pytest.approx(shares, abs=0.005)

@@ -1,0 +1,211 @@
+"""Curricula and mixtures through the trainer, against the same training written plainly."""
+
+import json
+import logging
+import random
+import shutil
+
+import pytest
+import torch
+import transformers
+
+import msa_dist
+from msa_dist.cli import main
+from msa_dist.nn import is_indexer_parameter
+from msa_dist.train.checkpoints.checkpoint import newest_checkpoint
+from msa_dist.train.errors import UserError
+from msa_dist.train.loop.phases import learning_rates, phases_of, warn_of_a_jump
+from msa_dist.train.loop.trainer import Trainer
+from msa_dist.train.parsing import parse_recipe
+from tests.ranks import run_ranks
+from tests.train.runs import (
+    SPARSITY,
+    assert_same_metrics,
+    options,
+    outcome_of,
+    read_metrics,
+    run_each,
+    whole_batch,
+)
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+
+
+@pytest.fixture(scope="module")
+def books(tmp_path_factory):
+    rng, path = random.Random(1), tmp_path_factory.mktemp("books") / "books.jsonl"
+    lines = ({"input_ids": rng.choices(range(30, 60), k=rng.randint(40, 200))} for _ in range(20))
+    path.write_text("\n".join(map(json.dumps, lines)))
+    return path
+
+
+def curriculum(inputs, books, output_dir, changes=(), last=()):
+    mixed = [{"path": str(inputs / "data.jsonl"), "name": "chat"}, {"path": str(books), "weight": 3}]
+    stages = [
+        {"steps": 2, "seq_len": 48, "cp": 1},
+        {"steps": 2, "seq_len": 96, "batch_size": 3, "data": {"sources": mixed}, "rope": YARN, "lr": 0.002},
+        {
+            "steps": 2,
+            "seq_len": 128,
+            "batch_size": 2,
+            "data": {"path": str(books)},
+            "rope": LINEAR,
+            **dict(last),
+        },
+    ]
+    settings = {"stages": stages, "train.steps": 1000, "train.optimizer": "adamw", "train.lr": 0.004}
+    settings |= {"train.indexer_lr": None, "data.packing": "split", "eval.every": 7, "eval.fraction": 0.2}
+    settings |= {"checkpoint.every": 1, "checkpoint.keep": 9}
+    return options(inputs, output_dir, settings | dict(changes))
+
+
+def plainly(arguments):
+    """Each stage is a new model with its own config, which takes over the weights and AdamW's moments."""
+    trainer = Trainer(parse_recipe(arguments))
+    base, model, optimizer, metrics = trainer.recipe.model.path, None, None, []
+    for phase, rope, lr in zip(
+        trainer.phases, (None, None, YARN, LINEAR), (0.004, 0.004, 0.002, 0.004), strict=True
+    ):
+        config = transformers.AutoConfig.from_pretrained(base)
+        config.rope_parameters |= rope or {}
+        before, model = model, transformers.AutoModelForCausalLM.from_pretrained(base, config=config)
+        msa_dist.convert(model, **SPARSITY).train()
+        state = optimizer and optimizer.state_dict()["state"]
+        optimizer = torch.optim.AdamW(model.parameters(), lr=lr, betas=(0.9, 0.95), weight_decay=0)
+        if before is not None:
+            model.load_state_dict(before.state_dict())
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        for _ in phase.steps:
+            batches = [whole_batch(stream, [pieces]) for stream, pieces in trainer.data.take(phase)]
+            output = model(
+                **{key: torch.cat([x[key] for x in batches], 1) for key in batches[0]}, dense=phase.dense
+            )
+            output.loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), torch.inf)
+            optimizer.step()
+            optimizer.zero_grad()
+            metrics.append({"loss": output.lm_loss.item(), "kl": output.kl.item(), "grad_norm": norm.item()})
+    return trainer, model.eval(), metrics
+
+
+def run_and_resume(whole, resumed, changed):
+    """Each of the `resumed` starts as a kill would have left it, after the step in its folder's name."""
+    run_each([whole])
+    source = parse_recipe(whole).output_dir
+    for arguments in (*resumed, *changed):
+        folder = parse_recipe(arguments).output_dir
+        if torch.distributed.get_rank() == 0:
+            later = [f"step-{step:08d}" for step in range(int(folder[-1]) + 1, 8)]
+            shutil.copytree(source, folder, ignore=shutil.ignore_patterns(*later))
+        torch.distributed.barrier()
+    run_each(resumed)
+    return list(map(outcome_of, changed))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "engine",
+    [{"parallel.zero_stage": 3}, pytest.param({"parallel.pipeline": 2}, marks=pytest.mark.long)],
+    ids=["zero3", "pipeline"],
+)
+def test_three_stages_are_the_plain_training_and_resume_at_their_edges(inputs, books, tmp_path, engine):
+    def run(name, **changes):
+        return curriculum(inputs, books, tmp_path / name, engine, **changes)
+
+    changed = [run("rope-6", last={"rope": YARN}), run("data-5", last={"data": {"min_tokens": 1}})]
+    changed[1] = [x.replace(str(books), str(inputs / "data.jsonl")) for x in changed[1]]
+    refusals = run_ranks(2, run_and_resume, run("whole"), [run(f"after-{n}") for n in (3, 4, 5)], changed)[0]
+    assert "step 6 trained with the RoPE" in refusals[0]
+    assert "a source that is now changed or gone" in refusals[1]
+
+    lines = read_metrics(tmp_path / "whole")
+    assert [line["phase"] for line in lines] == ["warmup", *(f"stage {n}" for n in (1, 1, 2, 2, 3, 3))]
+    for step in (3, 4, 5):
+        assert_same_metrics(tmp_path / f"after-{step}", lines)
+    trainer, model, expected = plainly(curriculum(inputs, books, tmp_path / "plain"))
+    for key in ("loss", "kl", "grad_norm"):
+        assert [line[key] for line in lines] == pytest.approx([line[key] for line in expected], rel=1e-4)
+
+    main(["export", str(tmp_path / "whole"), str(tmp_path / "export")])
+    export = msa_dist.from_pretrained(tmp_path / "export")
+    assert export.config.rope_parameters == model.config.rope_parameters
+    for source, name in zip(trainer.data.sources, ("data", "books"), strict=True):
+        stream = type(trainer.stream)(source.held_out, seed=0)
+        loss = export(**whole_batch(stream, stream.sample(8, 128))).lm_loss.item()
+        assert lines[-1][f"eval_loss/{name}"] == pytest.approx(loss, rel=1e-5)
+    assert lines[-1]["eval_loss"] == lines[-1]["eval_loss/books"]
+    early = newest_checkpoint(tmp_path / "rope-6").folder.with_name("step-00000005")
+    assert json.loads((early / "config.json").read_text())["rope_parameters"]["rope_type"] == "yarn"
+    assert any(map(is_indexer_parameter, export.state_dict()))
+
+
+def test_a_document_of_two_sources_is_held_out_of_both_or_neither(inputs, books, tmp_path):
+    stages = [{"steps": 1, "data": {"min_tokens": 100}}, {"steps": 1}]
+    changes = {"data.path": books, "stages": stages, "eval.every": 1, "eval.fraction": 0.3}
+    sources = Trainer(parse_recipe(options(inputs, tmp_path, changes))).data.sources
+    trained, held_out = ([set(getattr(x, part).starts) for x in sources] for part in ("corpus", "held_out"))
+    assert [source.name for source in sources] == ["books", "books-2"]
+    assert set() < held_out[0] < held_out[1]
+    assert trained[0] < trained[1]
+    assert trained[1].isdisjoint(held_out[1])
+    assert len(trained[1] | held_out[1]) == 20
+
+
+def rates(recipe):
+    return [
+        learning_rates(recipe, phase, step)["lr"] for phase in phases_of(recipe, 1) for step in phase.steps
+    ]
+
+
+def test_a_stage_follows_the_runs_schedule_unless_it_has_its_own(inputs, tmp_path):
+    common = {"train.steps": 7, "train.lr": 1, "train.schedule": "linear", "train.final_lr_ratio": 0.4}
+    stages = [{"steps": 2}, {"steps": 4, "lr": 0.5, "ramp_steps": 2}]
+    recipe = parse_recipe(options(inputs, tmp_path, common | {"stages": stages}))
+    assert rates(recipe) == pytest.approx([1, 0.9, 0.8, 0.25, 0.5, 0.5, 0.2])
+
+
+@pytest.mark.parametrize(("schedule", "warns"), [("cosine", True), ("constant", False)])
+def test_more_steps_that_lift_the_learning_rate_are_pointed_out(inputs, tmp_path, caplog, schedule, warns):
+    recipe = parse_recipe(options(inputs, tmp_path, {"train.steps": 20, "train.schedule": schedule}))
+    with caplog.at_level(logging.WARNING):
+        warn_of_a_jump(recipe, 1, {"train": {"steps": 10}}, step=10)
+    assert ("jumps from 0.01 to 0.0587" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"stages": [{"steps": 5}]}, "train.steps is 3, but the warm-up and the stages have 6"),
+        ({"stages": [{"steps": 2, "seq_len": 1}]}, "the seq_len of stage 1 must be at least 2"),
+        ({"stages": [{"steps": 2, "cp": 2}]}, "stage 1's cp 2 needs a multiple of 2 ranks"),
+        (
+            {"stages": [{"steps": 2, "rope": {"factor": 2.0}}]},
+            "the rope of stage 1: a factor needs a rope_type",
+        ),
+        ({"stages": [{"steps": 2, "data": {"path": "missing"}}]}, "missing: no such file"),
+        ({"data.sources": [{"path": "a"}]}, "both a path and sources"),
+        ({"data.path": None, "data.sources": [{"weight": 2}]}, "source 1 of data has no path"),
+        ({"data.path": None, "data.sources": [{"path": "a", "weight": 0}]}, "must be above 0"),
+        ({"data.path": None, "data.sources": [{"path": "a", "eval_path": "b"}]}, "eval.every is 0"),
+    ],
+)
+def test_an_impossible_curriculum_is_refused(inputs, tmp_path, changes, cause):
+    with pytest.raises(UserError, match=cause):
+        Trainer(parse_recipe(options(inputs, tmp_path, changes)))
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("stages: [{steps: 1, seqlen: 8}]", "seqlen"),
+        ("stages: [{seq_len: 8}]", "steps"),
+        ("stages:\n- steps: 1\n  steps: 2", "steps is given twice"),
+        ("data:\n  sources:\n  - {path: a, path: b}", "path is given twice"),
+    ],
+)
+def test_a_mistyped_stage_or_source_is_refused(tmp_path, capsys, text, named):
+    (tmp_path / "recipe.yaml").write_text(text)
+    with pytest.raises(SystemExit):
+        parse_recipe(["--config", str(tmp_path / "recipe.yaml")])
+    assert named in capsys.readouterr().err
