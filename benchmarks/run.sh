@@ -70,7 +70,7 @@ candidates() {
         --seq_len 32768 --sequences 16 --trials 67 --candidates '[64, 128]' --output "$results/candidates_quality.json"
 }
 
-parts=(step release candidates decode tune slice elementwise 8b longest fp8 simulation saves ranks training retrieval memcheck)
+parts=(step release dense candidates decode tune slice elementwise 8b longest m3 fp8 simulation saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -87,6 +87,8 @@ for part; do
             logged "$python" -m benchmarks.step_report "$results/step.json" docs/images/step-time.png
             ;;
         release) release ;;
+        dense) logged "$python" -m benchmarks.step --output "$results/dense.json" --peers cudnn \
+            --only '^(32K|A|B)/(dense|cudnn|window|sinks)' ;;
         candidates) candidates ;;
         decode) logged "$python" -m benchmarks.decode --output "$results/decode.json" ;;
         tune)
@@ -96,6 +98,7 @@ for part; do
         elementwise) logged "$python" -m benchmarks.elementwise --output "$results/elementwise.json" ;;
         8b) logged "$python" -m benchmarks.trainer_runs --output "$results/8b.json" 8b-{plain,bf16,fp8,cudnn} ;;
         longest) longest ;;
+        m3) logged "$python" -m benchmarks.m3_layers --output "$results/m3_layers.json" ;;
         fp8) logged "$python" -m benchmarks.trainer_runs --output "$results/fp8.json" smollm2-{bf16,fp8} ;;
         simulation) logged "$python" -m benchmarks.simulated_rank --layers 4 --output "$results/simulated_rank.json" ;;
         saves) logged "$python" -m benchmarks.save_stall --output "$results/saves.json" ;;

@@ -28,6 +28,7 @@ def _footprint(job: Job, role: str = "F") -> Footprint:
         in_parts=job.has_ring,
         may_sum_dq=job.kernels == "cute" and not job.recipe.train.deterministic,
         shares_tiles=job.kernels == "cute" and shares_tiles(shape.heads.group, msa.block_size, job.has_ring),
+        on_cudnn=role == "D" and any(map(job.runs_on_cudnn, job.model.layers)),
     )
 
 

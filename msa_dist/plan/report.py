@@ -9,6 +9,7 @@ from msa_dist.plan.hardware import GIB, Cluster
 from msa_dist.plan.job import ModelShape
 from msa_dist.plan.schedule import checkpoint_bytes
 from msa_dist.plan.search import JobPlan
+from msa_dist.train.loop.phases import last_batches
 from msa_dist.train.recipe import USABLE_MEMORY, MemoryRecipe, Recipe
 
 _COLUMNS = (
@@ -19,10 +20,11 @@ _COLUMNS = (
 
 def describe(recipe: Recipe, model: ModelShape, cluster: Cluster, gpu: str) -> str:
     network, pattern = cluster.network, model.msa.pattern
+    last = last_batches(recipe)
     layers = ", ".join(f"{pattern.count(role)} {role}" for role in "FSD" if role in pattern)
     return (
         f"Model:   {model.name}, {model.weights / 1e6:,.0f}M parameters, layers {layers}\n"
-        f"Step:    {recipe.train.batch_size} × {recipe.train.seq_len:,} tokens\n"
+        f"Step:    {last.batch_size} × {last.seq_len:,} tokens\n"
         f"Cluster: {cluster.nodes} × {network.node_size} {gpu}; a GPU sends "
         f"{network.inside_node / 1e9:g} GB/s in its node and {network.between_nodes / 1e9:g} across nodes"
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from msa_dist.plan import hardware
 from msa_dist.plan.job import BF16, FP32, Job
 from msa_dist.plan.timing import FORWARD_SHARE, StepTime, step_time
+from msa_dist.train.data.sources import all_sources
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def _times_due(job: Job, every: int) -> int:
 
 def _measuring(job: Job) -> Job:
     recipe, phase = job.recipe, job.phase
-    micro_batches = math.ceil(recipe.eval.sequences / (phase.groups * recipe.train.micro_batch_size))
+    micro_batches = math.ceil(recipe.eval.sequences / (phase.groups * phase.micro_batch_size))
     return replace(
         job,
         keep_gib=0.0,
@@ -71,7 +72,7 @@ def plan_phase(stages: Sequence[Job]) -> PhasePlan:
     return PhasePlan(
         job,
         step,
-        _times_due(job, recipe.eval.every),
+        _times_due(job, recipe.eval.every) * (1 if recipe.eval.path else len(all_sources(recipe))),
         FORWARD_SHARE * step_time(list(map(_measuring, stages))).total,
         _times_due(job, recipe.checkpoint.every),
         size,

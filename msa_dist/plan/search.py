@@ -14,7 +14,7 @@ from msa_dist.plan.schedule import PhasePlan, plan_phase
 from msa_dist.plan.timing import StepTraffic
 from msa_dist.train.checks import check_against_family, check_against_model, check_recipe
 from msa_dist.train.errors import UserError
-from msa_dist.train.loop.phases import phases_of
+from msa_dist.train.loop.phases import last_batches, phases_of
 from msa_dist.train.recipe import MemoryRecipe, Recipe
 
 _MLP_TILES = 8
@@ -119,7 +119,7 @@ def _spreads(recipe: Recipe, model: ModelShape, cluster: Cluster) -> Iterator[Re
     """Without those that leave a group or a stage with no sequence, or give a stage part of a node."""
     for stages, groups in product(_divisors(cluster.nodes), _divisors(cluster.world_size)):
         ranks = cluster.world_size // stages
-        if ranks % groups or stages * groups > max(1, recipe.train.batch_size):
+        if ranks % groups or stages * groups > max(1, last_batches(recipe).batch_size):
             continue
         cp, zero_stages = ranks // groups, [1] if stages > 1 else range(recipe.parallel.offload_optimizer, 4)
         for strategy, head_degree in possible_splits(model.attention.heads, cp):

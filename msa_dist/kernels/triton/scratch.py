@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from msa_dist.kernels.backend import Heads
+from msa_dist.kernels.geometry import power_of_two
 from msa_dist.kernels.triton import tuning
 
 _HALF, _FLOAT, _INDEX = 2, 4, 4
@@ -49,6 +50,7 @@ class Footprint(NamedTuple):
     in_parts: bool  # as a ring brings the keys
     may_sum_dq: bool = False  # the CuTe kernels do, outside deterministic mode
     shares_tiles: bool = False
+    on_cudnn: bool = False
 
     @property
     def _edges(self) -> int:
@@ -63,6 +65,14 @@ class Footprint(NamedTuple):
     def planning(self) -> int:
         return _SORTING * self._edges
 
+    @property
+    def _rectangle(self) -> int:
+        """The largest one's copies, its gradients, and cuDNN's float32 sums of those for each head."""
+        group = self.heads.query // self.heads.kv
+        _, highest, _, widest = tuning.rectangle_sides(power_of_two(group))
+        rows, keys = min(self.rows // 2, highest), min(self.document_tokens // 2, widest)
+        return self.on_cudnn * group * self.head_dim * (rows * (4 * _HALF + _FLOAT) + keys * 2 * _FLOAT)
+
     def backward(self, makes_dq: bool) -> int:
         """With the dQ that it returns."""
         heads, teacher = self.heads, self.block_size * _HALF * (self.index_dim > 0)
@@ -73,7 +83,12 @@ class Footprint(NamedTuple):
         )
         if not self.topk:
             edges = self.rows * heads.index_heads * blocks // 2
-            return statistics + dq * _FLOAT + min(edges * teacher, tuning.SCRATCH_BYTES)
+            return (
+                statistics
+                + dq * _FLOAT
+                + min(edges * teacher, tuning.SCRATCH_BYTES)
+                + self._rectangle * makes_dq
+            )
         has_partials = not self.may_sum_dq or not sums_pay(
             self._edges, heads, self.document_tokens, self.in_parts
         )

@@ -58,7 +58,7 @@ def chunk_edges(visible_blocks: int, group: int) -> int:
 def rectangle_sides(group: int) -> tuple[int, int, int, int]:
     """The fewest and most queries, then keys, that cuDNN takes at once, for one KV head of `group` heads.
 
-    The smallest has a tile for each multiprocessor. The largest needs about 2.5 GiB in the backward.
+    The smallest has a tile for each multiprocessor. The largest needs about 3.5 GiB in the backward.
     """
     return max(1024, 16384 // group), (1 << 20) // group, 4096, max(4096, (1 << 21) // group)
 

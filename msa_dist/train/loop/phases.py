@@ -70,6 +70,11 @@ def phases_of(recipe: Recipe, world_size: int) -> list[Phase]:
     return [phase for phase in phases if phase.steps]
 
 
+def last_batches(recipe: Recipe) -> TrainRecipe:
+    """`train`, with the batches of the last stage if there is one."""
+    return replace(recipe.train, **_given(next(reversed(recipe.stages), None), *_BATCH_KEYS))
+
+
 def sequences_at_once(phase: Phase) -> int:
     """In the largest micro-batch."""
     return min(phase.micro_batch_size, math.ceil(phase.batch_size / phase.groups))
