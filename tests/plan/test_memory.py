@@ -67,6 +67,9 @@ NARROW_EXPERTS = model(
     moe_intermediate_size=256,
     vocab_size=32000,
 )
+WINDOWS = {"use_sliding_window": True, "sliding_window": 1024, "max_window_layers": 1, "num_hidden_layers": 4}
+WINDOWS |= {"vocab_size": 32000, "hidden_size": 1024, "intermediate_size": 2816}
+WINDOWED = model(model_type="qwen3", num_attention_heads=16, num_key_value_heads=2, **WINDOWS)
 STAGES = f"{SMALL} --train.seq_len 65536 --parallel.pipeline 2 --train.batch_size 3"
 FOUR_STAGES = (
     "--model.path tests/plan/configs/llama-3.1-8b/config.json --model.config '{num_hidden_layers: 8}'"
@@ -122,6 +125,7 @@ LARGE_CASES = {
     "stage-budget": f"4 {STAGES} {KEEPING} --memory.budget_gib 6",
     **{f"stage-{stage}-frozen": f"4:{2 * stage} {STAGES} {SAVING} {FROZEN}" for stage in range(2)},
     **{f"stage-{stage}-ep": f"16:{8 * stage} {EXPERT_STAGES} {SAVING}" for stage in range(2)},
+    "windowed": f"8 {WINDOWED} {SAVING} --train.seq_len 262144",
     "8b-h100": f"32 {recipe('qwen3-8b-1m-h100')} {CLUSTER}",
     "8b-b200": f"16 {recipe('qwen3-8b-1m-b200')} {CLUSTER}",
 }
@@ -165,7 +169,8 @@ def assert_predicted(place, run):
         assert (filled.peak - CUBLAS_WORKSPACES) / GIB == pytest.approx(peaks[-1], rel=0.1), run.name
         assert peaks[1] < peaks[-1] <= device_budget_gib(recipe, cluster.gpu.memory), run.name
     assert needed.host == pytest.approx(int((run / "host_bytes.txt").read_text()), rel=0.03), run.name
-    if job.split.strategy == "ring" or (job.phase.frozen and job.stage == 0):  # upper bounds
+    windowed = any(layer.window for layer in job.model.layers)
+    if job.split.strategy == "ring" or windowed or (job.phase.frozen and job.stage == 0):  # upper bounds
         assert sent <= predicted, run.name
     else:
         assert predicted == pytest.approx(sent, rel=0.03), run.name
