@@ -19,6 +19,9 @@ def main(argv: list[str]) -> None:
         "--dtype", choices=["float32", "bfloat16"], help="default: the run's, or with --published the base's"
     )
     parser.add_argument(
+        "--dense", action="store_true", help="leave the indexers out: a plain model, for any server"
+    )
+    parser.add_argument(
         "--published",
         action="store_true",
         help="write MiniMax-M3 as it is published, for its servers: with its base's vision tower and names",
@@ -36,6 +39,7 @@ def main(argv: list[str]) -> None:
         arguments.checkpoint.expanduser(),
         arguments.destination.expanduser(),
         dtype=arguments.dtype,
+        dense=arguments.dense,
         as_published=arguments.published,
         base=arguments.base,
     )

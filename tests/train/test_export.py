@@ -1,8 +1,11 @@
 import importlib.machinery
+import re
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -13,8 +16,9 @@ from msa_dist.train.loop.trainer import Trainer
 from msa_dist.train.model import build_model
 from msa_dist.train.model_config import load_config
 from msa_dist.train.parsing import parse_recipe
+from tests.nn.families import family_model
 from tests.ranks import run_ranks
-from tests.train.runs import SPARSITY, options, read_metrics, whole_batch
+from tests.train.runs import SPARSITY, options, read_metrics, run_each, whole_batch
 
 TOKENS = torch.arange(90)[None] % 27 + 3
 M3 = {
@@ -48,6 +52,21 @@ def train_and_predict(arguments):
         return trainer.engine.deepspeed(TOKENS).logits, partitioned
 
 
+def assert_dense_export(run, folder):
+    """Plain transformers finds nothing of MSA in it, and gives the sparse export's dense logits."""
+    sparse = exported(run, folder / "sparse")
+    main(["export", str(run), str(folder / "dense"), "--dense"])
+    plain, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder / "dense", output_loading_info=True
+    )
+    assert not any(report.values())
+    assert not re.search("msa|index|lm_loss", (folder / "dense/config.json").read_text())
+    assert not any("index" in key for key in safetensors.torch.load_file(folder / "dense/model.safetensors"))
+    logits = plain(TOKENS).logits
+    torch.testing.assert_close(logits, sparse(TOKENS, dense=True).logits, rtol=1e-5, atol=1e-5)
+    assert not torch.allclose(logits, sparse(TOKENS).logits, atol=1e-3)
+
+
 def exported(run, destination, *more):
     main(["export", str(run), str(destination), *more])
     return msa_dist.from_pretrained(destination)
@@ -77,6 +96,30 @@ def test_pretrained_weights_go_through_zero3_and_load_again(zero3_run, tmp_path)
     assert model.config.max_position_embeddings == 4 * 2048
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "export")("a")["input_ids"] == [100, 1]
     assert exported(folder, tmp_path / "small", "--dtype", "bfloat16").dtype == torch.bfloat16
+
+
+def test_a_dense_export_keeps_the_runs_rope(zero3_run, tmp_path):
+    assert_dense_export(zero3_run[0], tmp_path)
+    with pytest.raises(SystemExit, match="--dense is not for MiniMax-M3"):
+        main(["export", str(zero3_run[0]), str(tmp_path / "both"), "--dense", "--published"])
+
+
+@pytest.mark.parametrize("stored", [pytest.param("v1", marks=pytest.mark.slow), "v2"])
+def test_a_dense_export_of_a_released_checkpoint_has_its_adapters_merged(stored, tmp_path):
+    assert_dense_export(Path(__file__).with_name("stored") / stored / "run", tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_dense_exports_of_families_that_rename_fuse_or_have_windows(inputs, tmp_path):
+    families = ("mixtral", "gpt_neox", "gpt_oss", "gemma3_text", "phi3")
+    for family in families:
+        family_model(family, vocab_size=261).save_pretrained(tmp_path / family)
+    changes = {"model.index_share": None, "model.index_heads": None, "train.steps": 1, "train.batch_size": 1}
+    runs = [options(inputs, tmp_path / x / "run", changes | {"model.path": tmp_path / x}) for x in families]
+    run_ranks(1, run_each, runs)
+    for family in families:
+        assert_dense_export(tmp_path / family / "run", tmp_path / family)
 
 
 def test_held_out_loss_is_that_of_the_export(zero3_run, tmp_path):
@@ -147,6 +190,8 @@ def test_a_trained_m3_loads_in_plain_transformers(inputs, tmp_path):
     torch.testing.assert_close(exported(tmp_path / "run", tmp_path / "export")(TOKENS).logits, logits)
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
     torch.testing.assert_close(plain(TOKENS).logits, logits, rtol=1e-4, atol=1e-4)
+    with pytest.raises(SystemExit, match="--dense is not for MiniMax-M3"):
+        main(["export", str(tmp_path / "run"), str(tmp_path / "dense"), "--dense"])
 
 
 @pytest.mark.slow

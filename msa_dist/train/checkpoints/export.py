@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from msa_dist.integrations.transformers.m3 import M3
+from msa_dist.nn import is_indexer_parameter
 from msa_dist.train.checkpoints import description, merging, published
 from msa_dist.train.checkpoints.checkpoint import STATE, Checkpoint, newest_checkpoint
 from msa_dist.train.checkpoints.engine_state import stored_buffers
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 SHARD_BYTES = 5 * 10**9
 _STAGING = ".msa-dist-export-"
+_ADDED_BY_CONVERT = ("msa", "keys_to_ignore_at_inference")
 
 
 def export(
@@ -36,11 +38,13 @@ def export(
     destination: Path,
     *,
     dtype: str | None = None,
+    dense: bool = False,
     as_published: bool = False,
     base: str | None = None,
 ) -> int:
     """`source` is a checkpoint, or a run's folder for its newest. Returns the step. LoRA is merged in.
 
+    `dense` leaves a plain model of its family, with no indexers.
     `as_published` makes MiniMax-M3 multimodal again, from the run's base. A `base` implies it.
     """
     checkpoint = _open(source)
@@ -49,6 +53,11 @@ def export(
     ):
         raise UserError(f"{destination} is in use: name a new or empty folder")
     config = description.stored_config(checkpoint)
+    if dense and (config.model_type == M3 or as_published or base):
+        raise UserError(
+            "--dense is not for MiniMax-M3, whose indexers belong to its architecture and run in its "
+            "servers: export M3 with --published alone, and any other model with --dense alone"
+        )
     whole = MultimodalBase(checkpoint, config, base) if as_published or base else None
     default_dtype = (whole and whole.config.dtype) or config.dtype
     with torch.device("meta"):
@@ -56,6 +65,9 @@ def export(
     likes = {name: x.detach() for name, x in (dict(model.named_parameters()) | stored_buffers(model)).items()}
     merging.check_weights(checkpoint, likes)
     files = _description(checkpoint, model)
+    if dense:
+        likes = {name: like for name, like in likes.items() if not is_indexer_parameter(name)}
+        files[description.CONFIG] = _plain_config(files[description.CONFIG])
     if whole:
         files, entries = published.files(files, model, whole), published.entries(checkpoint, likes, whole)
     else:
@@ -99,6 +111,11 @@ def _description(checkpoint: Checkpoint, model: Any) -> dict[str, bytes]:
     config.pop("auto_map", None)
     config["dtype"] = str(model.dtype).removeprefix("torch.")
     return checkpoint.description | {description.CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
+
+
+def _plain_config(converted: bytes) -> bytes:
+    config = {key: x for key, x in json.loads(converted).items() if key not in _ADDED_BY_CONVERT}
+    return json.dumps(config, indent=2).encode() + b"\n"
 
 
 def _entries(checkpoint: Checkpoint, model: Any, likes: dict[str, Tensor]) -> Iterator[Entry]:
