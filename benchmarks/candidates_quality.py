@@ -15,7 +15,7 @@ from statistics import fmean
 from msa_dist import select_blocks
 from msa_dist.evaluate.options import SetupOptions
 from msa_dist.evaluate.parsing import parse_options
-from msa_dist.evaluate.passkey import passkey_test
+from msa_dist.evaluate.retrieval import passkey_test
 from msa_dist.evaluate.runner import Runner
 from msa_dist.evaluate.setup import Setup
 from msa_dist.nn import LayerTrace, reconfigure

@@ -1,11 +1,12 @@
 """The options of `msa-dist eval` and `msa-dist search-share`."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from msa_dist.train.recipe import DataRecipe
 
 Baseline = Literal["dense", "window"]
+Task = Literal["passkey", "multikey", "multivalue", "variables"]
 
 
 @dataclass
@@ -23,7 +24,7 @@ class SetupOptions:
         seq_len: Tokens in a sequence. Default: four times as many as a query sees.
         sequences: The most sequences to measure. Each is a stretch of one document.
         concatenate: Lay the documents end to end instead, and attend across them.
-        seed: Of the choice of text and the pass keys.
+        seed: Of the choice of text, and of the facts hidden in it.
         strategy: How the ranks exchange keys and values.
         head_degree: Above 1, that many ranks split the heads, and the strategy runs across such sets.
         device: auto is the GPUs if every rank has one of its own, else the CPU.
@@ -63,6 +64,21 @@ class PasskeyOptions:
 
 
 @dataclass
+class TaskOptions:
+    """Facts hidden at random depths in the text, and a question about them at its end.
+
+    Args:
+        names: The tasks to run.
+        lengths: Tokens in a prompt. Default: seq_len.
+        trials: Prompts for each task and length; 0 skips the tasks.
+    """
+
+    names: list[Task] = field(default_factory=lambda: list(get_args(Task)))
+    lengths: list[int] | None = None
+    trials: int = 0
+
+
+@dataclass
 class EvalOptions(SetupOptions):
     """What to measure.
 
@@ -78,6 +94,7 @@ class EvalOptions(SetupOptions):
     baselines: list[Baseline] = field(default_factory=lambda: ["dense", "window"])
     queries: int = 256
     passkey: PasskeyOptions = field(default_factory=PasskeyOptions)
+    tasks: TaskOptions = field(default_factory=TaskOptions)
     metrics: str | None = None
     plots: bool = True
 

@@ -32,6 +32,7 @@ def plot_report(report: Row, maps: Mapping[int, Tensor], folder: Path) -> None:
         "layers": _layers(report["layers"]) if "layers" in report else None,
         "selection": _selection(maps, report["seq_len"]) if maps else None,
         "passkey": _passkey(report["passkey"]) if "passkey" in report else None,
+        "tasks": _tasks(report["tasks"]) if "tasks" in report else None,
     }
     for name, figure in figures.items():
         if figure is None:
@@ -93,6 +94,23 @@ def _passkey(rows: Sequence[Row]) -> Figure:
         axes.set_yticks(range(len(depths)), [f"{depth:g}" for depth in depths])
         axes.set(title=f"Passkey, {attention}", xlabel="tokens", ylabel="depth")
     figure.colorbar(image, label="accuracy")
+    return figure
+
+
+def _tasks(rows: Sequence[Row]) -> Figure:
+    tasks, lengths = (list(dict.fromkeys(row[key] for row in rows)) for key in ("task", "length"))
+    figure, panels = _panels(len(tasks), width=3.2)
+    for row in rows:
+        attention, axes = row["attention"], panels[tasks.index(row["task"])]
+        place = lengths.index(row["length"]) + 0.15 * (list(_COLOURS).index(attention) - 1)
+        label = attention if row["length"] == lengths[0] else None
+        axes.vlines(place, *row["interval"], color=_COLOURS[attention])
+        axes.plot(place, row["accuracy"], "o", color=_COLOURS[attention], label=label)
+    for axes, task in zip(panels, tasks, strict=True):
+        axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths])
+        axes.set(title=task, xlabel="tokens", xlim=(-0.5, len(lengths) - 0.5), ylim=(-0.05, 1.05))
+    panels[0].set(ylabel="accuracy, with its 95% interval")
+    panels[-1].legend()
     return figure
 
 

@@ -3,21 +3,25 @@
 import importlib.util
 import json
 import math
+from collections.abc import Iterable, Iterator
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from msa_dist.evaluate.layers import LayerProbe
 from msa_dist.evaluate.options import EvalOptions
-from msa_dist.evaluate.passkey import passkey_prompt, passkey_test
 from msa_dist.evaluate.recall import RECALLS
-from msa_dist.evaluate.runner import Runner
+from msa_dist.evaluate.retrieval import compare, passkey_test, task_prompts
+from msa_dist.evaluate.runner import Document, Runner
 from msa_dist.evaluate.setup import Setup, make_folder, require_at_least
 from msa_dist.train.errors import UserError
 from msa_dist.train.startup import launched_ranks
 
 _COLUMNS = ("kl", *RECALLS, "window_score_recall")
+_SCORES = "  accuracy    95% interval    loss  minus dense      95% interval"
 _SHORTEST_PROMPT = 128  # has room for the pass key and the question, even in bytes
+_AMPLE_PROMPT = 1024  # has room for any trial of any task
 
 
 def evaluate(options: EvalOptions) -> None:
@@ -33,9 +37,10 @@ def evaluate(options: EvalOptions) -> None:
     if options.metrics and options.model is None:
         return
 
-    require_at_least(0, **{"queries": options.queries, "passkey.trials": options.passkey.trials})
+    trials = {"passkey.trials": options.passkey.trials, "tasks.trials": options.tasks.trials}
+    require_at_least(0, queries=options.queries, **trials)
     setup = Setup(options)
-    lengths = _passkey_lengths(setup, options)
+    lengths, cases = _passkey_lengths(setup, options), _task_cases(setup, options)
     if setup.leads:
         make_folder(folder)
     runner, report = setup.start(), setup.describe()
@@ -53,6 +58,9 @@ def evaluate(options: EvalOptions) -> None:
         record(_layers(setup, probe))
     if lengths:
         record(_passkey(setup, runner, options, lengths, attentions))
+    if cases:
+        for results in _tasks(setup, runner, options, cases, attentions):
+            record(results)
     if setup.leads and options.plots:
         from msa_dist.evaluate.plots import plot_report
 
@@ -69,8 +77,33 @@ def _passkey_lengths(setup: Setup, options: EvalOptions) -> list[int]:
     usual = [max(length, _SHORTEST_PROMPT) for length in (setup.seq_len // 2, setup.seq_len)]
     lengths = sorted(set(passkey.lengths or usual))
     require_at_least(1, **{"passkey.lengths": lengths[0]})
-    passkey_prompt(setup.tokenizer, setup.filler(lengths[0], 0), 0, 99_999)  # refuses now what it would later
+    _check_room("passkey", task_prompts("passkey", setup.tokenizer, setup.filler, lengths[0], 1, 0))
     return lengths
+
+
+def _task_cases(setup: Setup, options: EvalOptions) -> list[tuple[str, int]]:
+    tasks = options.tasks
+    if not tasks.trials:
+        return []
+    if not tasks.names:
+        raise UserError("tasks.names is empty: name a task, or pass --tasks.trials 0")
+    lengths = sorted(set(tasks.lengths or [setup.seq_len]))
+    require_at_least(1, **{"tasks.lengths": lengths[0]})
+    for task in tasks.names:
+        _check_room("tasks", _prompts(setup, options, task, min(lengths[0], _AMPLE_PROMPT)))
+    return list(product(dict.fromkeys(tasks.names), lengths))
+
+
+def _prompts(setup: Setup, options: EvalOptions, task: str, length: int) -> Iterator[Document]:
+    return task_prompts(task, setup.tokenizer, setup.filler, length, options.tasks.trials, options.seed)
+
+
+def _check_room(section: str, prompts: Iterable[Document]) -> None:
+    """Refuses now what would be refused after the model has run."""
+    try:
+        list(prompts)
+    except UserError as error:
+        raise UserError(f"{error}: raise {section}.lengths, or pass --{section}.trials 0") from None
 
 
 def _perplexities(
@@ -105,7 +138,7 @@ def _layers(setup: Setup, probe: LayerProbe) -> dict[str, Any]:
 def _passkey(
     setup: Setup, runner: Runner, options: EvalOptions, lengths: list[int], attentions: list[str]
 ) -> dict[str, Any]:
-    setup.say("\npasskey     length  depth  accuracy    loss")
+    setup.say(f"\npasskey     length  depth{_SCORES}")
     rows = []
     for row in passkey_test(
         runner,
@@ -117,6 +150,26 @@ def _passkey(
         attentions=attentions,
         seed=options.seed,
     ):
-        setup.say("{attention:>7}{length:>11,}{depth:>7.2f}{accuracy:>10.2f}{loss:>8.3f}".format(**row))
+        setup.say("{attention:>7}{length:>11,}{depth:>7.2f}".format(**row) + _scores(row))
         rows.append(row)
     return {"passkey": rows}
+
+
+def _tasks(
+    setup: Setup, runner: Runner, options: EvalOptions, cases: list[tuple[str, int]], attentions: list[str]
+) -> Iterator[dict[str, Any]]:
+    """Yields all rows so far after each case, so that a run that is cut short keeps them."""
+    setup.say(f"\n      task attention     length{_SCORES}")
+    rows = []
+    for task, length in cases:
+        for row in compare(runner, _prompts(setup, options, task, length), attentions):
+            setup.say(f"{task:>10}{row['attention']:>10}{length:>11,}{_scores(row)}")
+            rows.append({"task": task, "length": length} | row)
+        yield {"tasks": rows}
+
+
+def _scores(row: dict[str, Any]) -> str:
+    line = "{accuracy:>10.3f}  {interval[0]:.3f} to {interval[1]:.3f}{loss:>8.3f}"
+    if "minus_dense" in row:
+        line += "{minus_dense:>+13.3f}  {minus_dense_interval[0]:+.3f} to {minus_dense_interval[1]:+.3f}"
+    return line.format(**row)

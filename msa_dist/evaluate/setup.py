@@ -128,6 +128,7 @@ class Setup:
             "format_version": FORMAT_VERSION,
             "model": self._options.model,
             "data": self._options.data.path,
+            "seed": self._options.seed,
             "seq_len": self.seq_len,
             "sequences": len(self.documents),
             **{name: getattr(self.settings, name) for name in ("pattern", "topk", "block_size")},

@@ -11,7 +11,7 @@ from transformers import ByT5Tokenizer
 
 from msa_dist import convert
 from msa_dist.cli import main
-from msa_dist.evaluate import passkey, plots
+from msa_dist.evaluate import plots, retrieval
 from msa_dist.evaluate.options import SetupOptions
 from msa_dist.evaluate.setup import Setup
 from msa_dist.train.recipe import DataRecipe
@@ -86,12 +86,43 @@ def test_passkey_accuracy_is_the_share_of_right_trials(inputs, tmp_path, monkeyp
         prompts.append(tuple(prompt["input_ids"].tolist()))
         return attention == "dense" and prompts[-1] == prompts[0], 2.0
 
-    monkeypatch.setattr(passkey, "score_answer", right_once_when_dense)
+    monkeypatch.setattr(retrieval, "score_answer", right_once_when_dense)
     options = ("--passkey.lengths", "[1000]", "--passkey.depths", "[0]", "--passkey.trials", 4)
     rows = evaluate(inputs, tmp_path, *options, "--plots", "false", "--queries", 0)["passkey"]
     assert {row["attention"]: row["accuracy"] for row in rows} == {"sparse": 0, "dense": 0.25, "window": 0}
-    assert prompts[:4] == prompts[4:8] == prompts[8:]
+    assert prompts[::3] == prompts[1::3] == prompts[2::3]
+    assert rows[1]["interval"] == pytest.approx([0.0456, 0.6994], abs=1e-4)
     assert [len(prompt) for prompt in set(prompts)] == [1000] * 4  # longer than all the text
+
+
+def test_tasks_compare_attentions_on_the_same_trials(inputs, tmp_path, monkeypatch, capsys):
+    def run(*options):
+        prompts, outcomes = {"sparse": [], "dense": []}, {"sparse": "10000", "dense": "01110"}
+
+        def score(runner, prompt, attention):
+            prompts[attention].append(tuple(prompt["input_ids"].tolist()))
+            return outcomes[attention][(len(prompts[attention]) - 1) % 5] == "1", 2.0
+
+        monkeypatch.setattr(retrieval, "score_answer", score)
+        only = ("--passkey.trials", 0, "--queries", 0, "--baselines", "[dense]", "--sequences", 1)
+        report = evaluate(inputs, tmp_path, *only, "--tasks.lengths", "[300]", *options)
+        assert prompts["sparse"] == prompts["dense"]
+        return report["tasks"], prompts["dense"]
+
+    rows, prompts = run("--tasks.trials", 5)
+    assert [(row["task"], row["attention"], row["accuracy"], row["outcomes"]) for row in rows] == [
+        (task, *scores)
+        for task in ("passkey", "multikey", "multivalue", "variables")
+        for scores in (("sparse", 0.2, "10000"), ("dense", 0.6, "01110"))
+    ]
+    assert [row.get("minus_dense") for row in rows] == [-0.4, None] * 4
+    assert "0.200  0.036 to 0.624   2.000       -0.400  -0.938 to +0.367" in capsys.readouterr().out
+    assert imread(tmp_path / "tasks.png").std() > 0
+    assert [len(prompt) for prompt in set(prompts)] == [300] * 20
+
+    fewer = ("--tasks.trials", 2, "--tasks.names", "[multikey]", "--plots", "false")
+    assert run(*fewer)[1] == prompts[5:7]
+    assert not {x[-5:] for x in run(*fewer, "--seed", 1)[1]} & {x[-5:] for x in prompts}
 
 
 def test_a_dense_model_is_converted_with_the_settings_given(inputs, tmp_path):
@@ -151,6 +182,9 @@ def test_metrics_are_plotted_without_a_model(tmp_path, monkeypatch):
         ("eval", "sparse", ["--index_share", "DDDD"], "every layer of the model is dense"),
         ("eval", "sparse", ["--passkey.lengths", "[50]"], "too short"),
         ("eval", "sparse", ["--passkey.depths", "[50]"], "from 0 to 1"),
+        ("eval", "sparse", ["--tasks.trials", 1], "too short.*raise tasks.lengths"),
+        ("eval", "sparse", ["--tasks.trials", 1, "--tasks.names", "[]"], "tasks.names is empty"),
+        ("eval", "sparse", ["--tasks.trials", -1], "tasks.trials is -1"),
         ("eval", "sparse", ["--head_degree", 2], "must divide"),
         ("eval", "sparse", ["--metrics", "data.jsonl"], "holds no metrics"),
         ("eval", "sparse", ["--metrics", "run"], "cannot be read"),
@@ -170,7 +204,16 @@ def test_bad_input_is_refused_before_the_weights_load(
 
 @pytest.mark.slow
 def test_torchrun_reports_what_one_process_does(inputs, tmp_path):
-    options = ("--passkey.lengths", "[150]", "--strategy", "ring")
+    options = (
+        "--passkey.lengths",
+        "[150]",
+        "--strategy",
+        "ring",
+        "--tasks.lengths",
+        "[290]",
+        "--tasks.trials",
+        1,
+    )
     expected = evaluate(inputs, tmp_path / "alone", *options)
     launcher = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     arguments = command("eval", inputs, *options, "--output_dir", tmp_path)
@@ -183,7 +226,8 @@ def test_torchrun_reports_what_one_process_does(inputs, tmp_path):
     assert printed.count("sparse: perplexity") == 1
     assert found["loss"] == pytest.approx(expected["loss"], rel=1e-5)
     assert found["mean"] == pytest.approx(expected["mean"], rel=1e-4)
-    for row, alone in zip(found["passkey"], expected["passkey"], strict=True):
+    assert len(found["tasks"]) == 12
+    for row, alone in zip(*(x["passkey"] + x["tasks"] for x in (found, expected)), strict=True):
         assert row == alone | {"loss": pytest.approx(alone["loss"], rel=1e-4)}
 
 

@@ -1,3 +1,5 @@
+from random import Random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,8 +8,9 @@ from transformers import ByT5Tokenizer
 from msa_dist import ContextParallel, convert
 from msa_dist.evaluate import layers, recall
 from msa_dist.evaluate.layers import LayerProbe
-from msa_dist.evaluate.passkey import passkey_prompt, score_answer
+from msa_dist.evaluate.retrieval import score_answer
 from msa_dist.evaluate.runner import Runner
+from msa_dist.evaluate.tasks import Problem, build_prompt, passkey
 from msa_dist.evaluate.window import window_indices
 from msa_dist.nn import reconfigure
 from msa_dist.train.errors import UserError
@@ -143,17 +146,18 @@ def test_the_selection_map_is_the_share_selected(monkeypatch, cells, width):
 def test_a_passkey_prompt_has_the_length_and_depth_asked_for(depth):
     tokenizer = ByT5Tokenizer(extra_ids=0)
     filler = torch.tensor(tokenizer("abcdefghi")["input_ids"] * 100)  # each document ends in end-of-text
-    prompt = passkey_prompt(tokenizer, filler, depth, 31415)
+    problem = passkey(Random(0))
+    prompt = build_prompt(problem, tokenizer, filler, [depth])
     text = bytes((prompt["input_ids"] - tokenizer.offset).tolist()).decode()
-    before, after = text.split("\nThe pass key is 31415. Remember it. 31415 is the pass key.\n")
+    before, after = text.split("\nThe pass key is 60494. Remember it. 60494 is the pass key.\n")
     after, ending = after.split("\nWhat is the pass key?")
     assert len(text) == 1000
-    assert ending == " The pass key is 31415"
+    assert ending == " The pass key is 60494"
     assert ("abcdefghi\n" * 100).startswith(before + after)
     assert len(before) / len(before + after) == pytest.approx(depth, abs=0.002)
     assert prompt["labels"].tolist() == [-100] * 995 + prompt["input_ids"][-5:].tolist()
     with pytest.raises(UserError, match="too short"):
-        passkey_prompt(tokenizer, filler[:100], depth, 31415)
+        build_prompt(problem, tokenizer, filler[:100], [depth])
 
 
 def answered_prompts(model):
@@ -176,7 +180,10 @@ def test_an_answer_is_right_if_greedy_decoding_would_give_it():
 
 def everything(strategies):
     model, documents, results = make_model(index_share="DFSF"), make_documents(), []
-    prompts = answered_prompts(model)
+    # Answers in several places, far enough apart to lie on different ranks.
+    problem = Problem(["A", "B"], [("C" * 30, "DE")] * 3)
+    spread = build_prompt(problem, ByT5Tokenizer(extra_ids=0), tokens(131), [0.2, 0.9])
+    prompts = [*answered_prompts(model), spread]
     for strategy in strategies:
         runner = Runner(model, ContextParallel(strategy=strategy))
         probe = watch(runner, documents, 3)  # so few that some rank has none
