@@ -70,10 +70,11 @@ def test_commands_and_recipes_parse(monkeypatch, tmp_path):
         assert parse_recipe(["--config", str(tmp_path / "recipe.yaml")]).model.path
 
 
-def test_every_page_with_python_is_run_below():
+def test_every_page_with_python_is_run():
     names = {Path(page).stem for page in PAGES if blocks(page, "python")}
     on_ranks = {"trainers", "context-parallelism", "deepspeed"}
-    assert names == {"README", "api", "flash-msa", "models", "speed-and-memory", *on_ranks}
+    elsewhere = {"evaluation"}  # in evaluate/test_lm_eval.py
+    assert names == {"README", "api", "flash-msa", "models", "speed-and-memory", *on_ranks, *elsewhere}
 
 
 @pytest.mark.parametrize(("page", "count"), [("README.md", 1), ("docs/api.md", None)])
