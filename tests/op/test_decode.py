@@ -128,7 +128,7 @@ def test_decodes_as_the_reference(target, case, new, padding, dense):
 )
 def test_each_head_has_its_own_sink(target, case, new, padding, dense):
     """From one that takes nothing to one that takes all, which must not overflow."""
-    sinks = torch.linspace(7, 0, case.heads, device=target.device).to(target.dtype)
+    sinks = torch.linspace(7, 0, target.fit(case).heads, device=target.device).to(target.dtype)
     sinks[1:3] = torch.tensor([-torch.inf, 200])
     check(target, case, new, padding, dense, sinks=sinks)
 

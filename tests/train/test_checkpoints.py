@@ -87,7 +87,7 @@ def test_a_flipped_byte_in_any_file_is_found(saved, tmp_path):
 
 
 def test_a_newer_format_is_named(saved, tmp_path):
-    (tmp_path / "state.json").write_text(json.dumps(newest_checkpoint(saved).state | {"format_version": 3}))
+    (tmp_path / "state.json").write_text(json.dumps(newest_checkpoint(saved).state | {"format_version": 99}))
     with pytest.raises(UserError, match="upgrade msa-dist"):
         Checkpoint(tmp_path)
 

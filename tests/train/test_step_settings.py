@@ -98,7 +98,8 @@ def budgets_of_a_run(arguments, peaks):
 
 def test_the_budget_is_what_a_measured_step_leaves_and_shrinks_when_it_is_passed(inputs, tmp_path):
     changes = {"memory.budget_gib": 10, "train.steps": 6, "warmup.steps": 0, "data.packing": "concatenate"}
-    arguments = options(inputs, tmp_path, BUDGETS | changes)
+    (tmp_path / "text.txt").write_text("With no masked labels, every sequence is full. " * 50)
+    arguments = options(inputs, tmp_path, BUDGETS | changes | {"data.path": tmp_path / "text.txt"})
     assert run_ranks(1, budgets_of_a_run, arguments, [9, 4, 8, 10.5, 10, 9])[0] == [0, 6, 5.5]
 
 

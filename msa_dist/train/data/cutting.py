@@ -44,6 +44,7 @@ class Runs(NamedTuple):
 class Rules(NamedTuple):
     corpus: Corpus
     permute: Callable[[int], np.ndarray]
+    cuts_records: bool
     before_format_3: bool
 
 
@@ -92,7 +93,7 @@ def _fitted(runs: Runs, seq_len: int) -> tuple[Runs, np.ndarray]:
 
 class Pass:
     def __init__(self, runs: Runs, seq_len: int, whole: bool, rules: Rules) -> None:
-        is_masked = rules.corpus.masked[runs.documents] & (not rules.before_format_3)
+        is_masked = rules.corpus.masked[runs.documents] & (not rules.cuts_records)
         plain = runs.picked(~is_masked)
         masked, masked_cuts = _fitted(_shortened(runs.picked(is_masked), seq_len, rules.corpus), seq_len)
         edges = plain.edges()

@@ -35,8 +35,8 @@ class Stretch(NamedTuple):
 class SequenceStream:
     """`packing` is as in `DataRecipe`; a `seed` of None keeps the order of the files.
 
-    A run that began `before_format_3` keeps its samples: it cuts any record, and a new length starts from a
-    new order of the whole pass.
+    `cuts_records` fills the sequences even with records that have masked labels. A run that began
+    `before_format_3` keeps its samples: it does that too, and a new length gives the whole pass a new order.
 
     Attributes:
         stretches: What `take` has given in this pass, and must know to go on with another length.
@@ -48,11 +48,13 @@ class SequenceStream:
         *,
         packing: str = "split",
         seed: int | None = None,
+        cuts_records: bool = False,
         before_format_3: bool = False,
     ) -> None:
         self.corpus, self.packing, self.seed = corpus, packing, seed
         self.stretches: list[Stretch] = []
         self._tokens, self._whole, self._is_old = corpus.tokens, packing == "whole", before_format_3
+        self._cuts_records = cuts_records or before_format_3
         self._latest: dict[tuple[Any, ...], Pass] = {}
 
     def _pass(self, number: int, seq_len: int, earlier: Sequence[Stretch] = ()) -> Pass:
@@ -62,7 +64,7 @@ class SequenceStream:
             permute = (
                 np.arange if self.seed is None else np.random.RandomState([self.seed, number]).permutation
             )
-            rules = Rules(self.corpus, permute, self._is_old)
+            rules = Rules(self.corpus, permute, self._cuts_records, self._is_old)
             documents, start = permute(len(self.corpus)), number * self._tokens
             left = Runs(documents, np.zeros_like(documents), self.corpus.lengths[documents])
             for stretch in earlier:

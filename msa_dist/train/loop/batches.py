@@ -18,6 +18,11 @@ from msa_dist.train.recipe import Recipe, StageRecipe
 log = logging.getLogger(__name__)
 
 
+def _cuts_records(recipe: Recipe) -> bool:
+    """Flash-MSA's kernels take sequences of one length only."""
+    return recipe.model.backend == "flash_msa"
+
+
 class Data:
     """The streams of all stages.
 
@@ -36,7 +41,11 @@ class Data:
     ) -> None:
         def stream(corpus: Corpus, seed: int | None = recipe.seed) -> SequenceStream:
             return SequenceStream(
-                corpus, packing=recipe.data.packing, seed=seed, before_format_3=before_format_3
+                corpus,
+                packing=recipe.data.packing,
+                seed=seed,
+                cuts_records=_cuts_records(recipe),
+                before_format_3=before_format_3,
             )
 
         self._recipe, self.sources, self.held_out_share = recipe, sources, share
@@ -125,6 +134,10 @@ def load_streams(
                 "no eval.path",
                 of,
             )
+    if _cuts_records(recipe) and any(source.corpus.masked.any() for source in sources):
+        log.warning(
+            "Answers will be cut from their prompts, since model.backend flash_msa needs full sequences"
+        )
     data = Data(recipe, sources, common, share, before_format_3=first_format < 3)
     for stage in stages_of(recipe):
         corpora = [source.corpus for source in sources if source.digest in data.shares(stage)]
