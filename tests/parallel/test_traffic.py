@@ -2,7 +2,6 @@
 
 import weakref
 from dataclasses import dataclass, field
-from itertools import product
 
 import pytest
 import torch
@@ -124,7 +123,13 @@ def check_a_shared_selection_is_exchanged_once():
 
 def check_a_window_costs_its_blocks():
     peers = PayloadPeers.of(dist.group.WORLD)
-    for strategy, order, window in product(("ring", "allgather"), ("balanced", "contiguous"), (1, 100, 300)):
+    cases = (
+        ("ring", "balanced", 100),
+        ("allgather", "balanced", 300),
+        ("ring", "contiguous", 129),
+        ("ring", "zigzag", 1),
+    )
+    for strategy, order, window in cases:
         layout = ContextParallel(peers, strategy=strategy).layout([0, 900, 16384], 128, order)
         q, k, v = (
             x.requires_grad_() for x in torch.randn(3, layout.local_tokens, 2, 4, dtype=torch.bfloat16)

@@ -165,6 +165,7 @@ def test_a_tokenizer_with_no_template_is_named(read):
         read(load_tokenizer("bytes"), {"messages": turns("a", "b")})
 
 
+@pytest.mark.slow
 def test_a_run_has_the_loss_of_the_answers_and_its_export_stops_at_their_end(tmp_path):
     tokenizer, rng = byte_tokenizer(PLAIN), random.Random(0)
     tokenizer.save_pretrained(tmp_path / "model")

@@ -218,6 +218,7 @@ def outcomes_with_faults_on_rank_1(runs):
     return results
 
 
+@pytest.mark.slow
 def test_a_failed_save_is_a_message_and_prunes_nothing(inputs, saved, tmp_path):
     folders = {message: shutil.copytree(saved, tmp_path / str(n)) for n, message in enumerate(FAULTS)}
     changes = LORA | {"train.steps": 6, "checkpoint.keep": 1}

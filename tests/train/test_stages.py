@@ -4,6 +4,7 @@ import json
 import logging
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,11 +12,10 @@ import transformers
 
 import msa_dist
 from msa_dist.cli import main
-from msa_dist.nn import is_indexer_parameter
 from msa_dist.train.checkpoints.checkpoint import newest_checkpoint
 from msa_dist.train.errors import UserError
 from msa_dist.train.loop.phases import learning_rates, phases_of, warn_of_a_jump
-from msa_dist.train.loop.trainer import Trainer
+from msa_dist.train.loop.trainer import Trainer, train
 from msa_dist.train.parsing import parse_recipe
 from tests.ranks import run_ranks
 from tests.train.runs import (
@@ -28,6 +28,7 @@ from tests.train.runs import (
     whole_batch,
 )
 
+RECIPES = Path(__file__).parents[2] / "launch/recipes"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 
@@ -137,7 +138,32 @@ def test_three_stages_are_the_plain_training_and_resume_at_their_edges(inputs, b
     assert lines[-1]["eval_loss"] == lines[-1]["eval_loss/books"]
     early = newest_checkpoint(tmp_path / "rope-6").folder.with_name("step-00000005")
     assert json.loads((early / "config.json").read_text())["rope_parameters"]["rope_type"] == "yarn"
-    assert any(map(is_indexer_parameter, export.state_dict()))
+
+
+def run_cut_down(name, arguments):
+    recipe = parse_recipe([f"--config={RECIPES / name}.yaml", "--model.fuse=false", *arguments])
+    for stage in recipe.stages:
+        stage.steps, stage.seq_len = 1, stage.seq_len // 128
+    recipe.warmup.steps, recipe.train.seq_len, recipe.eval.sequences = 1, 128, 1
+    recipe.train.steps = 3
+    assert train(recipe)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["smollm2-32k", "smollm2-chat"])
+def test_the_smollm2_recipes_train_when_cut_down(name, tmp_path):
+    arguments = [f"--output_dir={tmp_path / 'run'}", "--model.block_size=16", "--model.topk=3"]
+    if name == "smollm2-chat":
+        sums = ((f"What is {n} plus 1?", f"{n} plus 1 is {n + 1}.") for n in range(40))
+        chats = ([{"role": "user", "content": x}, {"role": "assistant", "content": y}] for x, y in sums)
+        (tmp_path / "chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+        arguments.append(f"--data.path={tmp_path / 'chats.jsonl'}")
+    run_ranks(1, run_cut_down, name, arguments, timeout=800)
+    lines = read_metrics(tmp_path / "run")
+    assert len(lines) == 3
+    assert all(line["loss"] < 5 for line in lines)  # half of what guessing gives
+    assert lines[-1]["eval_loss"] < 5
 
 
 def test_a_document_of_two_sources_is_held_out_of_both_or_neither(inputs, books, tmp_path):

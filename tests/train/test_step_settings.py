@@ -32,6 +32,7 @@ def run_uncompiled(command_lines):
         run_each(command_lines)
 
 
+@pytest.mark.slow
 def test_budgets_and_fusion_make_the_plain_update(inputs, tmp_path):
     cases = {
         "zero3": {"parallel.zero_stage": 3, "memory.budget_gib": "auto"},
