@@ -214,7 +214,7 @@ class StageRecipe:
     """Some sparse steps of a curriculum. A key left null is that of `train`, or of `parallel` for cp.
 
     Args:
-        rope: As model.rope, and on top of it. Default: that of the stage before.
+        rope: As model.rope, merged into the RoPE of the stage before.
         lr: With this, indexer_lr, schedule or ramp_steps, the stage has a schedule of its own.
     """
 

@@ -21,11 +21,10 @@ def rope_settings(config: Any) -> RopeSettings:
 
 
 def rope_of_phases(model: ModelRecipe, config: Any, phases: Sequence[Phase]) -> dict[Phase, RopeSettings]:
-    """Each stage's `rope` changes the model's own, and holds until another stage has one."""
+    """Each stage's `rope` is merged into what the stage before has left."""
     settings, current = {}, copy.deepcopy(config)
-    for phase in phases:
-        if phase.stage is not None and phase.stage.rope:
-            current = copy.deepcopy(config)
+    for before, phase in zip([None, *phases], phases, strict=False):
+        if phase.stage and phase.stage.rope and not (before and before.dense):  # the warm-up has merged it
             with blamed_on(f"the rope of {'stage 1' if phase.dense else phase.name}"):
                 if "partial_rotary_factor" in phase.stage.rope:
                     raise ValueError("partial_rotary_factor cannot change in a run: set it in model.rope")

@@ -112,6 +112,35 @@ def test_tool_calls_train_and_their_results_do_not(read, parquet):
     assert trained == [call, "North.<|im_end|>"]
 
 
+@pytest.mark.parametrize(
+    ("name", "field"), [("gemma4", "reasoning"), ("gptoss", "thinking"), ("qwen3", "reasoning_content")]
+)
+def test_results_do_not_train_after_a_call_whose_reasoning_the_template_drops(read, name, field):
+    messages = turns("QQ1", "", "RR1", "AA1", "QQ2", "AA2", roles=("user", "assistant", "tool", "assistant"))
+    messages[1] |= {"tool_calls": [CALL], field: "hmm"}
+    messages[2] |= {"tool_call_id": CALL["id"], "name": "look"}
+    text, trained = read(byte_tokenizer((PUBLISHED / f"{name}.jinja").read_text()), {"messages": messages})
+    assert "RR1" in text
+    assert re.findall(r"look|QQ\d|RR\d|AA\d", "".join(trained)) == ["look", "AA1", "AA2"]
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3"])
+def test_parts_of_text_are_joined(read, name):
+    tokenizer = byte_tokenizer((PUBLISHED / f"{name}.jinja").read_text())
+    parts = ([{"type": "text", "text": x} for x in words] for words in (["Which", " fox?"], ["A red one."]))
+    assert read(tokenizer, {"messages": turns(*parts)}) == read(
+        tokenizer, {"messages": turns("Which fox?", "A red one.")}
+    )
+
+
+def test_a_message_that_the_template_drops_is_named_and_a_null_argument_is_kept(read):
+    tokenizer = byte_tokenizer((PUBLISHED / "qwen2_5.jinja").read_text())
+    with pytest.raises(UserError, match="does not write message 1, of the role 'human'"):
+        read(tokenizer, {"messages": turns("Wherefore?", "b", roles=("human", "assistant"))})
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f", "arguments": {"x": None}}]}
+    assert '{"x": null}' in read(tokenizer, {"messages": [*turns("a"), call]})[1][0]
+
+
 def test_reasoning_trains_where_the_template_keeps_it(read):
     messages = turns("a", "<think>\nfirst\n</think>\n\nb", "c", "<think>\nsecond\n</think>\n\nd")
     _, trained = read(byte_tokenizer((PUBLISHED / "qwen3.jinja").read_text()), {"messages": messages})

@@ -29,8 +29,9 @@ from tests.train.runs import (
 )
 
 RECIPES = Path(__file__).parents[2] / "launch/recipes"
+THETA = {"rope_theta": 500.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
-LINEAR = {"rope_type": "linear", "factor": 2.0}
+FURTHER = {"factor": 8.0}
 
 
 @pytest.fixture(scope="module")
@@ -44,14 +45,14 @@ def books(tmp_path_factory):
 def curriculum(inputs, books, output_dir, changes=(), last=()):
     mixed = [{"path": str(inputs / "data.jsonl"), "name": "chat"}, {"path": str(books), "weight": 3}]
     stages = [
-        {"steps": 2, "seq_len": 48, "cp": 1},
+        {"steps": 2, "seq_len": 48, "cp": 1, "rope": THETA},
         {"steps": 2, "seq_len": 96, "batch_size": 3, "data": {"sources": mixed}, "rope": YARN, "lr": 0.002},
         {
             "steps": 2,
             "seq_len": 128,
             "batch_size": 2,
             "data": {"path": str(books)},
-            "rope": LINEAR,
+            "rope": FURTHER,
             **dict(last),
         },
     ]
@@ -66,10 +67,13 @@ def plainly(arguments):
     trainer = Trainer(parse_recipe(arguments))
     base, model, optimizer, metrics = trainer.recipe.model.path, None, None, []
     for phase, rope, lr in zip(
-        trainer.phases, (None, None, YARN, LINEAR), (0.004, 0.004, 0.002, 0.004), strict=True
+        trainer.phases,
+        (THETA, THETA, THETA | YARN, THETA | YARN | FURTHER),
+        (0.004, 0.004, 0.002, 0.004),
+        strict=True,
     ):
         config = transformers.AutoConfig.from_pretrained(base)
-        config.rope_parameters |= rope or {}
+        config.rope_parameters |= rope
         before, model = model, transformers.AutoModelForCausalLM.from_pretrained(base, config=config)
         msa_dist.convert(model, **SPARSITY).train()
         state = optimizer and optimizer.state_dict()["state"]
@@ -131,13 +135,13 @@ def test_three_stages_are_the_plain_training_and_resume_at_their_edges(inputs, b
     main(["export", str(tmp_path / "whole"), str(tmp_path / "export")])
     export = msa_dist.from_pretrained(tmp_path / "export")
     assert export.config.rope_parameters == model.config.rope_parameters
-    for source, name in zip(trainer.data.sources, ("data", "books"), strict=True):
+    for source, name in zip(trainer.data.sources, ("chat", "books"), strict=True):
         stream = type(trainer.stream)(source.held_out, seed=0)
         loss = export(**whole_batch(stream, stream.sample(8, 128))).lm_loss.item()
         assert lines[-1][f"eval_loss/{name}"] == pytest.approx(loss, rel=1e-5)
     assert lines[-1]["eval_loss"] == lines[-1]["eval_loss/books"]
     early = newest_checkpoint(tmp_path / "rope-6").folder.with_name("step-00000005")
-    assert json.loads((early / "config.json").read_text())["rope_parameters"]["rope_type"] == "yarn"
+    assert json.loads((early / "config.json").read_text())["rope_parameters"]["factor"] == 4
 
 
 def run_cut_down(name, arguments):
@@ -199,6 +203,15 @@ def test_more_steps_that_lift_the_learning_rate_are_pointed_out(inputs, tmp_path
     assert ("jumps from 0.01 to 0.0587" in caplog.text) == warns
 
 
+@pytest.mark.parametrize(("added", "warns"), [({}, True), ({"lr": 0.05}, False)])
+def test_so_is_a_further_stage_that_falls_back_to_the_runs_rate(inputs, tmp_path, caplog, added, warns):
+    stages = [{"steps": 1, "lr": 0.001}, {"steps": 1, **added}]
+    recipe = parse_recipe(options(inputs, tmp_path, {"stages": stages}))
+    with caplog.at_level(logging.WARNING):
+        warn_of_a_jump(recipe, 1, {"train": {"steps": 2}, "stages": stages[:1]}, step=2)
+    assert ("jumps from 0.001 to 0.1" in caplog.text) == warns
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -210,6 +223,11 @@ def test_more_steps_that_lift_the_learning_rate_are_pointed_out(inputs, tmp_path
             "the rope of stage 1: a factor needs a rope_type",
         ),
         ({"stages": [{"steps": 2, "data": {"path": "missing"}}]}, "missing: no such file"),
+        (
+            {"stages": [{"steps": 1}, {"steps": 1, "data": {"join_by": "x"}}], "eval.every": 1},
+            "join the same",
+        ),
+        ({"data.path": None, "data.sources": [{"path": "a", "name": x} for x in "xy"]}, "more than one name"),
         ({"data.sources": [{"path": "a"}]}, "both a path and sources"),
         ({"data.path": None, "data.sources": [{"weight": 2}]}, "source 1 of data has no path"),
         ({"data.path": None, "data.sources": [{"path": "a", "weight": 0}]}, "must be above 0"),

@@ -6,6 +6,7 @@ which part of the text changes.
 
 import inspect
 import os
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +21,11 @@ _FIXED_DATE = (
     "| replace('%b', 'Jan') | replace('%B', 'January') }}{% endmacro %}"
 )
 
+Message = dict[str, Any]
+
 
 class Conversation(NamedTuple):
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     first_trained: int  # the assistant's turns before this message belong to the prompt
     variables: dict[str, Any]  # of the template, such as tools
 
@@ -39,7 +42,7 @@ class _Rendering:
         self._variables = {**conversation.variables, "chat_template": template}
         self.text = self._render(self._messages)
 
-    def _render(self, messages: list[dict[str, Any]], prompting: bool = False) -> str:
+    def _render(self, messages: list[Message], prompting: bool = False) -> str:
         try:
             return self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=prompting, **self._variables
@@ -47,7 +50,7 @@ class _Rendering:
         except Exception as error:  # a template raises what it likes
             raise ValueError(f"the tokenizer's chat template fails on it: {error}") from None
 
-    def _length_if_prefix(self, messages: list[dict[str, Any]], prompting: bool = False) -> int | None:
+    def _length_if_prefix(self, messages: list[Message], prompting: bool = False) -> int | None:
         """None where the template writes a turn otherwise once others follow it."""
         if messages and self.text.startswith(text := self._render(messages, prompting)):
             return len(text)
@@ -59,34 +62,54 @@ class _Rendering:
         start, end = self._length_if_prefix(before, True), self._length_if_prefix([*before, own])
         if not after and self._render(self._messages, prompting=True) == self.text:
             end = None  # some templates open a further turn unasked
+        elif end is None and own.get("tool_calls"):
+            end = self._end_of_calls(before, own["tool_calls"], after)
         if start is not None and end is not None:
             return start, end
-        content = [{"type": "text", "text": _MARKER}] if isinstance(own["content"], list) else _MARKER
-        if end is not None:  # a template may refuse a tool's answer without its call
-            after = []
-        marked = self._render([*before, {"role": "assistant", "content": content}, *after])
+        after = after if end is None else []  # a template may refuse a tool's answer without its call
+        marked = self._render([*before, {"role": "assistant", "content": _MARKER}, *after])
         head, found, tail = marked.partition(_MARKER)
-        if not found or _MARKER in tail:
-            raise ValueError(f"the tokenizer's chat template does not write its message {turn + 1} once")
+        if (
+            not found
+            or _MARKER in tail
+            or not all(_is_written(x, tail) for x in after if x["role"] == "tool")
+        ):
+            raise ValueError(f"where message {turn + 1} begins and ends in the chat template is not clear")
         start = _shared_start(head, self.text) if start is None else start
         return start, end or len(self.text) - _shared_start(tail[::-1], self.text[start:][::-1])
 
+    def _end_of_calls(self, before: list[Message], calls: Any, after: list[Message]) -> int | None:
+        """A turn of the calls alone has no reasoning to drop, and the same text after it."""
+        plain = [*before, {"role": "assistant", "content": "", "tool_calls": calls}]
+        whole, so_far = self._render([*plain, *after]), self._render(plain)
+        if whole.startswith(so_far) and self.text.endswith(whole[len(so_far) :]):
+            return len(self.text) - len(whole) + len(so_far)
+        return None
 
-def _check_written(message: dict[str, Any], turn: int, written: str) -> None:
+
+def _is_written(message: Message, text: str) -> bool:
+    """By the longest word of its content, since a template may trim and escape that, and drop reasoning."""
+    content = message["content"]
+    if isinstance(content, list):
+        if str(content) in text:
+            return False
+        content = " ".join(str(part.get("text", "")) for part in content)
+    return max(re.findall(r"\w+", content.rpartition("</think>")[2]), key=len, default="") in text
+
+
+def _check_written(message: Message, turn: int, text: str) -> None:
     """Templates pass over what they do not know."""
     calls = message.get("tool_calls") or ()
     names = [call.get("function", call).get("name", "") for call in calls if isinstance(call, dict)]
-    if not all(name in written for name in names):
+    if not all(name in text for name in names):
         raise ValueError(
             f"the tokenizer's chat template leaves out the tool_calls of message {turn + 1}: "
             "write them into its content, or use a template that has tools"
         )
-    content = message["content"]
-    words = (content if isinstance(content, str) else " ".join(x.get("text", "") for x in content)).split()
-    if not calls and words and not any(word.rpartition(">")[2] in written for word in words):
+    if not calls and not _is_written(message, text):
         raise ValueError(
-            f"the tokenizer's chat template writes nothing of message {turn + 1}: "
-            "give its content in the form that the template takes, a string or a list of parts"
+            f"the tokenizer's chat template does not write message {turn + 1}, of the role "
+            f"{message['role']!r}: give it a role and a form of content that the template knows"
         )
 
 
@@ -122,9 +145,12 @@ class ChatEncoder:
         def is_blank(place: int) -> bool:
             return ids[place] not in self._is_special and not text[slice(*offsets[place])].strip()
 
-        for turn in range(conversation.first_trained, len(messages)):
-            if messages[turn]["role"] != "assistant":
-                continue
+        answers = [
+            n for n in range(conversation.first_trained, len(messages)) if messages[n]["role"] == "assistant"
+        ]
+        for turn in sorted(set(range(len(messages))) - set(answers)):
+            _check_written(messages[turn], turn, text)
+        for turn in answers:
             start, end = rendering.span(turn)
             first, stop = offsets[:, 1].searchsorted(start, "right"), int(offsets[:, 0].searchsorted(end))
             last = next((n for n in range(stop - 1, first - 1, -1) if not is_blank(n)), None)

@@ -6,8 +6,8 @@ from msa_dist.train.data.chat import Conversation
 from msa_dist.train.data.records import Record, Repeated
 from msa_dist.train.errors import UserError
 
-FIELDS = ("messages", "prompt", "completion", "tools", "documents", "chat_template_kwargs")
-_TEXT_PARTS = ("text", "thinking")
+_VARIABLES = ("tools", "documents", "chat_template_kwargs")
+FIELDS = ("messages", "prompt", "completion", *_VARIABLES)
 
 
 def conversation_of(record: Record, text_key: str) -> Conversation | None:
@@ -25,28 +25,36 @@ def conversation_of(record: Record, text_key: str) -> Conversation | None:
         prompt, answer = fields.get("prompt"), completion
     else:
         return None
+    if _has_repeats([prompt, answer, *map(fields.get, _VARIABLES)]):
+        raise UserError(f"{where} has a field twice: keep one")
     prompt, answer = _messages(where, prompt), _messages(where, answer)
     if not prompt and not answer:
         return None
     if all(message["role"] != "assistant" for message in answer):
         roles = sorted({message["role"] for message in answer})
         raise UserError(f"{where} has nothing to learn: its roles are {roles}, and only 'assistant' trains")
-    variables = _cleaned(where, fields.get("chat_template_kwargs") or {})
+    variables = _present(fields.get("chat_template_kwargs") or {})
     if not isinstance(variables, dict):
         raise UserError(f"{where}: 'chat_template_kwargs' must be an object")
-    variables |= _cleaned(where, {name: fields.get(name) or None for name in ("tools", "documents")})
+    variables |= _present({name: fields.get(name) or None for name in ("tools", "documents")})
     return Conversation([*prompt, *answer], len(prompt), variables)
 
 
 def _messages(where: str, value: Any) -> list[dict[str, Any]]:
-    messages = _cleaned(where, value)
-    if not isinstance(messages, list) or not all(map(_is_message, messages)):
+    messages: list[Any] = [_present(x) for x in value] if isinstance(value, list) else [None]
+    if not all(map(_is_message, messages)):
         raise UserError(f"{where}: messages must be a list of objects, each with a 'role' and its 'content'")
-    messages = [{"content": "", **message} for message in messages]
-    for content in (message["content"] for message in messages if isinstance(message["content"], list)):
-        if not all(isinstance(part, dict) and part.get("type") in _TEXT_PARTS for part in content):
-            raise UserError(f"{where} has a part that is not text, such as an image; recipes train on text")
-    return messages
+    return [message | {"content": _content(where, message.get("content", ""))} for message in messages]
+
+
+def _content(where: str, content: str | list[Any]) -> str | list[Any]:
+    """Parts of text are joined, since most templates would print or drop a list."""
+    if isinstance(content, str):
+        return content
+    kinds = {part.get("type") if isinstance(part, dict) else None for part in content}
+    if not kinds <= {"text", "thinking"}:
+        raise UserError(f"{where} has a part that is not text, such as an image; recipes train on text")
+    return content if "thinking" in kinds else "".join(str(part.get("text", "")) for part in content)
 
 
 def _is_message(value: Any) -> bool:
@@ -55,10 +63,11 @@ def _is_message(value: Any) -> bool:
     return isinstance(value.get("content"), str | list) or ("content" not in value and "tool_calls" in value)
 
 
-def _cleaned(where: str, value: Any) -> Any:
-    """Parquet gives every message the fields that any has, as nulls, which templates take for present."""
-    if isinstance(value, Repeated):
-        raise UserError(f"{where} has a field twice: keep one")
-    if isinstance(value, dict):
-        return {key: _cleaned(where, x) for key, x in value.items() if x is not None}
-    return [_cleaned(where, x) for x in value] if isinstance(value, list) else value
+def _present(value: Any) -> Any:
+    """Templates take a field that is null for one that is given."""
+    return {key: x for key, x in value.items() if x is not None} if isinstance(value, dict) else value
+
+
+def _has_repeats(value: Any) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return isinstance(value, Repeated) or any(map(_has_repeats, inner))

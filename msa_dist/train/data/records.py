@@ -183,4 +183,13 @@ def _parquet_rows(file: Path, stream: IO[bytes]) -> Iterator[Record]:
         group = table.metadata.row_group(number)
         rows = min(max(_BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), 256)
         for batch in table.iter_batches(batch_size=rows, row_groups=[number], use_threads=False):
-            yield from ((f"{file}, row {next(numbers)}", fields) for fields in batch.to_pylist())
+            for fields in batch.to_pylist():
+                yield f"{file}, row {next(numbers)}", {key: _without_nulls(x) for key, x in fields.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every object of a column all the fields that any has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(x) for key, x in value.items() if x is not None}
+    has_objects = isinstance(value, list) and value and isinstance(value[0], dict)
+    return list(map(_without_nulls, value)) if has_objects else value

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import chain, combinations, count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from msa_dist.train.recipe import DataRecipe, ReadingRecipe, Recipe, SourceRecip
 class Named(NamedTuple):
     """A source as a stage names it."""
 
-    name: str
+    name: str  # empty until `all_sources` gives it one, unless the recipe does
     data: DataRecipe
     eval_path: str | list[str] | None
     weight: float
@@ -34,24 +35,33 @@ def stages_of(recipe: Recipe) -> Sequence[StageRecipe | None]:
 def sources_of(recipe: Recipe, stage: StageRecipe | None) -> list[Named]:
     own = stage.data if stage else None
     sources = own.sources if own and (own.sources or own.path is not None) else recipe.data.sources
-    common, named = replace(_changed(recipe.data, own), sources=[]), []
-    for source in sources or [SourceRecipe()]:
-        data = _changed(common, source)
-        first = data.path[0] if isinstance(data.path, list) and data.path else data.path
-        name = source.name or Path(str(first or "python")).name.partition(".")[0] or "data"
-        named.append(Named(name, data, source.eval_path, source.weight))
-    return named
+    common = replace(_changed(recipe.data, own), sources=[])
+    return [
+        Named(x.name or "", _changed(common, x), x.eval_path, x.weight) for x in sources or [SourceRecipe()]
+    ]
+
+
+def _one(key: str, mentions: list[Named]) -> Any:
+    given = [value for mention in mentions if (value := getattr(mention, key))]
+    if any(value != given[0] for value in given):
+        raise UserError(f"the source {mentions[0].data.path} has more than one {key}: give it once")
+    return given[0] if given else None
 
 
 def all_sources(recipe: Recipe) -> list[Named]:
     """In the order in which the run meets them, each once."""
-    found: list[Named] = []
-    for source in (source for stage in stages_of(recipe) for source in sources_of(recipe, stage)):
-        if all(source.data != other.data for other in found):
-            taken, name, number = {other.name for other in found}, source.name, 1
-            while name in taken:
-                name = f"{source.name}-{(number := number + 1)}"
-            found.append(source._replace(name=name))
+    left, found = (
+        [source for stage in stages_of(recipe) for source in sources_of(recipe, stage)],
+        list[Named](),
+    )
+    while left:
+        data = left[0].data
+        mentions, left = [x for x in left if x.data == data], [x for x in left if x.data != data]
+        first = data.path[0] if isinstance(data.path, list) and data.path else data.path
+        stem = _one("name", mentions) or Path(str(first or "python")).name.partition(".")[0] or "data"
+        names = chain([stem], (f"{stem}-{number}" for number in count(2)))
+        name = next(name for name in names if all(name != other.name for other in found))
+        found.append(Named(name, data, _one("eval_path", mentions), mentions[0].weight))
     return found
 
 
@@ -79,6 +89,13 @@ def load_sources(
     """
     sources, seen, kept_out = [], np.empty(0, np.uint64), np.empty(0, np.uint64)
     named = all_sources(recipe)
+    for one, other in combinations(named if share else (), 2):
+        splits = one.eval_path is None or other.eval_path is None
+        if splits and one.data.path == other.data.path and one.data.join_by != other.data.join_by:
+            raise UserError(
+                f"{one.name} and {other.name} join the same records differently, so one would train on what "
+                "the other holds out: name other files in eval.path"
+            )
     for name, data, eval_path, _ in named:
         corpus, held_out = load_corpus(data, tokenizer, vocab_size, as_format_1=as_format_1), None
         if share:

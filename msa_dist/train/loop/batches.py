@@ -39,22 +39,19 @@ class Data:
         share: float,
         before_format_3: bool,
     ) -> None:
-        def stream(corpus: Corpus, seed: int | None = recipe.seed) -> SequenceStream:
-            return SequenceStream(
-                corpus,
-                packing=recipe.data.packing,
-                seed=seed,
-                cuts_records=_cuts_records(recipe),
-                before_format_3=before_format_3,
-            )
+        def stream(corpus: Corpus, is_first: bool, seed: int | None = recipe.seed) -> SequenceStream:
+            """An older run had one source, and those that it adds have no samples to keep."""
+            keeps = {"cuts_records": _cuts_records(recipe), "before_format_3": before_format_3 and is_first}
+            return SequenceStream(corpus, packing=recipe.data.packing, seed=seed, **keeps)
 
         self._recipe, self.sources, self.held_out_share = recipe, sources, share
-        self._streams = {
-            x.digest: stream(x.corpus, recipe.seed if recipe.data.shuffle else None) for x in sources
-        }
-        self._measured = [(x, stream(x.held_out)) for x in sources if x.held_out and recipe.eval.every]
-        self._common = common and stream(common)
-        self.mixture, self.stream = Mixture(self._streams), self._streams[sources[0].digest]
+        first, seed = sources[0].digest, recipe.seed if recipe.data.shuffle else None
+        self._streams = {x.digest: stream(x.corpus, x.digest == first, seed) for x in sources}
+        self._measured = [
+            (x, stream(x.held_out, x.digest == first)) for x in sources if x.held_out and recipe.eval.every
+        ]
+        self._common = common and stream(common, True)
+        self.mixture, self.stream = Mixture(self._streams), self._streams[first]
         self.held_out = self._common or next((stream for _, stream in self._measured), None)
 
     def shares(self, stage: StageRecipe | None) -> dict[str, float]:

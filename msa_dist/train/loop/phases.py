@@ -80,9 +80,13 @@ def sequences_at_once(phase: Phase) -> int:
     return min(phase.micro_batch_size, math.ceil(phase.batch_size / phase.groups))
 
 
+def _own_schedule(phase: Phase) -> dict[str, Any]:
+    return _given(phase.stage, "lr", "indexer_lr", "schedule", "ramp_steps")
+
+
 def learning_rates(recipe: Recipe, phase: Phase, step: int) -> dict[str, float]:
     train, thaws = recipe.train, recipe.warmup.steps + 1 if recipe.warmup.freeze_backbone else 1
-    own, firsts = _given(phase.stage, "lr", "indexer_lr", "schedule", "ramp_steps"), (thaws, 1)
+    own, firsts = _own_schedule(phase), (thaws, 1)
     if own and phase.dense:  # the warm-up only takes the first stage's peak
         train = replace(train, lr=own.get("lr", train.lr))
     elif own:
@@ -98,16 +102,21 @@ def warn_of_a_jump(recipe: Recipe, world_size: int, stored: Mapping[str, Any], s
     stages = [replace(now, steps=was["steps"]) for now, was in zip(recipe.stages, stored.get("stages", ()))]  # noqa: B905
     earlier = replace(recipe, stages=stages)
     earlier.train = replace(recipe.train, steps=stored["train"]["steps"])
+    phases = [phases_of(version, world_size) for version in (earlier, recipe)]
+    # A further stage with no schedule of its own takes up that of the whole run.
+    then = step + any(
+        x.steps[0] == step + 1 > earlier.train.steps and not _own_schedule(x) for x in phases[1]
+    )
     rates = [
-        learning_rates(version, phase, step)["lr"]
-        for version in (earlier, recipe)
-        for phase in phases_of(version, world_size)
-        if step in phase.steps
+        learning_rates(version, phase, when)["lr"]
+        for version, its_phases, when in zip((earlier, recipe), phases, (step, then), strict=True)
+        for phase in its_phases
+        if when in phase.steps
     ]
-    if len(rates) == 2 and not math.isclose(*rates, rel_tol=0.01):
+    if len(rates) == 2 and rates[0] and not math.isclose(*rates, rel_tol=0.01):
         log.warning(
             "The new number of steps stretches the schedule, so the learning rate jumps from %.3g to %.3g. "
-            "To go on from where it was, keep the steps so far as one stage with its lr, and add another",
+            "To go on from where it was, keep the steps so far as one stage, and add another with its own lr",
             *rates,
         )
 
