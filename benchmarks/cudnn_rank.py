@@ -36,22 +36,32 @@ class Keeping(TorchDispatchMode):
 
 
 def attend(
-    call: MSACall, layer: int, q: Tensor, k: Tensor, v: Tensor, index: Any, scale: Any = None
+    call: MSACall,
+    layer: int,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    index: Any,
+    softmax_scale: Any = None,
+    **features: Any,
 ) -> Tensor:
     if (
         index is not None
+        or any(value is not None for value in features.values())
         or call.layout is None
         or call.layout.distributed
         or len(call.layout.documents.lengths) > 1
     ):
-        raise ValueError("this needs --model.index_share D, one rank, and one document in a micro-batch")
+        raise ValueError(
+            "this needs --model.index_share D, no window or sinks, one rank, and one document at a time"
+        )
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     with (
         sdpa_kernel(SDPBackend.CUDNN_ATTENTION if q.is_cuda else SDPBackend.FLASH_ATTENTION),
         Keeping(slot_for(layer)),
     ):
         return F.scaled_dot_product_attention(
-            q, k, v, is_causal=True, scale=scale, enable_gqa=True
+            q, k, v, is_causal=True, scale=softmax_scale, enable_gqa=True
         ).transpose(1, 2)
 
 
