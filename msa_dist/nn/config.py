@@ -108,6 +108,8 @@ class MSAConfig:
         if isinstance(index_share, Sequence) and len(index_share) == len(self.pattern):
             return replace(self, pattern=expand_pattern(index_share, len(self.pattern)))
         if isinstance(index_share, str) and set(self.pattern) == {"D"}:
+            if set(index_share) == {"D"}:
+                return self
             raise ValueError(
                 f"index_share is {index_share!r}, but every layer is dense or has a sliding window: leave it "
                 "out, or turn the window off in the model's config to make those layers sparse"

@@ -261,3 +261,11 @@ def test_sinks_that_are_capped_are_refused(monkeypatch):
     monkeypatch.setattr(modeling_gpt_oss, "eager_attention_forward", capped)
     with pytest.raises(ValueError, match="sinks of an unusual kind"):
         convert(dense("gpt_oss"))
+
+
+def test_a_model_without_sparse_layers_takes_only_a_dense_pattern():
+    model = convert(dense("llama"), block_size=BLOCK, index_share="D")
+    reconfigure(model, index_share="D")
+    assert set(converted_backbone(model).msa.pattern) == {"D"}
+    with pytest.raises(ValueError, match="every layer is dense or has a sliding window"):
+        reconfigure(model, index_share="F")
