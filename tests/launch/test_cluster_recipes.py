@@ -41,9 +41,8 @@ def config_folder(name):
     )
 
 
-@pytest.mark.parametrize(
-    "name", [RECIPES[0], *(pytest.param(x, marks=pytest.mark.slow) for x in RECIPES[1:]), *EXPERTS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*RECIPES, *EXPERTS])
 def test_a_recipe_fits_with_room_and_is_nearly_the_fastest_plan(name):
     recipe = parse_recipe([f"--config={recipe_file(name)}", f"--model.path={config_folder(name)}"])
     nodes, gpu = int(re.search(r"--nodes (\d+)", recipe_file(name).read_text())[1]), GPUS[name[-4:].upper()]

@@ -65,6 +65,7 @@ def two_nodes(arguments, cwd, settings=(), **popen):
             agent.wait()
 
 
+@pytest.mark.slow
 def test_two_nodes_restart_after_a_failure_with_their_arguments_intact(tmp_path):
     (tmp_path / "msa_dist.py").write_text(FAILS_ONCE)
     with two_nodes(AWKWARD, tmp_path) as agents:

@@ -223,6 +223,7 @@ def step_on_shards():
     return results
 
 
+@pytest.mark.slow
 def test_a_layout_runs_between_graphs():
     for got, expected in run_ranks(2, step_on_shards):
         assert_same(got, expected)

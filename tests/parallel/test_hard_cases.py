@@ -174,6 +174,7 @@ def run_checks():
         check()
 
 
+@pytest.mark.slow
 def test_hard_cases_on_four_ranks():
     run_ranks(4, run_checks)
 

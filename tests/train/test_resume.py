@@ -46,6 +46,7 @@ def relay(inputs, folder, launches):
     plain.assert_same_updates(folder, rtol=1e-2)  # Adam makes a full step of a gradient's rounding error
 
 
+@pytest.mark.slow
 def test_resumes_at_another_degree_stage_and_world_size(inputs, tmp_path):
     relay(
         inputs,
