@@ -13,6 +13,7 @@ from msa_dist import ContextParallel, context_parallel_mesh
 from tests.cases import (
     EXACT,
     MODES,
+    TORCH,
     TRITON_TARGETS,
     Case,
     assert_same,
@@ -53,12 +54,14 @@ def check_strategies(modes_each, seed):
                 list(MODES)[turn % len(MODES)],
                 rng.choice(ORDERS),
             )
-            results = run_sharded(case, case.inputs(seed=turn), cp, order, **MODES[mode])
-            finished.append((case, mode, order, cp, turn, results))
-    for case, mode, order, cp, turn, results in finished[dist.get_rank() :: degree]:
+            # A lone sink's gradient is one sum of signed terms, which may cancel beyond float32's digits.
+            inputs = case.inputs(EXACT if case.heads == 1 and "sinks" in MODES[mode] else TORCH, turn)
+            results = run_sharded(case, inputs, cp, order, **MODES[mode])
+            finished.append((case, mode, order, cp, inputs, results))
+    for case, mode, order, cp, inputs, results in finished[dist.get_rank() :: degree]:
         context = case, mode, order, cp
-        assert_same(results, run_reference(case, case.inputs(EXACT, turn), **MODES[mode]), context)
-        assert_same(results, run_whole(case, case.inputs(seed=turn), **MODES[mode]), context)
+        assert_same(results, run_reference(case, [x.double() for x in inputs], **MODES[mode]), context)
+        assert_same(results, run_whole(case, inputs, **MODES[mode]), context)
 
 
 @pytest.mark.parametrize(
