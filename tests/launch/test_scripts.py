@@ -126,6 +126,7 @@ def test_a_node_waits_for_a_late_master_on_a_second_interface(tmp_path, network_
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_killed_trainer_is_restarted_and_resumes(tmp_path):
     (tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 500)
     arguments = ["train", "--data.path=text.txt", "--data.cache_dir=cache", "--parallel.device=cpu"]

@@ -87,20 +87,14 @@ CASES = {
     "hybrid": f"8 {SMALL} --memory.recompute true --parallel.head_degree 2 --parallel.zero_stage 3",
     "llama-64k": f"2 {recipe('llama-64k')} --eval.every 0",
     "million": f"1 {recipe('million-one-gpu')}",
-    "128k": f"1 {recipe('million-one-gpu')} --train.seq_len 131072",
     "warm-up": f"2 {recipe('llama-64k')} --eval.every 0 --warmup.steps 2",
     "all-saved": f"2 {SMALL}",
-    "dense-layers": f"2 {SMALL} {SAVING} --model.index_share DFSD",
-    "frozen": f"2 {SMALL} {FROZEN}",
     "frozen-recomputed": f"2 {SMALL} {SAVING} {FROZEN}",
     "lora": f"2 {SMALL} {SAVING} --model.lora.rank 8",
     "ring": f"4 {RING}",
-    "two-level-ring": f"16 {RING} --train.seq_len 1048576",
     "accumulation": f"4 {SMALL} {SAVING} --parallel.strategy heads --parallel.cp 2 --train.batch_size 4",
-    "auto": f"8 {SMALL} {SAVING} --parallel.strategy auto --train.seq_len 1048576",
-    **{f"zero-{stage}": f"4 {WEIGHTS} --parallel.zero_stage {stage}" for stage in range(4)},
+    **{f"zero-{stage}": f"4 {WEIGHTS} --parallel.zero_stage {stage}" for stage in (1, 3)},
     "budget": f"1 {SMALL} {KEEPING} --memory.budget_gib 17 --model.fuse true",
-    "budget-hybrid": f"8 {SMALL} {KEEPING} --memory.budget_gib 5.5 --parallel.head_degree 2",
     "attention-on-host": f"2 {SMALL} {SAVING} --memory.offload_activations true --memory.host_gib 2.2",
     "first-stage": f"4 {STAGES}",
     "last-stage": f"4:2 {STAGES} {SAVING} --memory.offload_activations true",
@@ -109,7 +103,14 @@ CASES = {
 }
 # Here `auto` would be a share of this machine's memory.
 CLUSTER = f"{WIDE} --train.batch_size 2 --eval.every 0 --memory.budget_gib null"
-LARGE_CASES = {
+MORE_CASES = {
+    "128k": f"1 {recipe('million-one-gpu')} --train.seq_len 131072",
+    "frozen": f"2 {SMALL} {FROZEN}",
+    "two-level-ring": f"16 {RING} --train.seq_len 1048576",
+    "auto": f"8 {SMALL} {SAVING} --parallel.strategy auto --train.seq_len 1048576",
+    "budget-hybrid": f"8 {SMALL} {KEEPING} --memory.budget_gib 5.5 --parallel.head_degree 2",
+    "dense-layers": f"2 {SMALL} {SAVING} --model.index_share DFSD",
+    **{f"zero-{stage}": f"4 {WEIGHTS} --parallel.zero_stage {stage}" for stage in (0, 2)},
     "m3": f"32 {M3} --train.seq_len 1048576 --memory.recompute true --parallel.zero_stage 3",
     "m3-ep": f"64 {M3} --train.seq_len 1048576 {SAVING} --parallel.zero_stage 3 --parallel.ep 8",
     "m3-ep-untiled": f"32 {M3} --train.seq_len 1048576 --memory.recompute true --parallel.zero_stage 2 "
@@ -189,9 +190,9 @@ def test_memory_and_bytes_are_those_of_the_trainer(runs, name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", LARGE_CASES)
-def test_large_jobs_are_predicted_too(name, tmp_path):
-    assert_predicted(*dry_runs({name: LARGE_CASES[name]}, tmp_path)[name])
+@pytest.mark.parametrize("name", MORE_CASES)
+def test_more_and_larger_jobs_are_predicted_too(name, tmp_path):
+    assert_predicted(*dry_runs({name: MORE_CASES[name]}, tmp_path)[name])
 
 
 @pytest.mark.long

@@ -223,6 +223,7 @@ def test_metrics_reach_wandb(inputs, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_smollm2_goes_through_zero3_with_its_own_tokenizer(inputs, tmp_path):
     (tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 20)
     changes = {
