@@ -79,6 +79,17 @@ class TaskOptions:
 
 
 @dataclass
+class WeightedTaskOptions(TaskOptions):
+    """Retrieval tasks that the pattern must still solve. The loss on text alone hardly shows those.
+
+    Args:
+        weight: Of the mean loss on the answers, which is added to the loss on the text.
+    """
+
+    weight: float = 0.1
+
+
+@dataclass
 class EvalOptions(SetupOptions):
     """What to measure.
 
@@ -112,3 +123,4 @@ class SearchOptions(SetupOptions):
     indexers: int | None = None
     lazy: bool = False
     output: str | None = None
+    tasks: WeightedTaskOptions = field(default_factory=WeightedTaskOptions)

@@ -3,17 +3,17 @@
 import importlib.util
 import json
 import math
-from collections.abc import Iterable, Iterator
-from itertools import product
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from msa_dist.evaluate.layers import LayerProbe
-from msa_dist.evaluate.options import EvalOptions
+from msa_dist.evaluate.options import EvalOptions, TaskOptions
+from msa_dist.evaluate.prompts import TaskPrompts
 from msa_dist.evaluate.recall import RECALLS
-from msa_dist.evaluate.retrieval import compare, passkey_test, task_prompts
-from msa_dist.evaluate.runner import Document, Runner
+from msa_dist.evaluate.retrieval import compare, passkey_test
+from msa_dist.evaluate.runner import Runner
 from msa_dist.evaluate.setup import Setup, make_folder, require_at_least
 from msa_dist.train.errors import UserError
 from msa_dist.train.startup import launched_ranks
@@ -21,7 +21,6 @@ from msa_dist.train.startup import launched_ranks
 _COLUMNS = ("kl", *RECALLS, "window_score_recall")
 _SCORES = "  accuracy    95% interval    loss  minus dense      95% interval"
 _SHORTEST_PROMPT = 128  # has room for the pass key and the question, even in bytes
-_AMPLE_PROMPT = 1024  # has room for any trial of any task
 
 
 def evaluate(options: EvalOptions) -> None:
@@ -37,10 +36,10 @@ def evaluate(options: EvalOptions) -> None:
     if options.metrics and options.model is None:
         return
 
-    trials = {"passkey.trials": options.passkey.trials, "tasks.trials": options.tasks.trials}
-    require_at_least(0, queries=options.queries, **trials)
+    require_at_least(0, queries=options.queries, **{"passkey.trials": options.passkey.trials})
     setup = Setup(options)
-    lengths, cases = _passkey_lengths(setup, options), _task_cases(setup, options)
+    lengths = _passkey_lengths(setup, options)
+    prompts = TaskPrompts(setup, options.tasks, f"eval {options.seed}")
     if setup.leads:
         make_folder(folder)
     runner, report = setup.start(), setup.describe()
@@ -58,8 +57,8 @@ def evaluate(options: EvalOptions) -> None:
         record(_layers(setup, probe))
     if lengths:
         record(_passkey(setup, runner, options, lengths, attentions))
-    if cases:
-        for results in _tasks(setup, runner, options, cases, attentions):
+    if prompts.cases:
+        for results in _tasks(setup, runner, prompts, attentions):
             record(results)
     if setup.leads and options.plots:
         from msa_dist.evaluate.plots import plot_report
@@ -76,34 +75,8 @@ def _passkey_lengths(setup: Setup, options: EvalOptions) -> list[int]:
         raise UserError(f"passkey.depths is {passkey.depths}; it must hold numbers from 0 to 1")
     usual = [max(length, _SHORTEST_PROMPT) for length in (setup.seq_len // 2, setup.seq_len)]
     lengths = sorted(set(passkey.lengths or usual))
-    require_at_least(1, **{"passkey.lengths": lengths[0]})
-    _check_room("passkey", task_prompts("passkey", setup.tokenizer, setup.filler, lengths[0], 1, 0))
+    TaskPrompts(setup, TaskOptions(["passkey"], lengths, 1), "eval 0", "passkey")  # checks the lengths
     return lengths
-
-
-def _task_cases(setup: Setup, options: EvalOptions) -> list[tuple[str, int]]:
-    tasks = options.tasks
-    if not tasks.trials:
-        return []
-    if not tasks.names:
-        raise UserError("tasks.names is empty: name a task, or pass --tasks.trials 0")
-    lengths = sorted(set(tasks.lengths or [setup.seq_len]))
-    require_at_least(1, **{"tasks.lengths": lengths[0]})
-    for task in tasks.names:
-        _check_room("tasks", _prompts(setup, options, task, min(lengths[0], _AMPLE_PROMPT)))
-    return list(product(dict.fromkeys(tasks.names), lengths))
-
-
-def _prompts(setup: Setup, options: EvalOptions, task: str, length: int) -> Iterator[Document]:
-    return task_prompts(task, setup.tokenizer, setup.filler, length, options.tasks.trials, options.seed)
-
-
-def _check_room(section: str, prompts: Iterable[Document]) -> None:
-    """Refuses now what would be refused after the model has run."""
-    try:
-        list(prompts)
-    except UserError as error:
-        raise UserError(f"{error}: raise {section}.lengths, or pass --{section}.trials 0") from None
 
 
 def _perplexities(
@@ -156,13 +129,13 @@ def _passkey(
 
 
 def _tasks(
-    setup: Setup, runner: Runner, options: EvalOptions, cases: list[tuple[str, int]], attentions: list[str]
+    setup: Setup, runner: Runner, prompts: TaskPrompts, attentions: list[str]
 ) -> Iterator[dict[str, Any]]:
     """Yields all rows so far after each case, so that a run that is cut short keeps them."""
     setup.say(f"\n      task attention     length{_SCORES}")
     rows = []
-    for task, length in cases:
-        for row in compare(runner, _prompts(setup, options, task, length), attentions):
+    for task, length in prompts.cases:
+        for row in compare(runner, prompts.of(task, length), attentions):
             setup.say(f"{task:>10}{row['attention']:>10}{length:>11,}{_scores(row)}")
             rows.append({"task": task, "length": length} | row)
         yield {"tasks": rows}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from msa_dist.evaluate.intervals import accuracy_interval, difference_interval
 from msa_dist.evaluate.runner import Document, Runner
-from msa_dist.evaluate.tasks import build_prompt, draw_prompt, passkey
+from msa_dist.evaluate.tasks import build_prompt, passkey
 from msa_dist.parallel.layout import IGNORED_LABEL
 
 Filler = Callable[[int, int], Tensor]  # for a length and a trial, that many tokens of text
@@ -62,10 +62,3 @@ def passkey_test(
     for length, depth in product(lengths, depths):
         prompts = (build_prompt(passkey(keys), tokenizer, filler(length, x), [depth]) for x in range(trials))
         yield from ({"length": length, "depth": depth} | row for row in compare(runner, prompts, attentions))
-
-
-def task_prompts(
-    task: str, tokenizer: Any, filler: Filler, length: int, trials: int, seed: int
-) -> Iterator[Document]:
-    """A trial is the same whatever else is measured, and has the same facts at every length."""
-    return (draw_prompt(task, tokenizer, filler(length, x), f"eval {seed} {x}") for x in range(trials))

@@ -1,8 +1,15 @@
 """Finds the layers that can best do without an indexer of their own."""
 
+import json
 import math
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
+
+from msa_dist.evaluate.options import SearchOptions
+from msa_dist.evaluate.prompts import TaskPrompts
+from msa_dist.evaluate.setup import Setup, make_folder
+from msa_dist.train.errors import UserError
 
 
 class Step(NamedTuple):
@@ -31,3 +38,49 @@ def greedy_search(
         step = measured[layer]
         costs = {other: cost if lazy else -math.inf for other, cost in costs.items() if other != layer}
         yield step
+
+
+def search_share(options: SearchOptions) -> None:
+    """Every rank calls this."""
+    setup = Setup(options)
+    start = setup.settings.pattern
+    most = start.count("F")
+    indexers = options.indexers
+    if indexers is None:
+        indexers = min(math.ceil(len(start.replace("D", "")) / 4), most)
+    if not 1 <= indexers <= most:
+        raise UserError(f"indexers is {indexers}; it must be from 1 to the {most} that the model has")
+    if not 0 < (weight := options.tasks.weight) < math.inf:
+        raise UserError(f"tasks.weight is {weight}; it must be above 0, or pass --tasks.trials 0")
+    # Not eval's prompts, so that eval is a fair test of the pattern.
+    tasks = TaskPrompts(setup, options.tasks, f"search {options.seed}")
+    prompts = [prompt for case in tasks.cases for prompt in tasks.of(*case)]
+    output = Path(options.output).expanduser() if options.output and setup.leads else None
+    if output:
+        make_folder(output.parent)
+        if output.is_dir():
+            raise UserError(f"output {output} is a folder; name a file")
+
+    runner, steps = setup.start(), []
+    terms: dict[str, dict[str, float]] = {}
+
+    def loss_of(pattern: str) -> float:
+        text = runner.loss(setup.documents, index_share=pattern)
+        if not prompts:
+            return text
+        answers = runner.loss(prompts, index_share=pattern)
+        terms[pattern] = {"text": text, "answers": answers}
+        return text + weight * answers
+
+    for step in greedy_search(start, loss_of, indexers, lazy=options.lazy):
+        losses = {"loss": step.loss} | terms.get(step.pattern, {})
+        figures = "  ".join(f"{name} {value:.5f}" for name, value in losses.items())
+        setup.say(f"{step.pattern}  {step.pattern.count('F'):>3} indexers  {figures}")
+        steps.append({"pattern": step.pattern} | losses)
+        if output:
+            found = setup.describe() | {"pattern": step.pattern, "steps": steps}
+            output.write_text(json.dumps(found, indent=1) + "\n", encoding="utf-8")
+    setup.say(
+        "Warm the shared indexers up again, so that they learn from every layer that they serve:\n"
+        f"  msa-dist train ... --model.index_share {step.pattern}"
+    )

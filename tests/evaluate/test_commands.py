@@ -14,6 +14,7 @@ from msa_dist.cli import main
 from msa_dist.evaluate import plots, retrieval
 from msa_dist.evaluate.options import SetupOptions
 from msa_dist.evaluate.setup import Setup
+from msa_dist.evaluate.tasks import draw_prompt
 from msa_dist.train.recipe import DataRecipe
 from tests.evaluate.definitions import mean_loss
 from tests.evaluate.test_search import every_candidate_in_every_round
@@ -151,6 +152,30 @@ def test_search_share_finds_the_greedy_pattern(model, inputs, tmp_path, capsys):
     assert "--model.index_share FSSS" in capsys.readouterr().out
 
 
+def test_search_share_weighs_the_answers_of_other_prompts_than_evals(model, inputs, tmp_path, monkeypatch):
+    drawn = {}
+
+    def draw(task, tokenizer, filler, seed):
+        return drawn.setdefault((task, seed), draw_prompt(task, tokenizer, filler, seed))
+
+    def answers_by_hand(pattern):
+        return mean_loss(lambda ids: model(ids[None], index_share=pattern).logits[0], list(drawn.values()))
+
+    monkeypatch.setattr("msa_dist.evaluate.prompts.draw_prompt", draw)
+    tasks = ("--tasks.names", "[passkey]", "--tasks.trials", 2)
+    main(command("search-share", inputs, *tasks, "--tasks.weight", 5, "--output", tmp_path / "search.json"))
+    steps = json.loads((tmp_path / "search.json").read_text())["steps"]
+    expected = every_candidate_in_every_round(
+        "FFFF", lambda each: loss_by_hand(model, index_share=each) + 5 * answers_by_hand(each), 1
+    )
+    assert [(step["pattern"], pytest.approx(step["loss"], rel=1e-5)) for step in steps] == expected
+    assert steps[1]["answers"] == pytest.approx(answers_by_hand(steps[1]["pattern"]), rel=1e-5)
+    assert len(drawn) == 2
+
+    evaluate(inputs, tmp_path, *tasks, "--passkey.trials", 0, "--baselines", "[]", "--plots", "false")
+    assert len({tuple(prompt["labels"].tolist()) for prompt in drawn.values()}) == 4
+
+
 def test_metrics_are_plotted_without_a_model(tmp_path, monkeypatch):
     rows = [
         {"step": 1, "phase": "warmup", "loss": 3.0, "kl": 1.0, "grad_norm": None},
@@ -190,6 +215,8 @@ def test_metrics_are_plotted_without_a_model(tmp_path, monkeypatch):
         ("eval", "sparse", ["--metrics", "run"], "cannot be read"),
         ("eval", "sparse", ["--output_dir", "data.jsonl"], "cannot write"),
         ("search-share", "sparse", ["--indexers", 5], "from 1 to the 4"),
+        ("search-share", "sparse", ["--tasks.trials", 1], "too short.*raise tasks.lengths"),
+        ("search-share", "sparse", ["--tasks.weight", 0], "tasks.weight is 0"),
         ("search-share", "sparse", ["--output", "run"], "is a folder"),
     ],
 )
