@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Takes the manual's GPU figures on one 80 GB GPU: benchmarks/run.sh [PART ...], by default all parts.
-# $SMOLLM2 names a local copy of SmolLM2-135M for the part `candidates`.
+# $SMOLLM2 names a local copy of SmolLM2-135M for the parts `candidates`, `leads` and `quality`.
+# $RUNS keeps the last two's runs, so that they share them and go on after a break.
 # Figures and logs go to $RESULTS, and plots to docs/images. A command that fails does not stop the others.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
@@ -54,7 +55,7 @@ long_sources() {
     local folder=$1 site
     site=$("$python" -c 'import numpy; print(numpy.__path__[0])')/..
     shift
-    mkdir "$folder"
+    mkdir -p "$folder"
     (cd "$site" && find "$@" -name '*.py' -size +64k -exec cp --parents -t "$folder" {} +)
 }
 
@@ -70,7 +71,25 @@ candidates() {
         --seq_len 32768 --sequences 16 --trials 67 --candidates '[64, 128]' --output "$results/candidates_quality.json"
 }
 
-parts=(step release dense candidates decode tune slice elementwise 8b longest m3 fp8 simulation saves ranks training retrieval memcheck)
+# `leads` tries each change. `quality` measures $VARIANTS with two seeds, on other text and other facts.
+quality() {
+    local runs=${RUNS:-$(mktemp -d)} model=(${SMOLLM2:+--model.path "$SMOLLM2"}) variants
+    local recipe=(-- --data.path "$runs/train" --data.include '["*.py"]' --data.workers 4 "${model[@]}")
+    local compare=("$python" -m benchmarks.long_context_quality --folder "$runs")
+    long_sources "$runs/train" torch transformers numpy
+    long_sources "$runs/tuning" scipy
+    long_sources "$runs/held-out" sympy
+    if [[ $part == leads ]]; then
+        logged "${compare[@]}" dense sparse sparse+{topk,layers,facts,heads,warm-up} dense+facts --trials 50 \
+            --held-out "$runs/tuning" --output "$results/leads.json" "${recipe[@]}"
+    else
+        read -ra variants <<< "${VARIANTS:-dense sparse quarter}"
+        logged "${compare[@]}" "${variants[@]}" --seeds 0 1 --prompt-seed 1 \
+            --held-out "$runs/held-out" --output "$results/quality.json" "${recipe[@]}"
+    fi
+}
+
+parts=(step release dense candidates leads quality decode tune slice elementwise 8b longest m3 fp8 simulation saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -90,6 +109,7 @@ for part; do
         dense) logged "$python" -m benchmarks.step --output "$results/dense.json" --peers cudnn \
             --only '^(32K|A|B)/(dense|cudnn|window|sinks)' ;;
         candidates) candidates ;;
+        leads | quality) quality ;;
         decode) logged "$python" -m benchmarks.decode --output "$results/decode.json" ;;
         tune)
             logged env MSA_DIST_TILES="$(mktemp -d)" "$python" -m msa_dist tune --heads 64 --kv-heads 4 --from-generic

@@ -1,0 +1,87 @@
+"""The benchmark that holds sparse training against dense training, on a tiny model."""
+
+import json
+import math
+import random
+
+import pytest
+import torch
+import transformers
+
+import msa_dist
+from benchmarks import long_context_quality
+from msa_dist.train.engines.engine import Engine
+from tests.evaluate.definitions import mean_loss
+from tests.nn.models import dense_model
+from tests.ranks import run_ranks
+
+LENGTH = 256
+VARIANTS = ["dense+facts+warm-up", "sparse+heads+layers+warm-up+facts", "sparse+topk", "quarter"]
+
+
+def run_twice(arguments):
+    """Returns the batch and the backbone's learning rate of every step."""
+    steps, step = [], Engine.step
+
+    def noting(engine, shards, **settings):
+        steps.append((shards[0].inputs["input_ids"].tolist(), settings["lr"]))
+        return step(engine, shards, **settings)
+
+    Engine.step = noting
+    for _ in range(2):
+        long_context_quality.main(arguments)
+    return steps
+
+
+@pytest.mark.slow
+def test_variants_train_on_the_dense_runs_tokens_and_are_measured_as_exported(tmp_path):
+    dense_model(vocab_size=259).save_pretrained(tmp_path / "base")
+    transformers.ByT5Tokenizer(extra_ids=0).save_pretrained(tmp_path / "base")
+    rng = random.Random(0)
+    documents = [rng.choices(range(40, 120), k=length) for length in (LENGTH, *[600] * 6)]
+    for name, some in (("held-out", documents[:1]), ("train", documents[1:])):
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(json.dumps({"input_ids": ids}) for ids in some))
+    recipe = {
+        "model": {"path": str(tmp_path / "base"), "topk": 3, "block_size": 16},
+        "data": {"path": str(tmp_path / "train.jsonl"), "cache_dir": str(tmp_path / "cache")},
+        "train": {"batch_size": 1, "schedule": "cosine"},
+        "warmup": {"steps": 1, "freeze_backbone": True},
+        "stages": [
+            {"steps": 2, "seq_len": 128},
+            {"steps": 2, "seq_len": LENGTH, "rope": {"rope_theta": 5e4}},
+        ],
+    }
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    paths = {"recipe": "recipe.yaml", "folder": "runs", "held-out": "held-out.jsonl", "output": "out.json"}
+    arguments = [*VARIANTS, *(f"--{key}={tmp_path / name}" for key, name in paths.items())]
+    (steps,) = run_ranks(1, run_twice, [*arguments, "--tasks=passkey", "--trials=2"])
+
+    assert len(steps) == 4 + 3 * 5
+    assert steps[:4] == steps[5:9]
+    texts = [bytes(x - 3 for x in ids[0]) for ids, _ in steps[4:9]]
+    assert sum(len(text) for text in texts if b"To open locker" in text) == sum(map(len, texts)) / 2
+    dense, changed, wider, quarter = (
+        runs["0"] for runs in json.loads((tmp_path / "out.json").read_text())["runs"].values()
+    )
+    assert [run["pattern"] for run in (dense, changed, wider, quarter)] == ["DDDD", "DFFF", "FFFF", "FSSS"]
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "runs/dense+warm-up+facts/0/export")
+    sparse = msa_dist.nn.reconfigure(msa_dist.from_pretrained(tmp_path / "runs/sparse/0/export"), topk=6)
+    held_out = [dict.fromkeys(("input_ids", "labels"), torch.tensor(documents[0]))]
+    for run, model in ((dense, plain), (wider, sparse)):
+        expected = mean_loss(lambda ids, model=model: model(ids[None]).logits[0], held_out)
+        assert run["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_table_pairs_a_variant_with_its_twins_seeds():
+    def run(perplexity, outcomes):
+        return {"loss": math.log(perplexity), "outcomes": {"passkey": outcomes}}
+
+    results = {
+        "dense+facts": {"0": run(2, "1111")},
+        "sparse+heads+facts": {"0": run(2.02, "1101"), "1": run(9, "0000")},
+        "sparse": {"0": run(3, "1000")},
+    }
+    rows = long_context_quality.table(results, ["passkey"]).splitlines()[2:]
+    assert rows[0] == "| dense+facts | 1 | 2.0000 | 100.0% |"
+    assert rows[1].startswith("| sparse+heads+facts | 1 | 2.0200 (+1.00%) | 75.0% (-25.0: ")
+    assert rows[2] == "| sparse | 1 | 3.0000 | 25.0% |"
