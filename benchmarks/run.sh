@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Takes the manual's GPU figures on one 80 GB GPU: benchmarks/run.sh [PART ...], by default all parts.
 # $SMOLLM2 names a local copy of SmolLM2-135M for the parts `candidates`, `leads` and `quality`.
-# $RUNS keeps the last two's runs, so that they share them and go on after a break.
+# The last two share their runs. $RUNS names a folder for them, to go on after a break.
 # Figures and logs go to $RESULTS, and plots to docs/images. A command that fails does not stop the others.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
@@ -73,7 +73,8 @@ candidates() {
 
 # `leads` tries each change. `quality` measures $VARIANTS with two seeds, on other text and other facts.
 quality() {
-    local runs=${RUNS:-$(mktemp -d)} model=(${SMOLLM2:+--model.path "$SMOLLM2"}) variants
+    RUNS=${RUNS:-$(mktemp -d)}
+    local runs=$RUNS model=(${SMOLLM2:+--model.path "$SMOLLM2"}) variants
     local recipe=(-- --data.path "$runs/train" --data.include '["*.py"]' --data.workers 4 "${model[@]}")
     local compare=("$python" -m benchmarks.long_context_quality --folder "$runs")
     long_sources "$runs/train" torch transformers numpy
