@@ -12,9 +12,12 @@ sparse twin) or `fsss` (an indexer in every fourth layer), with any of these cha
     heads    an index head for each query head, so that the teacher averages none
     layers   the first tenth of the layers dense
     rewarm   a last, frozen warm-up at the full length, in which the indexers see the blocks that they miss
+    light    a hundredth of the index loss, so that its gradient has no say in the clipping
     topk     twice the blocks when measured, with no training of its own
+    open     dense attention when measured: what gap is left is in the weights, not the selection
 
-Arguments after `--` change the recipe. What is in the folder or the output is not trained or measured again.
+`wide`, `rate` and `topk` may be repeated. Arguments after `--` change the recipe.
+What is in the folder or the output is not trained or measured again.
 """
 
 import argparse
@@ -47,7 +50,7 @@ from msa_dist.train.recipe import Recipe, WarmupRecipe
 
 RECIPE = Path(__file__).with_name("plain-32k.yaml")
 KINDS = ("dense", "sparse", "quarter", "fsss")
-CHANGES = ("facts", "wide", "rate", "heads", "layers", "rewarm", "topk")
+CHANGES = ("facts", "wide", "rate", "heads", "layers", "rewarm", "light", "topk", "open")
 FACTS, SEARCHED_SEQUENCES = 0.1, 3
 
 Variant = tuple[str, ...]  # the kind, then the changes
@@ -58,7 +61,7 @@ def parse_variant(name: str) -> Variant:
     allowed = ("facts",) if kind == "dense" else CHANGES
     if kind not in KINDS or not set(changes) <= set(allowed):
         raise argparse.ArgumentTypeError(f"{name} must be one of {KINDS}, and may add {allowed} after +")
-    return kind, *(change for change in CHANGES if change in changes)
+    return kind, *sorted(changes, key=CHANGES.index)
 
 
 def without(variant: Variant, *changes: str) -> Variant:
@@ -82,9 +85,13 @@ class Experiment:
         if "facts" in variant:
             recipe.data.facts = FACTS
         if "wide" in variant:
-            model.topk = 2 * (model.topk or DEFAULT_TOPK)
+            model.topk = 2 ** variant.count("wide") * (model.topk or DEFAULT_TOPK)
         if "rate" in variant:
-            recipe.train.indexer_lr = 4 * (recipe.train.indexer_lr or recipe.train.lr)
+            recipe.train.indexer_lr = 4 ** variant.count("rate") * (
+                recipe.train.indexer_lr or recipe.train.lr
+            )
+        if "light" in variant:
+            model.index_loss_weight = 0.01
         if "heads" in variant:
             model.index_heads = config.num_attention_heads
         layers = config.num_hidden_layers
@@ -118,7 +125,7 @@ class Experiment:
         return json.loads(found.read_text())["pattern"]
 
     def trained(self, variant: Variant, seed: int) -> Path:
-        variant = without(variant, "topk")
+        variant = without(variant, "topk", "open")
         folder = self._options.folder / "+".join(variant) / str(seed)
         if not (folder / "export/config.json").exists():
             trainer = Trainer(self.recipe(variant, seed, folder))
@@ -138,7 +145,7 @@ class Experiment:
         setup = Setup(
             SetupOptions(
                 model=str(model),
-                topk=(recipe.model.topk or DEFAULT_TOPK) * (2 if "topk" in variant else 1),
+                topk=(recipe.model.topk or DEFAULT_TOPK) * 2 ** variant.count("topk"),
                 block_size=recipe.model.block_size,
                 data=replace(recipe.data, path=options.held_out, facts=0.0),
                 seq_len=last_batches(recipe).seq_len,
@@ -148,12 +155,12 @@ class Experiment:
         )
         tasks = TaskOptions(options.tasks, None, options.trials)
         prompts = TaskPrompts(setup, tasks, f"eval {options.prompt_seed} {seed}")
-        runner, attention = setup.start(), "dense" if "dense" in variant else "sparse"
+        runner, attention = setup.start(), "dense" if {"dense", "open"} & set(variant) else "sparse"
         if recipe.model.fuse:
             msa_dist.nn.fuse_layers(runner.model)
         if not run:
             pattern = setup.settings.pattern
-            run["pattern"] = "D" * len(pattern) if "dense" in variant else pattern
+            run["pattern"] = "D" * len(pattern) if attention == "dense" else pattern
             run["sequences"], run["loss"] = len(setup.documents), runner.loss(setup.documents, attention)
             run["outcomes"], run["answer_loss"] = (dict.fromkeys(options.tasks, none) for none in ("", 0.0))
         for task, length in prompts.cases:
@@ -165,7 +172,7 @@ class Experiment:
 
 def table(results: dict[str, dict[str, Any]], tasks: list[str]) -> str:
     """Over the seeds that a variant shares with its twin, whose trials it pairs for a 95% interval."""
-    lines = [["variant", "seeds", "perplexity", *tasks], ["---"] * (3 + len(tasks))]
+    lines = [["variant", "seeds", "perplexity", *tasks, "answers' loss"], ["---"] * (4 + len(tasks))]
     for name, runs in results.items():
         twin = "+".join(twin_of(parse_variant(name)))
         twins = {} if twin == name else results.get(twin, {})
@@ -184,7 +191,7 @@ def table(results: dict[str, dict[str, Any]], tasks: list[str]) -> str:
             if others:
                 low, high = (100 * end for end in difference_interval(right, theirs))
                 cells[-1] += f" ({100 * (fmean(right) - fmean(theirs)):+.1f}: {low:+.1f} to {high:+.1f})"
-        lines.append(cells)
+        lines.append([*cells, f"{fmean(run['answer_loss'][task] for run in own for task in tasks):.3f}"])
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 

@@ -2,6 +2,7 @@
 # Takes the manual's GPU figures on one 80 GB GPU: benchmarks/run.sh [PART ...], by default all parts.
 # $SMOLLM2 names a local copy of SmolLM2-135M for the parts `candidates`, `leads` and `quality`.
 # The last two share their runs. $RUNS names a folder for them, to go on after a break.
+# $SMOLLM2_INSTRUCT names a local copy of SmolLM2-135M-Instruct for `chat`.
 # Figures and logs go to $RESULTS, and plots to docs/images. A command that fails does not stop the others.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
@@ -92,7 +93,20 @@ quality() {
     fi
 }
 
-parts=(step release dense candidates leads quality decode tune slice elementwise 8b longest m3 fp8 simulation saves ranks training retrieval memcheck)
+chat() {
+    local runs
+    runs=$(mktemp -d)
+    long_sources "$runs/sources" torch transformers numpy scipy sympy pandas
+    logged "$python" -m benchmarks.chat_records "$runs/sources" "$runs/chat.jsonl"
+    SECONDS=0
+    logged "$python" -m msa_dist train --config launch/recipes/smollm2-chat.yaml --output_dir "$runs/run" \
+        --data.path "$runs/chat.jsonl" ${SMOLLM2_INSTRUCT:+--model.path "$SMOLLM2_INSTRUCT"}
+    logged echo "The command took $SECONDS s"
+    logged "$python" -m msa_dist export "$runs/run" "$runs/export"
+    logged cp "$runs/run/metrics.jsonl" "$results/chat.jsonl"
+}
+
+parts=(step release dense candidates leads quality chat decode tune slice elementwise 8b longest m3 fp8 simulation saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -113,6 +127,7 @@ for part; do
             --only '^(32K|A|B)/(dense|cudnn|window|sinks)' ;;
         candidates) candidates ;;
         leads | quality) quality ;;
+        chat) chat ;;
         decode) logged "$python" -m benchmarks.decode --output "$results/decode.json" ;;
         tune)
             logged env MSA_DIST_TILES="$(mktemp -d)" "$python" -m msa_dist tune --heads 64 --kv-heads 4 --from-generic

@@ -20,7 +20,7 @@ from tests.ranks import run_ranks
 
 ROOT = Path(__file__).parents[2]
 LENGTH = 256
-VARIANTS = ["dense+facts", "sparse+rate+heads+layers+facts", "sparse+topk", "quarter+rewarm"]
+VARIANTS = ["dense+facts", "sparse+rate+heads+layers+facts", "sparse+topk", "quarter+rewarm", "sparse+open"]
 
 
 def run_twice(arguments):
@@ -66,7 +66,7 @@ def test_variants_train_on_the_dense_runs_tokens_and_are_measured_as_exported(tm
 
     assert len(steps) == 4 * 5 + 1
     assert steps[:5] == steps[5:10] != steps[10:15] == steps[15:20]
-    dense, changed, wider, quarter = (
+    dense, changed, wider, quarter, opened = (
         runs["0"] for runs in json.loads((tmp_path / "out.json").read_text())["runs"].values()
     )
     assert [run["pattern"] for run in (dense, changed, wider, quarter)] == ["DDDD", "DFFF", "FFFF", "FSSS"]
@@ -74,7 +74,8 @@ def test_variants_train_on_the_dense_runs_tokens_and_are_measured_as_exported(tm
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "runs/dense+facts/0/export")
     sparse = msa_dist.nn.reconfigure(msa_dist.from_pretrained(tmp_path / "runs/sparse/0/export"), topk=6)
     held_out = [dict.fromkeys(("input_ids", "labels"), torch.tensor(documents[0]))]
-    for run, model in ((dense, plain), (wider, sparse)):
+    dense_twin = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "runs/sparse/0/export")
+    for run, model in ((dense, plain), (wider, sparse), (opened, dense_twin)):
         expected = mean_loss(lambda ids, model=model: model(ids[None]).logits[0], held_out)
         assert run["loss"] == pytest.approx(expected, rel=1e-5)
 
@@ -90,7 +91,11 @@ def test_the_shipped_recipe_is_the_variant_that_the_manual_reports(tmp_path):
 
 def test_the_table_pairs_a_variant_with_its_twins_seeds():
     def run(perplexity, outcomes):
-        return {"loss": math.log(perplexity), "outcomes": {"passkey": outcomes}}
+        return {
+            "loss": math.log(perplexity),
+            "outcomes": {"passkey": outcomes},
+            "answer_loss": {"passkey": 0.5},
+        }
 
     results = {
         "dense+facts": {"0": run(2, "1111")},
@@ -98,6 +103,6 @@ def test_the_table_pairs_a_variant_with_its_twins_seeds():
         "sparse": {"0": run(3, "1000")},
     }
     rows = long_context_quality.table(results, ["passkey"]).splitlines()[2:]
-    assert rows[0] == "| dense+facts | 1 | 2.0000 | 100.0% |"
+    assert rows[0] == "| dense+facts | 1 | 2.0000 | 100.0% | 0.500 |"
     assert rows[1].startswith("| sparse+heads+facts | 1 | 2.0200 (+1.00%) | 75.0% (-25.0: ")
-    assert rows[2] == "| sparse | 1 | 3.0000 | 25.0% |"
+    assert rows[2] == "| sparse | 1 | 3.0000 | 25.0% | 0.500 |"
