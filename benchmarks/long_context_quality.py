@@ -8,7 +8,7 @@ sparse twin) or `fsss` (an indexer in every fourth layer), with any of these cha
 
     facts    a tenth of the text gives way to facts and questions, worded unlike the tasks
     wide     twice the blocks
-    rate     four times the indexers' learning rate
+    rate     sixteen times the indexers' learning rate
     heads    an index head for each query head, so that the teacher averages none
     layers   the first tenth of the layers dense
     rewarm   a last, frozen warm-up at the full length, in which the indexers see the blocks that they miss
@@ -16,8 +16,7 @@ sparse twin) or `fsss` (an indexer in every fourth layer), with any of these cha
     topk     twice the blocks when measured, with no training of its own
     open     dense attention when measured: what gap is left is in the weights, not the selection
 
-`wide`, `rate` and `topk` may be repeated. Arguments after `--` change the recipe.
-What is in the folder or the output is not trained or measured again.
+Arguments after `--` change the recipe. What is in the folder or the output is not trained or measured again.
 """
 
 import argparse
@@ -61,7 +60,7 @@ def parse_variant(name: str) -> Variant:
     allowed = ("facts",) if kind == "dense" else CHANGES
     if kind not in KINDS or not set(changes) <= set(allowed):
         raise argparse.ArgumentTypeError(f"{name} must be one of {KINDS}, and may add {allowed} after +")
-    return kind, *sorted(changes, key=CHANGES.index)
+    return kind, *(change for change in CHANGES if change in changes)
 
 
 def without(variant: Variant, *changes: str) -> Variant:
@@ -85,11 +84,9 @@ class Experiment:
         if "facts" in variant:
             recipe.data.facts = FACTS
         if "wide" in variant:
-            model.topk = 2 ** variant.count("wide") * (model.topk or DEFAULT_TOPK)
+            model.topk = 2 * (model.topk or DEFAULT_TOPK)
         if "rate" in variant:
-            recipe.train.indexer_lr = 4 ** variant.count("rate") * (
-                recipe.train.indexer_lr or recipe.train.lr
-            )
+            recipe.train.indexer_lr = 16 * (recipe.train.indexer_lr or recipe.train.lr)
         if "light" in variant:
             model.index_loss_weight = 0.01
         if "heads" in variant:
@@ -145,7 +142,7 @@ class Experiment:
         setup = Setup(
             SetupOptions(
                 model=str(model),
-                topk=(recipe.model.topk or DEFAULT_TOPK) * 2 ** variant.count("topk"),
+                topk=(recipe.model.topk or DEFAULT_TOPK) * (2 if "topk" in variant else 1),
                 block_size=recipe.model.block_size,
                 data=replace(recipe.data, path=options.held_out, facts=0.0),
                 seq_len=last_batches(recipe).seq_len,
