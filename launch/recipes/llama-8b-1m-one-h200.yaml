@@ -5,7 +5,6 @@ model:
   path: meta-llama/Llama-3.1-8B # gated: accept its licence on the hub, and run `hf auth login`
   dtype: bfloat16
   rope: {factor: 64.0} # its own factor of 8 reaches 131,072 tokens
-  index_share: FSSS # all indexers would not fit; a searched pattern keeps more quality (docs/speed-and-memory.md)
   lora: {rank: 16}
   fuse: true
 data:
@@ -29,6 +28,6 @@ memory:
   recompute: true
   mlp_tiles: 64
   offload_activations: true
-  host_gib: 84
+  host_gib: 96
 checkpoint:
   every: 20

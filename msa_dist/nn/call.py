@@ -16,7 +16,7 @@ from msa_dist.op.arguments import resolve_window
 from msa_dist.op.attention import attend
 from msa_dist.op.call import InputTensors, Options
 from msa_dist.op.selection import Selection, blocks_of, select_blocks
-from msa_dist.op.tape import current_stretch, setting, slot_for
+from msa_dist.op.tape import current_tape, setting, slot_for
 from msa_dist.op.tracing import untraced
 from msa_dist.parallel import Layout
 from msa_dist.parallel.agreement import already_agreed
@@ -212,10 +212,7 @@ class MSACall:
     def _selection(self, source: int, index_q: Tensor, index_k: Tensor) -> Selection | None:
         if self.dense or self._fixed_selection is not None:
             return self._fixed_selection
-        if current_stretch() is not None:  # memory is so short that only one plan may live
-            for other, selection in self._selections.items():
-                if other != source and (blocks := blocks_of(selection)) is not None:
-                    blocks.forget_plans()
+        self._make_room(source)
         if source not in self._selections:
             if not self._needs_backward:
                 self._selections.clear()
@@ -232,6 +229,16 @@ class MSACall:
                 backend=self.config.backend,
             )
         return self._selections[source]
+
+    def _make_room(self, source: int) -> None:
+        """In a stretch, memory is so short that only one plan may live. The few shared selections stay."""
+        if (tape := current_tape.get()) is None or tape.stretch is None:
+            return
+        for other, selection in self._selections.items():
+            if other != source and (blocks := blocks_of(selection)) is not None:
+                blocks.forget_plans()
+                if tape.offload is not None and self.config.served_by(other) == [other]:
+                    blocks.send_away(tape.offload)
 
     def _collect_in_backward(self, kl_out: Tensor, share: float, inputs: Sequence[Tensor | None]) -> None:
         """Adds `share` of `kl_out` to the total once the op's backward has reached one of its inputs."""

@@ -1,6 +1,7 @@
 """From the op's arguments to a checked and planned call."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -92,7 +93,7 @@ def prepare(inputs: InputTensors, options: Options) -> tuple[PreparedCall, Input
                 kernels, tensors["index_q"], tensors["index_k"], tokens, SelectionRule(topk)
             )
         if blocks is None:
-            schedule = Schedule(tokens.route(layer, None, q.device), kernels)
+            schedule = Schedule(partial(tokens.route, layer, None, q.device), kernels)
         else:
             schedule = blocks.schedule(kernels, layer)
     kl_terms = tokens.documents.tokens * heads.index_heads

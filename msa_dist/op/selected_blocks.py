@@ -2,7 +2,8 @@
 
 import secrets
 import weakref
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from msa_dist.kernels.backend import Backend, Heads, SelectionRule
 from msa_dist.op import arguments
+from msa_dist.op.tape import Held, Hold
 from msa_dist.op.tracing import stage
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.layout import Layout
@@ -19,10 +21,17 @@ from msa_dist.parallel.route import Route, Tokens
 class Schedule:
     """All that follows from a selection alone: how keys reach the queries, and the kernels' work lists."""
 
-    def __init__(self, route: Route, backend: Backend) -> None:
-        self.route, self.backend = route, backend
+    def __init__(self, make_route: Callable[[], Route], backend: Backend) -> None:
+        self._make_route, self.backend = make_route, backend
+        self._route: Route | None = None
         self._plan: Any = None
         self.plan()
+
+    @property
+    def route(self) -> Route:
+        if self._route is None:
+            self._route = self._make_route()
+        return self._route
 
     def plan(self) -> Any:
         if self._plan is None:
@@ -32,6 +41,34 @@ class Schedule:
 
     def forget_plan(self) -> None:
         self._plan = None
+
+    def forget_route(self) -> None:
+        self._route = self._plan = None
+
+
+class _Indices:
+    """A selection's tensor, which may wait elsewhere until it is next read."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._here: Tensor | None = tensor
+        self._away: Held | None = None
+
+    def read(self) -> Tensor:
+        if self._here is None:
+            assert self._away is not None
+            self._here = self._away.take()
+        return self._here
+
+    def send_away(self, hold: Hold) -> None:
+        if self._away is None:
+            self._away = hold(self.read())
+            self._away.settle()
+        self._here = None
+
+
+def _route(tokens: Tokens, layer: LayerShape, indices: _Indices) -> Route:
+    rows = indices.read().flatten(0, -3)
+    return tokens.route(layer, rows, rows.device)
 
 
 class Blocking(NamedTuple):
@@ -52,7 +89,7 @@ class SelectedBlocks:
     """
 
     def __init__(self, indices: Tensor, tokens: Tokens | Blocking, ticket: Tensor | None = None) -> None:
-        self.indices = indices
+        self._indices = _Indices(indices)
         self._plans_elsewhere = ticket is not None
         if ticket is None:
             # Not a count, which a selection that was pickled in another process could share.
@@ -77,6 +114,10 @@ class SelectedBlocks:
         """The record that has the plans, if it still lives."""
         return _by_ticket.get(int(self.ticket), self) if self._plans_elsewhere else self
 
+    @property
+    def indices(self) -> Tensor:
+        return self._indices.read()
+
     @cached_property
     def tokens(self) -> Tokens:
         return arguments.locate_tokens("selection", self.indices.shape[:-2], *self.blocking, None)
@@ -94,6 +135,13 @@ class SelectedBlocks:
         for schedule in self._schedules.values():
             schedule.forget_plan()
 
+    def send_away(self, hold: Hold) -> None:
+        """Frees the indices too, unless ranks share the sequence, for whom a new route is collective."""
+        if not self.tokens.distributed:
+            self._indices.send_away(hold)
+            for schedule in self._schedules.values():
+                schedule.forget_route()
+
     def describe(self) -> str:
         """For the ranks to compare. Planning is collective, so all must reuse their plans or none."""
         return f"{self.index_heads} heads, {len(self._schedules)} plans"
@@ -101,8 +149,7 @@ class SelectedBlocks:
     def schedule(self, backend: Backend, layer: LayerShape) -> Schedule:
         key, schedules = (backend, layer.heads), self._planner()._schedules
         if key not in schedules:
-            route = self.tokens.route(layer, self.indices.flatten(0, -3), self.indices.device)
-            schedules[key] = Schedule(route, backend)
+            schedules[key] = Schedule(partial(_route, self.tokens, layer, self._indices), backend)
         return schedules[key]
 
 

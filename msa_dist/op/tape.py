@@ -92,10 +92,13 @@ class Tape:
         kept: How to hold the results of each key that is kept at all.
         stretch: The same for consecutive layers of which only the first has its input held; None if
             all have.
+        offload: How a stretch holds selections off the device, if it does.
     """
 
-    def __init__(self, kept: Mapping[Hashable, Hold], stretch: object = None) -> None:
-        self.kept, self.stretch = kept, stretch
+    def __init__(
+        self, kept: Mapping[Hashable, Hold], stretch: object = None, offload: Hold | None = None
+    ) -> None:
+        self.kept, self.stretch, self.offload = kept, stretch, offload
         self.run = Run.FIRST
         self._slots: dict[Hashable, Slot] = {}
         self._calls: Counter[Hashable] = Counter()

@@ -14,7 +14,14 @@ from msa_dist.plan import op_memory
 from msa_dist.plan.job import BF16, FP32, Job, Layer
 from msa_dist.plan.zero import ZeroMemory, zero_memory
 from msa_dist.train.experts import adapts_experts
-from msa_dist.train.loop.memory import device_budget_gib, groups_cut, holds_mlp_results, inputs_on_host
+from msa_dist.train.loop.memory import (
+    device_budget_gib,
+    groups_cut,
+    holds_mlp_results,
+    inputs_on_host,
+    selection_bytes,
+    selections_on_host,
+)
 from msa_dist.train.model_config import is_pretrained
 
 CUBLAS_WORKSPACES = 64 << 20
@@ -91,7 +98,11 @@ def _on_host(job: Job) -> float:
     inputs = inputs_on_host(
         job.recipe, len(numbers), job.in_flight, job.host.input_every, model.closes_with_norm
     )
-    return inputs * job.hidden_bytes + job.in_flight * sum(_bytes(job, job.kept(x).on_host) for x in numbers)
+    kept = sum(_bytes(job, job.kept(x).on_host) for x in numbers)
+    kept += selections_on_host(job.phase, model.msa, job.host.input_every) * selection_bytes(
+        job.phase, model.msa
+    )
+    return inputs * job.hidden_bytes + job.in_flight * kept
 
 
 def _receiving(job: Job) -> float:

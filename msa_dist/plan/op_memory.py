@@ -8,8 +8,7 @@ from msa_dist.kernels.cute_coverage import shares_tiles
 from msa_dist.kernels.triton.scratch import Footprint
 from msa_dist.parallel.shards import CHUNKS_PER_RANK
 from msa_dist.plan.job import BF16, FP32, Job
-
-_INDEX = 4
+from msa_dist.train.loop import memory
 
 
 @functools.lru_cache
@@ -46,8 +45,9 @@ def selection_bytes(job: Job, selections: int) -> float:
     if job.phase.dense:
         return 0
     plans = selections if job.host.input_every == 1 else min(selections, 1)
-    indices = job.local_tokens * job.model.attention.heads.index_heads * job.model.msa.topk * _INDEX
-    return indices * selections * (1 + (job.split.head_degree > 1)) + plans * _footprint(job).plan
+    away = memory.selections_on_host(job.phase, job.model.msa, job.host.input_every)
+    indices = (selections - max(away - 1, 0)) * memory.selection_bytes(job.phase, job.model.msa)
+    return indices * (1 + (job.split.head_degree > 1)) + plans * _footprint(job).plan
 
 
 def planning_bytes(job: Job) -> float:

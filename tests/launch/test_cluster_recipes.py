@@ -60,7 +60,7 @@ def test_a_recipe_for_one_gpu_fits_it_and_its_host(name):
     plan = estimate(recipe, ModelShape.of(recipe.model), Cluster(GPUS[name[-4:].upper()], 1, Network(1)))
     assert recipe.train.seq_len == load_config(recipe.model).max_position_embeddings
     assert plan.fits
-    assert plan.memory.host < 90 * 2**30
+    assert plan.memory.host < 100 * 2**30  # of the 110 that the recipes ask for
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import peft
 import pytest
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from msa_dist import convert
@@ -215,9 +216,26 @@ def test_a_forward_holds_what_the_budget_says():
     assert least - held(input_every=4) > 0.9 * (6 * one_input + 2 * shared_index)
 
 
+def test_offloaded_stretches_leave_one_of_the_single_layers_selections_on_the_device(monkeypatch):
+    model = convert(dense_model(num_hidden_layers=6), topk=2, block_size=16, index_share="FFFSFF").train()
+    recompute_layers(model, offload=True, input_every=2)
+    made, select = [], torch_backend.select
+
+    def noting(*arguments):
+        indices = select(*arguments)
+        made.append(StorageWeakRef(indices.untyped_storage()))
+        return indices
+
+    monkeypatch.setattr(torch_backend, "select", noting)
+    loss = model(IDS, labels=IDS).loss
+    assert [not storage.expired() for storage in made] == [False, False, True, False, True]
+    loss.backward()
+    assert len(made) == 5
+
+
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_two_backwards_and_two_batches_in_flight(settings):
-    model, batches = sparse_model(index_share="FS").train(), [IDS, tokens(2, 20, seed=1)]
+    model, batches = sparse_model(index_share="FFSF").train(), [IDS, tokens(2, 20, seed=1)]
 
     def run():
         first, second = (model(ids, labels=ids).loss for ids in batches)
@@ -245,7 +263,7 @@ def test_results_that_the_model_changes_in_place(settings):
 
 @pytest.mark.parametrize("backward", [False, True])
 def test_nothing_waits_for_the_garbage_collector(backward, monkeypatch):
-    model, alive, make = sparse_model(index_share="FS").train(), weakref.WeakSet(), offload.OnHost.__init__
+    model, alive, make = sparse_model(index_share="FFSF").train(), weakref.WeakSet(), offload.OnHost.__init__
     monkeypatch.setattr(offload.OnHost, "__init__", lambda self, x: alive.add(self) or make(self, x))
     recompute_layers(model, **SETTINGS[-1])
     tile_mlp(model, 2)
@@ -320,7 +338,7 @@ def test_running_out_of_memory_names_the_tools():
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_on_a_gpu_the_copies_beside_the_kernels_change_no_gradient(settings):
     sizes = {"hidden_size": 256, "head_dim": 64, "num_hidden_layers": 8, "initializer_range": 0.02}
-    model = convert(dense_model(**sizes), topk=4, block_size=64, index_share="FS").to("cuda", torch.bfloat16)
+    model = convert(dense_model(**sizes), topk=4, block_size=64, index_share="FFS").to("cuda", torch.bfloat16)
     ids = tokens(1, 32_768).cuda()
     tile_mlp(model.train(), 2)
     expected = step(model, ids, kl_scale=1.0)

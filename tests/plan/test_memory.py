@@ -113,6 +113,8 @@ MORE_CASES = {
     "auto": f"8 {SMALL} {SAVING} --parallel.strategy auto --train.seq_len 1048576",
     "budget-hybrid": f"8 {SMALL} {KEEPING} --memory.budget_gib 5.5 --parallel.head_degree 2",
     "cut-groups": f"1 {SEARCHED} {SAVING} --memory.offload_activations true --memory.host_gib 2.6",
+    "selections-on-host": f"1 {SEARCHED} {SAVING} --memory.offload_activations true --memory.host_gib 4.2 "
+    "--model.index_share F",
     "dense-layers": f"2 {SMALL} {SAVING} --model.index_share DFSD",
     **{f"zero-{stage}": f"4 {WEIGHTS} --parallel.zero_stage {stage}" for stage in (0, 2)},
     "m3": f"32 {M3} --train.seq_len 1048576 --memory.recompute true --parallel.zero_stage 3",
@@ -205,7 +207,7 @@ def test_the_longest_sequences_fit_one_gpu(name, tmp_path):
     case = f"1 {recipe(name)} --model.path tests/plan/configs/llama-3.1-8b/config.json"
     on_device, on_host = assert_predicted(*dry_runs({name: case}, tmp_path)[name])
     assert on_device <= Cluster(GPUS[name[-4:].upper()], 1, Network(1)).usable_memory
-    assert on_host <= 90 * GIB
+    assert on_host <= 100 * GIB  # of the 110 that the recipes ask for
 
 
 def test_the_benchmark_compares_finished_runs(runs, tmp_path):

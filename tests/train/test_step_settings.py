@@ -75,7 +75,7 @@ def host_use(*changes, closes_with_norm=False, pattern="FSSS" * 8):
     settings = ["--memory.recompute=true", "--memory.offload_activations=true", "--train.batch_size=1"]
     recipe = parse_recipe(["--model.path=any", "--warmup.steps=0", *settings, *changes])
     phase = phases_of(recipe, recipe.parallel.pipeline)[0]
-    return memory.host_use(recipe, phase, MSAConfig(pattern), 8192, closes_with_norm)
+    return memory.host_use(recipe, phase, MSAConfig(pattern, index_heads=8), 8192, closes_with_norm)
 
 
 def test_the_host_holds_fewer_inputs_only_when_it_must():
@@ -96,6 +96,13 @@ def test_any_pattern_gets_the_stretch_that_fits_and_cuts_the_fewest_groups():
     assert host_use(*million, pattern="DD" + "FSSS" + "FSSSSS" * 4 + "FS") == (6, 80, 4)
     # The last group is longer than any stretch that fits, and only 8 spares all the others.
     assert host_use(*million, pattern="FSFSSSSS" + "FSSFSSSS" + "F" + "S" * 15) == (8, 80, 4)
+
+
+def test_selections_of_single_layers_take_their_share_of_the_host():
+    million = "--train.seq_len=1048576", "--memory.host_gib=100"  # a selection is half a GiB
+    assert host_use(*million, pattern="F" * 32) == (4, 96, 4)
+    assert host_use(*million, pattern="FFSS" * 8) == (4, 84, 16)
+    assert host_use("--train.seq_len=131072", "--memory.host_gib=90", pattern="F" * 32) == (1, 32, 58)
 
 
 def test_the_fullest_of_unequal_pipeline_stages_fits_the_host():

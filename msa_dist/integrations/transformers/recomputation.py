@@ -43,7 +43,7 @@ def recompute_layers(
     """Holds each layer's input and selection, and runs the layer again in the backward.
 
     Args:
-        offload: Holds the inputs in host memory.
+        offload: Holds the inputs in host memory; with `input_every`, the selections of single layers too.
         input_every: Holds only every n-th layer's input. The others cost one more forward.
         keep_gib: Device memory, for each forward pass, for results that then need no recomputing:
             first attention's, then the linear layers'.
@@ -215,7 +215,9 @@ class _RecomputedPass:
             self._kept = self._choose(hidden)
         made_by = self._last if self._continues_stretch(hidden) else None
         stretch = object() if made_by is None else made_by.tape.stretch
-        tape = Tape(self._kept, stretch if self._settings.input_every > 1 else None)
+        tape = Tape(self._kept)
+        if self._settings.input_every > 1:
+            tape = Tape(self._kept, stretch, OnHost if self._settings.offload else None)
         layer = _Layer(function, others, tape, self._hold)
         layer.made_by, layer.before = made_by, None if self._last is None else weakref.ref(self._last)
         self._last, self._last_output, self._layers = layer, None, self._layers + 1

@@ -26,7 +26,7 @@ _MEASURED_STEP = 2
 
 class HostUse(NamedTuple):
     input_every: int
-    inputs_gib: float
+    inputs_gib: float  # with the selections that wait beside them
     attention_gib: float  # of each micro-batch
 
 
@@ -52,6 +52,18 @@ def inputs_on_host(recipe: Recipe, layers: int, batches: int, every: int, closes
     )
 
 
+def selections_on_host(phase: Phase, settings: MSAConfig, every: int) -> int:
+    """Of one micro-batch: in stretches on one device, those that serve a single layer."""
+    if every == 1 or phase.cp > 1 or phase.dense:
+        return 0
+    return sum(role == "F" and settings.served_by(x) == [x] for x, role in enumerate(settings.pattern))
+
+
+def selection_bytes(phase: Phase, settings: MSAConfig) -> float:
+    assert settings.index_heads is not None
+    return _local_tokens(phase) * settings.index_heads * settings.topk * torch.int32.itemsize
+
+
 def groups_cut(settings: MSAConfig, every: int) -> int:
     """IndexShare groups that reach into a later stretch, for which the device holds the index."""
     indexers = (layer for layer, role in enumerate(settings.pattern) if role == "F")
@@ -71,12 +83,13 @@ def host_use(
         for stage, own in enumerate(split_layers(settings.pattern, recipe.parallel.pipeline))
     ]
 
+    def needed_gib(own: MSAConfig, batches: int, every: int) -> float:
+        inputs = one_input * inputs_on_host(recipe, len(own.pattern), batches, every, closes_with_norm)
+        return inputs + batches * selections_on_host(phase, own, every) * selection_bytes(phase, own) / GIB
+
     def use(every: int, limit: float) -> HostUse:
         """One setting serves all stages, so the fullest decides."""
-        inputs = [
-            (one_input * inputs_on_host(recipe, len(own.pattern), batches, every, closes_with_norm), batches)
-            for own, batches in stages
-        ]
+        inputs = [(needed_gib(own, batches, every), batches) for own, batches in stages]
         return HostUse(every, max(inputs)[0], min((limit - gib) / batches for gib, batches in inputs))
 
     if memory.host_gib is None:
