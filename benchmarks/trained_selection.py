@@ -9,7 +9,8 @@ from torch import Tensor
 
 MEASURED = {"union of 8": 30.0, "union of 32": 45.7, "shared in 8": 0.87, "shared in 32": 0.79}
 _TOPIC_TOKENS, _DRIFT_TOKENS = 4096, 32
-_DRIFT, _JITTER = 1.14, 0.8
+_DRIFT, _JITTER = 0.87, 0.61
+_CROWDING = 0.8  # fitted from 32,768 tokens to 1,048,576
 
 
 def _wandering(noise: Tensor, tokens: int) -> Tensor:
@@ -28,7 +29,7 @@ def trained_index(
 
     # Among more blocks the best lie closer together, so that less noise changes as many of them.
     visible = torch.arange(tokens, device=device) / (block_size * topk)
-    spacing = 1 / visible.clamp(min=4).log()[:, None, None]
+    spacing = visible.clamp(min=4).log()[:, None, None] ** -_CROWDING
     lasting = (noise(1) + _wandering(noise(tokens + _TOPIC_TOKENS), _TOPIC_TOKENS)) / 2**0.5
     passing = _DRIFT * _wandering(noise(tokens + _DRIFT_TOKENS), _DRIFT_TOKENS) + _JITTER * noise(tokens)
     topics = noise(-(-tokens // block_size), 1).repeat_interleave(block_size, dim=0)[:tokens]
