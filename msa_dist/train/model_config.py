@@ -32,6 +32,11 @@ def is_pretrained(model: ModelRecipe) -> bool:
     return model.path is not None and not Path(model.path).is_file()
 
 
+def tokenizer_is_known(model: ModelRecipe, *, has_text: bool) -> bool:
+    """Not for a new model on token ids alone, which any tokenizer may have made."""
+    return has_text or model.tokenizer is not None or is_pretrained(model)
+
+
 def tokenizer_name(model: ModelRecipe) -> str:
     return model.tokenizer or (str(model.path) if is_pretrained(model) else "bytes")
 

@@ -76,10 +76,12 @@ def sparse_forward(
 def _beside_cudnn(plan: DensePlan, q: Tensor) -> DensePlan | None:
     """The plan for our kernels if cuDNN takes some of the work. It could give the indexer no teacher."""
     work = plan.work
-    longest, group = int(work.queries.documents.lengths.max()), work.heads.query // work.heads.kv
-    if work.has_index_loss or not pays_for_rectangles(longest, group, q.shape[2]) or not cudnn.takes(q):
+    if work.has_index_loss:
         return None
-    return plan.with_rectangles
+    longest, group = int(work.queries.documents.lengths.max()), work.heads.query // work.heads.kv
+    return (
+        plan.with_rectangles if pays_for_rectangles(longest, group, q.shape[2]) and cudnn.takes(q) else None
+    )
 
 
 def dense_forward(plan: DensePlan, q: Tensor, stream: Iterable[Keys], scale: float) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,12 @@ import transformers
 from msa_dist.train.checkpoints.checkpoint import WEIGHTS, Checkpoint
 from msa_dist.train.data.tokenizer import exportable, load_tokenizer
 from msa_dist.train.errors import UserError
-from msa_dist.train.model_config import head_and_embeddings, is_pretrained, without_remote_code
+from msa_dist.train.model_config import (
+    head_and_embeddings,
+    is_pretrained,
+    tokenizer_is_known,
+    without_remote_code,
+)
 from msa_dist.train.recipe import ModelRecipe
 
 CONFIG, _GENERATION, _TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
@@ -37,7 +42,7 @@ def describe(
     """
     config, generation = copy.deepcopy(model.config), copy.deepcopy(model.generation_config)
     config.architectures = [type(model).__name__]
-    if has_text or recipe.tokenizer is not None or is_pretrained(recipe):
+    if tokenizer_is_known(recipe, has_text=has_text):
         _take_special_tokens(config, generation, tokenizer, recipe)
     ends, added = _listed(generation.eos_token_id), tokenizer.added_tokens_decoder
     if more := sorted(

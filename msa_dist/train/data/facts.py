@@ -4,6 +4,7 @@ Few tokens of ordinary text depend on one distant passage, so text alone hardly 
 """
 
 import math
+from functools import cached_property
 from random import Random
 from statistics import fmean
 from typing import Any
@@ -55,6 +56,7 @@ class FactWriter:
     def __init__(self, tokenizer: Any, share: float, vocab_size: int) -> None:
         self._tokenizer, self._share, self._vocab_size = tokenizer, share, vocab_size
 
+    @cached_property
     def least_length(self) -> int:
         """Of a document with room for two facts of the usual size. Shorter ones fall far below the share."""
         random = Random(0)

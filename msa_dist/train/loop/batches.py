@@ -14,7 +14,7 @@ from msa_dist.train.data.packing import Drawn, Stretch, read_batch
 from msa_dist.train.data.sources import Source, load_sources, sources_of, stages_of
 from msa_dist.train.errors import UserError
 from msa_dist.train.loop.phases import Phase
-from msa_dist.train.model_config import is_pretrained
+from msa_dist.train.model_config import tokenizer_is_known
 from msa_dist.train.recipe import Recipe, StageRecipe
 
 log = logging.getLogger(__name__)
@@ -149,16 +149,14 @@ def load_streams(
         if number == 0 and recipe.warmup.steps and (shorter := recipe.warmup.seq_len or seq_len) < seq_len:
             _warn_of_cut_records(corpora, shorter, "warmup.seq_len")
         if facts is not None:
-            _warn_of_few_facts(corpora, seq_len, recipe.data.packing == "concatenate", facts.least_length())
+            _warn_of_few_facts(corpora, seq_len, recipe.data.packing == "concatenate", facts.least_length)
     return data
 
 
 def _fact_writer(recipe: Recipe, sources: list[Source], tokenizer: Any, vocab_size: int) -> FactWriter | None:
     if not recipe.data.facts:
         return None
-    if not (
-        recipe.model.tokenizer or is_pretrained(recipe.model) or any(x.corpus.has_text() for x in sources)
-    ):
+    if not tokenizer_is_known(recipe.model, has_text=any(x.corpus.has_text() for x in sources)):
         raise UserError(
             "data.facts writes text, but the data is token ids of an unknown tokenizer: "
             "name it in model.tokenizer, or set data.facts to 0"
