@@ -234,11 +234,12 @@ class MSACall:
         """In a stretch, memory is so short that only one plan may live. The few shared selections stay."""
         if (tape := current_tape.get()) is None or tape.stretch is None:
             return
+        offload = tape.offload if self._observer is None else None  # an observer may keep what it sees
         for other, selection in self._selections.items():
             if other != source and (blocks := blocks_of(selection)) is not None:
                 blocks.forget_plans()
-                if tape.offload is not None and self.config.served_by(other) == [other]:
-                    blocks.send_away(tape.offload)
+                if offload is not None and self.config.served_by(other) == [other]:
+                    blocks.send_away(offload)
 
     def _collect_in_backward(self, kl_out: Tensor, share: float, inputs: Sequence[Tensor | None]) -> None:
         """Adds `share` of `kl_out` to the total once the op's backward has reached one of its inputs."""

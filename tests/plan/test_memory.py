@@ -114,7 +114,7 @@ MORE_CASES = {
     "budget-hybrid": f"8 {SMALL} {KEEPING} --memory.budget_gib 5.5 --parallel.head_degree 2",
     "cut-groups": f"1 {SEARCHED} {SAVING} --memory.offload_activations true --memory.host_gib 2.6",
     "selections-on-host": f"1 {SEARCHED} {SAVING} --memory.offload_activations true --memory.host_gib 4.2 "
-    "--model.index_share F",
+    "--model.index_share F --train.batch_size 2",
     "dense-layers": f"2 {SMALL} {SAVING} --model.index_share DFSD",
     **{f"zero-{stage}": f"4 {WEIGHTS} --parallel.zero_stage {stage}" for stage in (0, 2)},
     "m3": f"32 {M3} --train.seq_len 1048576 --memory.recompute true --parallel.zero_stage 3",

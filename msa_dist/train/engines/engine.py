@@ -106,6 +106,7 @@ class Engine:
             with stage("optimizer"):
                 self.deepspeed.step()
             shares.append(loss_shares(shard, output.lm_loss, output.kl))
+            del output  # its graph would hold the selections through the next forward
         return torch.stack(shares).sum(0)
 
     def _evaluate(self, shards: Sequence[Shard], dense: bool) -> torch.Tensor:

@@ -102,8 +102,9 @@ def host_use(
             return choice
     other = "a parallel.zero_stage below 3" if recipe.parallel.zero_stage == 3 else "shorter sequences"
     raise UserError(
-        f"memory.host_gib is {memory.host_gib:g}, but in the {phase.name} phase the layers' inputs need at "
-        f"least {min(x.inputs_gib for x in choices):.3g} GiB: raise it or parallel.cp, or use {other}"
+        f"memory.host_gib is {memory.host_gib:g}, but in the {phase.name} phase the layers' inputs and "
+        f"selections need at least {min(x.inputs_gib for x in choices):.3g} GiB: raise it or parallel.cp, "
+        f"or use {other}"
     )
 
 
