@@ -8,6 +8,7 @@ model:
   rope: {factor: 64.0} # its own factor of 8 reaches 131,072 tokens
 data:
   path: data/long-documents
+  facts: 0.01 # text alone hardly teaches retrieval
 train:
   steps: 1100
   seq_len: 1048576

@@ -9,6 +9,7 @@ model:
   fuse: true
 data:
   path: data/long-documents
+  facts: 0.01 # text alone hardly teaches retrieval
 train:
   steps: 300
   seq_len: 1048576

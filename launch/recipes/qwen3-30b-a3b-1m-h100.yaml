@@ -9,6 +9,7 @@ model:
   config: {output_router_logits: true}
 data:
   path: data/long-documents
+  facts: 0.01 # text alone hardly teaches retrieval
 train:
   steps: 1100
   seq_len: 1048576

@@ -8,6 +8,7 @@ model:
   rope: {rope_type: yarn, factor: 32.0, original_max_position_embeddings: 32768}
 data:
   path: data/long-documents
+  facts: 0.01 # text alone hardly teaches retrieval
 train:
   steps: 1100
   seq_len: 1048576

@@ -12,7 +12,7 @@ data:
 train:
   micro_batch_size: 4
   lr: 2.0e-4
-  indexer_lr: 3.0e-4
+  indexer_lr: 4.8e-3 # far above lr, or the indexers end half trained
   schedule: cosine
   ramp_steps: 10
 warmup:

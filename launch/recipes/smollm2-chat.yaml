@@ -13,7 +13,7 @@ train:
   batch_size: 4
   micro_batch_size: 4
   lr: 5.0e-5
-  indexer_lr: 3.0e-4
+  indexer_lr: 4.8e-3
   schedule: cosine
   ramp_steps: 10
 warmup:

@@ -84,7 +84,7 @@ def test_the_shipped_recipe_is_the_variant_that_the_manual_reports(tmp_path):
     dense_model().config.save_pretrained(tmp_path)
     model = f"--model.path={tmp_path}"
     experiment = long_context_quality.Experiment(Namespace(recipe=long_context_quality.RECIPE), [model])
-    measured = experiment.recipe(("sparse", "facts", "wide"), 0, tmp_path)
+    measured = experiment.recipe(("sparse", "facts", "wide", "rate"), 0, tmp_path)
     config = f"--config={ROOT / 'launch/recipes/smollm2-32k.yaml'}"
     assert measured == parse_recipe([config, model, f"--output_dir={tmp_path / 'run'}"])
 

@@ -174,7 +174,7 @@ def test_running_out_of_memory_names_the_next_setting(one_rank):
         ({"memory.budget_gib": "auto"}, "set memory.recompute too"),
         ({"memory.host_gib": 8}, "set memory.recompute too"),
         (BUDGETS | {"memory.budget_gib": -1}, "memory.budget_gib must be at least 0"),
-        (BUDGETS | {"memory.host_gib": 1e-9}, "the layers' inputs need at least"),
+        (BUDGETS | {"memory.host_gib": 1e-9}, "the layers' inputs and selections need at least"),
         ({"log.profile": [4]}, "the steps are 1 to 3"),
     ],
 )
