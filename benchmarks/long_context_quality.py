@@ -12,9 +12,8 @@ sparse twin) or `fsss` (an indexer in every fourth layer), with any of these cha
     heads    an index head for each query head, so that the teacher averages none
     layers   the first tenth of the layers dense
     rewarm   a last, frozen warm-up at the full length, in which the indexers see the blocks that they miss
-    light    a hundredth of the index loss, so that its gradient has no say in the clipping
     topk     twice the blocks when measured, with no training of its own
-    open     dense attention when measured: what gap is left is in the weights, not the selection
+    open     dense attention when measured, which shows what the weights can retrieve
 
 Arguments after `--` change the recipe. What is in the folder or the output is not trained or measured again.
 """
@@ -49,7 +48,7 @@ from msa_dist.train.recipe import Recipe, WarmupRecipe
 
 RECIPE = Path(__file__).with_name("plain-32k.yaml")
 KINDS = ("dense", "sparse", "quarter", "fsss")
-CHANGES = ("facts", "wide", "rate", "heads", "layers", "rewarm", "light", "topk", "open")
+CHANGES = ("facts", "wide", "rate", "heads", "layers", "rewarm", "topk", "open")
 FACTS, SEARCHED_SEQUENCES = 0.1, 3
 
 Variant = tuple[str, ...]  # the kind, then the changes
@@ -87,8 +86,6 @@ class Experiment:
             model.topk = 2 * (model.topk or DEFAULT_TOPK)
         if "rate" in variant:
             recipe.train.indexer_lr = 16 * (recipe.train.indexer_lr or recipe.train.lr)
-        if "light" in variant:
-            model.index_loss_weight = 0.01
         if "heads" in variant:
             model.index_heads = config.num_attention_heads
         layers = config.num_hidden_layers

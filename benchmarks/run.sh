@@ -83,11 +83,11 @@ quality() {
     long_sources "$runs/tuning" scipy
     long_sources "$runs/held-out" sympy pandas
     if [[ $part == leads ]]; then
-        logged "${compare[@]}" dense+facts sparse sparse+facts sparse+facts+{topk,wide,rate,heads,layers,rewarm} \
+        logged "${compare[@]}" sparse+{rate,facts} sparse+facts+rate{,+wide,+topk,+wide+topk,+layers,+rewarm,+open,+heads} \
             --trials 40 --sequences 16 \
             --held-out "$runs/tuning" --output "$results/leads.json" "${recipe[@]}"
     else
-        read -ra variants <<< "${VARIANTS:-dense+facts sparse+facts+wide quarter+facts+wide}"
+        read -ra variants <<< "${VARIANTS:-dense+facts sparse+facts+wide+rate quarter+facts+wide+rate}"
         logged "${compare[@]}" "${variants[@]}" --seeds 0 1 --prompt-seed 1 --trials 100 \
             --held-out "$runs/held-out" --output "$results/quality.json" "${recipe[@]}"
     fi
