@@ -215,9 +215,8 @@ class _RecomputedPass:
             self._kept = self._choose(hidden)
         made_by = self._last if self._continues_stretch(hidden) else None
         stretch = object() if made_by is None else made_by.tape.stretch
-        tape = Tape(self._kept)
-        if self._settings.input_every > 1:
-            tape = Tape(self._kept, stretch, OnHost if self._settings.offload else None)
+        offload = OnHost if self._settings.offload else None
+        tape = Tape(self._kept, stretch if self._settings.input_every > 1 else None, offload)
         layer = _Layer(function, others, tape, self._hold)
         layer.made_by, layer.before = made_by, None if self._last is None else weakref.ref(self._last)
         self._last, self._last_output, self._layers = layer, None, self._layers + 1
