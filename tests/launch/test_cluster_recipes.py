@@ -54,13 +54,13 @@ def test_a_recipe_fits_with_room_and_is_nearly_the_fastest_plan(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ONE_GPU)
-def test_a_recipe_for_one_gpu_fits_it_and_its_host(name):
+@pytest.mark.parametrize(("name", "host_gib"), list(zip(ONE_GPU, (90, 100), strict=True)))
+def test_a_recipe_for_one_gpu_fits_it_and_its_host(name, host_gib):
     recipe = parse_recipe([f"--config={recipe_file(name)}", f"--model.path={config_folder(name)}"])
     plan = estimate(recipe, ModelShape.of(recipe.model), Cluster(GPUS[name[-4:].upper()], 1, Network(1)))
     assert recipe.train.seq_len == load_config(recipe.model).max_position_embeddings
     assert plan.fits
-    assert plan.memory.host < 100 * 2**30  # of the 110 that the recipes ask for
+    assert plan.memory.host < host_gib * 2**30  # of the 110 that the recipes ask for
 
 
 @pytest.mark.parametrize(

@@ -233,9 +233,10 @@ def test_offloaded_stretches_leave_one_of_the_single_layers_selections_on_the_de
     assert len(made) == 5
 
 
+@pytest.mark.parametrize("pattern", ["FS", "FFSF"])
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-def test_two_backwards_and_two_batches_in_flight(settings):
-    model, batches = sparse_model(index_share="FFSF").train(), [IDS, tokens(2, 20, seed=1)]
+def test_two_backwards_and_two_batches_in_flight(settings, pattern):
+    model, batches = sparse_model(index_share=pattern).train(), [IDS, tokens(2, 20, seed=1)]
 
     def run():
         first, second = (model(ids, labels=ids).loss for ids in batches)
@@ -261,9 +262,10 @@ def test_results_that_the_model_changes_in_place(settings):
     assert_same_tensors(step(model), expected, tolerance=1e-5)
 
 
+@pytest.mark.parametrize("pattern", ["FS", "FFSF"])
 @pytest.mark.parametrize("backward", [False, True])
-def test_nothing_waits_for_the_garbage_collector(backward, monkeypatch):
-    model, alive, make = sparse_model(index_share="FFSF").train(), weakref.WeakSet(), offload.OnHost.__init__
+def test_nothing_waits_for_the_garbage_collector(backward, pattern, monkeypatch):
+    model, alive, make = sparse_model(index_share=pattern).train(), weakref.WeakSet(), offload.OnHost.__init__
     monkeypatch.setattr(offload.OnHost, "__init__", lambda self, x: alive.add(self) or make(self, x))
     recompute_layers(model, **SETTINGS[-1])
     tile_mlp(model, 2)

@@ -202,12 +202,14 @@ def test_more_and_larger_jobs_are_predicted_too(name, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["llama-8b-512k-one-h100", "llama-8b-1m-one-h200"])
-def test_the_longest_sequences_fit_one_gpu(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "host_gib"), [("llama-8b-512k-one-h100", 90), ("llama-8b-1m-one-h200", 100)]
+)
+def test_the_longest_sequences_fit_one_gpu(name, host_gib, tmp_path):
     case = f"1 {recipe(name)} --model.path tests/plan/configs/llama-3.1-8b/config.json"
     on_device, on_host = assert_predicted(*dry_runs({name: case}, tmp_path)[name])
     assert on_device <= Cluster(GPUS[name[-4:].upper()], 1, Network(1)).usable_memory
-    assert on_host <= 100 * GIB  # of the 110 that the recipes ask for
+    assert on_host <= host_gib * GIB  # of the 110 that the recipes ask for
 
 
 def test_the_benchmark_compares_finished_runs(runs, tmp_path):
