@@ -21,14 +21,14 @@ from statistics import fmean
 from typing import Any
 
 from msa_dist import select_blocks
+from msa_dist.data import load_tokenizer
+from msa_dist.data.files import standard_library_files
 from msa_dist.evaluate.layers import LayerProbe
 from msa_dist.evaluate.options import SetupOptions
 from msa_dist.evaluate.recall import RECALLS
 from msa_dist.evaluate.setup import Setup
 from msa_dist.nn import LayerTrace
-from msa_dist.train.data import load_tokenizer
-from msa_dist.train.data.files import standard_library_files
-from msa_dist.train.recipe import DataRecipe
+from msa_dist.recipe.keys import DataRecipe
 
 RECIPE = Path(__file__).parents[1] / "launch/recipes/smollm2-convert.yaml"
 MODEL = "HuggingFaceTB/SmolLM2-135M"

@@ -32,6 +32,7 @@ from typing import Any
 import torch
 
 import msa_dist
+from msa_dist.checkpoints.export import export
 from msa_dist.evaluate.intervals import difference_interval
 from msa_dist.evaluate.options import SearchOptions, SetupOptions, TaskOptions
 from msa_dist.evaluate.prompts import TaskPrompts
@@ -39,12 +40,11 @@ from msa_dist.evaluate.retrieval import score_answer
 from msa_dist.evaluate.search import search_share
 from msa_dist.evaluate.setup import Setup
 from msa_dist.op.arguments import DEFAULT_TOPK
-from msa_dist.train.checkpoints.export import export
-from msa_dist.train.loop.phases import last_batches
-from msa_dist.train.loop.trainer import Trainer
-from msa_dist.train.model_config import load_config
-from msa_dist.train.parsing import parse_recipe
-from msa_dist.train.recipe import Recipe, WarmupRecipe
+from msa_dist.recipe.keys import Recipe, WarmupRecipe
+from msa_dist.recipe.model_config import load_config
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.recipe.phases import last_batches
+from msa_dist.train.trainer import Trainer
 
 RECIPE = Path(__file__).with_name("plain-32k.yaml")
 KINDS = ("dense", "sparse", "quarter", "fsss")

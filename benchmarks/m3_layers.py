@@ -23,12 +23,12 @@ import peft
 import torch
 import transformers
 
+from msa_dist.cluster.startup import choose_device
+from msa_dist.engines import model as building
 from msa_dist.nn import is_indexer_parameter
-from msa_dist.train import model as building
-from msa_dist.train.loop.metrics import peak_memory_gib
-from msa_dist.train.loop.trainer import Trainer
-from msa_dist.train.parsing import parse_recipe
-from msa_dist.train.startup import choose_device
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.train.metrics import peak_memory_gib
+from msa_dist.train.trainer import Trainer
 
 # The config's defaults are the published model's sizes.
 CONFIG = {

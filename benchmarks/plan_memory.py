@@ -16,7 +16,7 @@ from msa_dist.parallel.cost import Network
 from msa_dist.plan.hardware import GIB, GPUS, Cluster
 from msa_dist.plan.job import ModelShape
 from msa_dist.plan.search import estimate
-from msa_dist.train.parsing import parse_recipe
+from msa_dist.recipe.parsing import parse_recipe
 
 TOLERANCE = 0.15
 

@@ -15,9 +15,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.model_slice import random_model
-from msa_dist.train.checkpoints.checkpoint import complete_checkpoints
-from msa_dist.train.loop.trainer import Trainer
-from msa_dist.train.parsing import parse_recipe
+from msa_dist.checkpoints.checkpoint import complete_checkpoints
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.train.trainer import Trainer
 
 RECIPE = (
     "--model.tokenizer=bytes --model.index_share=FSSS --model.lora.rank=16 --data.packing=concatenate "

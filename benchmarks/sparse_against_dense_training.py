@@ -18,12 +18,12 @@ import torch
 import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from msa_dist.engines.optimizer import build_optimizer
+from msa_dist.recipe.keys import Recipe
+from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train import initialize
-from msa_dist.train.engines.optimizer import build_optimizer
-from msa_dist.train.loop.metrics import peak_memory_gib
-from msa_dist.train.loop.trainer import Trainer
-from msa_dist.train.parsing import parse_recipe
-from msa_dist.train.recipe import Recipe
+from msa_dist.train.metrics import peak_memory_gib
+from msa_dist.train.trainer import Trainer
 
 
 def sparse_steps(recipe: Recipe) -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ import msa_dist.train
 from msa_dist.cli import tune
 from msa_dist.evaluate.options import EvalOptions, SearchOptions
 from msa_dist.evaluate.parsing import parse_options
-from msa_dist.train.parsing import parse_recipe
+from msa_dist.recipe.parsing import parse_recipe
 from tests.ranks import free_port, run_ranks
 
 ROOT = Path(__file__).parents[1]

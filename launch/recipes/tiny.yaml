@@ -1,1 +1,1 @@
-../../msa_dist/train/tiny.yaml
+../../msa_dist/recipe/tiny.yaml

@@ -5,8 +5,8 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from msa_dist.errors import UserError, explained
 from msa_dist.kernels.tile_store import UnusableTiles
-from msa_dist.train.errors import UserError, explained
 
 COMMANDS = {
     "train": "train a model from a recipe",

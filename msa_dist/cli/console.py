@@ -5,7 +5,7 @@ import sys
 
 from tqdm import tqdm
 
-from msa_dist.train.startup import launched_ranks
+from msa_dist.cluster.startup import launched_ranks
 
 
 def show_log() -> None:

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from msa_dist.cluster.startup import launched_ranks, start_ranks
 from msa_dist.doctor.checks import examine, versions
+from msa_dist.errors import UserError
 from msa_dist.kernels import BACKENDS
-from msa_dist.train.errors import UserError
-from msa_dist.train.startup import launched_ranks, start_ranks
 
 
 def main(argv: list[str]) -> None:

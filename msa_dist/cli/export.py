@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from msa_dist.train.paths import expanded
+from msa_dist.recipe.paths import expanded
 
 
 def main(argv: list[str]) -> None:
@@ -33,7 +33,7 @@ def main(argv: list[str]) -> None:
     )
     arguments = parser.parse_args(argv)
 
-    from msa_dist.train.checkpoints.export import export
+    from msa_dist.checkpoints.export import export
 
     step = export(
         arguments.checkpoint.expanduser(),

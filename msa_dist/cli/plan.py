@@ -4,9 +4,9 @@ import argparse
 import math
 from collections.abc import Callable
 
+from msa_dist.errors import UserError
 from msa_dist.parallel.cost import Network
 from msa_dist.plan.hardware import GIB, GPUS, STORAGE_BYTES_PER_S, Cluster
-from msa_dist.train.errors import UserError
 
 
 def _positive(kind: type) -> Callable[[str], float]:
@@ -58,7 +58,7 @@ def main(argv: list[str]) -> None:
     network = Network(options.gpus_per_node, inside_node, options.between_nodes * 1e9)
     cluster = Cluster(gpu, options.nodes, network, options.storage * 1e9)
 
-    from msa_dist.train.parsing import parse_recipe
+    from msa_dist.recipe.parsing import parse_recipe
 
     recipe = parse_recipe(arguments)
 

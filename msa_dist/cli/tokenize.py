@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from msa_dist.cli.console import show_log
-from msa_dist.train.parsing import parse_recipe
+from msa_dist.recipe.parsing import parse_recipe
 
 _DESCRIPTION = (
     "Fills the token cache for a recipe's data, so that its job starts at once. Needs no GPU and no weights. "
@@ -14,12 +14,12 @@ _DESCRIPTION = (
 def main(argv: list[str]) -> None:
     recipe = parse_recipe(argv, "tokenize", _DESCRIPTION)
 
-    from msa_dist.train import model_config
-    from msa_dist.train.checkpoints.run_folder import RunFolder
+    from msa_dist.checkpoints.run_folder import RunFolder
+    from msa_dist.data import load_corpus, load_tokenizer
+    from msa_dist.data.cache import cache_folder
+    from msa_dist.data.sources import all_sources
+    from msa_dist.recipe import model_config
     from msa_dist.train.checks import check_ranges
-    from msa_dist.train.data import load_corpus, load_tokenizer
-    from msa_dist.train.data.cache import cache_folder
-    from msa_dist.train.data.sources import all_sources
 
     show_log()
     check_ranges(recipe)

@@ -7,13 +7,13 @@ import warnings
 import torch.distributed as dist
 
 from msa_dist.cli.console import show_log
-from msa_dist.train.parsing import parse_recipe
+from msa_dist.recipe.parsing import parse_recipe
 
 
 def main(argv: list[str]) -> None:
     recipe = parse_recipe(argv)
     # Imported late, so that --help and a mistyped key answer at once.
-    from msa_dist.train.loop.trainer import train
+    from msa_dist.train.trainer import train
 
     show_log()
     # DeepSpeed's calls of collectives that torch has renamed; nothing a user could act on.

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from msa_dist.cluster.startup import launched_ranks
+from msa_dist.errors import UserError
 from msa_dist.kernels.backend import Heads
 from msa_dist.kernels.geometry import BLOCK_SIZES, DEFAULT_BLOCK_SIZE
 from msa_dist.op.arguments import DEFAULT_TOPK, MAX_DIM, MAX_TOPK
-from msa_dist.train.errors import UserError
-from msa_dist.train.startup import launched_ranks
 
 if TYPE_CHECKING:
     from msa_dist.tune.bench import Bench

@@ -14,11 +14,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from msa_dist import ContextParallel, Layout, msa_attention, select_blocks
+from msa_dist.cluster.ranks import from_every_rank
+from msa_dist.cluster.shared_storage import check_shared
+from msa_dist.errors import UserError
 from msa_dist.kernels import load_backend
 from msa_dist.reference import reference_attention, reference_select
-from msa_dist.train.errors import UserError
-from msa_dist.train.ranks import from_every_rank
-from msa_dist.train.shared_storage import check_shared
 
 _PACKAGES = ("msa-dist", "torch", "triton", "nvidia-cutlass-dsl", "transformers", "deepspeed", "datasets")
 # Two documents with ragged ends, the longer with more blocks than a query may take.

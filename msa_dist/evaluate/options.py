@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from msa_dist.train.recipe import DataRecipe
+from msa_dist.recipe.keys import DataRecipe
 
 Baseline = Literal["dense", "window"]
 Task = Literal["passkey", "multikey", "multivalue", "variables"]

@@ -7,7 +7,7 @@ from typing import TypeVar
 from jsonargparse import ArgumentParser
 
 from msa_dist.evaluate.options import SetupOptions
-from msa_dist.train.recipe import DataRecipe
+from msa_dist.recipe.keys import DataRecipe
 
 Options = TypeVar("Options", bound=SetupOptions)
 

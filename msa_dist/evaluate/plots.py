@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from msa_dist.train.errors import UserError
+from msa_dist.errors import UserError
 
 Row = Mapping[str, Any]
 

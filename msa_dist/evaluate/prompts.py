@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from itertools import product
 
+from msa_dist.errors import UserError
 from msa_dist.evaluate.options import TaskOptions
 from msa_dist.evaluate.runner import Document
 from msa_dist.evaluate.setup import Setup, require_at_least
 from msa_dist.evaluate.tasks import draw_prompt
-from msa_dist.train.errors import UserError
 
 _AMPLE_PROMPT = 1024  # has room for any trial of any task
 

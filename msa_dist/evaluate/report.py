@@ -8,6 +8,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from msa_dist.cluster.startup import launched_ranks
+from msa_dist.errors import UserError
 from msa_dist.evaluate.layers import LayerProbe
 from msa_dist.evaluate.options import EvalOptions, TaskOptions
 from msa_dist.evaluate.prompts import TaskPrompts
@@ -15,8 +17,6 @@ from msa_dist.evaluate.recall import RECALLS
 from msa_dist.evaluate.retrieval import compare, passkey_test
 from msa_dist.evaluate.runner import Runner
 from msa_dist.evaluate.setup import Setup, make_folder, require_at_least
-from msa_dist.train.errors import UserError
-from msa_dist.train.startup import launched_ranks
 
 _COLUMNS = ("kl", *RECALLS, "window_score_recall")
 _SCORES = "  accuracy    95% interval    loss  minus dense      95% interval"

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from msa_dist.errors import UserError
 from msa_dist.evaluate.options import SearchOptions
 from msa_dist.evaluate.prompts import TaskPrompts
 from msa_dist.evaluate.setup import Setup, make_folder
-from msa_dist.train.errors import UserError
 
 
 class Step(NamedTuple):

@@ -11,17 +11,18 @@ import torch
 import transformers
 from torch import Tensor
 
+from msa_dist.cluster.startup import choose_device, launched_ranks, start_ranks
+from msa_dist.data import SequenceStream, load_corpus, load_tokenizer
+from msa_dist.data.facts import MOST_FACTS, FactWriter
+from msa_dist.data.packing import Drawn, Piece, Pieces, read_batch
+from msa_dist.engines import model
+from msa_dist.errors import UserError
 from msa_dist.evaluate.options import SetupOptions
 from msa_dist.evaluate.runner import Document, Runner
 from msa_dist.parallel import ContextParallel
-from msa_dist.train import model, model_config
+from msa_dist.recipe import model_config
+from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.train.checks import MOST_SEED
-from msa_dist.train.data import SequenceStream, load_corpus, load_tokenizer
-from msa_dist.train.data.facts import MOST_FACTS, FactWriter
-from msa_dist.train.data.packing import Drawn, Piece, Pieces, read_batch
-from msa_dist.train.errors import UserError
-from msa_dist.train.recipe import ModelRecipe
-from msa_dist.train.startup import choose_device, launched_ranks, start_ranks
 
 FORMAT_VERSION = 1
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from msa_dist.errors import UserError
 from msa_dist.parallel.layout import IGNORED_LABEL
-from msa_dist.train.errors import UserError
 
 _NUMBERS = range(10_000, 100_000)
 _NAMES = (

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msa_dist.nn.keeping import GIB
 from msa_dist.parallel.cost import Network
-from msa_dist.train.recipe import USABLE_MEMORY
+from msa_dist.recipe.keys import USABLE_MEMORY
 
 
 class Rates(NamedTuple):

@@ -7,8 +7,12 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from msa_dist.engines import model as models
+from msa_dist.engines.optimizer import set_trainable
+from msa_dist.engines.pipeline_stages import split_layers
+from msa_dist.errors import UserError
+from msa_dist.experts.find import routed_experts
 from msa_dist.integrations.transformers.conversion import converted_backbone, decoder_layers
-from msa_dist.integrations.transformers.experts import routed_experts
 from msa_dist.integrations.transformers.m3 import M3
 from msa_dist.integrations.transformers.recomputation import keepable_results
 from msa_dist.kernels.backend import Heads
@@ -18,15 +22,11 @@ from msa_dist.nn import MSAConfig, is_indexer_parameter
 from msa_dist.nn.keeping import Kept, Result, choose
 from msa_dist.parallel.cost import LayerShape, Network, Split, fastest_split
 from msa_dist.plan.hardware import CUDNN_HEAD_DIM, Cluster
-from msa_dist.train import model as models
-from msa_dist.train import model_config
+from msa_dist.recipe import model_config
+from msa_dist.recipe.keys import ModelRecipe, Recipe
+from msa_dist.recipe.phases import Phase, sequences_at_once
 from msa_dist.train.checks import Family
-from msa_dist.train.engines.optimizer import set_trainable
-from msa_dist.train.engines.pipeline_stages import split_layers
-from msa_dist.train.errors import UserError
-from msa_dist.train.loop.memory import HostUse, host_use, in_flight
-from msa_dist.train.loop.phases import Phase, sequences_at_once
-from msa_dist.train.recipe import ModelRecipe, Recipe
+from msa_dist.train.memory import HostUse, host_use, in_flight
 
 BF16, FP32 = 2, 4
 

@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from msa_dist.experts.spread import adapts_experts
 from msa_dist.nn.keeping import GIB, Result
 from msa_dist.nn.loss import LOGITS_AT_ONCE
 from msa_dist.plan import op_memory
 from msa_dist.plan.job import BF16, FP32, Job, Layer
 from msa_dist.plan.zero import ZeroMemory, zero_memory
-from msa_dist.train.experts import adapts_experts
-from msa_dist.train.loop.memory import (
+from msa_dist.recipe.model_config import is_pretrained
+from msa_dist.train.memory import (
     device_budget_gib,
     groups_cut,
     holds_mlp_results,
@@ -22,7 +23,6 @@ from msa_dist.train.loop.memory import (
     selection_bytes,
     selections_on_host,
 )
-from msa_dist.train.model_config import is_pretrained
 
 CUBLAS_WORKSPACES = 64 << 20
 

@@ -8,7 +8,7 @@ from msa_dist.kernels.cute_coverage import shares_tiles
 from msa_dist.kernels.triton.scratch import Footprint
 from msa_dist.parallel.shards import CHUNKS_PER_RANK
 from msa_dist.plan.job import BF16, FP32, Job
-from msa_dist.train.loop import memory
+from msa_dist.train import memory
 
 
 @functools.lru_cache

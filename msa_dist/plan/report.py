@@ -9,8 +9,8 @@ from msa_dist.plan.hardware import GIB, Cluster
 from msa_dist.plan.job import ModelShape
 from msa_dist.plan.schedule import checkpoint_bytes
 from msa_dist.plan.search import JobPlan
-from msa_dist.train.loop.phases import last_batches
-from msa_dist.train.recipe import USABLE_MEMORY, MemoryRecipe, Recipe
+from msa_dist.recipe.keys import USABLE_MEMORY, MemoryRecipe, Recipe
+from msa_dist.recipe.phases import last_batches
 
 _COLUMNS = (
     *("", "PP", "DP", "CP", "strategy", "head_degree", "EP", "ZeRO", "saves by"),

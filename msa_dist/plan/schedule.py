@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from msa_dist.data.sources import all_sources
 from msa_dist.plan import hardware
 from msa_dist.plan.job import BF16, FP32, Job
 from msa_dist.plan.timing import FORWARD_SHARE, StepTime, step_time
-from msa_dist.train.data.sources import all_sources
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from itertools import chain, product
 from typing import Any
 
+from msa_dist.errors import UserError
 from msa_dist.parallel.cost import Traffic, possible_splits
 from msa_dist.plan.hardware import Cluster
 from msa_dist.plan.job import Job, ModelShape
 from msa_dist.plan.memory import Memory, peak_memory, spend_budget
 from msa_dist.plan.schedule import PhasePlan, plan_phase
 from msa_dist.plan.timing import StepTraffic
+from msa_dist.recipe.keys import MemoryRecipe, Recipe
+from msa_dist.recipe.phases import last_batches, phases_of
 from msa_dist.train.checks import check_against_family, check_against_model, check_recipe
-from msa_dist.train.errors import UserError
-from msa_dist.train.loop.phases import last_batches, phases_of
-from msa_dist.train.recipe import MemoryRecipe, Recipe
 
 _MLP_TILES = 8
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import torch
 
+from msa_dist.engines.deepspeed_config import deepspeed_config
 from msa_dist.parallel.cost import Traffic, relayed
 from msa_dist.plan.job import BF16, FP32, Job
-from msa_dist.train.engines.deepspeed_config import deepspeed_config
 
 # DeepSpeed's defaults for stage3_max_live_parameters and sub_group_size.
 _MOST_GATHERED = _MOST_UPDATED = 1e9

@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 
+from msa_dist.data.facts import MOST_FACTS
+from msa_dist.data.sources import all_sources
+from msa_dist.engines.pipeline_stages import can_split, split_layers
+from msa_dist.errors import UserError
+from msa_dist.experts.find import count_experts
+from msa_dist.experts.routers import expert_blocks, has_switch_loss, routing_biases
+from msa_dist.experts.spread import adapts_experts
 from msa_dist.integrations.transformers.anatomy import Anatomy
-from msa_dist.integrations.transformers.experts import count_experts
 from msa_dist.integrations.transformers.loading import weightless_model
-from msa_dist.integrations.transformers.routers import expert_blocks, has_switch_loss, routing_biases
 from msa_dist.kernels import BACKENDS
 from msa_dist.nn import MSAConfig
-from msa_dist.train.data.facts import MOST_FACTS
-from msa_dist.train.data.sources import all_sources
-from msa_dist.train.engines.pipeline_stages import can_split, split_layers
-from msa_dist.train.errors import UserError
-from msa_dist.train.experts import adapts_experts
-from msa_dist.train.loop.phases import phases_of
-from msa_dist.train.model_config import blamed_on
-from msa_dist.train.recipe import DataRecipe, Recipe, StageDataRecipe
+from msa_dist.recipe.keys import DataRecipe, Recipe, StageDataRecipe
+from msa_dist.recipe.model_config import blamed_on
+from msa_dist.recipe.phases import phases_of
 
 _AT_LEAST = {
     "seed": 0,

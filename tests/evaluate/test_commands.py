@@ -15,7 +15,7 @@ from msa_dist.evaluate import plots, retrieval
 from msa_dist.evaluate.options import SetupOptions
 from msa_dist.evaluate.setup import Setup
 from msa_dist.evaluate.tasks import draw_prompt
-from msa_dist.train.recipe import DataRecipe
+from msa_dist.recipe.keys import DataRecipe
 from tests.evaluate.definitions import mean_loss
 from tests.evaluate.test_search import every_candidate_in_every_round
 from tests.nn.models import dense_model, perturb, tokens
@@ -225,7 +225,7 @@ def test_bad_input_is_refused_before_the_weights_load(
     inputs, monkeypatch, name, model_name, options, message
 ):
     monkeypatch.chdir(inputs)
-    monkeypatch.delattr("msa_dist.train.model.build_model")
+    monkeypatch.delattr("msa_dist.engines.model.build_model")
     with pytest.raises(SystemExit, match=message):
         main(command(name, inputs, *options, model=model_name))
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from transformers import ByT5Tokenizer
 
 from msa_dist import ContextParallel, convert
+from msa_dist.errors import UserError
 from msa_dist.evaluate import layers, recall
 from msa_dist.evaluate.layers import LayerProbe
 from msa_dist.evaluate.retrieval import score_answer
@@ -13,7 +14,6 @@ from msa_dist.evaluate.runner import Runner
 from msa_dist.evaluate.tasks import Problem, build_prompt, passkey
 from msa_dist.evaluate.window import window_indices
 from msa_dist.nn import reconfigure
-from msa_dist.train.errors import UserError
 from tests.evaluate.definitions import layer_figures, mean_loss, plain_logits, window_blocks
 from tests.nn.families import family_model
 from tests.nn.models import BLOCK, by_definition, sparse_model, tokens

@@ -12,8 +12,8 @@ import transformers
 
 import msa_dist
 from benchmarks import long_context_quality
-from msa_dist.train.engines.engine import Engine
-from msa_dist.train.parsing import parse_recipe
+from msa_dist.engines.engine import Engine
+from msa_dist.recipe.parsing import parse_recipe
 from tests.evaluate.definitions import mean_loss
 from tests.nn.models import dense_model
 from tests.ranks import run_ranks

@@ -213,7 +213,7 @@ def _as_on_a_gpu(meter):
         mock.patch("msa_dist.nn.offload._host_buffer", on_host),
         mock.patch("msa_dist.nn.compiled._kernel", fused),
         mock.patch("torch.nn.functional.rms_norm", _rms_norm),
-        mock.patch("msa_dist.train.loop.trainer.peak_memory_gib", meter.take_peak_gib),
+        mock.patch("msa_dist.train.trainer.peak_memory_gib", meter.take_peak_gib),
     ]
 
 
@@ -221,9 +221,9 @@ def dry_run(world_size, rank, arguments, meter):
     """Writes the usual metrics to the recipe's output_dir, with sent_bytes.txt and host_bytes.txt."""
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(min(8, world_size)))
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
-    from msa_dist.train import startup
-    from msa_dist.train.loop import trainer
-    from msa_dist.train.parsing import parse_recipe
+    from msa_dist.cluster import startup
+    from msa_dist.recipe.parsing import parse_recipe
+    from msa_dist.train import trainer
 
     recipe = parse_recipe([*arguments, *_OVERRIDES])
     run = trainer.Trainer(recipe)
@@ -265,7 +265,7 @@ def main():
     """Each run gets a process of its own, forked after the slow imports."""
     os.environ.update(TRITON_INTERPRET="1", DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
-    for module in ("deepspeed", "msa_dist.train.loop.trainer", "transformers.models.llama.modeling_llama"):
+    for module in ("deepspeed", "msa_dist.train.trainer", "transformers.models.llama.modeling_llama"):
         importlib.import_module(module)
     for ranks, *arguments in map(shlex.split, sys.argv[1:]):
         world_size, _, rank = ranks.partition(":")

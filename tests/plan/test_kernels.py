@@ -6,7 +6,7 @@ import pytest
 
 from msa_dist.kernels.backend import Heads
 from msa_dist.plan.job import Job, ModelShape
-from msa_dist.train.parsing import parse_recipe
+from msa_dist.recipe.parsing import parse_recipe
 from tests.plan.test_plan import LLAMA, cluster
 
 

@@ -21,10 +21,10 @@ from msa_dist.plan.hardware import GPUS, Cluster
 from msa_dist.plan.job import ModelShape
 from msa_dist.plan.search import estimate, ranked_plans
 from msa_dist.plan.timing import step_time
-from msa_dist.train.loop.flops import FlopCounter
-from msa_dist.train.loop.phases import phases_of
-from msa_dist.train.parsing import parse_recipe
-from msa_dist.train.recipe import ModelRecipe
+from msa_dist.recipe.keys import ModelRecipe
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.recipe.phases import phases_of
+from msa_dist.train.flops import FlopCounter
 from tests.nn.models import tiny_config
 
 CONFIGS = Path(__file__).with_name("configs")
@@ -138,7 +138,8 @@ def test_each_setting_for_speed_shortens_the_step(llama):
 
 def test_arithmetic_is_counted_as_by_the_trainer_s_flop_counter(llama, monkeypatch):
     """At 1 TFLOP/s, seconds are TFLOPs. The planner also counts the scores that the backward recomputes."""
-    from msa_dist.train import model, model_config
+    from msa_dist.engines import model
+    from msa_dist.recipe import model_config
 
     monkeypatch.setattr(hardware, "LINEAR_TFLOPS", 1)
     monkeypatch.setitem(hardware.KERNEL_TFLOPS, "cute", hardware.Rates(*[1] * 6))

@@ -7,7 +7,7 @@ from tests.train.runs import write_inputs
 # DeepSpeed's first engine imports this module, and with it torch's whole compiler: seconds in every rank.
 ranks._SLOW_IMPORTS["deepspeed"] += [
     "deepspeed.runtime.zero.muon.muon_optimizer",
-    "msa_dist.train.loop.trainer",
+    "msa_dist.train.trainer",
 ]
 
 

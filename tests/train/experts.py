@@ -5,10 +5,10 @@ import transformers
 from torch.nn.utils import parametrize
 
 from msa_dist import convert
+from msa_dist.checkpoints.checkpoint import newest_checkpoint
 from msa_dist.nn import is_indexer_parameter
-from msa_dist.train.checkpoints.checkpoint import newest_checkpoint
-from msa_dist.train.loop.trainer import Trainer
-from msa_dist.train.parsing import parse_recipe
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.train.trainer import Trainer
 from tests.nn.models import M3, perturb, tiny_config
 from tests.train.runs import options, read_metrics, whole_batch
 

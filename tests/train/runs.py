@@ -8,12 +8,12 @@ import torch
 import transformers
 
 from msa_dist import convert
+from msa_dist.checkpoints.checkpoint import newest_checkpoint
+from msa_dist.errors import UserError
 from msa_dist.nn import is_indexer_parameter
-from msa_dist.train.checkpoints.checkpoint import newest_checkpoint
-from msa_dist.train.errors import UserError
-from msa_dist.train.loop.trainer import Trainer
-from msa_dist.train.loop.trainer import train as run_recipe
-from msa_dist.train.parsing import parse_recipe
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.train.trainer import Trainer
+from msa_dist.train.trainer import train as run_recipe
 
 # No size but the vocabulary's is a multiple of 3, and the vocabulary's is odd: partitions need padding.
 ARCHITECTURE = {

@@ -16,9 +16,9 @@ import torch.nn.functional as F
 import transformers
 
 from msa_dist.cli import main
-from msa_dist.train.data import load_corpus, load_tokenizer
-from msa_dist.train.errors import UserError
-from msa_dist.train.recipe import DataRecipe
+from msa_dist.data import load_corpus, load_tokenizer
+from msa_dist.errors import UserError
+from msa_dist.recipe.keys import DataRecipe
 from tests.ranks import run_ranks
 from tests.train.runs import ARCHITECTURE, options, read_metrics, run_each
 from tests.train.vocabularies import TOKENIZERS, trained_tokenizer

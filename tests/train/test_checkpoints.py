@@ -16,10 +16,10 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 
-from msa_dist.train.checkpoints import saver, tensor_file
-from msa_dist.train.checkpoints.checkpoint import Checkpoint, complete_checkpoints, newest_checkpoint
-from msa_dist.train.engines.engine import Engine
-from msa_dist.train.errors import UserError
+from msa_dist.checkpoints import saver, tensor_file
+from msa_dist.checkpoints.checkpoint import Checkpoint, complete_checkpoints, newest_checkpoint
+from msa_dist.engines.engine import Engine
+from msa_dist.errors import UserError
 from tests.ranks import run_ranks
 from tests.train.runs import ARCHITECTURE, options, outcome_of, read_metrics, run_each
 

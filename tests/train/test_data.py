@@ -14,10 +14,10 @@ import pytest
 import tokenizers
 import transformers
 
-from msa_dist.train.data import SequenceStream, load_corpus, load_tokenizer, records
-from msa_dist.train.errors import UserError
-from msa_dist.train.loop.batches import load_streams
-from msa_dist.train.recipe import DataRecipe, Recipe
+from msa_dist.data import SequenceStream, load_corpus, load_tokenizer, records
+from msa_dist.errors import UserError
+from msa_dist.recipe.keys import DataRecipe, Recipe
+from msa_dist.train.batches import load_streams
 
 TEXTS = ["first\nline two", "naïve — 日本語 \u2028 </s>", "2020-01-01"]
 JSONL = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)

@@ -9,17 +9,17 @@ import torch
 import transformers
 
 from msa_dist import convert, from_pretrained
+from msa_dist.checkpoints.checkpoint import newest_checkpoint
+from msa_dist.checkpoints.export import export
+from msa_dist.errors import UserError
+from msa_dist.experts.balance import Balance
+from msa_dist.experts.find import count_experts, routed_experts
+from msa_dist.experts.stored import StoredExperts
 from msa_dist.integrations.deepspeed.sharding import Shard
 from msa_dist.integrations.transformers.conversion import decoder_layers
-from msa_dist.integrations.transformers.experts import count_experts, routed_experts
 from msa_dist.integrations.transformers.loading import check_config
-from msa_dist.integrations.transformers.stored_experts import StoredExperts
-from msa_dist.train.checkpoints.checkpoint import newest_checkpoint
-from msa_dist.train.checkpoints.export import export
-from msa_dist.train.engines.balance import Balance
-from msa_dist.train.errors import UserError
-from msa_dist.train.loop.trainer import Trainer
-from msa_dist.train.parsing import parse_recipe
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.train.trainer import Trainer
 from tests.nn.families import CAUSAL, family_model, family_tokens
 from tests.nn.models import M3, tokens
 from tests.ranks import run_ranks

@@ -11,11 +11,11 @@ import transformers
 
 import msa_dist
 from msa_dist.cli import main
-from msa_dist.train.errors import UserError
-from msa_dist.train.loop.trainer import Trainer
-from msa_dist.train.model import build_model
-from msa_dist.train.model_config import load_config
-from msa_dist.train.parsing import parse_recipe
+from msa_dist.engines.model import build_model
+from msa_dist.errors import UserError
+from msa_dist.recipe.model_config import load_config
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.train.trainer import Trainer
 from tests.nn.families import family_model
 from tests.ranks import run_ranks
 from tests.train.runs import SPARSITY, options, read_metrics, run_each, whole_batch

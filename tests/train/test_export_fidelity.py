@@ -16,16 +16,16 @@ import torch.distributed as dist
 import transformers
 
 import msa_dist
+from msa_dist.checkpoints import export
+from msa_dist.checkpoints.checkpoint import complete_checkpoints
+from msa_dist.checkpoints.description import describe
 from msa_dist.cli import main
-from msa_dist.train.checkpoints import export
-from msa_dist.train.checkpoints.checkpoint import complete_checkpoints
-from msa_dist.train.checkpoints.description import describe
-from msa_dist.train.errors import UserError
-from msa_dist.train.loop.trainer import Trainer
-from msa_dist.train.model import build_model
-from msa_dist.train.model_config import load_config
-from msa_dist.train.parsing import parse_recipe
-from msa_dist.train.recipe import ModelRecipe
+from msa_dist.engines.model import build_model
+from msa_dist.errors import UserError
+from msa_dist.recipe.keys import ModelRecipe
+from msa_dist.recipe.model_config import load_config
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.train.trainer import Trainer
 from tests.nn.families import family_config, family_model
 from tests.ranks import run_ranks
 from tests.train.runs import ARCHITECTURE, SPARSITY, options, run_each
@@ -303,7 +303,7 @@ def test_no_code_from_a_checkpoint_is_offered_or_exported(tmp_path, monkeypatch,
 
 GROWTH = """
 import pathlib, sys
-from msa_dist.train.checkpoints.export import export
+from msa_dist.checkpoints.export import export
 from tests.memory import resident_growth
 export(*map(pathlib.Path, sys.argv[1:3]))
 print(resident_growth(lambda: export(*map(pathlib.Path, sys.argv[3:5]))))

@@ -10,9 +10,9 @@ import torch
 import transformers
 
 import msa_dist
+from msa_dist.checkpoints import export
+from msa_dist.checkpoints.checkpoint import complete_checkpoints, newest_checkpoint
 from msa_dist.cli import main
-from msa_dist.train.checkpoints import export
-from msa_dist.train.checkpoints.checkpoint import complete_checkpoints, newest_checkpoint
 from tests.memory import peak_bytes
 from tests.nn.families import family_config
 from tests.ranks import run_ranks

@@ -11,15 +11,15 @@ import torch
 import transformers
 
 import msa_dist
+from msa_dist.data import load_tokenizer
+from msa_dist.data.facts import FactWriter
+from msa_dist.data.packing import read_batch
+from msa_dist.errors import UserError
 from msa_dist.evaluate.options import SetupOptions
 from msa_dist.evaluate.setup import Setup
-from msa_dist.train.data import load_tokenizer
-from msa_dist.train.data.facts import FactWriter
-from msa_dist.train.data.packing import read_batch
-from msa_dist.train.errors import UserError
-from msa_dist.train.loop.trainer import Trainer
-from msa_dist.train.parsing import parse_recipe
-from msa_dist.train.recipe import DataRecipe
+from msa_dist.recipe.keys import DataRecipe
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.train.trainer import Trainer
 from tests.ranks import run_ranks
 from tests.train.runs import ARCHITECTURE, SPARSITY, assert_same_metrics, options, read_metrics, run_each
 

@@ -6,9 +6,9 @@ import transformers
 
 from msa_dist import from_pretrained
 from msa_dist.cli import main
-from msa_dist.train.errors import UserError
-from msa_dist.train.loop.trainer import Trainer
-from msa_dist.train.parsing import parse_recipe
+from msa_dist.errors import UserError
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.train.trainer import Trainer
 from tests.nn.families import family_model
 from tests.nn.models import assert_same_tensors
 from tests.ranks import run_ranks

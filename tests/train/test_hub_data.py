@@ -71,8 +71,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 PROGRAM = """
 import sys
-from msa_dist.train.data import load_corpus, load_tokenizer
-from msa_dist.train.recipe import DataRecipe
+from msa_dist.data import load_corpus, load_tokenizer
+from msa_dist.recipe.keys import DataRecipe
 for name in sys.argv[1:]:
     try:
         print(load_corpus(DataRecipe(path=name), load_tokenizer("bytes"), 259).lengths.tolist())

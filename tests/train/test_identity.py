@@ -12,8 +12,8 @@ import pytest
 import torch
 import transformers
 
-from msa_dist.train import claim
-from msa_dist.train.engines.engine import Engine
+from msa_dist.cluster import claim
+from msa_dist.engines.engine import Engine
 from tests.ranks import run_ranks
 from tests.train.runs import options, outcome_of, read_metrics
 

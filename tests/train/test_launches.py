@@ -14,10 +14,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from msa_dist.train.checkpoints.checkpoint import newest_checkpoint
-from msa_dist.train.errors import UserError
-from msa_dist.train.loop import trainer
-from msa_dist.train.parsing import parse_recipe
+from msa_dist.checkpoints.checkpoint import newest_checkpoint
+from msa_dist.errors import UserError
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.train import trainer
 from tests.ranks import free_port, run_ranks
 from tests.train.runs import assert_same_metrics, options, read_metrics, run_each
 

@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 
 from msa_dist import convert, from_pretrained
 from msa_dist.integrations.deepspeed.parameters import gathered, is_expert
-from msa_dist.train.loop.trainer import Trainer
-from msa_dist.train.parsing import parse_recipe
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.train.trainer import Trainer
 from tests.nn.models import M3, perturb
 from tests.plan.dry_run import Meter
 from tests.ranks import run_ranks

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from msa_dist.train.checkpoints.checkpoint import Checkpoint, newest_checkpoint
+from msa_dist.checkpoints.checkpoint import Checkpoint, newest_checkpoint
 from tests.ranks import run_ranks
 from tests.train.runs import options, read_metrics, run_each
 

@@ -15,8 +15,8 @@ import transformers
 from transformers.distributed import DistributedConfig
 
 from msa_dist import convert
+from msa_dist.cluster.startup import start_ranks
 from msa_dist.train import Sharder, initialize
-from msa_dist.train.startup import start_ranks
 from tests.nn.models import M3
 from tests.ranks import free_port, run_ranks
 from tests.train.experts import write_base

@@ -7,9 +7,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from msa_dist.train.data import SequenceStream, load_corpus, load_tokenizer
-from msa_dist.train.data.mixture import Mixture
-from msa_dist.train.recipe import DataRecipe
+from msa_dist.data import SequenceStream, load_corpus, load_tokenizer
+from msa_dist.data.mixture import Mixture
+from msa_dist.recipe.keys import DataRecipe
 
 
 @pytest.fixture
@@ -67,8 +67,8 @@ def test_joined_records_are_cut_between_them_unless_one_is_too_long(corpus_of):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_through_any_changes_and_restarts_a_pass_has_every_token_once(corpus_of, seed, monkeypatch):
-    monkeypatch.setattr("msa_dist.train.data.cutting._GROUP_SEQUENCES", 5)
-    monkeypatch.setattr("msa_dist.train.data.cutting._GROUP_DOCUMENTS", 2)
+    monkeypatch.setattr("msa_dist.data.cutting._GROUP_SEQUENCES", 5)
+    monkeypatch.setattr("msa_dist.data.cutting._GROUP_DOCUMENTS", 2)
     rng, share = random.Random(seed), (0, 0.5, 1)[seed % 3]
     lengths = [rng.choice([3, 9, 31, 32, 70, 300]) for _ in range(40)]
     corpus = corpus_of(lengths, lambda _: rng.random() < share)

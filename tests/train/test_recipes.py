@@ -15,16 +15,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from msa_dist import convert
 from msa_dist.cli import main
-from msa_dist.train import model_config
+from msa_dist.engines.deepspeed_config import deepspeed_config
+from msa_dist.engines.pipeline_stages import split_layers
+from msa_dist.errors import UserError
+from msa_dist.recipe import model_config
+from msa_dist.recipe.keys import ModelRecipe, Recipe, TrainRecipe
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.recipe.phases import lr_factor, phases_of
 from msa_dist.train.checks import check_recipe
-from msa_dist.train.engines.deepspeed_config import deepspeed_config
-from msa_dist.train.engines.pipeline_stages import split_layers
-from msa_dist.train.errors import UserError
-from msa_dist.train.loop.flops import FlopCounter
-from msa_dist.train.loop.phases import lr_factor, phases_of
-from msa_dist.train.loop.trainer import Trainer
-from msa_dist.train.parsing import parse_recipe
-from msa_dist.train.recipe import ModelRecipe, Recipe, TrainRecipe
+from msa_dist.train.flops import FlopCounter
+from msa_dist.train.trainer import Trainer
 from tests.train.runs import ARCHITECTURE
 
 ROOT = Path(__file__).parents[2]
@@ -69,7 +69,7 @@ def test_a_recipe_as_people_save_it(tmp_path):
     lines = ["\ufeff# naïve", "model:", "  path: '007'", "  lora:", "  rope: {rope_theta: 1e6}", "warmup:"]
     text = "\r\n".join([*lines, "train: {lr: 1e-5}"])
     (tmp_path / "recipe.yaml").write_bytes(text.encode())
-    program = "import sys, msa_dist.train.parsing as p; print(p.parse_recipe(sys.argv[1:]))"
+    program = "import sys, msa_dist.recipe.parsing as p; print(p.parse_recipe(sys.argv[1:]))"
     ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     command = [sys.executable, "-c", program, "--config", tmp_path / "recipe.yaml"]
     expected = Recipe(model=ModelRecipe(path="007", rope={"rope_theta": 1e6}), train=TrainRecipe(lr=1e-5))

@@ -12,9 +12,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from msa_dist.train.checkpoints.checkpoint import newest_checkpoint
-from msa_dist.train.loop.trainer import Trainer
-from msa_dist.train.parsing import parse_recipe
+from msa_dist.checkpoints.checkpoint import newest_checkpoint
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.train.trainer import Trainer
 from tests.ranks import run_ranks
 from tests.train.runs import ARCHITECTURE, PlainRun, assert_same_metrics, options, read_metrics, run_each
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import transformers
 
-from msa_dist.train.errors import UserError
-from msa_dist.train.model_config import load_config
-from msa_dist.train.recipe import ModelRecipe
+from msa_dist.errors import UserError
+from msa_dist.recipe.keys import ModelRecipe
+from msa_dist.recipe.model_config import load_config
 
 LLAMA, QWEN = (str(Path(__file__).parents[1] / "plan/configs" / x) for x in ("llama-3.1-8b", "qwen3-8b"))
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}

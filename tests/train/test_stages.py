@@ -12,18 +12,18 @@ import torch
 import transformers
 
 import msa_dist
+from msa_dist.checkpoints.checkpoint import newest_checkpoint
+from msa_dist.checkpoints.description import describe
 from msa_dist.cli import main
+from msa_dist.data.tokenizer import exportable, load_tokenizer
+from msa_dist.errors import UserError
 from msa_dist.integrations.transformers.loading import weightless_model
-from msa_dist.train.checkpoints.checkpoint import newest_checkpoint
-from msa_dist.train.checkpoints.description import describe
-from msa_dist.train.data.tokenizer import exportable, load_tokenizer
-from msa_dist.train.errors import UserError
-from msa_dist.train.loop.phases import check_new_stages, learning_rates, phases_of, warn_of_a_jump
-from msa_dist.train.loop.trainer import Trainer, train
-from msa_dist.train.model_config import load_config
-from msa_dist.train.parsing import parse_recipe
-from msa_dist.train.recipe import ModelRecipe
-from msa_dist.train.stage_rope import rope_of_phases
+from msa_dist.recipe.keys import ModelRecipe
+from msa_dist.recipe.model_config import load_config
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.recipe.phases import check_new_stages, learning_rates, phases_of, warn_of_a_jump
+from msa_dist.recipe.stage_rope import rope_of_phases
+from msa_dist.train.trainer import Trainer, train
 from tests.ranks import run_ranks
 from tests.train.runs import (
     ARCHITECTURE,

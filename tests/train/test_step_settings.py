@@ -8,11 +8,11 @@ import psutil
 import pytest
 import torch
 
+from msa_dist.errors import UserError
 from msa_dist.nn import MSAConfig
-from msa_dist.train.errors import UserError
-from msa_dist.train.loop import memory, trainer
-from msa_dist.train.loop.phases import phases_of
-from msa_dist.train.parsing import parse_recipe
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.recipe.phases import phases_of
+from msa_dist.train import memory, trainer
 from tests.ranks import run_ranks
 from tests.train.runs import ARCHITECTURE, PlainRun, assert_same_metrics, options, read_metrics, run_each
 

@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 
 import msa_dist
+from msa_dist.checkpoints import checkpoint
 from msa_dist.cli import main
 from msa_dist.nn import config
-from msa_dist.train.checkpoints import checkpoint
 from tests.ranks import run_ranks
 from tests.train.runs import assert_same_metrics, read_metrics, run_each
 

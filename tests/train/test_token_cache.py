@@ -15,11 +15,11 @@ from unittest import mock
 import pytest
 
 from msa_dist.cli import main
-from msa_dist.train.data import cache, encoder, load_corpus, load_tokenizer
-from msa_dist.train.errors import UserError
-from msa_dist.train.loop.trainer import Trainer
-from msa_dist.train.parsing import parse_recipe
-from msa_dist.train.recipe import DataRecipe
+from msa_dist.data import cache, encoder, load_corpus, load_tokenizer
+from msa_dist.errors import UserError
+from msa_dist.recipe.keys import DataRecipe
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.train.trainer import Trainer
 from tests.train.test_data import as_tokens, documents, jsonl
 from tests.train.vocabularies import TOKENIZERS, trained_tokenizer
 
@@ -183,8 +183,8 @@ def test_a_text_that_cannot_be_cut_is_refused(data, monkeypatch):
 
 GROWTH = """
 import sys
-from msa_dist.train.data import load_corpus, load_tokenizer
-from msa_dist.train.recipe import DataRecipe
+from msa_dist.data import load_corpus, load_tokenizer
+from msa_dist.recipe.keys import DataRecipe
 from tests.memory import resident_growth
 tokenizer, data = load_tokenizer(sys.argv[1]), DataRecipe(path=sys.argv[2], cache_dir=sys.argv[3])
 print(resident_growth(lambda: load_corpus(data, tokenizer, 10**6)) / 2**20)

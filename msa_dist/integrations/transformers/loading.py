@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from msa_dist.experts.routers import ROUTING_BIASES
 from msa_dist.integrations.deepspeed.parameters import full_shape
 from msa_dist.integrations.transformers.anatomy import Anatomy
 from msa_dist.integrations.transformers.conversion import check_weights, convert, require_transformers
 from msa_dist.integrations.transformers.m3 import M3_WITH_VISION
-from msa_dist.integrations.transformers.routers import ROUTING_BIASES
 from msa_dist.integrations.transformers.settings import checkpoint_settings
 from msa_dist.integrations.transformers.stand_ins import Skipped, hide_from_loading, leave_meta
 from msa_dist.integrations.transformers.weight_files import weight_files

@@ -1,0 +1,179 @@
+"""The parts of an engine's weights and optimizer state that this rank holds, whatever the ZeRO stage.
+
+Nothing here gathers a tensor. Where all ranks of a pipeline stage hold the same one, each saves a share.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from msa_dist.checkpoints.checkpoint import WEIGHTS, Checkpoint
+from msa_dist.engines.engine import Engine
+from msa_dist.errors import UserError
+from msa_dist.integrations.deepspeed.parameters import full_shape, is_expert
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class Part:
+    """Elements `start` to `stop` of a flattened tensor of `shape`. What trains is in float32."""
+
+    kind: str
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    start: int
+    stop: int
+    get: Callable[[], Tensor]
+    set: Callable[[Tensor], object]
+    role: str = "trained"  # or "frozen", or "buffer"
+    replicated: bool = False
+    ep: int = 1  # above 1, only every so many ranks hold the same experts
+
+
+def optimizer_steps(engine: Engine) -> int:
+    """The updates that AdamW has counted; 0 for an optimizer without state."""
+    return max((int(state.get("step", 0)) for state in engine.optimizer.state.values()), default=0)
+
+
+def parts_to_save(engine: Engine) -> list[Part]:
+    """Over all ranks they cover every tensor once."""
+    ranks = dist.get_world_size() // engine.recipe.parallel.pipeline
+    own = dist.get_rank() % ranks
+    # The first stage has the same tied weight.
+    copies = {name for name, x in engine.parameters.items() if getattr(x, "ds_pipe_replicated", False)}
+    parts = []
+    for part in _held(engine, [WEIGHTS, *(_MOMENTS if optimizer_steps(engine) else ())]):
+        if part.replicated:
+            length = part.stop - part.start
+            size = math.ceil(length / (ranks // part.ep))
+            start, stop = own // part.ep * size, min((own // part.ep + 1) * size, length)
+            get = partial(_slice_of, part.get, start, stop)
+            part = replace(part, start=part.start + start, stop=part.start + stop, get=get)
+        if part.name not in copies and part.start < part.stop:
+            parts.append(part)
+    return parts
+
+
+def _slice_of(get: Callable[[], Tensor], start: int, stop: int) -> Tensor:
+    return get()[start:stop]
+
+
+def load_weights(engine: Engine, checkpoint: Checkpoint) -> None:
+    """Into an engine that has not run yet. All ranks must then call `spread_weights`."""
+    _load(_held(engine, [WEIGHTS]), checkpoint)
+
+
+def spread_weights(engine: Engine) -> None:
+    """ZeRO 1 and 2 keep whole weights on every rank, of which each has loaded its partition."""
+    if engine.recipe.parallel.zero_stage in (1, 2):
+        engine.deepspeed.optimizer.update_lp_params()
+
+
+def load_moments(engine: Engine, checkpoint: Checkpoint) -> None:
+    """The optimizer must have made room for them, which it does in its first step."""
+    if steps := checkpoint.progress.optimizer_steps:
+        _load(_held(engine, list(_MOMENTS)), checkpoint)
+    for state in engine.optimizer.state.values():
+        if "step" in state:
+            state["step"].fill_(steps)
+
+
+@torch.no_grad()
+def _load(parts: Iterator[Part], checkpoint: Checkpoint) -> None:
+    for part in parts:
+        if (stored := checkpoint.shape(part.kind, part.name)) != part.shape:
+            raise UserError(
+                f"{part.name} has shape {stored} in {checkpoint.folder}, and {part.shape} in this model: "
+                "it is the checkpoint of another model"
+            )
+        part.set(checkpoint.read_range(part.kind, part.name, part.start, part.stop, part.dtype))
+
+
+def _held(engine: Engine, kinds: list[str]) -> Iterator[Part]:
+    if _MOMENTS[0] in kinds and engine.recipe.parallel.zero_stage in (1, 2):
+        # DeepSpeed links weights to their moments once, when only the first parameter group has any.
+        engine.deepspeed.optimizer._hp_optimizer_states_linked = False
+        engine.deepspeed.optimizer._lazy_init_hp_params_optimizer_state()
+    for name, parameter in engine.parameters.items():
+        parts = []
+        if parameter.requires_grad:
+            parts = list(filter(None, (_trained(engine, name, parameter, kind) for kind in kinds)))
+        elif WEIGHTS in kinds:
+            parts = [replace(_as_computed_with(name, parameter), role="frozen")]
+        for part in parts:
+            yield _among_all_experts(part, engine.recipe.parallel.ep) if is_expert(parameter) else part
+    if WEIGHTS in kinds:
+        for name, buffer in stored_buffers(engine.model).items():
+            yield replace(_as_computed_with(name, buffer), role="buffer")
+
+
+def _among_all_experts(part: Part, ep: int) -> Part:
+    """From a part of this rank's experts to the same as a part of the layer's."""
+    before, shape = dist.get_rank() % ep * math.prod(part.shape), (ep * part.shape[0], *part.shape[1:])
+    return replace(part, shape=shape, start=before + part.start, stop=before + part.stop, ep=ep)
+
+
+def stored_buffers(model: torch.nn.Module) -> dict[str, Tensor]:
+    stored = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+
+
+def _over(flat: Tensor, kind: str, name: str, tensor: Tensor, start: int = 0) -> Part:
+    shape = tuple(full_shape(tensor))
+    return Part(kind, name, shape, flat.dtype, start, start + len(flat), lambda: flat, flat.copy_)
+
+
+def _as_computed_with(name: str, tensor: Any) -> Part:
+    """The tensor that the model reads, or this rank's ZeRO-3 partition of it without the padding."""
+    if not hasattr(tensor, "ds_id"):
+        return replace(_over(tensor.detach().view(-1), WEIGHTS, name, tensor), replicated=True)
+    size = tensor.ds_tensor.ds_numel
+    start = min(dist.get_rank(tensor.ds_process_group) * size, tensor.ds_numel)
+    return _over(tensor.ds_tensor.detach()[: tensor.ds_numel - start], WEIGHTS, name, tensor, start)
+
+
+def _trained(engine: Engine, name: str, parameter: Any, kind: str) -> Part | None:
+    if engine.originals is not None:
+        original = engine.originals[parameter]
+        held = original.detach() if kind == WEIGHTS else engine.optimizer.state[original][kind]
+        part = replace(_over(held.view(-1), kind, name, parameter), replicated=True)
+    elif hasattr(parameter, "ds_id"):
+        part = _zero3_part(name, parameter, kind)
+    elif (mapping := parameter._hp_mapping) is not None:
+        held = mapping.get_hp_fragment(None if kind == WEIGHTS else kind).detach()
+        return _over(held, kind, name, parameter, mapping.lp_fragment_address.start)
+    else:
+        return None
+    if kind != WEIGHTS:
+        return part
+    rounded = _as_computed_with(name, parameter)
+    return replace(part, set=lambda values: (part.set(values), rounded.set(values)))
+
+
+def _zero3_part(name: str, parameter: Any, kind: str) -> Part:
+    """Through DeepSpeed's own accessors, since the state may be offloaded."""
+    from deepspeed import utils
+
+    place = _as_computed_with(name, parameter)
+
+    def get() -> Tensor:
+        if kind == WEIGHTS:
+            return utils.safe_get_local_fp32_param(parameter)[: place.stop - place.start]
+        return utils.safe_get_local_optimizer_state(parameter, kind)[: place.stop - place.start]
+
+    def set_to(values: Tensor) -> None:
+        padded = torch.nn.functional.pad(values, (0, parameter.ds_tensor.ds_numel - len(values)))
+        if kind == WEIGHTS:
+            utils.safe_set_local_fp32_param(parameter, padded)
+        else:
+            utils.safe_set_local_optimizer_state(parameter, padded, kind)
+
+    return replace(place, kind=kind, dtype=torch.float32, get=get, set=set_to)

@@ -1,0 +1,163 @@
+"""Turns a training checkpoint into a folder for `msa_dist.from_pretrained`, a few tensors at a time."""
+
+import functools
+import json
+import logging
+import resource
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from msa_dist.checkpoints import description, merging, published
+from msa_dist.checkpoints.checkpoint import STATE, Checkpoint, newest_checkpoint
+from msa_dist.checkpoints.engine_state import stored_buffers
+from msa_dist.checkpoints.multimodal_base import MultimodalBase
+from msa_dist.checkpoints.tensor_file import Entry, write_tensors
+from msa_dist.engines.model import empty_model
+from msa_dist.errors import UserError
+from msa_dist.integrations.transformers.m3 import M3
+from msa_dist.nn import is_indexer_parameter
+from msa_dist.recipe.keys import ModelRecipe
+
+log = logging.getLogger(__name__)
+
+SHARD_BYTES = 5 * 10**9
+_STAGING = ".msa-dist-export-"
+_ADDED_BY_CONVERT = ("msa", "keys_to_ignore_at_inference")
+
+
+def export(
+    source: Path,
+    destination: Path,
+    *,
+    dtype: str | None = None,
+    dense: bool = False,
+    as_published: bool = False,
+    base: str | None = None,
+) -> int:
+    """`source` is a checkpoint, or a run's folder for its newest. Returns the step. LoRA is merged in.
+
+    `dense` leaves a plain model of its family, with no indexers.
+    `as_published` makes MiniMax-M3 multimodal again, from the run's base. A `base` implies it.
+    """
+    checkpoint = _open(source)
+    if destination.exists() and (
+        destination.is_file() or any(not path.name.startswith(_STAGING) for path in destination.iterdir())
+    ):
+        raise UserError(f"{destination} is in use: name a new or empty folder")
+    config = description.stored_config(checkpoint)
+    if dense and (config.model_type == M3 or as_published or base):
+        raise UserError(
+            "--dense is not for MiniMax-M3, whose indexers belong to its architecture and run in its "
+            "servers: export M3 with --published alone, and any other model with --dense alone"
+        )
+    whole = MultimodalBase(checkpoint, config, base) if as_published or base else None
+    default_dtype = (whole and whole.config.dtype) or config.dtype
+    with torch.device("meta"):
+        model = empty_model(config, getattr(torch, dtype) if dtype else default_dtype)
+    likes = {name: x.detach() for name, x in (dict(model.named_parameters()) | stored_buffers(model)).items()}
+    merging.check_weights(checkpoint, likes)
+    files = _description(checkpoint, model)
+    if dense:
+        likes = {name: like for name, like in likes.items() if not is_indexer_parameter(name)}
+        files[description.CONFIG] = _plain_config(files[description.CONFIG])
+    if whole:
+        files, entries = published.files(files, model, whole), published.entries(checkpoint, likes, whole)
+    else:
+        entries = _entries(checkpoint, model, likes)
+        if config.model_type == M3:
+            log.warning("This is MiniMax-M3's text model alone: --published writes what its servers read")
+
+    # The files are made inside the destination, which may be a mount point or the working directory.
+    destination.mkdir(parents=True, exist_ok=True)
+    for abandoned in destination.glob(f"{_STAGING}*"):
+        shutil.rmtree(abandoned)
+    with tempfile.TemporaryDirectory(prefix=_STAGING, dir=destination) as scratch:
+        staged = Path(scratch)
+        _write_shards(list(entries), staged)
+        description.write_description(files, staged)
+        # Nothing loads the folder before it has its config.
+        for path in sorted(staged.iterdir(), key=lambda path: path.name == description.CONFIG):
+            path.rename(destination / path.name)
+    return checkpoint.progress.step
+
+
+def _open(source: Path) -> Checkpoint:
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # two for each rank of the run
+    if (source / STATE).exists():
+        checkpoint = Checkpoint(source)
+        checkpoint.open_all_files()
+        return checkpoint
+    if (newest := newest_checkpoint(source, open_all_files=True)) is None:
+        raise UserError(f"{source} holds no checkpoint: train with --checkpoint.every above 0")
+    return newest
+
+
+def _description(checkpoint: Checkpoint, model: Any) -> dict[str, bytes]:
+    if checkpoint.state["format_version"] == 1:
+        asked = checkpoint.state["recipe"]["model"]
+        recipe = ModelRecipe(**{key: asked[key] for key in ("path", "config", "tokenizer")})
+        model.generation_config = description.stored_generation(checkpoint)
+        return description.describe(model, description.stored_tokenizer(checkpoint), recipe, has_text=True)
+    config = json.loads(checkpoint.description[description.CONFIG])
+    config.pop("auto_map", None)
+    config["dtype"] = str(model.dtype).removeprefix("torch.")
+    return checkpoint.description | {description.CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
+
+
+def _plain_config(converted: bytes) -> bytes:
+    config = {key: x for key, x in json.loads(converted).items() if key not in _ADDED_BY_CONVERT}
+    return json.dumps(config, indent=2).encode() + b"\n"
+
+
+def _entries(checkpoint: Checkpoint, model: Any, likes: dict[str, Tensor]) -> Iterator[Entry]:
+    """Under the names that `save_pretrained` would use, which may split or fuse a block's tensors."""
+    blocks: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, like in likes.items():
+        blocks[name.rsplit(".", 2)[0]][name] = like
+    # Most families rename nothing, and then one tensor at a time is enough.
+    groups = []
+    for block in blocks.values():
+        renamed = revert_weight_conversion(model, dict(block)).keys() != block.keys()
+        groups += [block] if renamed else [{name: like} for name, like in block.items()]
+    held: dict[int, dict[str, Tensor]] = {}
+
+    def value(group: int, key: str) -> Tensor:
+        if group not in held:
+            held.clear()
+            trained = {name: merging.merged(checkpoint, name, x.dtype) for name, x in groups[group].items()}
+            held[group] = revert_weight_conversion(model, trained)
+        return held[group].pop(key)
+
+    for number, group in enumerate(groups):
+        for key, like in revert_weight_conversion(model, dict(group)).items():
+            yield Entry(key, like.dtype, tuple(like.shape), functools.partial(value, number, key))
+
+
+def _write_shards(entries: list[Entry], folder: Path) -> None:
+    shards: list[list[Entry]] = []
+    room = 0
+    for entry in entries:
+        if entry.nbytes > room or not shards:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(entry)
+        room -= entry.nbytes
+    if len(shards) == 1:
+        write_tensors(folder / "model.safetensors", entries, checksums=False)
+        return
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, start=1):
+        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        write_tensors(folder / name, shard, checksums=False)
+        places |= {entry.key: name for entry in shard}
+    index = {"metadata": {"total_size": sum(entry.nbytes for entry in entries)}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="ascii")

@@ -1,0 +1,116 @@
+"""A run of MiniMax-M3's text model in the form of the published checkpoint, which is what servers read."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from msa_dist.checkpoints.checkpoint import Checkpoint
+from msa_dist.checkpoints.description import CONFIG
+from msa_dist.checkpoints.merging import merged
+from msa_dist.checkpoints.multimodal_base import TEXT_MODEL, MultimodalBase
+from msa_dist.checkpoints.tensor_file import Entry
+from msa_dist.experts.stored import NUMBERED_MATRICES
+
+# transformers' own way back splits a whole layer's experts at once, and in 5.17 misnames the dense layers.
+_RENAMED = {
+    r"\.mlp\.gate\.(?=e_score_correction_bias)": ".block_sparse_moe.",
+    r"\.mlp\.(?=(experts|gate|shared_experts)\.)": ".block_sparse_moe.",
+    r"\.indexer\.": ".index_",
+}
+_SPARSE_KEYS = {
+    "sparse_topk_blocks": "topk",
+    "sparse_block_size": "block_size",
+    "sparse_local_block": "local_blocks",
+    "sparse_num_index_heads": "index_heads",
+    "sparse_index_dim": "index_dim",
+}
+_NOT_THE_RUNS = ("_name_or_path", "architectures", "dtype", "model_type", "transformers_version")
+
+
+def entries(checkpoint: Checkpoint, likes: Mapping[str, Tensor], base: MultimodalBase) -> Iterator[Entry]:
+    """`likes` are the text model's tensors. No entry reads more than one expert."""
+    for name, like in likes.items():
+        key = TEXT_MODEL + name
+        for pattern, replacement in _RENAMED.items():
+            key = re.sub(pattern, replacement, key)
+        module, _, leaf = key.rpartition(".")
+        read = partial(merged, checkpoint, name, like.dtype)
+        if module.endswith(".experts"):
+            for expert in range(len(like)):
+                keys = [f"{module}.{expert}.{matrix}.weight" for matrix in NUMBERED_MATRICES[leaf]]
+                yield from _split(keys, like[expert], partial(read, expert))
+        elif module.endswith(".gate_up_proj"):
+            yield from _split([key.replace("gate_up", half) for half in ("gate", "up")], like, read)
+        elif module.endswith(".gate"):
+            yield Entry(key, torch.float32, tuple(like.shape), partial(_router, checkpoint, name, base, key))
+        else:
+            yield Entry(key, like.dtype, tuple(like.shape), read)
+    for key, stored in base.tensors.items():
+        # transformers has no layers for multi-token prediction, so no run holds them.
+        if not key.startswith(TEXT_MODEL) or ".mtp." in key:
+            yield Entry(key, stored.dtype, stored.shape, partial(base.read, key))
+
+
+def _split(keys: list[str], like: Tensor, read: partial[Tensor]) -> Iterator[Entry]:
+    """By rows. The whole is read once, for whichever part is written first."""
+    held: dict[str, Tensor] = {}
+
+    def value(key: str) -> Tensor:
+        if not held:
+            held.update(zip(keys, read().chunk(len(keys)), strict=True))
+        return held.pop(key)
+
+    for key in keys:
+        yield Entry(key, like.dtype, (len(like) // len(keys), *like.shape[1:]), partial(value, key))
+
+
+def _router(checkpoint: Checkpoint, name: str, base: MultimodalBase, key: str) -> Tensor:
+    """A run in bf16 keeps a frozen router only as rounded, and the base has the rest of its bits."""
+    router = merged(checkpoint, name, torch.float32)
+    if key in base.tensors:
+        original = base.read(key).float()
+        if torch.equal(original.bfloat16().float(), router):
+            return original
+    return router
+
+
+def files(own: Mapping[str, bytes], model: Any, base: MultimodalBase) -> dict[str, bytes]:
+    """The run's `own` files with the processor's, and the base's config with the run's changes."""
+    written, before, now = base.written_config, base.config.text_config.to_dict(), model.config.to_dict()
+    changes = {key: x for key, x in now.items() if key not in _NOT_THE_RUNS and x != before.get(key)}
+    config = written | {key: x for key, x in changes.items() if key in written}
+    config["text_config"] = _text_config(written["text_config"], changes, now)
+    config["tie_word_embeddings"] = now["tie_word_embeddings"]
+    config.setdefault("dtype", None)
+    for section in (config, config["text_config"], config.get("vision_config") or {}):
+        for key in section.keys() & {"dtype", "torch_dtype"}:
+            section[key] = str(model.dtype).removeprefix("torch.")
+    config.pop("transformers_weights", None)  # which names the base's files
+    # A processor prefers the older chat_template.json to the run's template.
+    replaced = "chat_template.json" if "chat_template.jinja" in own else None
+    processor = {name: content for name, content in base.processor_files.items() if name != replaced}
+    return {**processor, **own, CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
+
+
+def _text_config(written: dict[str, Any], changes: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """The published config has older spellings. Servers read those, and some override transformers' own."""
+    text = written | changes
+    if sparse := text.get("sparse_attention_config"):
+        has_indexer = [int(role == "F") for role in now["msa"]["pattern"]]
+        text["sparse_attention_config"] = sparse | {
+            **{theirs: now["msa"][ours] for theirs, ours in _SPARSE_KEYS.items()},
+            **dict.fromkeys(("sparse_attention_freq", "sparse_disable_index_value"), has_indexer),
+        }
+        if "layer_types" not in written:  # whose words differ between versions of transformers
+            text.pop("layer_types", None)
+    if "moe_layer_freq" in text:
+        text["moe_layer_freq"] = [int(kind == "sparse") for kind in now["mlp_layer_types"]]
+    if rope := changes.get("rope_parameters"):
+        text |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        text["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    return text

@@ -1,0 +1,144 @@
+"""A run's `output_dir`: who owns it, what it resumes from, and its saves."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from msa_dist.checkpoints import engine_state, identity
+from msa_dist.checkpoints.checkpoint import FORMAT_VERSION, Checkpoint, Progress, newest_checkpoint
+from msa_dist.checkpoints.ownership import owning
+from msa_dist.checkpoints.saver import Saver
+from msa_dist.cluster.ranks import failing_together, from_every_rank
+from msa_dist.cluster.shared_storage import check_shared
+from msa_dist.engines.engine import Engine
+from msa_dist.errors import UserError
+from msa_dist.recipe.keys import Recipe
+from msa_dist.recipe.model_config import is_pretrained
+
+
+class RunFolder:
+    """Up to `identify` a rank can use it alone. All later methods are collective.
+
+    Attributes:
+        checkpoint: The one to resume from, until `restore` has loaded it.
+        held_out: The share of the documents that the run has kept out of training so far.
+    """
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self.path = recipe, Path(recipe.output_dir)
+        self.checkpoint = newest_checkpoint(self.path)
+        self.first_format = self.checkpoint.first_format if self.checkpoint else FORMAT_VERSION
+        self.held_out = identity.held_out_so_far(self.checkpoint) if self.checkpoint else 0.0
+        self._saver: Saver | None = None
+
+    def identify(self, run: dict[str, Any], corpora: Sequence[str]) -> None:
+        """Raises if the folder holds another run than that of this `run_identity`.
+
+        `corpora` are the digests of all stages' data, on which the ranks must agree.
+        """
+        self._identity, self._corpora = run, corpora
+        if self.checkpoint:
+            identity.check_same_run(self.path, identity.stored_identity(self.checkpoint), run)
+
+    @contextlib.contextmanager
+    def owned(self) -> Iterator[None]:
+        """Settles `checkpoint`, and at the end waits for the last save."""
+        with owning(self.path) as self.check_ownership:
+            if self._recipe.checkpoint.every:
+                check_shared(self.path, "output_dir")
+            self._take_first_ranks_checkpoint()
+            step = self.checkpoint.progress.step if self.checkpoint else 0
+            identity.check_ranks_agree(self._recipe, self._identity | {"the sources": self._corpora}, step)
+            self._check_base()
+            try:
+                yield
+            except UserError:  # perhaps on this rank alone, so no collective may follow
+                if self._saver is not None:
+                    self._saver.finish_own_files()
+                raise
+            self.wait()
+
+    def _take_first_ranks_checkpoint(self) -> None:
+        """The last owner may have saved since this rank looked, and NFS may show a node an older listing."""
+        newest = None
+        with failing_together():
+            if dist.get_rank() == 0:
+                newest = newest_checkpoint(self.path, known=self.checkpoint)
+        name = from_every_rank(newest and newest.folder.name)[0]
+        with failing_together():
+            if name is None:
+                self.checkpoint = None
+            elif self.checkpoint is None or self.checkpoint.folder.name != name:
+                self.checkpoint = Checkpoint(self.path / "checkpoints" / name)
+                self.identify(self._identity, self._corpora)
+
+    def _check_base(self) -> None:
+        model, state = self._recipe.model, self.checkpoint.state if self.checkpoint else {}
+        known = state.get("base")
+        self._base = identity.base_weights(model.path if is_pretrained(model) else None, known)
+        if state and known is None:  # format 1 knows only where the base was
+            was = state["recipe"]["model"]["path"]
+            if was not in (None, model.path) and all(from_every_rank(any(Path(was).glob("*.safetensors")))):
+                known = identity.base_weights(was)
+        if known is not None:
+            was, now = ({identity.BASE_WEIGHTS: base["digest"]} for base in (known, self._base))
+            identity.check_same_run(self.path, was, now)
+
+    def start_saving(self) -> None:
+        settings = {
+            "first_format": self.first_format,
+            "recipe": dataclasses.asdict(self._recipe),
+            "identity": self._identity,
+            "base": self._base,
+        }
+        self._saver = Saver(self._recipe, settings, self.checkpoint, self.check_ownership)
+
+    def describe(self, files: Callable[[], dict[str, bytes]]) -> None:
+        """For the saves from now on."""
+        assert self._saver is not None
+        self._saver.wait()
+        with failing_together():
+            if dist.get_rank() == 0:
+                self._saver.description = files()
+
+    def restore(self, engine: Engine, idle_step: Callable[[], object]) -> None:
+        """`idle_step` changes no weight. An optimizer makes room for its state in its first step."""
+        if self.checkpoint is None:
+            return
+        with failing_together():
+            engine_state.load_weights(engine, self.checkpoint)
+        engine_state.spread_weights(engine)
+        idle_step()
+        with failing_together():
+            engine_state.load_moments(engine, self.checkpoint)
+        self.checkpoint = None
+
+    def expect_a_save(self, progress: Progress, engine: Engine) -> None:
+        """Of this engine, whose frozen weights can be written from now on."""
+        assert self._saver is not None
+        self._saver.write_frozen_ahead(progress.step, engine_state.parts_to_save(engine))
+
+    def save(self, progress: Progress, engine: Engine) -> None:
+        assert self._saver is not None
+        self._saver.save(progress, engine_state.parts_to_save(engine))
+
+    def is_troubled(self) -> bool:
+        """On this rank alone, and without waiting. If any rank says so, all must call `raise_trouble`."""
+        try:
+            self.check_ownership()
+        except UserError:
+            return True
+        return self._saver is not None and self._saver.has_failed
+
+    def raise_trouble(self) -> None:
+        self.wait()
+        with failing_together():
+            self.check_ownership()
+
+    def wait(self) -> None:
+        if self._saver is not None:
+            self._saver.wait()

@@ -1,0 +1,69 @@
+"""Chooses the device and starts the ranks."""
+
+import logging
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from msa_dist.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def launched_ranks() -> tuple[int, int]:
+    """This process's rank and the world size, also before the ranks have met."""
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def ranks_on_this_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def choose_device(wanted: str = "auto") -> torch.device:
+    gpus, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+    local_ranks = ranks_on_this_node()
+    if wanted == "auto" and 0 < gpus < local_ranks:
+        log.warning(
+            "%d ranks but only %d GPU(s), and each rank needs its own: using the CPU", local_ranks, gpus
+        )
+    if wanted == "cpu" or (wanted == "auto" and gpus < local_ranks):
+        return torch.device("cpu")
+    if local_rank >= gpus:
+        raise UserError(
+            f"parallel.device is cuda, but this node has {gpus} GPU(s) for {local_ranks} rank(s): "
+            "start one rank a GPU, or pass --parallel.device cpu"
+        )
+    return torch.device("cuda", local_rank)
+
+
+def start_ranks(device: torch.device, timeout_s: int = 1800) -> None:
+    """Joins the ranks that torchrun started; without a launcher, this process is the only rank."""
+    os.environ.setdefault("LOCAL_RANK", "0")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    else:
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    if not dist.is_initialized():
+        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            timeout=timedelta(seconds=timeout_s),
+            **({} if "MASTER_ADDR" in os.environ else alone),
+        )
+
+
+def make_deterministic() -> None:
+    """Before the first product on a GPU, since cuBLAS reads its setting then."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+
+
+def share_cores() -> None:
+    """For an optimizer that steps on the host. torchrun would leave each rank a single thread."""
+    if torch.get_num_threads() == 1:
+        ranks = ranks_on_this_node()
+        torch.set_num_threads(max(len(os.sched_getaffinity(0)) // ranks, 1))
+        log.info("The offloaded optimizer takes %d thread(s) on each rank", torch.get_num_threads())

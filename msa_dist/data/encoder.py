@@ -1,0 +1,103 @@
+"""Turns text into tokens, in bounded memory.
+
+A tokenizer takes over a hundred bytes for each byte that it is given at once. So a long text is cut at white
+space, where that changes no token, and each piece is given a little of the text before it.
+"""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from msa_dist.data.tokenizer import takes_bytes
+
+Item = TypeVar("Item")
+
+AT_ONCE = 2**20  # bytes of text in one call of the tokenizer
+LONGEST_PIECE = 2**24  # characters that cannot be cut
+_PIECE, _CONTEXT = 2**16, 512  # characters
+_MOST_ITEMS = 4096
+_PLACES = re.compile(r"(?<=\S)(?=\s)|(?<=\n)(?=\S)")
+
+
+class Uncuttable(ValueError):
+    pass
+
+
+def batches(sized: Iterable[tuple[int, Item]]) -> Iterator[list[Item]]:
+    """Runs of items whose sizes add up to `AT_ONCE` at most, or single larger ones."""
+    batch: list[Item] = []
+    room = AT_ONCE
+    for size, item in sized:
+        if batch and (size > room or len(batch) == _MOST_ITEMS):
+            yield batch
+            batch, room = [], AT_ONCE
+        batch.append(item)
+        room -= size
+    if batch:
+        yield batch
+
+
+class Encoder:
+    """A run that began `as_format_1` goes on getting a second BOS token where a text has its own."""
+
+    def __init__(self, tokenizer: Any, *, as_format_1: bool = False) -> None:
+        self._tokenizer, self._as_format_1 = tokenizer, as_format_1
+        marked = tokenizer("a", return_special_tokens_mask=True)
+        added, ids = marked["special_tokens_mask"], marked["input_ids"]
+        first, last = (
+            (added.index(0), len(ids) - added[::-1].index(0)) if 0 in added else (len(ids), len(ids))
+        )
+        self._opening, self._closing = ids[:first], ids[last:]
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Each text's tokens as the tokenizer gives them, closed by the end-of-text token."""
+        if takes_bytes(self._tokenizer):  # its own loop takes a second a megabyte
+            offset, end = self._tokenizer.offset, np.int32(self._tokenizer.eos_token_id)
+            return [np.append(np.frombuffer(x.encode(), np.uint8) + np.int32(offset), end) for x in texts]
+        pieces = ((number, *piece) for number, text in enumerate(texts) for piece in self._pieces(text))
+        bodies: list[list[np.ndarray]] = [[] for _ in texts]
+        for batch in batches((len(piece[1].encode()), piece) for piece in pieces):
+            for (number, _, skipped), ids in zip(batch, self._plain([x[1] for x in batch]), strict=True):
+                bodies[number].append(np.array(ids[skipped:], np.int32))
+        return [self._framed(np.concatenate(body)) for body in bodies]
+
+    def _plain(self, texts: list[str]) -> list[list[int]]:
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return self._tokenizer(texts, **options)["input_ids"]
+
+    def _pieces(self, text: str) -> Iterator[tuple[str, int]]:
+        """Each with its context, and the number of tokens that belong to the context."""
+        start, skipped = 0, 0
+        while len(text) - start > 2 * _PIECE and (cut := self._find_cut(text, start + _PIECE)):
+            yield text[start : cut[0]], skipped
+            start, skipped = cut[0] - _CONTEXT, cut[1]
+        if len(text) - start > LONGEST_PIECE:
+            raise Uncuttable
+        yield text[start:], skipped
+
+    def _find_cut(self, text: str, earliest: int) -> tuple[int, int] | None:
+        """A place that no token crosses, and the tokens in the context before it."""
+        latest = min(earliest + LONGEST_PIECE, len(text) - _CONTEXT)
+        for stretch in range(earliest, latest, _PIECE):
+            for match in itertools.islice(_PLACES.finditer(text, stretch, min(stretch + _PIECE, latest)), 8):
+                place = match.start()
+                before, across = self._plain(
+                    [text[place - _CONTEXT : place + more] for more in (0, _CONTEXT)]
+                )
+                # Inside one long word, the tokens would depend on where the context begins.
+                anchored = len(text[place - _CONTEXT : place].split()) > 2
+                if anchored and across[: len(before)] == before:
+                    return place, len(before)
+        return None
+
+    def _framed(self, body: np.ndarray) -> np.ndarray:
+        opening, closing, end = self._opening, self._closing, self._tokenizer.eos_token_id
+        if not self._as_format_1:  # text from a chat template has these already
+            opening = [] if body[: len(opening)].tolist() == opening else opening
+            closing = [] if body[len(body) - len(closing) :].tolist() == closing else closing
+        if end is not None and [*opening, *body[-1:], *closing][-1:] != [end]:
+            closing = [*closing, end]
+        return np.concatenate([np.array(opening, np.int32), body, np.array(closing, np.int32)])

@@ -1,0 +1,103 @@
+"""Writes invented facts into a document, and asks for each of them further on.
+
+Few tokens of ordinary text depend on one distant passage, so text alone hardly teaches an indexer to find it.
+"""
+
+import math
+from functools import cached_property
+from random import Random
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from msa_dist.data.tokens import check_vocabulary
+from msa_dist.parallel.layout import IGNORED_LABEL
+
+MOST_FACTS = 0.5
+
+_THINGS = (
+    *("code", "label", "serial", "ticket", "account", "address", "password", "signal", "title", "owner"),
+    *("route", "batch", "permit", "channel", "symbol", "record", "partner", "station", "mark", "entry"),
+)
+# A statement, and a question that the statement's value continues. None is worded as `evaluate.tasks` are.
+_WORDINGS = (
+    ("The {thing} of {name} is", "Recall the {thing} of {name}. It is"),
+    ("{name} has the {thing}", "As noted above, {name} has the {thing}"),
+    ("Note that {name} was given {thing}", "Which {thing} was {name} given? {name} was given {thing}"),
+    ("# {thing}[{name}] =", "# again, {thing}[{name}] ="),
+    ("A {thing} belonging to {name}:", "Question: name each {thing} belonging to {name}. Answer:"),
+    ("{name} leads to", "We saw that {name} leads to"),
+    ("Write down this {thing} under {name}:", "The {thing} written under {name} was"),
+    ("After {name} comes", "Once more: after {name} comes"),
+)
+_VALUES_OF_A_NAME = (1, 1, 1, 2, 3)
+
+_Line = tuple[float, list[int], list[int]]  # its depth in the document from 0 to 1, its tokens, their labels
+
+
+def _word(random: Random) -> str:
+    return "".join(
+        random.choice("bdfgklmnprstvz") + random.choice("aeiou") for _ in range(random.randint(2, 3))
+    )
+
+
+def _value(random: Random) -> str:
+    return _word(random) if random.random() < 0.5 else str(random.randrange(100, 10 ** random.randint(4, 7)))
+
+
+def _size(lines: list[_Line]) -> int:
+    return sum(len(tokens) for _, tokens, _ in lines)
+
+
+class FactWriter:
+    """`share` of a document's tokens become facts and questions. Only the answers among them have labels."""
+
+    def __init__(self, tokenizer: Any, share: float, vocab_size: int) -> None:
+        self._tokenizer, self._share, self._vocab_size = tokenizer, share, vocab_size
+
+    @cached_property
+    def least_length(self) -> int:
+        """Of a document with room for two facts of the usual size. Shorter ones fall far below the share."""
+        random = Random(0)
+        return math.ceil(2 * fmean(_size(self._problem(random)) for _ in range(64)) / self._share)
+
+    def _problem(self, random: Random) -> list[_Line]:
+        names = {"thing": random.choice(_THINGS), "name": _word(random)}
+        statement, question = ("\n" + text.format(**names) for text in random.choice(_WORDINGS))
+        values = [_value(random) for _ in range(random.choice(_VALUES_OF_A_NAME))]
+        texts = [*(f"{statement} {value}.\n" for value in values), f"{question} {', '.join(values)}.\n"]
+        *statements, answered, asked = self._tokenizer([*texts, question], add_special_tokens=False).input_ids
+        check_vocabulary("a line of data.facts", np.concatenate([*statements, answered]), self._vocab_size)
+        # Every distance is as likely as any other. Two random places would seldom be far apart.
+        distance = random.random()
+        first = random.uniform(0, 1 - distance)
+        depths = [first, *sorted(random.uniform(first, first + distance) for _ in values[1:])]
+        return [
+            *(
+                (depth, ids, [IGNORED_LABEL] * len(ids))
+                for depth, ids in zip(depths, statements, strict=True)
+            ),
+            (first + distance, answered, [IGNORED_LABEL] * len(asked) + answered[len(asked) :]),
+        ]
+
+    def write(self, ids: np.ndarray, labels: np.ndarray, seed: str) -> tuple[np.ndarray, np.ndarray]:
+        """The length stays, since one stretch of the text gives way; so do the first and the last token."""
+        random, lines, taken = Random(seed), list[_Line](), 0
+        while True:
+            problem = self._problem(random)
+            size = _size(problem)
+            if taken + size > self._share * len(ids):
+                break
+            lines += problem
+            taken += size
+        if not lines:
+            return ids, labels
+        gap = random.randrange(1, len(ids) - taken)
+        text = np.delete(np.stack([ids, labels]), slice(gap, gap + taken), axis=1)
+        text[1, gap] = IGNORED_LABEL
+        depths, *rows = zip(*sorted(lines, key=lambda line: line[0]), strict=True)
+        places = 1 + (np.array(depths) * (text.shape[1] - 2)).astype(np.int64)
+        added = np.stack([np.concatenate(row) for row in rows])
+        ids, labels = np.insert(text, places.repeat(list(map(len, rows[0]))), added, axis=1)
+        return ids, labels

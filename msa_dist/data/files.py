@@ -1,0 +1,93 @@
+"""Finds the files that a recipe's paths stand for."""
+
+import glob
+import logging
+import os
+import sysconfig
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msa_dist.data import hub
+from msa_dist.data.records import without_compression
+from msa_dist.errors import UserError, explained
+
+log = logging.getLogger(__name__)
+
+
+def standard_library_files() -> list[Path]:
+    """The running Python's own source, without its tests, some of which are malformed on purpose."""
+    root = Path(sysconfig.get_path("stdlib"))
+    left_out = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
+    packages = [folder for folder in root.iterdir() if folder.name not in left_out]
+    files = [*root.glob("*.py"), *(file for folder in packages for file in folder.rglob("*.py"))]
+    return sorted(file for file in files if left_out.isdisjoint(file.relative_to(root).parts))
+
+
+def find_files(
+    paths: str | Sequence[str], include: Sequence[str], cache: Path, *, as_format_1: bool = False
+) -> list[Path]:
+    """A run that began `as_format_1` still leaves out linked folders, and compressions not named."""
+    files = []
+    for name in [paths] if isinstance(paths, str) else paths:
+        found = [name] if os.path.lexists(name) else _matches(name)
+        if not found and hub.is_dataset_name(name):
+            files += hub.dataset_files(name, cache)
+        elif not found:
+            raise UserError(f"{name}: no such file or folder")
+        named: dict[Path, Path] = {}  # a `**` or a link may lead to one file twice
+        for path in (Path(each).absolute() for each in found):
+            for file in _folder_files(path, include, as_format_1) if path.is_dir() else [_regular(path)]:
+                named.setdefault(file.parent.resolve() / file.name, file)
+        files += named.values()
+    return files
+
+
+def _matches(pattern: str) -> list[str]:
+    def found(part: object) -> list[str]:
+        return sorted(glob.glob(str(part), recursive=True))  # noqa: PTH207
+
+    for folder in (Path(each) for parent in Path(pattern).parents for each in found(parent)):
+        if not (folder.suffix or folder.exists()):
+            _regular(folder)
+    return found(pattern)
+
+
+def _regular(path: Path) -> Path:
+    if not path.exists():
+        raise UserError(f"{path} is a link to {path.readlink()}, which does not exist: mend or remove it")
+    if not path.is_file():
+        raise UserError(f"{path} is not a regular file, and data is read more than once: save it to one")
+    return path
+
+
+def _visible(folder: Path, follow: bool, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if (real := folder.resolve()) in above:  # a link back up, to files that are found anyway
+        return
+    try:
+        entries = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    except OSError as error:
+        raise UserError(explained(error)) from None
+    for path in entries:
+        if not path.is_dir():
+            yield path
+        elif follow or not path.is_symlink():
+            yield from _visible(path, follow, (*above, real))
+
+
+def _folder_files(folder: Path, include: Sequence[str], as_format_1: bool) -> list[Path]:
+    def is_wanted(file: Path) -> bool:
+        name = str(file).lower()
+        plain = without_compression(name)[0]
+        is_copy = plain != name and file.with_suffix("").exists()  # of a file that is read uncompressed
+        names = [name] if as_format_1 or plain == name or is_copy else [name, plain, f"{plain}.gz"]
+        return any(Path(each).match(pattern.lower()) for each in names for pattern in filter(None, include))
+
+    visible = sorted(_visible(folder, follow=not as_format_1))
+    # A dangling link with no suffix may have been a folder.
+    files = [_regular(file) for file in visible if is_wanted(file) or not (file.suffix or file.exists())]
+    if not files:
+        raise UserError(f"{folder} has no file like {', '.join(include)}: name yours in data.include")
+    if others := sorted(set(visible) - set(files)):
+        examples = ", ".join({file.suffix: file.name for file in others}.values())
+        log.warning("%s: data.include leaves out %d file(s), such as %.200s", folder, len(others), examples)
+    return files

@@ -1,0 +1,119 @@
+"""The corpora that a recipe's `data` and its stages name, each with the documents that it holds out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import chain, combinations, count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from msa_dist.data.corpus import Corpus, drawn_share, load_corpus
+from msa_dist.errors import UserError
+from msa_dist.recipe.keys import DataRecipe, ReadingRecipe, Recipe, SourceRecipe, StageRecipe
+
+
+class Named(NamedTuple):
+    """A source as a stage names it."""
+
+    name: str  # empty until `all_sources` gives it one, unless the recipe does
+    data: DataRecipe
+    eval_path: str | list[str] | None
+    weight: float
+
+
+def _changed(data: DataRecipe, changes: ReadingRecipe | None) -> DataRecipe:
+    given = {field.name: getattr(changes, field.name, None) for field in fields(ReadingRecipe)}
+    changed = replace(data, **{key: value for key, value in given.items() if value is not None})
+    return replace(changed, join_by=None) if given["join_by"] == "" else changed
+
+
+def stages_of(recipe: Recipe) -> Sequence[StageRecipe | None]:
+    """None stands for the one sparse phase of a recipe with no stages."""
+    return recipe.stages or [None]
+
+
+def sources_of(recipe: Recipe, stage: StageRecipe | None) -> list[Named]:
+    own = stage.data if stage else None
+    sources = own.sources if own and (own.sources or own.path is not None) else recipe.data.sources
+    common = replace(_changed(recipe.data, own), sources=[])
+    return [
+        Named(x.name or "", _changed(common, x), x.eval_path, x.weight) for x in sources or [SourceRecipe()]
+    ]
+
+
+def _one(key: str, mentions: list[Named]) -> Any:
+    given = [value for mention in mentions if (value := getattr(mention, key))]
+    if any(value != given[0] for value in given):
+        raise UserError(f"the source {mentions[0].data.path} has more than one {key}: give it once")
+    return given[0] if given else None
+
+
+def all_sources(recipe: Recipe) -> list[Named]:
+    """In the order in which the run meets them, each once."""
+    left, found = (
+        [source for stage in stages_of(recipe) for source in sources_of(recipe, stage)],
+        list[Named](),
+    )
+    while left:
+        data = left[0].data
+        mentions, left = [x for x in left if x.data == data], [x for x in left if x.data != data]
+        first = data.path[0] if isinstance(data.path, list) and data.path else data.path
+        stem = _one("name", mentions) or Path(str(first or "python")).name.partition(".")[0] or "data"
+        names = chain([stem], (f"{stem}-{number}" for number in count(2)))
+        name = next(name for name in names if all(name != other.name for other in found))
+        found.append(Named(name, data, _one("eval_path", mentions), mentions[0].weight))
+    return found
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    data: DataRecipe
+    corpus: Corpus  # to train on
+    digest: str
+    held_out: Corpus | None  # its own documents, or those of its eval_path
+
+
+def load_sources(
+    recipe: Recipe,
+    tokenizer: Any,
+    vocab_size: int,
+    share: float,
+    measured: bool,
+    *,
+    as_format_1: bool = False,
+) -> list[Source]:
+    """Keeps out a `share` of the documents, whether or not those are `measured`.
+
+    One that several sources have is kept out of all of them or of none.
+    """
+    sources, seen, kept_out = [], np.empty(0, np.uint64), np.empty(0, np.uint64)
+    named = all_sources(recipe)
+    for one, other in combinations(named if share else (), 2):
+        splits = one.eval_path is None or other.eval_path is None
+        if splits and one.data.path == other.data.path and one.data.join_by != other.data.join_by:
+            raise UserError(
+                f"{one.name} and {other.name} join the same records differently, so one would train on what "
+                "the other holds out: name other files in eval.path"
+            )
+    for name, data, eval_path, _ in named:
+        corpus, held_out = load_corpus(data, tokenizer, vocab_size, as_format_1=as_format_1), None
+        if share:
+            marks = corpus.fingerprints() if len(named) > 1 else np.arange(len(corpus), dtype=np.uint64)
+            out, new = np.flatnonzero(np.isin(marks, kept_out)), np.flatnonzero(~np.isin(marks, seen))
+            if eval_path is None and len(new) > 1:
+                out = np.append(new[drawn_share(len(new), share, recipe.seed)], out)
+            seen, kept_out = np.append(seen, marks), np.append(kept_out, marks[out])
+            if len(out) == len(corpus):
+                raise UserError(
+                    f"every document of {name} is held out: lower eval.fraction, or set eval.path"
+                )
+            held_out = corpus.subset(out) if len(out) and measured else None
+            corpus = corpus.subset(np.delete(np.arange(len(corpus)), out))
+        if eval_path is not None:
+            held_out = load_corpus(
+                replace(data, path=eval_path), tokenizer, vocab_size, as_format_1=as_format_1
+            )
+        sources.append(Source(name, data, corpus, corpus.digest(), held_out))
+    return sources

@@ -1,0 +1,122 @@
+"""One data file's tokens, as the cache keeps them.
+
+body        int32: each record's ids, then its labels if it has any
+checksums   one for each 16 KiB of the body
+records     a row of `RECORD` for each
+footer      the body's length, the number of records, the largest token, and a checksum of the last two parts
+"""
+
+import array
+import os
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+import xxhash
+
+from msa_dist.errors import UserError
+from msa_dist.parallel.layout import IGNORED_LABEL
+
+BY_FOLDER = 1  # a key that stands for the folder in which the file is found
+RECORD = np.dtype(
+    [
+        *[
+            ("length", "<u4"),
+            ("from_text", "?"),
+            ("has_labels", "?"),
+            ("first_is_labelled", "?"),
+            ("labelled", "<u4"),
+        ],
+        *[("key", "<u8"), ("digest", "<u8")],
+    ]
+)
+_ROW, _FOOTER = struct.Struct("<I???IQQ"), struct.Struct("<QQQ")
+_BLOCK = 2**14
+
+
+class Tokens(NamedTuple):
+    ids: np.ndarray
+    labels: np.ndarray | None
+    key: int
+    from_text: bool
+
+
+def join_key(value: str) -> int:
+    return xxhash.xxh3_64_intdigest(ascii(value).encode())
+
+
+def write_tokens(file: IO[bytes], records: Iterable[Tokens]) -> None:
+    sums, rows, pending, size, largest = array.array("Q"), bytearray(), bytearray(), 0, 0
+
+    def flush(count: int) -> None:
+        with memoryview(pending)[:count] as view:
+            sums.extend(xxhash.xxh3_64_intdigest(view[at : at + _BLOCK]) for at in range(0, count, _BLOCK))
+            file.write(view)
+        del pending[:count]
+
+    for record in records:
+        ids = np.ascontiguousarray(record.ids, "<i4")
+        labels = ids if record.labels is None else np.ascontiguousarray(record.labels, "<i4")
+        digest = xxhash.xxh3_64(ids.data)
+        digest.update(labels.data)
+        labelled = labels != IGNORED_LABEL
+        flags = record.from_text, labels is not ids, labelled[0]
+        rows += _ROW.pack(len(ids), *flags, labelled.sum(), record.key, digest.intdigest())
+        largest = max(largest, int(ids.max()), int(labels.max()))
+        for column in (ids,) if labels is ids else (ids, labels):
+            pending += column.data
+            size += column.nbytes
+        flush(len(pending) - len(pending) % _BLOCK)
+    flush(len(pending))
+    rows += _FOOTER.pack(size, len(rows) // _ROW.size, largest)
+    file.write(sums.tobytes() + rows + xxhash.xxh3_64_digest(rows))
+
+
+class TokenFile:
+    """Raises ValueError if the table of records is damaged. No file stays open."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            if size < _FOOTER.size + 8:
+                raise ValueError(path)
+            file.seek(-_FOOTER.size - 8, os.SEEK_END)
+            self._body, count, self.largest = _FOOTER.unpack(file.read(_FOOTER.size))
+            table = self._body + -(-self._body // _BLOCK) * 8
+            if table + count * _ROW.size + _FOOTER.size + 8 != size:
+                raise ValueError(path)
+            file.seek(table)
+            rest = file.read()
+        if xxhash.xxh3_64_digest(rest[:-8]) != rest[-8:]:
+            raise ValueError(path)
+        self._records: np.ndarray | None = np.frombuffer(rest, RECORD, count)
+
+    def take_records(self) -> np.ndarray:
+        """Once: the caller keeps what it needs of them."""
+        records, self._records = self._records, None
+        assert records is not None
+        return records
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Of the body's numbers."""
+        first, last = 4 * start // _BLOCK, -(-4 * stop // _BLOCK)
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                data = os.pread(
+                    file.fileno(), min(last * _BLOCK, self._body) - first * _BLOCK, first * _BLOCK
+                )
+                sums = os.pread(file.fileno(), 8 * (last - first), self._body + 8 * first)
+        except FileNotFoundError:
+            raise UserError(
+                f"{self.path} was removed from the token cache: run the same command again"
+            ) from None
+        found = (xxhash.xxh3_64_intdigest(data[at : at + _BLOCK]) for at in range(0, len(data), _BLOCK))
+        if array.array("Q", found).tobytes() != sums or not sums:
+            self.path.unlink(missing_ok=True)
+            raise UserError(
+                f"{self.path} in the token cache was damaged: run the same command to make it anew"
+            )
+        return np.frombuffer(data, "<i4")[start - first * _BLOCK // 4 :][: stop - start]

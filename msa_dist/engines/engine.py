@@ -1,0 +1,138 @@
+"""One optimizer step, or one held-out measurement, on a DeepSpeed engine."""
+
+import contextlib
+import io
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from msa_dist.engines.optimizer import build_optimizer, set_trainable
+from msa_dist.experts.balance import Balance
+from msa_dist.integrations.deepspeed.sharding import Shard
+from msa_dist.integrations.deepspeed.startup import initialize
+from msa_dist.op.tracing import stage
+from msa_dist.recipe.keys import Recipe
+
+
+class Engine:
+    """DeepSpeed cannot unfreeze a weight, so to end a `frozen` phase, close this engine and make another."""
+
+    def __init__(
+        self, model: Any, recipe: Recipe, config: dict[str, Any], balance: Balance, *, frozen: bool
+    ) -> None:
+        self.model, self.recipe, self.balance, self.frozen = model, recipe, balance, frozen
+        set_trainable(model, frozen=frozen, lora=recipe.model.lora.rank > 0)
+        self.parameters: dict[str, torch.nn.Parameter] = dict(model.named_parameters())
+        self.optimizer = build_optimizer(self.parameters, recipe)
+        trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        self._grad_norm: torch.Tensor | None = None
+        if recipe.parallel.zero_stage == 0 and not config["bf16"]["enabled"]:
+            # DeepSpeed leaves this optimizer bare: it reports no norm, and would apply a NaN.
+            self.optimizer.register_step_pre_hook(lambda *_: self._clip_or_drop(trained))
+            config = {**config, "gradient_clipping": 0.0}
+        # DeepSpeed wants a name for each, which it looks up once.
+        named = set(self.parameters.values())
+        model.msa_placeholders = torch.nn.ParameterList(x for x in trained if x not in named)
+        with contextlib.redirect_stdout(io.StringIO()):  # reports of its own insides, printed unasked
+            self.deepspeed = initialize(model=self._module(), optimizer=self.optimizer, config=config)[0]
+        del model.msa_placeholders
+        for ranks in self._own_groups():
+            ranks.set_timeout(timedelta(seconds=recipe.parallel.timeout_s))
+        for state in self.optimizer.state.values():  # in bf16 without ZeRO, it has stepped on zero gradients
+            state["step"].zero_()
+        # Without ZeRO, the optimizer now holds each parameter's float32 original in the parameter's place.
+        stepped = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        self.originals = dict(zip(trained, stepped, strict=True)) if recipe.parallel.zero_stage == 0 else None
+
+    def _module(self) -> torch.nn.Module:
+        return self.model
+
+    def _own_groups(self) -> list[Any]:
+        """The process groups that DeepSpeed made, with torch's default timeout."""
+        return [self.deepspeed.data_parallel_group]
+
+    def _clip_or_drop(self, parameters: list[torch.nn.Parameter]) -> None:
+        self._grad_norm = torch.nn.utils.clip_grad_norm_(parameters, self.recipe.train.clip or math.inf)
+        if not self._grad_norm.isfinite():
+            self.optimizer.zero_grad(set_to_none=True)
+
+    def step(self, shards: Sequence[Shard], *, dense: bool, lr: float, indexer_lr: float) -> dict[str, float]:
+        """The step's `loss`, `kl` and `grad_norm`. If the norm is not finite, no weight has changed."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = indexer_lr if group["indexer"] else lr
+        self.deepspeed.set_train_batch_size(len(shards) * self.deepspeed.dp_world_size)
+        if self.balance.has_loss and not self.frozen and not self._sees_whole_step(shards):
+            self._count_ahead(shards, dense)
+        self.balance.reset()
+        loss, kl = _sum_over_ranks(self._train(shards, dense))
+        norm = self.deepspeed.get_global_grad_norm() if self._grad_norm is None else self._grad_norm
+        load = self.balance.finish(update=not self.frozen and math.isfinite(norm))
+        return {"loss": loss, "kl": kl, "grad_norm": float(norm), **load}
+
+    def _sees_whole_step(self, shards: Sequence[Shard]) -> bool:
+        """Whether all the step's forwards end before its first backward begins."""
+        return len(shards) == self.recipe.parallel.pipeline == 1
+
+    @torch.no_grad()
+    def _count_ahead(self, shards: Sequence[Shard], dense: bool) -> None:
+        self.balance.reset()
+        with stage("counting the experts' tokens"):
+            self._evaluate([replace(x, inputs=x.inputs | {"index_loss": False}) for x in shards], dense)
+        self.balance.settle()
+
+    def evaluate(self, shards: Sequence[Shard], *, dense: bool) -> dict[str, float]:
+        with torch.no_grad():
+            loss, kl = _sum_over_ranks(self._evaluate(shards, dense))
+        return {"eval_loss": loss, "eval_kl": kl}
+
+    def _train(self, shards: Sequence[Shard], dense: bool) -> torch.Tensor:
+        self.deepspeed.train()
+        shares = []
+        for shard in shards:
+            self.deepspeed.set_gradient_accumulation_boundary(shard is shards[-1])
+            # The fast path rides on the backbone's backward, which a frozen one is better off without.
+            kl_scale = None if self.frozen else shard.kl_scale
+            with stage("forward"), self.balance.counting(shard) as inputs:
+                output = self.deepspeed(**inputs, dense=dense, kl_scale=kl_scale, return_logits=False)
+            if self.balance.has_loss and self._sees_whole_step(shards):
+                self.balance.settle()
+            with stage("backward"):
+                self.deepspeed.backward(poisoned_unless_finite(shard.scale_loss(output.loss)))
+            with stage("optimizer"):
+                self.deepspeed.step()
+            shares.append(loss_shares(shard, output.lm_loss, output.kl))
+            del output  # its graph would hold the selections through the next forward
+        return torch.stack(shares).sum(0)
+
+    def _evaluate(self, shards: Sequence[Shard], dense: bool) -> torch.Tensor:
+        self.deepspeed.eval()
+        shares = []
+        for shard in shards:
+            with self.balance.counting(shard) as inputs:
+                output = self.deepspeed(**inputs, dense=dense, return_logits=False)
+            shares.append(loss_shares(shard, output.lm_loss, output.kl))
+        return torch.stack(shares).sum(0)
+
+    def close(self) -> None:
+        self.deepspeed.destroy()
+
+
+def loss_shares(shard: Shard, lm_loss: torch.Tensor | None, kl: torch.Tensor | None) -> torch.Tensor:
+    """What one rank's micro-batch adds to the step's loss and KL."""
+    zero = torch.zeros((), device=shard.inputs["input_ids"].device)
+    return torch.stack([zero if value is None else value.detach() for value in (lm_loss, kl)]) * shard.share
+
+
+def poisoned_unless_finite(loss: torch.Tensor) -> torch.Tensor:
+    """An infinite loss can have a finite gradient. This one's is NaN then, so every rank skips the step."""
+    return loss * torch.where(loss.detach().isfinite(), 1.0, math.nan)
+
+
+def _sum_over_ranks(values: torch.Tensor) -> list[float]:
+    dist.all_reduce(values)
+    return values.tolist()

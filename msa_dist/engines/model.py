@@ -1,0 +1,245 @@
+"""From a recipe's `model` section and its config to a converted transformers model."""
+
+import contextlib
+import copy
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import safetensors
+import torch
+import torch.distributed as dist
+import transformers
+from transformers.initialization import no_init_weights
+
+from msa_dist.cluster.ranks import failing_together, from_every_rank
+from msa_dist.errors import UserError
+from msa_dist.experts.find import routed_experts
+from msa_dist.experts.spread import LORA_TARGET, add_adapters
+from msa_dist.integrations.deepspeed.parameters import gathered
+from msa_dist.integrations.transformers.conversion import converted_backbone, find_backbone
+from msa_dist.integrations.transformers.loading import (
+    load_converted,
+    load_whole,
+    m3_text_model,
+    widen_routing_biases,
+)
+from msa_dist.integrations.transformers.m3 import M3_WITH_VISION
+from msa_dist.integrations.transformers.settings import checkpoint_settings
+from msa_dist.integrations.transformers.stand_ins import Skipped, leave_meta, weights_on_meta
+from msa_dist.integrations.transformers.weight_files import weight_files
+from msa_dist.nn import (
+    convert,
+    fuse_layers,
+    is_indexer_parameter,
+    reconfigure,
+    tile_mlp,
+    use_fp8,
+)
+from msa_dist.recipe.keys import LoraRecipe, ModelRecipe, Recipe
+from msa_dist.recipe.model_config import (
+    blamed_on,
+    changeable_settings,
+    head_and_embeddings,
+    index_shapes,
+    is_pretrained,
+)
+
+log = logging.getLogger(__name__)
+
+
+def weight_dtype(model: ModelRecipe, device: torch.device) -> torch.dtype:
+    low_precision = model.dtype == "bfloat16" or (model.dtype == "auto" and device.type == "cuda")
+    return torch.bfloat16 if low_precision else torch.float32
+
+
+def build_model(model: ModelRecipe, config: Any, dtype: torch.dtype) -> Any:
+    """The whole converted model, on the CPU. Seed torch first: what is not pretrained is drawn at random."""
+    if not is_pretrained(model):
+        return _converted(_from_config(config, dtype), model)
+    with _reading():
+        if _has_its_own_head(str(model.path), config):
+            _untie(config, model)
+        network = _load_weights(str(model.path), config, dtype, None)
+    return _converted(network, model)
+
+
+def build_share(
+    model: ModelRecipe, config: Any, dtype: torch.dtype, skipped: Skipped, *, zero3: dict[str, Any] | None
+) -> Any:
+    """Collective. As `build_model`, but pretrained weights that are `skipped` are not read.
+
+    Given `zero3`, a DeepSpeed config, the ranks share the reading and partition the weights. Random ones are
+    built whole, so that they depend neither on the ZeRO stage nor on the ranks.
+    """
+    if not is_pretrained(model):
+        return build_model(model, config, dtype)
+    path = str(model.path)
+    with failing_together(), _reading():
+        has_head = dist.get_rank() == 0 and _has_its_own_head(path, config)
+    if from_every_rank(has_head)[0]:
+        _untie(config, model)
+    if zero3:
+        with torch.random.fork_rng(devices=[]):  # as in `_reading`
+            network = _load_partitioned(path, config, dtype, skipped, zero3)
+    else:
+        with failing_together(), _reading():
+            network = _load_weights(path, config, dtype, skipped)
+    return _converted(network, model)
+
+
+def empty_model(
+    config: Any,
+    dtype: torch.dtype,
+    model: ModelRecipe | None = None,
+    skipped: Skipped = lambda name: False,
+    *,
+    zero3: dict[str, Any] | None = None,
+) -> Any:
+    """As `build_share`, for a checkpoint to fill: its weights are neither read nor drawn."""
+    return _converted(_empty(config, dtype, skipped, zero3), model or ModelRecipe())
+
+
+def _empty(config: Any, dtype: torch.dtype, skipped: Skipped, zero3: dict[str, Any] | None) -> Any:
+    with _partitioned_building(zero3) if zero3 else weights_on_meta(), no_init_weights():
+        network = _from_config(config, dtype)
+    leave_meta(network, skipped)
+    return network
+
+
+def _load_partitioned(
+    path: str, config: Any, dtype: torch.dtype, skipped: Skipped, zero3: dict[str, Any]
+) -> Any:
+    """The ranks take turns at the layers. transformers would read them all on one rank, or on every one."""
+    network = _empty(copy.deepcopy(config), dtype, skipped, zero3)
+    parts = dict.fromkeys(_part(name) for name, _ in network.named_parameters())
+    readers = {part: place % dist.get_world_size() for place, part in enumerate(parts)}
+
+    def unread(name: str) -> bool:
+        return skipped(name) or readers.get(_part(name)) != dist.get_rank()
+
+    with failing_together(), _reading():
+        read = _load_weights(path, config, dtype, unread)
+    if find_backbone(read) is not None:  # the files have indexers, which are partitioned too
+        convert(network)
+        next(network.parameters()).convert_to_zero_parameters(network.parameters())
+    with torch.no_grad():
+        for name, weight in network.named_parameters():
+            with gathered([] if skipped(name) else [weight], write=True, writer=readers[_part(name)]):
+                if not unread(name):
+                    weight.copy_(read.get_parameter(name))
+        for name, buffer in read.named_buffers():
+            network.get_buffer(name).copy_(buffer)
+    network.generation_config = read.generation_config
+    return network
+
+
+def _part(name: str) -> str:
+    """What one rank reads: a whole layer, since a stored tensor may give several of its weights."""
+    return re.sub(r"(\.\d+)\..*", r"\1", name)
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    """Whatever loading draws at random must not change the numbers drawn afterwards."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        raise UserError(f"model.path: {error}") from error
+
+
+def _untie(config: Any, model: ModelRecipe) -> None:
+    log.warning("%s has an output layer of its own, so that is not tied to the embeddings", model.path)
+    config.tie_word_embeddings = False
+
+
+def _from_config(config: Any, dtype: torch.dtype) -> Any:
+    network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    widen_routing_biases(network)
+    return network
+
+
+def _converted(network: Any, model: ModelRecipe) -> Any:
+    changes = changeable_settings(model)
+    first_changes = {} if checkpoint_settings(network.config) else changes
+    return reconfigure(
+        convert(network, backend=model.backend, **index_shapes(model), **first_changes), **changes
+    )
+
+
+def _load_weights(path: str, config: Any, dtype: torch.dtype, skipped: Skipped | None) -> Any:
+    # The hub's kernels are code from the network, and a resumed run, which loads no base, would lack them.
+    options: dict[str, Any] = {"dtype": dtype, "use_kernels": False}
+    if not checkpoint_settings(config):
+        model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        return load_whole(model_class, path, {"config": config, **options}, skipped)
+    stored = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+    if stored.model_type == M3_WITH_VISION:
+        stored.text_config = config
+        return m3_text_model(path, {"config": stored, **options}, skipped)
+    return load_converted(path, "auto", {"config": config, **options}, skipped)
+
+
+def _has_its_own_head(path: str, config: Any) -> bool:
+    """Though the config ties it. transformers would keep the flag."""
+    if not (tied := head_and_embeddings(config)):
+        return False
+    files = [safetensors.safe_open(file, "pt") for file in weight_files(path)]
+    stored = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+
+    def find(name: str) -> str | None:
+        """A file may have other prefixes than the model."""
+        tail = ".".join(["", *name.split(".")[-2:]])
+        return name if name in stored else next((key for key in stored if f".{key}".endswith(tail)), None)
+
+    pairs = ((find(head), find(embeddings)) for head, embeddings in tied.items())
+    return any(
+        not torch.equal(stored[head].get_tensor(head), stored[embeddings].get_tensor(embeddings))
+        for head, embeddings in pairs
+        if head and embeddings
+    )
+
+
+@contextlib.contextmanager
+def _partitioned_building(zero3: dict[str, Any]) -> Iterator[None]:
+    """transformers builds models under `zero.Init` for as long as such an object lives."""
+    switch = transformers.integrations.HfDeepSpeedConfig(zero3)
+    yield
+    del switch
+
+
+def add_lora(network: Any, lora: LoraRecipe) -> Any:
+    """Changes `network` in place. Returns peft's wrapper around it, which merges linear layers' adapters."""
+    import peft
+
+    linear = [
+        name
+        for name, module in converted_backbone(network).named_modules(prefix=network.msa_backbone_name)
+        if isinstance(module, torch.nn.Linear) and not is_indexer_parameter(f"{name}.weight")
+    ]
+    kinds = {name.rpartition(".")[2] for name in linear}
+    kinds |= {LORA_TARGET} if routed_experts(network) else set()
+    if not lora.targets or not kinds.issuperset(lora.targets):
+        raise UserError(f"model.lora.targets is {lora.targets}; choose from {sorted(kinds)}")
+    targets = [name for name in linear if name.rpartition(".")[2] in lora.targets]
+    wrapper = network
+    if targets:
+        config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
+        wrapper = peft.get_peft_model(network, config, autocast_adapter_dtype=False)
+    if LORA_TARGET in lora.targets:
+        add_adapters(network, lora.rank)
+    return wrapper
+
+
+def tune_layers(network: Any, recipe: Recipe) -> None:
+    """All that changes how the layers compute, apart from recomputation, which depends on the phase."""
+    if recipe.model.fuse:
+        log.info("Fusing the elementwise steps of %d modules", len(fuse_layers(network)))
+    if recipe.model.fp8:
+        with blamed_on("model.fp8"):
+            use_fp8(network, recipe.model.fp8)
+    if recipe.memory.mlp_tiles > 1:
+        with blamed_on("memory.mlp_tiles"):
+            tile_mlp(network, recipe.memory.mlp_tiles)

@@ -1,0 +1,67 @@
+"""Splits a model's layers into pipeline stages."""
+
+import functools
+from typing import Any
+
+import torch
+
+from msa_dist.errors import UserError
+from msa_dist.integrations.transformers.loading import weightless_model
+from msa_dist.integrations.transformers.probe import survives
+from msa_dist.integrations.transformers.twin import skeleton
+
+
+@functools.cache
+def split_layers(pattern: str, stages: int) -> tuple[range, ...]:
+    """The most even split that parts no S layer from the F layer whose selection it shares."""
+    layers = len(pattern)
+    cuts = [layer for layer in range(1, layers) if not pattern[layer:].lstrip("D").startswith("S")]
+    if len(cuts) < stages - 1:
+        raise UserError(
+            f"parallel.pipeline is {stages}, but the layers {pattern} make at most {len(cuts) + 1} stage(s), "
+            "since an IndexShare group stays whole"
+        )
+
+    @functools.cache
+    def best(start: int, count: int) -> tuple[range, ...]:
+        if count == 1:
+            return (range(start, layers),)
+        ahead = [cut for cut in cuts if cut > start]
+        splits = [(range(start, cut), *best(cut, count - 1)) for cut in ahead[: len(ahead) - count + 2]]
+        return min(splits, key=lambda split: sorted(map(len, split), reverse=True))
+
+    return best(0, stages)
+
+
+class _Elsewhere(torch.nn.Module):
+    """Stands where another stage's module stood, so that the remaining weights keep their names."""
+
+    def forward(self, hidden: torch.Tensor, **_: Any) -> torch.Tensor:
+        return hidden
+
+
+def other_stages_modules(own: range, layers: int) -> list[str]:
+    names = [f"model.layers.{index}" for index in range(layers) if index not in own]
+    return names + ["model.embed_tokens"] * (own.start > 0) + ["model.norm", "lm_head"] * (own.stop < layers)
+
+
+def keep_stage(model: Any, own: range) -> None:
+    """Drops all weights but those of the `own` layers, and the embeddings or the head beside them."""
+    dropped = other_stages_modules(own, len(model.model.layers))
+    if own.start > 0 and "lm_head" not in dropped and model.lm_head.weight is model.model.embed_tokens.weight:
+        dropped.remove("model.embed_tokens")  # whose name the tied weight has
+    for name in dropped:
+        model.set_submodule(name, _Elsewhere())
+
+
+def can_split(config: Any) -> bool:
+    """Whether this family gives the same logits when it is cut after its first layer."""
+
+    def cut(whole: Any) -> Any:
+        first: Any = skeleton(whole)
+        rest = skeleton(whole)
+        keep_stage(first, range(1))
+        keep_stage(rest, range(1, len(whole.model.layers)))
+        return lambda ids: rest(inputs_embeds=first.model(ids, use_cache=False)[0], use_cache=False).logits
+
+    return survives(weightless_model(config), cut)

@@ -1,0 +1,1 @@
+"""Mixtures of experts: finding them, spreading them over ranks, and balancing their load."""

@@ -1,0 +1,56 @@
+"""Finds a model's routers, and whether its auxiliary loss is the usual one."""
+
+import inspect
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from msa_dist.experts.find import routed_experts
+
+ROUTING_BIASES = ("e_score_correction_bias", "expert_bias")
+
+
+def routing_biases(module: nn.Module) -> list[Tensor]:
+    return [x for name, x in module.named_buffers() if name.rpartition(".")[2] in ROUTING_BIASES]
+
+
+def router_of(model: Any, block: nn.Module) -> nn.Module | None:
+    """The child whose first result transformers records as `router_logits`, if that follows from the
+    block's input alone."""
+    recorder = (getattr(model, "_can_record_outputs", None) or {}).get("router_logits")
+    kind = getattr(recorder, "target_class", None)
+    if kind is None or issubclass(kind, nn.Linear) or recorder.index != 0:  # type: ignore[union-attr]
+        return None
+    router = next((child for child in block.children() if isinstance(child, kind)), None)
+    if router is None or len(inspect.signature(router.forward).parameters) > 1:
+        return None
+    return None if getattr(block, "jitter_noise", 0) else router
+
+
+def expert_blocks(module: nn.Module) -> list[tuple[Any, Any]]:
+    """Each block that has routed experts, and those."""
+    found = routed_experts(module)
+    return [(module.get_submodule(name.rpartition(".")[0]), experts) for name, experts in found.items()]
+
+
+def switch_loss(choices: Tensor, probabilities: Tensor, topk: int) -> Tensor:
+    """From each expert's sums over the tokens of all layers: its places in their top k, and its softmax."""
+    return len(choices) * (choices * probabilities).sum() / (choices.sum() / topk).clamp(min=1) ** 2
+
+
+def has_switch_loss(model: Any) -> bool:
+    """Whether the family's auxiliary loss is `switch_loss`, on the logits of routers that can be found."""
+    own = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
+    blocks = expert_blocks(model)
+    if own is None or not blocks or not hasattr(model, "num_experts_per_tok"):
+        return False
+    logits = torch.randn(2, 9, 4, generator=torch.Generator().manual_seed(0), device="cpu") + torch.arange(
+        4.0
+    )
+    probabilities = logits.flatten(0, 1).softmax(-1)
+    ours = switch_loss(probabilities.topk(2).indices.flatten().bincount(minlength=4), probabilities.sum(0), 2)
+    return all(router_of(model, block) is not None for block, _ in blocks) and torch.allclose(
+        own(tuple(logits), 4, 2), ours
+    )

@@ -1,0 +1,1 @@
+"""Recipes: their keys, and the model config and phases that follow from them."""

@@ -1,0 +1,374 @@
+"""What a training run is made of. Every field is a YAML key and a dotted command-line option."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from msa_dist.recipe.paths import expanded
+
+# The rest is for CUDA's context, NCCL's buffers, the allocator's gaps and the error of a prediction.
+USABLE_MEMORY = 0.85
+
+
+@dataclass
+class LoraRecipe:
+    """LoRA adapters, which train together with the indexers while the rest stays frozen.
+
+    Args:
+        rank: Rank of the adapters; 0 trains the whole model.
+        alpha: An adapter's output is scaled by alpha / rank.
+        targets: Names of the linear layers that get an adapter, and experts for each routed expert's.
+    """
+
+    rank: int = 0
+    alpha: float = 16.0
+    targets: list[str] = field(default_factory=lambda: ["q_proj", "k_proj", "v_proj", "o_proj"])
+
+
+@dataclass
+class ModelRecipe:
+    """The model and its sparse attention. A setting left null is the checkpoint's, else `convert`'s default.
+
+    Args:
+        path: Hub name or folder of a pretrained model, or a config.json to train from scratch.
+        config: Keys of a transformers config: with model_type a whole model, else changes to the one at path.
+        tokenizer: Hub name or folder, or "bytes". Default: the pretrained model's, or bytes from scratch.
+        dtype: Of the weights; auto is bfloat16 on GPUs and float32 on the CPU.
+        rope: RoPE scaling, merged into the config's rope_parameters. A factor replaces the model's own.
+        topk: Blocks that a query attends to.
+        block_size: Tokens in a block.
+        index_heads: Index heads; each makes its own selection.
+        index_key_heads: Index key heads.
+        index_dim: Size of an index head.
+        index_share: A pattern of F, S and D repeated over the layers, or the layers to an indexer.
+        index_loss_weight: Weight of the index loss.
+        index_fp8: Score the blocks in FP8.
+        backend: The kernels to use.
+        fuse: Compile the layers' elementwise steps into fused kernels.
+        index_candidates: Choose among this many blocks, which neighbouring queries share; null scores all.
+        fp8: Multiply in FP8 in the layers' linear layers, with one scale for each tensor or for each row.
+    """
+
+    path: str | None = None
+    config: dict[str, Any] | None = None
+    tokenizer: str | None = None
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    rope: dict[str, Any] | None = None
+    topk: int | None = None
+    block_size: int | None = None
+    index_heads: int | None = None
+    index_key_heads: int | None = None
+    index_dim: int | None = None
+    index_share: int | str | list[str] | None = None
+    index_loss_weight: float | None = None
+    index_fp8: bool | None = None
+    backend: str = "auto"
+    lora: LoraRecipe = field(default_factory=LoraRecipe)
+    fuse: bool = False
+    fp8: Literal["tensorwise", "rowwise"] | None = None
+    index_candidates: int | None = None
+
+    def __post_init__(self) -> None:
+        self.path, self.tokenizer = expanded(self.path), expanded(self.tokenizer)
+
+
+@dataclass
+class ReadingRecipe:
+    """Changes to how `data` is read. A key left null keeps the value that it has there.
+
+    A `join_by` of "" joins nothing.
+    """
+
+    path: str | list[str] | None = None
+    include: list[str] | None = None
+    text_key: str | None = None
+    join_by: str | None = None
+    min_tokens: int | None = None
+    max_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        self.path = expanded(self.path)
+
+
+@dataclass
+class SourceRecipe(ReadingRecipe):
+    """One corpus of a mixture.
+
+    Args:
+        weight: Its share of the tokens, relative to the other sources' weights.
+        name: In the metrics. Default: that of its file or folder.
+        eval_path: Its held-out files. Default: a share of its documents.
+    """
+
+    weight: float = 1.0
+    name: str | None = None
+    eval_path: str | list[str] | None = None
+
+    def __post_init__(self) -> None:
+        self.path, self.eval_path = expanded(self.path), expanded(self.eval_path)
+
+
+@dataclass
+class DataRecipe:
+    """The text, and how its records become documents and sequences.
+
+    Args:
+        path: Files, folders, globs or hub datasets. Default: Python's standard-library source.
+        include: Which files of a folder to read, compressed or not.
+        text_key: The field that holds a record's text or its messages, unless the record has input_ids.
+        join_by: Records with the same value in this field form one document. Text files have "folder".
+        min_tokens: Shorter documents are dropped.
+        max_tokens: Longer documents are dropped.
+        packing: split fills every sequence and cuts the document at its end; whole ends a sequence early
+            instead; concatenate is split, with attention across the documents of a sequence. None cuts a
+            record with masked labels that fits.
+        shuffle: Draw a new order of documents for each pass over the data.
+        cache_dir: Where the tokens are kept. Default: the cache of the datasets library.
+        workers: Processes that tokenize, a file at a time each.
+        sources: A mixture, in place of path: a list of corpora, each with a path and a weight.
+        facts: Share of each document that gives way to invented facts and later questions about them.
+    """
+
+    path: str | list[str] | None = None
+    include: list[str] = field(
+        default_factory=lambda: ["*.txt", "*.jsonl", "*.jsonl.gz", "*.json.gz", "*.parquet"]
+    )
+    text_key: str = "text"
+    join_by: str | None = None
+    min_tokens: int = 1
+    max_tokens: int | None = None
+    packing: Literal["split", "whole", "concatenate"] = "split"
+    shuffle: bool = True
+    cache_dir: str | None = None
+    workers: int = 1
+    sources: list[SourceRecipe] = field(default_factory=list)
+    facts: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.path, self.cache_dir = expanded(self.path), expanded(self.cache_dir)
+
+
+@dataclass
+class TrainRecipe:
+    """The optimizer, and the batches of the sparse phase.
+
+    Args:
+        steps: Optimizer steps in all, those of the warm-up included. With stages, it follows from them.
+        seq_len: Tokens in a sequence.
+        batch_size: Sequences in a step, over all ranks.
+        micro_batch_size: Sequences that one context-parallel group takes at once.
+        optimizer: AdamW, or SGD without momentum.
+        lr: Peak learning rate.
+        indexer_lr: Peak learning rate of the indexers. Default: lr.
+        schedule: How the learning rates fall towards the last step.
+        ramp_steps: Steps over which the learning rates first rise to their peak.
+        final_lr_ratio: Share of the peak at which a falling schedule ends.
+        betas: AdamW's.
+        weight_decay: Of the matrices; norms and biases get none.
+        clip: Largest gradient norm; 0 turns clipping off.
+        deterministic: Use torch's deterministic algorithms, and with them ours: the same bits in every run.
+        routing_bias_rate: After each step, move each expert's routing bias this far towards an even load.
+    """
+
+    steps: int = 1000
+    seq_len: int = 8192
+    batch_size: int = 8
+    micro_batch_size: int = 1
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    lr: float = 1e-4
+    indexer_lr: float | None = None
+    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    ramp_steps: int = 0
+    final_lr_ratio: float = 0.1
+    betas: tuple[float, float] = (0.9, 0.95)
+    weight_decay: float = 0.0
+    clip: float = 1.0
+    deterministic: bool = False
+    routing_bias_rate: float = 0.0
+
+
+@dataclass
+class WarmupRecipe:
+    """The first steps, in which attention is dense and the indexers learn to imitate it.
+
+    Args:
+        steps: Steps of warm-up.
+        freeze_backbone: Train the indexers alone.
+        seq_len: Default: train.seq_len.
+        batch_size: Default: train.batch_size.
+        cp: Default: parallel.cp.
+        indexer_lr: Default: train.indexer_lr.
+    """
+
+    steps: int = 100
+    freeze_backbone: bool = False
+    seq_len: int | None = None
+    batch_size: int | None = None
+    cp: int | None = None
+    indexer_lr: float | None = None
+
+
+@dataclass
+class StageDataRecipe(ReadingRecipe):
+    """A stage's changes to `data`. A path or sources take the place of both."""
+
+    sources: list[SourceRecipe] = field(default_factory=list)
+
+
+@dataclass
+class StageRecipe:
+    """Some sparse steps of a curriculum. A key left null is that of `train`, or of `parallel` for cp.
+
+    Args:
+        rope: As model.rope, merged into the RoPE of the stage before.
+        lr: With this, indexer_lr, schedule or ramp_steps, the stage has a schedule of its own.
+    """
+
+    steps: int
+    seq_len: int | None = None
+    batch_size: int | None = None
+    micro_batch_size: int | None = None
+    cp: int | None = None
+    data: StageDataRecipe | None = None
+    rope: dict[str, Any] | None = None
+    lr: float | None = None
+    indexer_lr: float | None = None
+    schedule: Literal["constant", "cosine", "linear"] | None = None
+    ramp_steps: int | None = None
+
+
+@dataclass
+class ParallelRecipe:
+    """How the work is spread. The ranks are pipeline stages × data-parallel groups × cp.
+
+    Args:
+        cp: Ranks that share a sequence. Default: all those of a pipeline stage.
+        strategy: How they exchange keys and values.
+        head_degree: Above 1, that many ranks split the heads, and the strategy runs across such sets.
+        order: How a sequence's blocks are dealt to the ranks.
+        zero_stage: DeepSpeed's ZeRO stage.
+        offload_optimizer: Keep the optimizer's state in host memory.
+        pipeline: Pipeline stages.
+        deepspeed: Your own DeepSpeed config, as a JSON file or in place, merged over the trainer's.
+        device: auto is the GPUs if every rank has one of its own, else the CPU.
+        timeout_s: How long a rank waits for the others before the job fails.
+        ep: Ranks that share a layer's routed experts, whatever cp is.
+    """
+
+    cp: int | None = None
+    strategy: Literal["allgather", "ring", "heads", "auto"] = "allgather"
+    head_degree: int = 1
+    order: Literal["balanced", "contiguous", "zigzag"] = "balanced"
+    zero_stage: Literal[0, 1, 2, 3] = 1
+    offload_optimizer: bool = False
+    pipeline: int = 1
+    deepspeed: str | dict[str, Any] | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    timeout_s: int = 1800
+    ep: int = 1
+
+    def __post_init__(self) -> None:
+        self.deepspeed = expanded(self.deepspeed)
+
+
+@dataclass
+class MemoryRecipe:
+    """Time traded for memory. The loss is always computed in chunks.
+
+    Args:
+        recompute: Keep only each layer's input and selection, and run the layer again in the backward pass.
+        mlp_tiles: Run each MLP on one of this many parts of the tokens at a time.
+        offload_activations: Keep the inputs of recomputed layers in host memory.
+        budget_gib: Keep results from being recomputed, up to this peak on the device; auto is 85% of it.
+        host_gib: Host memory for each rank's activations. Default: all inputs, and no results of attention.
+    """
+
+    recompute: bool = False
+    mlp_tiles: int = 1
+    offload_activations: bool = False
+    budget_gib: Literal["auto"] | float | None = None
+    host_gib: float | None = None
+
+
+@dataclass
+class CheckpointRecipe:
+    """Checkpoints go to output_dir/checkpoints, and the same command resumes from the newest.
+
+    Args:
+        every: Save after every so many steps, and after the last; 0 saves only on SIGTERM.
+        keep: How many of the newest to keep.
+        background: Write while training goes on, from a copy in host memory.
+    """
+
+    every: int = 500
+    keep: int = 2
+    background: bool = True
+
+
+@dataclass
+class EvalRecipe:
+    """Loss on held-out documents.
+
+    Args:
+        every: Measure after every so many steps, and after the last; 0 holds nothing out.
+        path: Held-out files or folders, read as data.path is. Default: a share of the training documents.
+        fraction: That share.
+        sequences: The most sequences to measure.
+    """
+
+    every: int = 0
+    path: str | list[str] | None = None
+    fraction: float = 0.01
+    sequences: int = 8
+
+    def __post_init__(self) -> None:
+        self.path = expanded(self.path)
+
+
+@dataclass
+class LogRecipe:
+    """Where the metrics go besides output_dir/metrics.jsonl.
+
+    Args:
+        tensorboard: Write to output_dir/tensorboard.
+        wandb: The Weights & Biases project to write to.
+        peak_tflops: One device's peak, for the model FLOP utilisation. Known for A100, H100, H200 and B200.
+        profile: Steps of which to write a profiler's trace to output_dir/profile.
+    """
+
+    tensorboard: bool = False
+    wandb: str | None = None
+    peak_tflops: float | None = None
+    profile: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Recipe:
+    """A training run.
+
+    Args:
+        output_dir: Gets the metrics, the checkpoints and a copy of the recipe.
+        seed: Of the initial weights, the order of the data and dropout.
+        stages: A curriculum after the warm-up: a list of stages, each with its steps and what it changes.
+    """
+
+    output_dir: str = "runs/default"
+    seed: int = 0
+    model: ModelRecipe = field(default_factory=ModelRecipe)
+    data: DataRecipe = field(default_factory=DataRecipe)
+    train: TrainRecipe = field(default_factory=TrainRecipe)
+    warmup: WarmupRecipe = field(default_factory=WarmupRecipe)
+    parallel: ParallelRecipe = field(default_factory=ParallelRecipe)
+    memory: MemoryRecipe = field(default_factory=MemoryRecipe)
+    checkpoint: CheckpointRecipe = field(default_factory=CheckpointRecipe)
+    eval: EvalRecipe = field(default_factory=EvalRecipe)
+    log: LogRecipe = field(default_factory=LogRecipe)
+    stages: list[StageRecipe] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.output_dir = expanded(self.output_dir)
+        if self.stages and self.train.steps == TrainRecipe.steps:
+            self.train = replace(self.train, steps=self.staged_steps)
+
+    @property
+    def staged_steps(self) -> int:
+        return self.warmup.steps + sum(stage.steps for stage in self.stages)

@@ -1,0 +1,187 @@
+"""From a recipe's `model` section to a transformers config and MSA settings. No weights are loaded."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from msa_dist.errors import UserError
+from msa_dist.integrations.transformers.anatomy import Anatomy
+from msa_dist.integrations.transformers.loading import check_config, weightless_model
+from msa_dist.integrations.transformers.m3 import M3_WITH_VISION
+from msa_dist.integrations.transformers.probe import check_settings
+from msa_dist.integrations.transformers.rotary import rope_types
+from msa_dist.integrations.transformers.settings import resolve_settings
+from msa_dist.nn import MSAConfig
+from msa_dist.recipe.keys import ModelRecipe
+from msa_dist.recipe.paths import could_be_on_the_hub
+from msa_dist.recipe.rope_scaling import replace_rope, scale_rope
+
+log = logging.getLogger(__name__)
+
+# Configs accept these without having an attribute of the name.
+_OPTIONAL_CONFIG_KEYS = ("head_dim", "rope_theta", "partial_rotary_factor")
+
+
+def is_pretrained(model: ModelRecipe) -> bool:
+    return model.path is not None and not Path(model.path).is_file()
+
+
+def tokenizer_is_known(model: ModelRecipe, *, has_text: bool) -> bool:
+    """Not for a new model on token ids alone, which any tokenizer may have made."""
+    return has_text or model.tokenizer is not None or is_pretrained(model)
+
+
+def tokenizer_name(model: ModelRecipe) -> str:
+    return model.tokenizer or (str(model.path) if is_pretrained(model) else "bytes")
+
+
+@contextlib.contextmanager
+def blamed_on(key: str) -> Iterator[None]:
+    """Configs validate themselves with exceptions of many unrelated kinds."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{key}: {error}") from error
+
+
+def load_config(model: ModelRecipe, *, as_format_1: bool = False) -> Any:
+    """With the recipe's changes. A run that began `as_format_1` keeps a RoPE that would now be refused."""
+    changes = dict(model.config or {})
+    model_type = changes.pop("model_type", None)
+    if (model.path is None) == (model_type is None):
+        raise UserError(
+            "name exactly one model, by model.path or by a model.config with a model_type "
+            "(--model.config null or --model.path null drops the one in a recipe)"
+        )
+    with blamed_on("model.config" if model.path is None else f"model.path {model.path}"):
+        if model.path is None:
+            known = transformers.AutoConfig.for_model(model_type)
+            config = transformers.AutoConfig.for_model(model_type, **changes)
+            unknown = [key for key in changes if not hasattr(known, key) and key not in _OPTIONAL_CONFIG_KEYS]
+        else:
+            config = transformers.AutoConfig.from_pretrained(_existing(model.path), trust_remote_code=False)
+            config = config.text_config if config.model_type == M3_WITH_VISION else config
+            if not as_format_1:
+                with blamed_on("model.config"):
+                    _change_rope(config, changes)
+            unknown = [key for key in changes if not hasattr(config, key)]
+            config.update(changes)
+    if unknown:
+        raise UserError(f"model.config: a {config.model_type} config has no {', '.join(unknown)}")
+    if config.get_text_config() is not config:
+        raise UserError(
+            f"model: {config.model_type} is multimodal, and recipes train text models: save its text model "
+            "apart, or train it with transformers' Trainer and msa_dist.prepare_trainer"
+        )
+    if model.rope:
+        with blamed_on("model.rope"):
+            scale_rope(config, model.rope, checked=not as_format_1)
+    with blamed_on("model"):
+        check_settings(config)
+        return without_remote_code(config)
+
+
+def _existing(path: str) -> str:
+    if not could_be_on_the_hub(path) and not Path(path).exists():
+        raise ValueError("no such file or folder")
+    return path
+
+
+def _change_rope(config: Any, changes: dict[str, Any]) -> None:
+    """Takes RoPE's keys out of `changes`: set as plain attributes, they would drop the base or do nothing."""
+    if "rope_parameters" in changes or changes.get("rope_scaling", {}) is None:
+        replace_rope(config, changes.pop("rope_parameters", None))
+    merged = dict(changes.pop("rope_scaling", None) or {})
+    merged |= {key: changes.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in changes}
+    if merged:
+        scale_rope(config, merged)
+
+
+def examine(config: Any) -> Anatomy:
+    with blamed_on("model"):
+        anatomy = check_config(config)
+    if anatomy.head is None or not anatomy.plain_loss:
+        raise UserError(
+            f"model: {config.model_type} has logits or a loss of its own kind, which cannot be taken in "
+            "chunks: train it with transformers' Trainer and msa_dist.prepare_trainer"
+        )
+    return anatomy
+
+
+def without_remote_code(config: Any) -> Any:
+    """Only transformers' own classes are ever built, so a folder's code is neither run nor exported."""
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(
+            f"transformers has no causal language model of type {config.model_type!r}, "
+            "and no code from a model's folder is run"
+        )
+    vars(config).pop("auto_map", None)
+    return config
+
+
+def head_and_embeddings(config: Any) -> dict[str, str]:
+    """The names of the weights that the config ties, each with the name of the one that it is tied to."""
+    return weightless_model(config).get_expanded_tied_weights_keys(all_submodels=True)
+
+
+def _learns_positions(config: Any) -> bool:
+    """Some families' tables have two rows to spare."""
+    model = weightless_model(config)
+    tables = {module for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    tables.discard(model.get_input_embeddings())
+    return any(0 <= table.num_embeddings - config.max_position_embeddings <= 2 for table in tables)
+
+
+def fit_length(model: ModelRecipe, config: Any, seq_len: int, *, rebased: bool = False) -> None:
+    """Records in the config the length that the model is about to train at.
+
+    Args:
+        rebased: Whether a stage has set `rope_theta`. Unscaled, it then has no reach that could be passed.
+    """
+    if seq_len <= (getattr(config, "max_position_embeddings", None) or seq_len):
+        return
+    if not (kinds := rope_types(config)):
+        if _learns_positions(config):
+            raise UserError(
+                f"sequences have {seq_len} tokens, but {config.model_type} has embeddings for only "
+                f"{config.max_position_embeddings} positions: shorten them, and raise the batch size instead"
+            )
+        return
+    rebased = kinds == {"default"} and (rebased or "rope_theta" in (model.rope or {}))
+    if is_pretrained(model) and not rebased:
+        log.warning(
+            "Sequences have %d tokens, but the model's RoPE is set for %d: consider model.rope",
+            *(seq_len, config.max_position_embeddings),
+        )
+    if kinds == {"default"}:  # the scaled kinds compute with it
+        config.max_position_embeddings = seq_len
+
+
+def index_shapes(model: ModelRecipe) -> dict[str, Any]:
+    return {name: getattr(model, name) for name in ("index_heads", "index_key_heads", "index_dim")}
+
+
+def changeable_settings(model: ModelRecipe) -> dict[str, Any]:
+    """The settings in which a recipe may differ from an already converted model."""
+    names = "topk", "block_size", "index_share", "index_loss_weight", "index_fp8", "index_candidates"
+    return {name: getattr(model, name) for name in names}
+
+
+def msa_settings(model: ModelRecipe, config: Any, anatomy: Anatomy | None = None) -> MSAConfig:
+    """The settings that `build_model` will give the model, checked."""
+    changes = {name: value for name, value in changeable_settings(model).items() if value is not None}
+    index_share = changes.pop("index_share", None)
+    anatomy = anatomy or examine(config)
+    with blamed_on("model"):
+        settings = replace(resolve_settings(config, anatomy, **index_shapes(model)), **changes)
+        settings = settings if index_share is None else settings.with_index_share(index_share)
+        anatomy.check_pattern(settings.pattern)
+    return settings

@@ -1,0 +1,50 @@
+"""The RoPE of each stage of a curriculum."""
+
+import copy
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from msa_dist.errors import UserError
+from msa_dist.integrations.transformers.loading import weightless_model
+from msa_dist.recipe.keys import ModelRecipe
+from msa_dist.recipe.model_config import blamed_on, fit_length
+from msa_dist.recipe.phases import Phase
+from msa_dist.recipe.rope_scaling import scale_rope
+
+REACH = "max_position_embeddings"
+_KEYS = ("rope_parameters", REACH)
+RopeSettings = dict[str, Any]  # those keys of a config
+
+
+def rope_settings(config: Any) -> RopeSettings:
+    return {key: value for key in _KEYS if (value := getattr(config, key, None)) is not None}
+
+
+def rope_of_phases(model: ModelRecipe, config: Any, phases: Sequence[Phase]) -> dict[Phase, RopeSettings]:
+    """Each stage's `rope` is merged into what the stage before has left."""
+    settings, current, rebased = {}, copy.deepcopy(config), False
+    for before, phase in zip([None, *phases], phases, strict=False):
+        if phase.stage and phase.stage.rope and not (before and before.dense):  # the warm-up has merged it
+            with blamed_on(f"the rope of {'stage 1' if phase.dense else phase.name}"):
+                if "partial_rotary_factor" in phase.stage.rope:
+                    raise ValueError("partial_rotary_factor cannot change in a run: set it in model.rope")
+                scale_rope(current, phase.stage.rope)
+                weightless_model(current)  # what its RoPE cannot compute would else end the run at that stage
+            rebased |= "rope_theta" in phase.stage.rope
+        fit_length(model, current, phase.seq_len, rebased=rebased)
+        settings[phase] = copy.deepcopy(rope_settings(current))
+    return settings
+
+
+def check_same_rope(stored_config: Any, step: int, ropes: dict[Phase, RopeSettings]) -> None:
+    """Of the stage in which a checkpoint was saved."""
+    for rope in (rope for phase, rope in ropes.items() if step in phase.steps):
+        was, now = (
+            json.dumps(x.get("rope_parameters"), sort_keys=True) for x in (rope_settings(stored_config), rope)
+        )
+        if was != now:
+            raise UserError(
+                f"step {step} trained with the RoPE {was}, and the recipe now gives it {now}: "
+                "restore that, and add a stage for the new one"
+            )

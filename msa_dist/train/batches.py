@@ -1,0 +1,208 @@
+"""A recipe's data, as the micro-batches of this rank's context-parallel group."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from msa_dist.checkpoints.checkpoint import FORMAT_VERSION, Progress
+from msa_dist.data import Corpus, SequenceStream, load_corpus
+from msa_dist.data.facts import FactWriter
+from msa_dist.data.mixture import Mixture
+from msa_dist.data.packing import Drawn, Stretch, read_batch
+from msa_dist.data.sources import Source, load_sources, sources_of, stages_of
+from msa_dist.errors import UserError
+from msa_dist.integrations.deepspeed.sharding import Shard, Sharder
+from msa_dist.recipe.keys import Recipe, StageRecipe
+from msa_dist.recipe.model_config import tokenizer_is_known
+from msa_dist.recipe.phases import Phase
+
+log = logging.getLogger(__name__)
+
+
+def _cuts_records(recipe: Recipe) -> bool:
+    """Flash-MSA's kernels take sequences of one length only."""
+    return recipe.model.backend == "flash_msa"
+
+
+class Data:
+    """The streams of all stages.
+
+    Attributes:
+        stream, held_out: The first source's; or for `held_out`, that of `eval.path`.
+        held_out_share: Of the training data's documents.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        sources: list[Source],
+        common: Corpus | None,
+        share: float,
+        before_format_3: bool,
+        facts: FactWriter | None,
+    ) -> None:
+        def stream(corpus: Corpus, is_first: bool, seed: int | None = recipe.seed) -> SequenceStream:
+            """An older run had one source, and those that it adds have no samples to keep."""
+            keeps = {"cuts_records": _cuts_records(recipe), "before_format_3": before_format_3 and is_first}
+            return SequenceStream(corpus, packing=recipe.data.packing, seed=seed, **keeps)
+
+        self._recipe, self.sources, self.held_out_share, self._facts = recipe, sources, share, facts
+        first, seed = sources[0].digest, recipe.seed if recipe.data.shuffle else None
+        self._streams = {x.digest: stream(x.corpus, x.digest == first, seed) for x in sources}
+        self._measured = [
+            (x, stream(x.held_out, x.digest == first)) for x in sources if x.held_out and recipe.eval.every
+        ]
+        self._common = common and stream(common, True)
+        self.mixture, self.stream = Mixture(self._streams), self._streams[first]
+        self.held_out = self._common or next((stream for _, stream in self._measured), None)
+
+    def shares(self, stage: StageRecipe | None) -> dict[str, float]:
+        """Of a stage's tokens, by the digests of its corpora."""
+        named, shares = sources_of(self._recipe, stage), dict[str, float]()
+        for wanted in named:
+            digest = next(source.digest for source in self.sources if source.data == wanted.data)
+            shares[digest] = shares.get(digest, 0.0) + wanted.weight / sum(x.weight for x in named)
+        return shares
+
+    def go_to(self, progress: Progress) -> None:
+        if progress.data is None:  # before format 3 there was one stream, and only its position counted
+            self.stream.stretches = [Stretch(0, False, progress.position)] if progress.position else []
+        elif progress.data["stretches"].keys() <= self._streams.keys():
+            self.mixture.restore(progress.data)
+        else:
+            raise UserError(
+                f"the run in {self._recipe.output_dir} has trained on a source that is now changed or gone: "
+                "restore it and add a stage for the new data, or choose a new output_dir"
+            )
+
+    def take(self, phase: Phase) -> list[Drawn]:
+        seed = f"{self._recipe.seed} {self.mixture.tokens_taken}"
+        sequences = self.mixture.take(self.shares(phase.stage), phase.batch_size, phase.seq_len)
+        return [x._replace(facts=self._facts, seed=f"{seed} {number}") for number, x in enumerate(sequences)]
+
+    def measure(self, phase: Phase, evaluate: Callable[[list[Drawn]], dict[str, float]]) -> dict[str, float]:
+        """Each source's held-out loss. The whole is that of `eval.path`, or their mean by shares."""
+
+        def of(stream: SequenceStream) -> dict[str, float]:
+            return evaluate(
+                [Drawn(stream, x) for x in stream.sample(self._recipe.eval.sequences, phase.seq_len)]
+            )
+
+        shares, each = self.shares(phase.stage), [(source, of(stream)) for source, stream in self._measured]
+        # Sources with equal content have one share between them.
+        weighed = {x.digest: (shares[x.digest], results) for x, results in each if x.digest in shares}
+        whole = of(self._common) if self._common else _weighted_mean(list(weighed.values()))
+        if len(self.sources) == 1 and not self._common:
+            return whole
+        return whole | {f"eval_loss/{source.name}": results["eval_loss"] for source, results in each}
+
+
+def _weighted_mean(terms: Sequence[tuple[float, Mapping[str, float]]]) -> dict[str, float]:
+    total, keys = sum(weight for weight, _ in terms), terms[0][1] if terms else ()
+    return {key: sum(weight / total * results[key] for weight, results in terms) for key in keys}
+
+
+def load_streams(
+    recipe: Recipe,
+    tokenizer: Any,
+    vocab_size: int,
+    reach: int,
+    *,
+    kept_out: float = 0.0,
+    first_format: int = FORMAT_VERSION,
+) -> Data:
+    """`reach` is the most tokens that a sparse query sees.
+
+    A resumed run has `kept_out` a share of its documents, which stay out even if they are no longer measured.
+    """
+    measures_own, as_format_1 = recipe.eval.every > 0 and recipe.eval.path is None, first_format == 1
+    share, common = recipe.eval.fraction if measures_own else kept_out, None
+    sources = load_sources(recipe, tokenizer, vocab_size, share, measures_own, as_format_1=as_format_1)
+    if measures_own and all(source.held_out is None for source in sources):
+        share = kept_out
+    if recipe.eval.path is not None:
+        others = replace(recipe.data, path=recipe.eval.path, sources=[])
+        common = load_corpus(others, tokenizer, vocab_size, as_format_1=as_format_1)
+        log.info("Held out: %s", common.describe())
+    for source in sources:
+        of = f" of {source.name}" if len(sources) > 1 else ""
+        log.info("Data%s: %s", of, source.corpus.describe())
+        if source.held_out is not None:
+            log.info("Held out%s: %s", of, source.held_out.describe())
+        elif measures_own:
+            log.warning(
+                "No held-out loss%s: the data is a single document or trains in another source, and there is "
+                "no eval.path",
+                of,
+            )
+    if _cuts_records(recipe) and any(source.corpus.masked.any() for source in sources):
+        log.warning(
+            "Answers will be cut from their prompts, since model.backend flash_msa needs full sequences"
+        )
+    facts = _fact_writer(recipe, sources, tokenizer, vocab_size)
+    data = Data(recipe, sources, common, share, before_format_3=first_format < 3, facts=facts)
+    for number, stage in enumerate(stages_of(recipe)):
+        corpora = [source.corpus for source in sources if source.digest in data.shares(stage)]
+        seq_len = (stage and stage.seq_len) or recipe.train.seq_len
+        _warn_of_lengths(corpora, seq_len, recipe.data.packing == "concatenate", reach)
+        if number == 0 and recipe.warmup.steps and (shorter := recipe.warmup.seq_len or seq_len) < seq_len:
+            _warn_of_cut_records(corpora, shorter, "warmup.seq_len")
+        if facts is not None:
+            _warn_of_few_facts(corpora, seq_len, recipe.data.packing == "concatenate", facts.least_length)
+    return data
+
+
+def _fact_writer(recipe: Recipe, sources: list[Source], tokenizer: Any, vocab_size: int) -> FactWriter | None:
+    if not recipe.data.facts:
+        return None
+    if not tokenizer_is_known(recipe.model, has_text=any(x.corpus.has_text() for x in sources)):
+        raise UserError(
+            "data.facts writes text, but the data is token ids of an unknown tokenizer: "
+            "name it in model.tokenizer, or set data.facts to 0"
+        )
+    return FactWriter(tokenizer, recipe.data.facts, vocab_size)
+
+
+def _warn_of_few_facts(corpora: list[Corpus], seq_len: int, concatenates: bool, least: int) -> None:
+    def mostly_takes_facts(corpus: Corpus) -> bool:
+        takers = ~corpus.masked & (concatenates | (corpus.lengths >= least))
+        return seq_len >= least and 2 * corpus.lengths[takers].sum() >= corpus.tokens
+
+    if not any(map(mostly_takes_facts, corpora)):
+        log.warning(
+            "Sequences of %d tokens will get few facts or none: data.facts needs documents of about %d "
+            "tokens without masked labels. Use longer ones, a larger share, or data.packing concatenate",
+            *(seq_len, least),
+        )
+
+
+def _warn_of_lengths(corpora: list[Corpus], seq_len: int, concatenates: bool, reach: int) -> None:
+    longest = max(int(corpus.lengths.max()) for corpus in corpora)
+    if not concatenates and longest < seq_len / 2:
+        log.warning(
+            "No document is long: the longest has %d tokens, and a sequence %d. The model will learn nothing "
+            "about longer ranges; join records with data.join_by, or set data.packing to concatenate",
+            longest,
+            seq_len,
+        )
+    if (seq_len if concatenates else min(longest, seq_len)) <= reach:
+        log.warning("Attention will never be sparse: topk × block_size is %d tokens, a whole document", reach)
+    _warn_of_cut_records(corpora, seq_len, "the length")
+
+
+def _warn_of_cut_records(corpora: list[Corpus], seq_len: int, key: str) -> None:
+    if too_long := sum(corpus.masked_records_over(seq_len) for corpus in corpora):
+        log.warning(
+            "%d record(s) with masked labels are longer than a sequence of %d tokens and will be cut "
+            "from their prompts, for the rest of that pass: raise %s, or drop them with data.max_tokens",
+            *(too_long, seq_len, key),
+        )
+
+
+def deal(sequences: Sequence[Drawn], sharder: Sharder, micro_batch_size: int) -> list[Shard]:
+    """Reads this group's share of a step's sequences. All groups get equally many micro-batches."""
+    own = sequences[sharder.data_rank :: sharder.data_size]
+    most = len(sequences[:: sharder.data_size])
+    parts = [own[start : start + micro_batch_size] for start in range(0, most, micro_batch_size)]
+    return sharder.shard([read_batch(part) if part else None for part in parts])

@@ -1,7 +1,0 @@
-"""Files become records, records documents, and documents packed sequences."""
-
-from msa_dist.train.data.corpus import Corpus, load_corpus
-from msa_dist.train.data.packing import SequenceStream
-from msa_dist.train.data.tokenizer import load_tokenizer
-
-__all__ = ["Corpus", "SequenceStream", "load_corpus", "load_tokenizer"]

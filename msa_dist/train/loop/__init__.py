@@ -1,1 +1,0 @@
-"""The training loop: its phases, batches and metrics."""
