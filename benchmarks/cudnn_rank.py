@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from msa_dist.cli import main
+from msa_dist.memory.checkpoint import Run, Slot, slot_for
 from msa_dist.nn import MSACall
-from msa_dist.op.tape import Run, Slot, slot_for
 
 
 class Keeping(TorchDispatchMode):

@@ -16,7 +16,7 @@ from torch import Tensor
 from msa_dist.checkpoints.checkpoint import WEIGHTS, Checkpoint
 from msa_dist.engines.engine import Engine
 from msa_dist.errors import UserError
-from msa_dist.integrations.deepspeed.parameters import full_shape, is_expert
+from msa_dist.models.sharded import full_shape, is_expert
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

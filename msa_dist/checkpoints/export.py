@@ -22,7 +22,7 @@ from msa_dist.checkpoints.multimodal_base import MultimodalBase
 from msa_dist.checkpoints.tensor_file import Entry, write_tensors
 from msa_dist.engines.model import empty_model
 from msa_dist.errors import UserError
-from msa_dist.integrations.transformers.m3 import M3
+from msa_dist.models.m3 import M3
 from msa_dist.nn import is_indexer_parameter
 from msa_dist.recipe.keys import ModelRecipe
 

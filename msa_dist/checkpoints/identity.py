@@ -20,9 +20,9 @@ from msa_dist.data.cache import stamp
 from msa_dist.data.sources import sources_of, stages_of
 from msa_dist.data.tokenizer import vocabulary_digest
 from msa_dist.errors import UserError
-from msa_dist.integrations.transformers.m3 import M3
-from msa_dist.integrations.transformers.settings import checkpoint_settings
-from msa_dist.integrations.transformers.weight_files import weight_files
+from msa_dist.models.load.weight_files import weight_files
+from msa_dist.models.m3 import M3
+from msa_dist.models.settings import checkpoint_settings
 from msa_dist.recipe.keys import Recipe
 
 BASE_WEIGHTS = "the content of model.path's weights"

@@ -16,8 +16,8 @@ from msa_dist.checkpoints.description import CONFIG
 from msa_dist.checkpoints.identity import are_base_weights
 from msa_dist.checkpoints.tensor_file import TensorFile
 from msa_dist.errors import UserError
-from msa_dist.integrations.transformers.m3 import M3, M3_WITH_VISION
-from msa_dist.integrations.transformers.weight_files import weight_files
+from msa_dist.models.load.weight_files import weight_files
+from msa_dist.models.m3 import M3, M3_WITH_VISION
 from msa_dist.recipe.model_config import blamed_on
 from msa_dist.recipe.paths import could_be_on_the_hub
 

@@ -17,18 +17,18 @@ from msa_dist.cluster.ranks import failing_together, from_every_rank
 from msa_dist.errors import UserError
 from msa_dist.experts.find import routed_experts
 from msa_dist.experts.spread import LORA_TARGET, add_adapters
-from msa_dist.integrations.deepspeed.parameters import gathered
-from msa_dist.integrations.transformers.conversion import converted_backbone, find_backbone
-from msa_dist.integrations.transformers.loading import (
+from msa_dist.models.conversion import converted_backbone, find_backbone
+from msa_dist.models.load.placeholders import Skipped, leave_meta, weights_on_meta
+from msa_dist.models.load.pretrained import (
     load_converted,
     load_whole,
     m3_text_model,
     widen_routing_biases,
 )
-from msa_dist.integrations.transformers.m3 import M3_WITH_VISION
-from msa_dist.integrations.transformers.settings import checkpoint_settings
-from msa_dist.integrations.transformers.stand_ins import Skipped, leave_meta, weights_on_meta
-from msa_dist.integrations.transformers.weight_files import weight_files
+from msa_dist.models.load.weight_files import weight_files
+from msa_dist.models.m3 import M3_WITH_VISION
+from msa_dist.models.settings import checkpoint_settings
+from msa_dist.models.sharded import gathered
 from msa_dist.nn import (
     convert,
     fuse_layers,

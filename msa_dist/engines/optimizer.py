@@ -8,7 +8,7 @@ import torch
 
 from msa_dist.cluster.ranks import from_every_rank
 from msa_dist.cluster.startup import choose_device
-from msa_dist.integrations.deepspeed.parameters import full_shape, is_expert, mark_as_expert
+from msa_dist.models.sharded import full_shape, is_expert, mark_as_expert
 from msa_dist.nn import is_indexer_parameter
 from msa_dist.recipe.keys import Recipe
 

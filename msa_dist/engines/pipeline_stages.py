@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from msa_dist.errors import UserError
-from msa_dist.integrations.transformers.loading import weightless_model
-from msa_dist.integrations.transformers.probe import survives
-from msa_dist.integrations.transformers.twin import skeleton
+from msa_dist.models.load.pretrained import weightless_model
+from msa_dist.models.probe.probe import survives
+from msa_dist.models.probe.replica import skeleton
 
 
 @functools.cache

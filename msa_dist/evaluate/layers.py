@@ -8,7 +8,7 @@ from torch import Tensor
 from msa_dist.evaluate.recall import RECALLS, block_masses, recalls, sample_queries
 from msa_dist.evaluate.runner import Runner
 from msa_dist.evaluate.window import window_indices
-from msa_dist.integrations.transformers.conversion import converted_backbone
+from msa_dist.models.conversion import converted_backbone
 from msa_dist.nn import LayerTrace
 
 MAP_CELLS = 128  # along each side of a selection map, at most

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from msa_dist.errors import UserError
 from msa_dist.evaluate.window import window_indices
-from msa_dist.integrations.transformers.conversion import converted_backbone
+from msa_dist.models.conversion import converted_backbone
 from msa_dist.nn import MSAConfig
 from msa_dist.op.selection import Selection
 from msa_dist.parallel import ContextParallel

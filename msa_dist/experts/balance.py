@@ -22,8 +22,8 @@ from msa_dist.experts.routers import (
     switch_loss,
 )
 from msa_dist.integrations.deepspeed.sharding import Shard
-from msa_dist.integrations.transformers.conversion import decoder_layers
-from msa_dist.integrations.transformers.head import router_loss_weight
+from msa_dist.models.conversion import decoder_layers
+from msa_dist.models.probe.head import router_loss_weight
 
 
 class Balance:

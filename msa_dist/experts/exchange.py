@@ -15,7 +15,7 @@ from deepspeed.module_inject import auto_ep_layer as auto_ep
 from deepspeed.utils import groups
 from torch import Tensor, nn
 
-from msa_dist.integrations.deepspeed.parameters import expert_group_name
+from msa_dist.models.sharded import expert_group_name
 
 
 def start_groups(degree: int, stages: int, timeout_s: int) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from msa_dist.integrations.deepspeed.parameters import full_shape
+from msa_dist.models.sharded import full_shape
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
 _UNSUPPORTED = {"has_bias": "biases", "is_transposed": "transposed weights", "has_post_expert_norm": "a norm"}

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from msa_dist.cluster.ranks import failing_together
 from msa_dist.experts.find import PROJECTIONS, routed_experts
 from msa_dist.experts.stored import StoredExperts
-from msa_dist.integrations.deepspeed.parameters import full_shape, mark_as_expert
-from msa_dist.integrations.transformers.conversion import decoder_layers
-from msa_dist.integrations.transformers.stand_ins import stand_in
+from msa_dist.models.conversion import decoder_layers
+from msa_dist.models.load.placeholders import stand_in
+from msa_dist.models.sharded import full_shape, mark_as_expert
 from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.model_config import blamed_on, is_pretrained
 

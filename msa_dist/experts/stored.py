@@ -9,7 +9,7 @@ from pathlib import Path
 import safetensors
 from torch import Tensor
 
-from msa_dist.integrations.transformers.weight_files import weight_files
+from msa_dist.models.load.weight_files import weight_files
 
 # Files stack a layer's experts as the model does, or hold each one's matrices apart. Both have two spellings.
 _LAYER = r"(?:model|language_model)\.(?:\w+\.)*?layers\.(\d+)\.\w+\."

@@ -10,12 +10,12 @@ from msa_dist.nn.indexer import is_indexer_parameter
 from msa_dist.nn.rope import Rope
 
 if TYPE_CHECKING:
-    from msa_dist.integrations.transformers.compiled_fusion import fuse_layers
-    from msa_dist.integrations.transformers.conversion import convert, reconfigure
-    from msa_dist.integrations.transformers.linears import use_fp8
-    from msa_dist.integrations.transformers.loading import from_pretrained
-    from msa_dist.integrations.transformers.recomputation import recompute_layers
-    from msa_dist.integrations.transformers.tiles import tile_mlp
+    from msa_dist.memory.recompute import recompute_layers
+    from msa_dist.memory.tiles import tile_mlp
+    from msa_dist.models.conversion import convert, reconfigure
+    from msa_dist.models.convert.fp8 import use_fp8
+    from msa_dist.models.convert.fuse import fuse_layers
+    from msa_dist.models.load.pretrained import from_pretrained
 
 __all__ = [
     "LayerTrace",
@@ -35,17 +35,17 @@ __all__ = [
 
 # These are built on the layers here, so they load on first use.
 _HOMES = {
-    "convert": "conversion",
-    "reconfigure": "conversion",
-    "from_pretrained": "loading",
-    "fuse_layers": "compiled_fusion",
-    "recompute_layers": "recomputation",
-    "tile_mlp": "tiles",
-    "use_fp8": "linears",
+    "convert": "models.conversion",
+    "reconfigure": "models.conversion",
+    "from_pretrained": "models.load.pretrained",
+    "fuse_layers": "models.convert.fuse",
+    "recompute_layers": "memory.recompute",
+    "tile_mlp": "memory.tiles",
+    "use_fp8": "models.convert.fp8",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        return getattr(importlib.import_module(f"msa_dist.integrations.transformers.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"msa_dist.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'msa_dist.nn' has no attribute {name!r}")

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
 from msa_dist.kernels.backend import accumulator_dtype
+from msa_dist.memory.checkpoint import current_tape, setting, slot_for
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.indexer import Index
 from msa_dist.nn.rope import Rope
@@ -16,7 +17,6 @@ from msa_dist.op.arguments import resolve_window
 from msa_dist.op.attention import attend
 from msa_dist.op.call import InputTensors, Options
 from msa_dist.op.selection import Selection, blocks_of, select_blocks
-from msa_dist.op.tape import current_tape, setting, slot_for
 from msa_dist.op.tracing import untraced
 from msa_dist.parallel import Layout
 from msa_dist.parallel.agreement import already_agreed

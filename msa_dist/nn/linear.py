@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from msa_dist.memory.checkpoint import Slot
 from msa_dist.op.arguments import autocast
-from msa_dist.op.tape import Slot
 
 
 def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from msa_dist.memory.checkpoint import Run, current_stretch, current_tape
 from msa_dist.nn.indexer import Index
 from msa_dist.op.index_keys import SharedKeys
-from msa_dist.op.tape import Run, current_stretch, current_tape
 
 
 def _detached(x: Tensor) -> Tensor:

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from msa_dist.kernels.backend import IndexGrads, IndexLoss, Upstream, accumulator_dtype
+from msa_dist.memory.checkpoint import Run, Slot
 from msa_dist.op.index_keys import GatheredKeys, SharedKeys
 from msa_dist.op.selected_blocks import Schedule
 from msa_dist.op.sinks import Sinks
-from msa_dist.op.tape import Run, Slot
 from msa_dist.op.tracing import stage, untraced
 from msa_dist.parallel.peers import Arriving
 

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from msa_dist.kernels import load_backend
 from msa_dist.kernels.backend import Heads, SelectionRule, accumulator_dtype
+from msa_dist.memory.checkpoint import Slot
 from msa_dist.op import arguments
 from msa_dist.op.autograd import PreparedCall
 from msa_dist.op.index_keys import SharedKeys
 from msa_dist.op.selected_blocks import Schedule, run_selection
 from msa_dist.op.selection import Selection, blocks_of
 from msa_dist.op.sinks import Sinks
-from msa_dist.op.tape import Slot
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.layout import Layout
 from msa_dist.parallel.route import Tokens

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from msa_dist.kernels.backend import Backend, Heads, SelectionRule
+from msa_dist.memory.checkpoint import Held, Hold
 from msa_dist.op import arguments
-from msa_dist.op.tape import Held, Hold
 from msa_dist.op.tracing import stage
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.layout import Layout

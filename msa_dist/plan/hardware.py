@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from msa_dist.nn.keeping import GIB
+from msa_dist.memory.budget import GIB
 from msa_dist.parallel.cost import Network
 from msa_dist.recipe.keys import USABLE_MEMORY
 

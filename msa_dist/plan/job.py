@@ -12,14 +12,14 @@ from msa_dist.engines.optimizer import set_trainable
 from msa_dist.engines.pipeline_stages import split_layers
 from msa_dist.errors import UserError
 from msa_dist.experts.find import routed_experts
-from msa_dist.integrations.transformers.conversion import converted_backbone, decoder_layers
-from msa_dist.integrations.transformers.m3 import M3
-from msa_dist.integrations.transformers.recomputation import keepable_results
 from msa_dist.kernels.backend import Heads
 from msa_dist.kernels.cute_coverage import cute_objection
 from msa_dist.kernels.geometry import pays_for_rectangles
+from msa_dist.memory.budget import Kept, Result, choose
+from msa_dist.memory.recompute import keepable_results
+from msa_dist.models.conversion import converted_backbone, decoder_layers
+from msa_dist.models.m3 import M3
 from msa_dist.nn import MSAConfig, is_indexer_parameter
-from msa_dist.nn.keeping import Kept, Result, choose
 from msa_dist.parallel.cost import LayerShape, Network, Split, fastest_split
 from msa_dist.plan.hardware import CUDNN_HEAD_DIM, Cluster
 from msa_dist.recipe import model_config

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from msa_dist.experts.spread import adapts_experts
-from msa_dist.nn.keeping import GIB, Result
+from msa_dist.memory.budget import GIB, Result
 from msa_dist.nn.loss import LOGITS_AT_ONCE
 from msa_dist.plan import op_memory
 from msa_dist.plan.job import BF16, FP32, Job, Layer

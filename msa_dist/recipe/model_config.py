@@ -11,12 +11,12 @@ import torch
 import transformers
 
 from msa_dist.errors import UserError
-from msa_dist.integrations.transformers.anatomy import Anatomy
-from msa_dist.integrations.transformers.loading import check_config, weightless_model
-from msa_dist.integrations.transformers.m3 import M3_WITH_VISION
-from msa_dist.integrations.transformers.probe import check_settings
-from msa_dist.integrations.transformers.rotary import rope_types
-from msa_dist.integrations.transformers.settings import resolve_settings
+from msa_dist.models.anatomy import Anatomy
+from msa_dist.models.layers.rotary import rope_types
+from msa_dist.models.load.pretrained import check_config, weightless_model
+from msa_dist.models.m3 import M3_WITH_VISION
+from msa_dist.models.probe.probe import check_settings
+from msa_dist.models.settings import resolve_settings
 from msa_dist.nn import MSAConfig
 from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.recipe.paths import could_be_on_the_hub

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from msa_dist.errors import UserError
-from msa_dist.integrations.transformers.loading import weightless_model
+from msa_dist.models.load.pretrained import weightless_model
 from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.recipe.model_config import blamed_on, fit_length
 from msa_dist.recipe.phases import Phase

@@ -15,9 +15,9 @@ from msa_dist.errors import UserError
 from msa_dist.experts.find import count_experts
 from msa_dist.experts.routers import expert_blocks, has_switch_loss, routing_biases
 from msa_dist.experts.spread import adapts_experts
-from msa_dist.integrations.transformers.anatomy import Anatomy
-from msa_dist.integrations.transformers.loading import weightless_model
 from msa_dist.kernels import BACKENDS
+from msa_dist.models.anatomy import Anatomy
+from msa_dist.models.load.pretrained import weightless_model
 from msa_dist.nn import MSAConfig
 from msa_dist.recipe.keys import DataRecipe, Recipe, StageDataRecipe
 from msa_dist.recipe.model_config import blamed_on

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from msa_dist.integrations.deepspeed.parameters import full_shape
-from msa_dist.integrations.transformers.conversion import converted_backbone, decoder_layers
 from msa_dist.kernels.neighbours import scored_share
+from msa_dist.models.conversion import converted_backbone, decoder_layers
+from msa_dist.models.sharded import full_shape
 from msa_dist.nn import is_indexer_parameter
 from msa_dist.recipe.phases import Phase
 

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from msa_dist.cluster.startup import ranks_on_this_node
 from msa_dist.engines.pipeline_stages import split_layers
 from msa_dist.errors import UserError
+from msa_dist.memory.budget import GIB
 from msa_dist.nn import MSAConfig, recompute_layers
-from msa_dist.nn.keeping import GIB
 from msa_dist.recipe.keys import USABLE_MEMORY, Recipe
 from msa_dist.recipe.phases import Phase, sequences_at_once
 

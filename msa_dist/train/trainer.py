@@ -42,8 +42,8 @@ from msa_dist.experts.find import routed_experts
 from msa_dist.experts.spread import adapts_experts, spread_experts
 from msa_dist.integrations.deepspeed.sharding import Sharder
 from msa_dist.integrations.deepspeed.startup import forget_earlier_groups, start_deepspeed
-from msa_dist.integrations.transformers.rotary import change_rope
-from msa_dist.integrations.transformers.stand_ins import inside
+from msa_dist.models.layers.rotary import change_rope
+from msa_dist.models.load.placeholders import inside
 from msa_dist.recipe import model_config
 from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.phases import Phase, check_new_stages, learning_rates, phases_of, warn_of_a_jump

@@ -18,7 +18,7 @@ import torch.distributed as dist
 import transformers
 
 from msa_dist import ContextParallel, convert, from_pretrained
-from msa_dist.integrations.transformers.conversion import converted_backbone
+from msa_dist.models.conversion import converted_backbone
 from msa_dist.nn import fuse_layers, is_indexer_parameter, recompute_layers, reconfigure, tile_mlp
 from tests.nn.families import CAUSAL, family_model, family_tokens
 from tests.nn.models import BLOCK, gradients, packed_positions, perturb_indexers

@@ -17,7 +17,7 @@ from transformers import (
 from transformers import AutoModelForSequenceClassification as Classifier
 
 from msa_dist import convert, from_pretrained
-from msa_dist.integrations.transformers.loading import check_config
+from msa_dist.models.load.pretrained import check_config
 from msa_dist.nn import is_indexer_parameter, reconfigure
 from msa_dist.nn.config import expand_pattern
 from msa_dist.reference import reference_select

@@ -15,10 +15,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from msa_dist import convert
 from msa_dist.engines.pipeline_stages import keep_stage
-from msa_dist.integrations.transformers.recomputation import keepable_results
 from msa_dist.kernels import torch as torch_backend
-from msa_dist.nn import fuse_layers, is_indexer_parameter, offload, recompute_layers, tile_mlp
-from msa_dist.nn.keeping import GIB, Result, choose
+from msa_dist.memory import storage as offload
+from msa_dist.memory.budget import GIB, Result, choose
+from msa_dist.memory.recompute import keepable_results
+from msa_dist.nn import fuse_layers, is_indexer_parameter, recompute_layers, tile_mlp
 from tests import memory
 from tests.nn.families import family_model, family_tokens
 from tests.nn.models import (

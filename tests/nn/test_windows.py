@@ -11,7 +11,7 @@ from transformers.models.gpt_oss import modeling_gpt_oss
 from transformers.models.olmo3 import modeling_olmo3
 
 from msa_dist import ContextParallel, convert
-from msa_dist.integrations.transformers.conversion import converted_backbone
+from msa_dist.models.conversion import converted_backbone
 from msa_dist.nn import recompute_layers, reconfigure
 from tests.cases import error
 from tests.nn.families import WINDOW, family_model, family_tokens

@@ -210,7 +210,7 @@ def _as_on_a_gpu(meter):
         mock.patch.object(sparse_plan, "make_tasks", make_tasks),
         mock.patch.multiple(auto_ep_layer, count_tokens_per_expert=even_counts, compute_split_plan=even_plan),
         mock.patch.object(dist.ProcessGroup, "set_timeout", nothing),
-        mock.patch("msa_dist.nn.offload._host_buffer", on_host),
+        mock.patch("msa_dist.memory.storage._host_buffer", on_host),
         mock.patch("msa_dist.nn.compiled._kernel", fused),
         mock.patch("torch.nn.functional.rms_norm", _rms_norm),
         mock.patch("msa_dist.train.trainer.peak_memory_gib", meter.take_peak_gib),

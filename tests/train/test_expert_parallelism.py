@@ -16,8 +16,8 @@ from msa_dist.experts.balance import Balance
 from msa_dist.experts.find import count_experts, routed_experts
 from msa_dist.experts.stored import StoredExperts
 from msa_dist.integrations.deepspeed.sharding import Shard
-from msa_dist.integrations.transformers.conversion import decoder_layers
-from msa_dist.integrations.transformers.loading import check_config
+from msa_dist.models.conversion import decoder_layers
+from msa_dist.models.load.pretrained import check_config
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train.trainer import Trainer
 from tests.nn.families import CAUSAL, family_model, family_tokens

@@ -14,7 +14,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from msa_dist import convert, from_pretrained
-from msa_dist.integrations.deepspeed.parameters import gathered, is_expert
+from msa_dist.models.sharded import gathered, is_expert
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train.trainer import Trainer
 from tests.nn.models import M3, perturb

@@ -17,7 +17,7 @@ from msa_dist.checkpoints.description import describe
 from msa_dist.cli import main
 from msa_dist.data.tokenizer import exportable, load_tokenizer
 from msa_dist.errors import UserError
-from msa_dist.integrations.transformers.loading import weightless_model
+from msa_dist.models.load.pretrained import weightless_model
 from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.recipe.model_config import load_config
 from msa_dist.recipe.parsing import parse_recipe

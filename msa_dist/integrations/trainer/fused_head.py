@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from msa_dist.integrations.transformers import calls
-from msa_dist.integrations.transformers.conversion import converted_backbone
-from msa_dist.integrations.transformers.outputs import tie
-from msa_dist.op.tape import setting
+from msa_dist.memory.checkpoint import setting
+from msa_dist.models.conversion import converted_backbone
+from msa_dist.models.run import keywords as calls
+from msa_dist.models.run.outputs import tie
 from msa_dist.parallel.layout import IGNORED_LABEL
 
 _SWITCH = "fused_lm_head"

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from msa_dist.integrations.transformers.conversion import converted_backbone, require_transformers
+from msa_dist.models.conversion import converted_backbone, require_transformers
 from msa_dist.parallel import ContextParallel
 
 Trainer = TypeVar("Trainer")

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from msa_dist.integrations.deepspeed.parameters import gathered
-from msa_dist.integrations.transformers import surgery
-from msa_dist.integrations.transformers.conversion import check_weights, converted_backbone, find_backbone
-from msa_dist.integrations.transformers.imitation import whole
-from msa_dist.integrations.transformers.probe import Probe
-from msa_dist.integrations.transformers.twin import isolated, skeleton
+from msa_dist.models.conversion import check_weights, converted_backbone, find_backbone
+from msa_dist.models.convert import convert as surgery
+from msa_dist.models.convert.indexers import whole
+from msa_dist.models.probe.probe import Probe
+from msa_dist.models.probe.replica import isolated, skeleton
+from msa_dist.models.sharded import gathered
 from msa_dist.nn.indexer import Indexer
 
 _FIX = "make the trainer with a ref_model that msa_dist.convert or msa_dist.from_pretrained returned"

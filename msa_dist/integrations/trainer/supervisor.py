@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from msa_dist.integrations.trainer.shared_batches import check_same_batches, wrap
-from msa_dist.integrations.transformers import calls
-from msa_dist.integrations.transformers.conversion import converted_backbone
+from msa_dist.memory.checkpoint import setting
+from msa_dist.models.conversion import converted_backbone
+from msa_dist.models.run import keywords as calls
 from msa_dist.nn.indexer import is_indexer_parameter
-from msa_dist.op.tape import setting
 from msa_dist.parallel import ContextParallel
 
 _TRAINER = "transformers.trainer"

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from msa_dist.integrations.transformers.settings import resolve_settings
+from msa_dist.models.settings import resolve_settings
 from msa_dist.nn.config import IndexShare, MSAConfig
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -37,9 +37,9 @@ def convert(
     `index_fp8` and `index_candidates`, off by default, are `select_blocks`'s `fp8` and `candidates`.
     """
     _check_model(model)
-    from msa_dist.integrations.transformers import surgery
-    from msa_dist.integrations.transformers.probe import Probe
-    from msa_dist.integrations.transformers.twin import isolated
+    from msa_dist.models.convert import convert as surgery
+    from msa_dist.models.probe.probe import Probe
+    from msa_dist.models.probe.replica import isolated
 
     backbone, probe = find_backbone(model), None
     if backbone is None:
@@ -79,7 +79,7 @@ def reconfigure(
 ) -> Model:
     """Changes a converted model's settings. A layer that stops being F loses its indexer for good."""
     backbone = converted_backbone(model)
-    from msa_dist.integrations.transformers.surgery import apply_settings
+    from msa_dist.models.convert.convert import apply_settings
 
     changes: dict[str, Any] = {
         "topk": topk,

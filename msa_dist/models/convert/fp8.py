@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from msa_dist.integrations.transformers.conversion import converted_backbone, decoder_layers
+from msa_dist.memory.checkpoint import slot_for
+from msa_dist.models.conversion import converted_backbone, decoder_layers
 from msa_dist.nn.linear import PlainProducts, is_plain_linear, linear
-from msa_dist.op.tape import slot_for
 from msa_dist.op.tracing import untraced
 
 FP8_SCALINGS = ("tensorwise", "rowwise")

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from msa_dist.integrations.transformers.conversion import converted_backbone, decoder_layers
+from msa_dist.memory.checkpoint import Run, Tape, current_tape, slot_for
+from msa_dist.memory.random_state import RandomState
+from msa_dist.models.conversion import converted_backbone, decoder_layers
 from msa_dist.nn.linear import Computed
-from msa_dist.nn.random_state import RandomState
-from msa_dist.op.tape import Run, Tape, current_tape, slot_for
 
 
 def tile_mlp(model: nn.Module, tiles: int = 8) -> None:
@@ -21,7 +21,7 @@ def tile_mlp(model: nn.Module, tiles: int = 8) -> None:
     """
     if type(tiles) is not int or tiles < 1:
         raise ValueError(f"tiles is {tiles!r}; it must be a positive integer")
-    from msa_dist.integrations.transformers.probe import survives
+    from msa_dist.models.probe.probe import survives
 
     backbone = converted_backbone(model)
     stack = backbone.msa_anatomy.stack

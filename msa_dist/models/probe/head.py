@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from msa_dist.integrations.transformers.anatomy import Head
-from msa_dist.integrations.transformers.twin import Twin
+from msa_dist.models.anatomy import Head
+from msa_dist.models.probe.replica import Twin
 
 _FEW_TOKENS = 4
 _TINY, _HUGE = 2.0**-20, 2.0**20

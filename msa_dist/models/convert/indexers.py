@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from msa_dist.integrations.deepspeed.parameters import gathered
-from msa_dist.integrations.transformers.anatomy import AttentionLayer
-from msa_dist.integrations.transformers.m3 import M3, M3Indexer
-from msa_dist.integrations.transformers.probe import Probe
-from msa_dist.integrations.transformers.projections import PROJECTIONS
-from msa_dist.integrations.transformers.twin import isolated
+from msa_dist.models.anatomy import AttentionLayer
+from msa_dist.models.m3 import M3, M3Indexer
+from msa_dist.models.probe.probe import Probe
+from msa_dist.models.probe.projections import PROJECTIONS
+from msa_dist.models.probe.replica import isolated
+from msa_dist.models.sharded import gathered
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.indexer import Indexer, RMSNorm
 from msa_dist.nn.rope import slowest_channels

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from msa_dist.integrations.transformers import calls
-from msa_dist.integrations.transformers.anatomy import Anatomy
-from msa_dist.integrations.transformers.backbone import batch_inputs, text_positions
-from msa_dist.integrations.transformers.cache import cached_tokens
-from msa_dist.integrations.transformers.head import router_loss_weight
-from msa_dist.integrations.transformers.one_row import summed_over_ranks
-from msa_dist.integrations.transformers.outputs import extended_output, tie
+from msa_dist.memory.checkpoint import setting
+from msa_dist.models.anatomy import Anatomy
+from msa_dist.models.probe.head import router_loss_weight
+from msa_dist.models.run import keywords as calls
+from msa_dist.models.run.backbone import batch_inputs, text_positions
+from msa_dist.models.run.cache import cached_tokens
+from msa_dist.models.run.one_row import summed_over_ranks
+from msa_dist.models.run.outputs import extended_output, tie
 from msa_dist.nn import loss
 from msa_dist.nn.linear import is_plain_linear
 from msa_dist.nn.packing import Packing
-from msa_dist.op.tape import setting
 from msa_dist.op.tracing import untraced
 from msa_dist.parallel.layout import IGNORED_LABEL, Layout
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from msa_dist.experts.routers import ROUTING_BIASES
-from msa_dist.integrations.deepspeed.parameters import full_shape
-from msa_dist.integrations.transformers.anatomy import Anatomy
-from msa_dist.integrations.transformers.conversion import check_weights, convert, require_transformers
-from msa_dist.integrations.transformers.m3 import M3_WITH_VISION
-from msa_dist.integrations.transformers.settings import checkpoint_settings
-from msa_dist.integrations.transformers.stand_ins import Skipped, hide_from_loading, leave_meta
-from msa_dist.integrations.transformers.weight_files import weight_files
+from msa_dist.models.anatomy import Anatomy
+from msa_dist.models.conversion import check_weights, convert, require_transformers
+from msa_dist.models.load.placeholders import Skipped, hide_from_loading, leave_meta
+from msa_dist.models.load.weight_files import weight_files
+from msa_dist.models.m3 import M3_WITH_VISION
+from msa_dist.models.settings import checkpoint_settings
+from msa_dist.models.sharded import full_shape
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
@@ -34,7 +34,7 @@ def load_converted(
 ) -> Any:
     from transformers import AutoConfig
 
-    from msa_dist.integrations.transformers.probe import check_settings
+    from msa_dist.models.probe.probe import check_settings
 
     config = options.get("config") or AutoConfig.from_pretrained(
         name_or_folder, trust_remote_code=False, **_hub_options(options)
@@ -82,8 +82,8 @@ def weightless_model(config: Any) -> Any:
 
 def check_config(config: Any) -> Anatomy:
     """Raises if that model does not convert."""
-    from msa_dist.integrations.transformers.probe import Probe, check_settings
-    from msa_dist.integrations.transformers.twin import isolated
+    from msa_dist.models.probe.probe import Probe, check_settings
+    from msa_dist.models.probe.replica import isolated
 
     check_settings(config)
     return isolated(lambda: Probe(weightless_model(config)).anatomy)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from msa_dist.integrations.transformers import fusion
-from msa_dist.integrations.transformers.conversion import converted_backbone
 from msa_dist.kernels.backend import accumulator_dtype
+from msa_dist.models.conversion import converted_backbone
+from msa_dist.models.layers import fused as fusion
 from msa_dist.nn import fused
 
 Forward = Callable[..., Tensor]  # takes the module first
@@ -21,8 +21,8 @@ def fuse_layers(model: nn.Module) -> list[str]:
     A module changes only if a probe finds that it computes what the kernel does.
     """
     backbone = converted_backbone(model)
-    from msa_dist.integrations.transformers.probe import running_twin
-    from msa_dist.integrations.transformers.twin import isolated
+    from msa_dist.models.probe.probe import running_twin
+    from msa_dist.models.probe.replica import isolated
 
     forwards = isolated(lambda: dict(_find_forwards(running_twin(backbone)[0])))
     changed = []

@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from msa_dist.integrations.deepspeed.parameters import full_shape
-from msa_dist.integrations.transformers.rotary import is_rotary
+from msa_dist.models.layers.rotary import is_rotary
+from msa_dist.models.sharded import full_shape
 from msa_dist.nn.indexer import Indexer
 
 Result = TypeVar("Result")

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from msa_dist.integrations.transformers import linears
-from msa_dist.integrations.transformers.conversion import converted_backbone, decoder_layers
-from msa_dist.nn.keeping import Result, choose
-from msa_dist.nn.offload import OnHost
-from msa_dist.nn.random_state import RandomState
-from msa_dist.op.tape import Held, Hold, OnDevice, Run, Tape, setting
+from msa_dist.memory.budget import Result, choose
+from msa_dist.memory.checkpoint import Held, Hold, OnDevice, Run, Tape, setting
+from msa_dist.memory.random_state import RandomState
+from msa_dist.memory.storage import OnHost
+from msa_dist.models.conversion import converted_backbone, decoder_layers
+from msa_dist.models.convert import fp8 as linears
 from msa_dist.op.tracing import stage, untraced
 
 

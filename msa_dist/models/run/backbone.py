@@ -10,20 +10,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from msa_dist.integrations.transformers import calls, fsdp, fusion
-from msa_dist.integrations.transformers.anatomy import Anatomy
-from msa_dist.integrations.transformers.cache import cached_tokens
-from msa_dist.integrations.transformers.conversion import decoder_layers
-from msa_dist.integrations.transformers.forward_pass import ForwardPass
-from msa_dist.integrations.transformers.interface import IMPLEMENTATION, KEYWORD
-from msa_dist.integrations.transformers.masks import MaskRequest, current_pass
-from msa_dist.integrations.transformers.one_row import OneRow, summed_over_ranks, unmovable
-from msa_dist.integrations.transformers.outputs import extended_output, tie
-from msa_dist.integrations.transformers.recomputation import recomputing
+from msa_dist.memory.checkpoint import setting
+from msa_dist.memory.recompute import recomputing
+from msa_dist.models.anatomy import Anatomy
+from msa_dist.models.conversion import decoder_layers
+from msa_dist.models.layers import fused as fusion
+from msa_dist.models.run import fsdp
+from msa_dist.models.run import keywords as calls
+from msa_dist.models.run.attention import IMPLEMENTATION, KEYWORD
+from msa_dist.models.run.cache import cached_tokens
+from msa_dist.models.run.forward_pass import ForwardPass
+from msa_dist.models.run.masks import MaskRequest, current_pass
+from msa_dist.models.run.one_row import OneRow, summed_over_ranks, unmovable
+from msa_dist.models.run.outputs import extended_output, tie
 from msa_dist.nn.call import MSACall
 from msa_dist.nn.decode import Decode
 from msa_dist.nn.packing import Packing, padding_mask
-from msa_dist.op.tape import setting
 from msa_dist.op.tracing import untraced
 from msa_dist.parallel import Layout
 from msa_dist.parallel.agreement import digest

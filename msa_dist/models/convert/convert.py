@@ -5,15 +5,18 @@ from typing import Any
 import torch
 from transformers.core_model_loading import revert_weight_conversion
 
-from msa_dist.integrations.transformers import calls, fusion, interface, m3
-from msa_dist.integrations.transformers.anatomy import Anatomy
-from msa_dist.integrations.transformers.backbone import around_backbone
-from msa_dist.integrations.transformers.causal_lm import around_model
-from msa_dist.integrations.transformers.imitation import new_indexer
-from msa_dist.integrations.transformers.probe import Probe
-from msa_dist.integrations.transformers.rotary import make_exact
-from msa_dist.integrations.transformers.settings import store_settings
-from msa_dist.integrations.transformers.twin import isolated, own_configs
+from msa_dist.models import m3
+from msa_dist.models.anatomy import Anatomy
+from msa_dist.models.convert.indexers import new_indexer
+from msa_dist.models.layers import fused as fusion
+from msa_dist.models.layers.rotary import make_exact
+from msa_dist.models.probe.probe import Probe
+from msa_dist.models.probe.replica import isolated, own_configs
+from msa_dist.models.run import attention as interface
+from msa_dist.models.run import keywords as calls
+from msa_dist.models.run.backbone import around_backbone
+from msa_dist.models.run.causal_lm import around_model
+from msa_dist.models.settings import store_settings
 from msa_dist.nn.config import MSAConfig
 
 

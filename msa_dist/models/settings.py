@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from msa_dist.integrations.transformers import m3
-from msa_dist.integrations.transformers.anatomy import Anatomy
+from msa_dist.models import m3
+from msa_dist.models.anatomy import Anatomy
 from msa_dist.nn.config import IndexShare, MSAConfig
 
 

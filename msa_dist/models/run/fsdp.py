@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from msa_dist.integrations.transformers import calls
-from msa_dist.integrations.transformers.interface import find_pass
+from msa_dist.models.run import keywords as calls
+from msa_dist.models.run.attention import find_pass
 
 
 def _attach(_: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:

@@ -12,14 +12,16 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from msa_dist.integrations.transformers import fusion, head, m3
-from msa_dist.integrations.transformers.anatomy import Anatomy, AttentionLayer, Place
-from msa_dist.integrations.transformers.interface import KEYWORD, check_keywords, eager_attention
-from msa_dist.integrations.transformers.masks import MaskRequest
-from msa_dist.integrations.transformers.projections import Heads, Projections, Untraceable
-from msa_dist.integrations.transformers.rotary import make_exact, rope_types
-from msa_dist.integrations.transformers.twin import TOKENS, Twin, agree, isolated
-from msa_dist.integrations.transformers.twin_attention import IMPLEMENTATION, Request, attending
+from msa_dist.models import m3
+from msa_dist.models.anatomy import Anatomy, AttentionLayer, Place
+from msa_dist.models.layers import fused as fusion
+from msa_dist.models.layers.rotary import make_exact, rope_types
+from msa_dist.models.probe import head
+from msa_dist.models.probe.projections import Heads, Projections, Untraceable
+from msa_dist.models.probe.replica import TOKENS, Twin, agree, isolated
+from msa_dist.models.probe.replica_attention import IMPLEMENTATION, Request, attending
+from msa_dist.models.run.attention import KEYWORD, check_keywords, eager_attention
+from msa_dist.models.run.masks import MaskRequest
 from msa_dist.nn.packing import Packing
 from msa_dist.op.arguments import MAX_DIM
 

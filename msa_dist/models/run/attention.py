@@ -12,9 +12,9 @@ from transformers.cache_utils import Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import TransformersKwargs
 
-from msa_dist.integrations.transformers.anatomy import AttentionLayer, Place
-from msa_dist.integrations.transformers.cache import with_index_keys
-from msa_dist.integrations.transformers.masks import MaskRequest
+from msa_dist.models.anatomy import AttentionLayer, Place
+from msa_dist.models.run.cache import with_index_keys
+from msa_dist.models.run.masks import MaskRequest
 from msa_dist.nn.indexer import Index
 
 IMPLEMENTATION = "msa"

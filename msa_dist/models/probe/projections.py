@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
-from msa_dist.integrations.transformers.anatomy import Place
-from msa_dist.integrations.transformers.twin import TOKENS
+from msa_dist.models.anatomy import Place
+from msa_dist.models.probe.replica import TOKENS
 
 PROJECTIONS = (nn.Linear, Conv1D)
 _BITS = 4 * TOKENS  # enough that no two channels of a layer get the same signs

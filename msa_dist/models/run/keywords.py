@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from msa_dist.integrations.transformers.interface import HARMLESS_KEYWORDS
+from msa_dist.models.run.attention import HARMLESS_KEYWORDS
 from msa_dist.nn.packing import Packing
 from msa_dist.parallel import ContextParallel, Layout
 

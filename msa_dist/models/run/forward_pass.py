@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from msa_dist.integrations.transformers.anatomy import AttentionLayer
-from msa_dist.integrations.transformers.fusion import rope_kind
-from msa_dist.integrations.transformers.interface import SINKS, Visit, check_keywords
-from msa_dist.integrations.transformers.masks import MaskRequest
-from msa_dist.integrations.transformers.projections import split_tables
+from msa_dist.models.anatomy import AttentionLayer
+from msa_dist.models.layers.fused import rope_kind
+from msa_dist.models.probe.projections import split_tables
+from msa_dist.models.run.attention import SINKS, Visit, check_keywords
+from msa_dist.models.run.masks import MaskRequest
 from msa_dist.nn.call import MSACall
 from msa_dist.nn.decode import Decode
 from msa_dist.nn.indexer import Index, run_indexer

@@ -1,0 +1,1 @@
+"""Gradient checkpointing: what a layer keeps for its backward, where, and what it computes again."""

@@ -1,0 +1,1 @@
+"""The public functions that change a model."""

@@ -1,0 +1,1 @@
+"""Exact or faster forwards for single modules."""

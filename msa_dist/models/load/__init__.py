@@ -1,0 +1,1 @@
+"""Reads pretrained and converted models from their files."""
