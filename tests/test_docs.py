@@ -1,5 +1,6 @@
 """The manual's examples run, its commands parse and its links lead somewhere."""
 
+import dataclasses
 import os
 import re
 import shlex
@@ -15,6 +16,7 @@ import msa_dist.train
 from msa_dist.cli import tune
 from msa_dist.evaluate.options import EvalOptions, SearchOptions
 from msa_dist.evaluate.parsing import parse_options
+from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.parsing import parse_recipe
 from tests.ranks import free_port, run_ranks
 
@@ -68,6 +70,15 @@ def test_commands_and_recipes_parse(monkeypatch, tmp_path):
     for recipe in blocks("docs/recipes.md", "yaml"):
         (tmp_path / "recipe.yaml").write_text(recipe)
         assert parse_recipe(["--config", str(tmp_path / "recipe.yaml")]).model.path
+
+
+def test_the_manual_lists_every_key():
+    def keys(section, prefix=""):
+        for name, value in vars(section).items():
+            yield from keys(value, f"{prefix}{name}.") if dataclasses.is_dataclass(value) else [prefix + name]
+
+    manual = (ROOT / "docs/recipes.md").read_text()
+    assert [key for key in keys(Recipe()) if f"`{key}`" not in manual] == []
 
 
 def test_every_page_with_python_is_run():

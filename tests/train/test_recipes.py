@@ -1,6 +1,5 @@
 """What is decided before a model loads: parsing, refusals, schedules, stages and DeepSpeed's config."""
 
-import dataclasses
 import json
 import operator
 import os
@@ -138,15 +137,6 @@ def test_shipped_recipes_are_valid(name, ranks):
     check_recipe(recipe, ranks)
     settings = model_config.msa_settings(recipe.model, model_config.load_config(recipe.model))
     assert settings.topk * settings.block_size < recipe.train.seq_len
-
-
-def test_the_manual_lists_every_key():
-    def keys(section, prefix=""):
-        for name, value in vars(section).items():
-            yield from keys(value, f"{prefix}{name}.") if dataclasses.is_dataclass(value) else [prefix + name]
-
-    manual = (ROOT / "docs/recipes.md").read_text()
-    assert [key for key in keys(Recipe()) if f"`{key}`" not in manual] == []
 
 
 def test_the_users_deepspeed_config_is_merged(tmp_path):
