@@ -14,10 +14,11 @@ from msa_dist.checkpoints.ownership import owning
 from msa_dist.checkpoints.saver import Saver
 from msa_dist.cluster.ranks import failing_together, from_every_rank
 from msa_dist.cluster.shared_storage import check_shared
+from msa_dist.data.sources import Source
 from msa_dist.engines.engine import Engine
 from msa_dist.errors import UserError
 from msa_dist.recipe.keys import Recipe
-from msa_dist.recipe.model_config import is_pretrained
+from msa_dist.recipe.model_config import is_pretrained, load_config
 
 
 class RunFolder:
@@ -35,12 +36,16 @@ class RunFolder:
         self.held_out = identity.held_out_so_far(self.checkpoint) if self.checkpoint else 0.0
         self._saver: Saver | None = None
 
-    def identify(self, run: dict[str, Any], corpora: Sequence[str]) -> None:
+    def model_config(self) -> Any:
+        """The transformers config of the run's model."""
+        return load_config(self._recipe.model, as_format_1=self.first_format == 1)
+
+    def identify(self, run: dict[str, Any], sources: Sequence[Source]) -> None:
         """Raises if the folder holds another run than that of this `run_identity`.
 
-        `corpora` are the digests of all stages' data, on which the ranks must agree.
+        `sources` are all stages' data, on which the ranks must agree.
         """
-        self._identity, self._corpora = run, corpora
+        self._identity, self._sources = run, sources
         if self.checkpoint:
             identity.check_same_run(self.path, identity.stored_identity(self.checkpoint), run)
 
@@ -52,7 +57,8 @@ class RunFolder:
                 check_shared(self.path, "output_dir")
             self._take_first_ranks_checkpoint()
             step = self.checkpoint.progress.step if self.checkpoint else 0
-            identity.check_ranks_agree(self._recipe, self._identity | {"the sources": self._corpora}, step)
+            digests = [source.digest for source in self._sources]
+            identity.check_ranks_agree(self._recipe, self._identity | {"the sources": digests}, step)
             self._check_base()
             try:
                 yield
@@ -74,7 +80,7 @@ class RunFolder:
                 self.checkpoint = None
             elif self.checkpoint is None or self.checkpoint.folder.name != name:
                 self.checkpoint = Checkpoint(self.path / "checkpoints" / name)
-                self.identify(self._identity, self._corpora)
+                self.identify(self._identity, self._sources)
 
     def _check_base(self) -> None:
         model, state = self._recipe.model, self.checkpoint.state if self.checkpoint else {}

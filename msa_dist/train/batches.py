@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from msa_dist.checkpoints.checkpoint import FORMAT_VERSION, Progress
+from msa_dist.checkpoints.checkpoint import Checkpoint
 from msa_dist.data import Corpus, SequenceStream, load_corpus
 from msa_dist.data.facts import FactWriter
 from msa_dist.data.mixture import Mixture
@@ -39,21 +39,17 @@ class Data:
         sources: list[Source],
         common: Corpus | None,
         share: float,
-        before_format_3: bool,
         facts: FactWriter | None,
     ) -> None:
-        def stream(corpus: Corpus, is_first: bool, seed: int | None = recipe.seed) -> SequenceStream:
-            """An older run had one source, and those that it adds have no samples to keep."""
-            keeps = {"cuts_records": _cuts_records(recipe), "before_format_3": before_format_3 and is_first}
-            return SequenceStream(corpus, packing=recipe.data.packing, seed=seed, **keeps)
+        def stream(corpus: Corpus, seed: int | None = recipe.seed) -> SequenceStream:
+            packing = recipe.data.packing
+            return SequenceStream(corpus, packing=packing, seed=seed, cuts_records=_cuts_records(recipe))
 
         self._recipe, self.sources, self.held_out_share, self._facts = recipe, sources, share, facts
         first, seed = sources[0].digest, recipe.seed if recipe.data.shuffle else None
-        self._streams = {x.digest: stream(x.corpus, x.digest == first, seed) for x in sources}
-        self._measured = [
-            (x, stream(x.held_out, x.digest == first)) for x in sources if x.held_out and recipe.eval.every
-        ]
-        self._common = common and stream(common, True)
+        self._streams = {x.digest: stream(x.corpus, seed) for x in sources}
+        self._measured = [(x, stream(x.held_out)) for x in sources if x.held_out and recipe.eval.every]
+        self._common = common and stream(common)
         self.mixture, self.stream = Mixture(self._streams), self._streams[first]
         self.held_out = self._common or next((stream for _, stream in self._measured), None)
 
@@ -65,9 +61,13 @@ class Data:
             shares[digest] = shares.get(digest, 0.0) + wanted.weight / sum(x.weight for x in named)
         return shares
 
-    def go_to(self, progress: Progress) -> None:
+    def go_to(self, checkpoint: Checkpoint) -> None:
+        progress = checkpoint.progress
         if progress.data is None:  # before format 3 there was one stream, and only its position counted
-            self.stream.stretches = [Stretch(0, False, progress.position)] if progress.position else []
+            old_length, whole = checkpoint.state["recipe"]["train"]["seq_len"], self.stream.packing == "whole"
+            self.stream.stretches = (
+                [Stretch(old_length, whole, progress.position)] if progress.position else []
+            )
         elif progress.data["stretches"].keys() <= self._streams.keys():
             self.mixture.restore(progress.data)
         else:
@@ -110,20 +110,19 @@ def load_streams(
     reach: int,
     *,
     kept_out: float = 0.0,
-    first_format: int = FORMAT_VERSION,
 ) -> Data:
     """`reach` is the most tokens that a sparse query sees.
 
     A resumed run has `kept_out` a share of its documents, which stay out even if they are no longer measured.
     """
-    measures_own, as_format_1 = recipe.eval.every > 0 and recipe.eval.path is None, first_format == 1
+    measures_own = recipe.eval.every > 0 and recipe.eval.path is None
     share, common = recipe.eval.fraction if measures_own else kept_out, None
-    sources = load_sources(recipe, tokenizer, vocab_size, share, measures_own, as_format_1=as_format_1)
+    sources = load_sources(recipe, tokenizer, vocab_size, share, measures_own)
     if measures_own and all(source.held_out is None for source in sources):
         share = kept_out
     if recipe.eval.path is not None:
         others = replace(recipe.data, path=recipe.eval.path, sources=[])
-        common = load_corpus(others, tokenizer, vocab_size, as_format_1=as_format_1)
+        common = load_corpus(others, tokenizer, vocab_size)
         log.info("Held out: %s", common.describe())
     for source in sources:
         of = f" of {source.name}" if len(sources) > 1 else ""
@@ -141,7 +140,7 @@ def load_streams(
             "Answers will be cut from their prompts, since model.backend flash_msa needs full sequences"
         )
     facts = _fact_writer(recipe, sources, tokenizer, vocab_size)
-    data = Data(recipe, sources, common, share, before_format_3=first_format < 3, facts=facts)
+    data = Data(recipe, sources, common, share, facts)
     for number, stage in enumerate(stages_of(recipe)):
         corpora = [source.corpus for source in sources if source.digest in data.shares(stage)]
         seq_len = (stage and stage.seq_len) or recipe.train.seq_len

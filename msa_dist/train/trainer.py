@@ -90,8 +90,7 @@ class Trainer:
         self.deepspeed_config = deepspeed_config(recipe, self.dtype)
         self.monitors = {name: self.deepspeed_config.pop(name, {}) for name in MONITORS}
         self.folder = RunFolder(recipe)
-        as_format_1 = self.folder.first_format == 1
-        self.config = model_config.load_config(recipe.model, as_format_1=as_format_1)
+        self.config = self.folder.model_config()
         self.ropes = rope_of_phases(recipe.model, self.config, self.phases) if recipe.stages else {}
         if not recipe.stages:
             model_config.fit_length(recipe.model, self.config, max(phase.seq_len for phase in self.phases))
@@ -118,14 +117,12 @@ class Trainer:
         self.tokenizer = load_tokenizer(model_config.tokenizer_name(recipe.model))
         reach = self.settings.topk * self.settings.block_size
         self.data = load_streams(
-            *(recipe, self.tokenizer, self.config.vocab_size, reach),
-            kept_out=self.folder.held_out,
-            first_format=self.folder.first_format,
+            recipe, self.tokenizer, self.config.vocab_size, reach, kept_out=self.folder.held_out
         )
         self.stream, self.held_out, share = self.data.stream, self.data.held_out, self.data.held_out_share
         self.folder.identify(
             run_identity(recipe, own_config, vars(self.settings), self.tokenizer, self.stream.corpus, share),
-            [source.digest for source in self.data.sources],
+            self.data.sources,
         )
         self._terminated = False
         self._skipped_in_a_row = 0
@@ -182,7 +179,7 @@ class Trainer:
 
     def _take_up(self, checkpoint: Checkpoint) -> None:
         step, recipe = checkpoint.progress.step, checkpoint.state["recipe"]
-        self.data.go_to(checkpoint.progress)
+        self.data.go_to(checkpoint)
         if self.ropes or recipe.get("stages"):
             ropes = self.ropes or dict.fromkeys(self.phases, rope_settings(self.config))
             check_same_rope(description.stored_config(checkpoint), step, ropes)
