@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from msa_dist.experts.find import routed_experts
-
-ROUTING_BIASES = ("e_score_correction_bias", "expert_bias")
+from msa_dist.models.load.pretrained import ROUTING_BIASES
 
 
 def routing_biases(module: nn.Module) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Keeps weights that a rank does not hold from being read or allocated. They still have their shapes."""
+"""Placeholders for the weights that a rank does not hold: they have a shape, but are never read or stored."""
 
 import re
 from collections import defaultdict
@@ -9,21 +9,23 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-Skipped = Callable[[str], bool]  # takes a weight's name
+Skipped = Callable[[str], bool]  # from a weight's name to whether this rank leaves it out
 
 
 def inside(modules: Iterable[str]) -> Skipped:
+    """Skips the weights of these modules."""
     prefixes = tuple(f"{name}." for name in modules)
     return lambda name: name.startswith(prefixes)
 
 
 def stand_in(shape: Iterable[int], dtype: torch.dtype) -> nn.Parameter:
-    """Not on the meta device, where a new indexer would draw no random numbers and so change later ones."""
+    """A placeholder: one NaN, expanded to `shape`."""
+    # On the meta device a new indexer would draw no random numbers, and so change later ones.
     return nn.Parameter(torch.full((), torch.nan, dtype=dtype).expand(*shape))
 
 
 def weights_on_meta() -> RemovableHandle:
-    """A context for building a model whose buffers alone have memory."""
+    """A context in which new weights go to the meta device, while buffers keep their memory."""
 
     def moved(_module: nn.Module, _name: str, weight: nn.Parameter) -> nn.Parameter | None:
         return nn.Parameter(weight.to("meta")) if weight.requires_grad and not weight.is_meta else None
@@ -48,7 +50,7 @@ def hide_from_loading(model: Any, skipped: Skipped) -> RemovableHandle:
 
 
 def leave_meta(model: Any, skipped: Skipped) -> None:
-    """Gives each weight on the meta device empty memory, or a stand-in if all its names are `skipped`."""
+    """Gives each weight on the meta device empty memory, or a placeholder if all its names are `skipped`."""
     model.tie_weights(recompute_mapping=False)
     names = defaultdict(list)
     for name, weight in model.named_parameters(remove_duplicate=False):

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from msa_dist.experts.routers import ROUTING_BIASES
 from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.conversion import check_weights, convert, require_transformers
 from msa_dist.models.load.placeholders import Skipped, hide_from_loading, leave_meta
@@ -17,6 +16,7 @@ from msa_dist.models.m3 import M3_WITH_VISION
 from msa_dist.models.settings import checkpoint_settings
 from msa_dist.models.sharded import full_shape
 
+ROUTING_BIASES = ("e_score_correction_bias", "expert_bias")  # names of the experts' load-balancing biases
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
 
@@ -32,6 +32,7 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, backend: str = "a
 def load_converted(
     name_or_folder: str | os.PathLike[str], backend: str, options: dict[str, Any], skipped: Skipped | None
 ) -> Any:
+    """Loads a checkpoint that has indexers, and converts it. The `skipped` weights become placeholders."""
     from transformers import AutoConfig
 
     from msa_dist.models.probe.probe import check_settings
@@ -61,7 +62,7 @@ def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _class_of(config: Any) -> Any:
-    """That which was saved: a bare backbone, a language model, or a multimodal one."""
+    """The class of the model that was saved: a bare backbone, a language model, or a multimodal one."""
     import transformers
 
     named = getattr(transformers, (config.architectures or [""])[0], None)
@@ -81,7 +82,7 @@ def weightless_model(config: Any) -> Any:
 
 
 def check_config(config: Any) -> Anatomy:
-    """Raises if that model does not convert."""
+    """Probes the model that this config describes, without weights. Raises if it does not convert."""
     from msa_dist.models.probe.probe import Probe, check_settings
     from msa_dist.models.probe.replica import isolated
 
@@ -90,9 +91,9 @@ def check_config(config: Any) -> Anatomy:
 
 
 def widen_routing_biases(model: torch.nn.Module) -> None:
-    """They choose among experts by small differences of large numbers, which bf16 would round away.
+    """Makes the routing biases float32 buffers.
 
-    One that is a frozen parameter becomes a buffer, since DeepSpeed casts all parameters.
+    bf16 would round away the small differences that choose an expert, and DeepSpeed casts all parameters.
     """
     for module in model.modules():
         for name in ROUTING_BIASES:
@@ -110,9 +111,9 @@ def load_whole(
     skipped: Skipped | None,
     prepare: Callable[[Any], object] = lambda model: None,
 ) -> Any:
-    """From safetensors only. `prepare` changes the model before it is filled.
+    """Loads a model from safetensors, and raises if a weight is missing.
 
-    The `skipped` weights are not read, and have stand-ins.
+    `prepare` changes the model before its weights are read. The `skipped` weights become placeholders.
     """
     weight_files(name_or_folder, options.get("variant"), **_hub_options(options))
 
@@ -144,7 +145,7 @@ def load_whole(
 def m3_text_model(
     name_or_folder: str | os.PathLike[str], options: dict[str, Any], skipped: Skipped | None
 ) -> Any:
-    """Only the multimodal class knows the names in a multimodal checkpoint, so that one reads it."""
+    """Loads the text model of a multimodal MiniMax-M3 checkpoint, whose names only the whole model knows."""
     from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MiniMaxM3VLConfig, MiniMaxM3VLForCausalLM
 
     def unread(name: str) -> bool:

@@ -11,7 +11,7 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 def weight_files(
     name_or_folder: str | os.PathLike[str], variant: str | None = None, **hub: Any
 ) -> list[Path]:
-    """Those that transformers' `from_pretrained` reads. A hub's are downloaded, with the options in `hub`."""
+    """The weight files that transformers would read. A hub model's are downloaded, with `hub`'s options."""
     from transformers.utils import cached_file
 
     def find(name: str) -> Path | None:
