@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from msa_dist.kernels.geometry import DEFAULT_BLOCK_SIZE, Documents
 from msa_dist.parallel import cost
 from msa_dist.parallel.layout import Layout
+from msa_dist.parallel.mesh import check_divides, require_process_group
 from msa_dist.parallel.peers import Peers
 
 STRATEGIES = ("allgather", "ring", "heads", "auto")
@@ -46,7 +46,7 @@ class ContextParallel:
         self.degree, self.rank = self.peers.size, self.peers.rank
         self.strategy = strategy
 
-        _check_divides("head_degree", head_degree, self.degree, "the degree")
+        check_divides("head_degree", head_degree, self.degree, "the degree")
         if head_degree != 1 and (strategy == "auto" or (strategy == "heads" and head_degree != self.degree)):
             raise ValueError(
                 f"head_degree is {head_degree}, but strategy {strategy!r} sets it; "
@@ -57,7 +57,7 @@ class ContextParallel:
         if node_size is None:
             node_size = _find_node_size(self.peers)
         self.node_size = min(node_size, self.degree) if isinstance(node_size, int) else node_size
-        _check_divides("node_size", self.node_size, self.degree, "the degree")
+        check_divides("node_size", self.node_size, self.degree, "the degree")
 
     @property
     def group(self) -> Any:
@@ -91,37 +91,13 @@ class ContextParallel:
         return cost.Split(self.strategy, self.head_degree)
 
 
-def context_parallel_mesh(cp: int, device_type: str | None = None) -> DeviceMesh:
-    """All ranks as a mesh with dimensions ("dp", "cp"). Every rank must call it.
-
-    Consecutive ranks form a CP group, so that it lies on as few nodes as possible.
-    """
-    _require_process_group()
-    _check_divides("cp", cp, dist.get_world_size(), "the world size")
-    if device_type is None:
-        device_type = "cuda" if torch.cuda.is_available() and "nccl" in dist.get_backend_config() else "cpu"
-    return init_device_mesh(device_type, (dist.get_world_size() // cp, cp), mesh_dim_names=("dp", "cp"))
-
-
-def _check_divides(name: str, value: int, total: int, total_name: str) -> None:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} is {value!r}; it must be an int")
-    if value < 1 or total % value:
-        raise ValueError(f"{name} is {value}; it must divide {total_name}, {total}")
-
-
-def _require_process_group() -> None:
-    if not dist.is_initialized():
-        raise RuntimeError("torch.distributed is not initialized; call init_process_group first")
-
-
 def _find_peers(group: "dist.ProcessGroup | DeviceMesh | Peers | None") -> Peers:
     if isinstance(group, Peers):
         return group
     if group is None:
         if not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") == "1":
             return Peers(None, 1, range(1), 0)
-        _require_process_group()
+        require_process_group()
         return Peers.of(None)
     if isinstance(group, DeviceMesh):
         if group.ndim > 1 and "cp" not in (group.mesh_dim_names or ()):

@@ -1,0 +1,165 @@
+"""Where a rank lies among the pipeline stages and the data-, context- and expert-parallel groups.
+
+All of the library's process groups are made and destroyed here.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Self
+from weakref import WeakValueDictionary
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+# This rank's groups, by their purpose and the division of all ranks. Equal ranks with another purpose get
+# another group, since NCCL runs the transfers of one group in turn.
+_groups: WeakValueDictionary[tuple[str, tuple[range, ...]], dist.ProcessGroup] = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """One rank's coordinates. Making a mesh needs no communication.
+
+    A pipeline stage is a run of consecutive ranks. Within it, each run of `cp` ranks shares a sequence and
+    each run of `ep` ranks shares the experts. The two divisions are independent.
+
+    The methods that return a group are collective over all ranks. Meshes that divide the ranks alike get the
+    same group.
+    """
+
+    world_size: int
+    rank: int = 0
+    pipeline_stages: int = 1
+    cp: int = 1
+    ep: int = 1
+
+    def __post_init__(self) -> None:
+        check_divides("the number of pipeline stages", self.pipeline_stages, self.world_size)
+        among = "the world size" if self.pipeline_stages == 1 else "the ranks of a pipeline stage"
+        check_divides("cp", self.cp, self.pipeline_stage_size, among)
+        check_divides("ep", self.ep, self.pipeline_stage_size, among)
+
+    @classmethod
+    def current(cls, *, pipeline_stages: int = 1, cp: int = 1, ep: int = 1) -> Self:
+        """The mesh of this process, among the ranks that `torch.distributed` has started."""
+        require_process_group()
+        return cls(dist.get_world_size(), dist.get_rank(), pipeline_stages, cp, ep)
+
+    @property
+    def pipeline_stage_size(self) -> int:
+        return self.world_size // self.pipeline_stages
+
+    @property
+    def pipeline_stage(self) -> int:
+        return self.rank // self.pipeline_stage_size
+
+    @property
+    def rank_in_pipeline_stage(self) -> int:
+        return self.rank % self.pipeline_stage_size
+
+    @property
+    def data_size(self) -> int:
+        """The context-parallel groups of a pipeline stage, which work on different sequences."""
+        return self.pipeline_stage_size // self.cp
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank_in_pipeline_stage // self.cp
+
+    @property
+    def expert_rank(self) -> int:
+        """Which of the `ep` shares of a layer's experts this rank holds."""
+        return self.rank % self.ep
+
+    @property
+    def expert_replicas(self) -> int:
+        """The ranks of a pipeline stage that hold the same experts."""
+        return self.pipeline_stage_size // self.ep
+
+    @property
+    def expert_replica(self) -> int:
+        return self.rank_in_pipeline_stage // self.ep
+
+    def own_experts(self, experts: int) -> range:
+        each = experts // self.ep
+        return range(self.expert_rank * each, (self.expert_rank + 1) * each)
+
+    def cp_group(self, timeout_s: float | None = None) -> dist.ProcessGroup:
+        return self._group("cp", self._runs(self.cp), timeout_s)
+
+    def expert_group(self, timeout_s: float | None = None) -> dist.ProcessGroup:
+        return self._group("experts", self._runs(self.ep), timeout_s)
+
+    def expert_replica_group(self, timeout_s: float | None = None) -> dist.ProcessGroup:
+        runs = self._runs(self.pipeline_stage_size)
+        replicas = tuple(run[share :: self.ep] for run in runs for share in range(self.ep))
+        return self._group("expert replicas", replicas, timeout_s)
+
+    def _runs(self, size: int) -> tuple[range, ...]:
+        return tuple(range(first, first + size) for first in range(0, self.world_size, size))
+
+    def _group(self, purpose: str, division: tuple[range, ...], timeout_s: float | None) -> dist.ProcessGroup:
+        timeout = None if timeout_s is None else timedelta(seconds=timeout_s)
+        group = _groups.get((purpose, division))
+        if group is None or not _is_alive(group):
+            group = dist.new_subgroups_by_enumeration([list(ranks) for ranks in division], timeout)[0]
+            _groups[purpose, division] = group
+        elif timeout is not None:
+            group.set_timeout(timeout)
+        return group
+
+
+def _is_alive(group: dist.ProcessGroup) -> bool:
+    try:
+        dist.get_backend(group)
+    except ValueError:  # it was destroyed, alone or with the default group
+        return False
+    return True
+
+
+def destroy_groups(groups: Iterable[dist.ProcessGroup]) -> None:
+    """Frees groups that nothing will use again. Under NCCL each holds about 0.5 GiB of the GPU.
+
+    Collective over all ranks, each with its own groups in the same order.
+    """
+    device = communication_device()
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    # No rank may close a connection before every other has finished its transfers.
+    dist.all_reduce(arrived := torch.ones((), device=device))
+    arrived.item()
+    for group in groups:
+        dist.destroy_process_group(group)
+
+
+def communication_device() -> torch.device:
+    """The device of the tensors that the default group takes."""
+    return torch.device("cuda", torch.cuda.current_device()) if _uses_nccl() else torch.device("cpu")
+
+
+def _uses_nccl() -> bool:
+    return torch.cuda.is_available() and "nccl" in dist.get_backend_config()
+
+
+def context_parallel_mesh(cp: int, device_type: str | None = None) -> DeviceMesh:
+    """All ranks as a `DeviceMesh` with dimensions ("dp", "cp"). Every rank must call it.
+
+    Consecutive ranks form a CP group, so that it lies on as few nodes as possible.
+    """
+    shape = Mesh.current(cp=cp).data_size, cp
+    device_type = device_type or ("cuda" if _uses_nccl() else "cpu")
+    return init_device_mesh(device_type, shape, mesh_dim_names=("dp", "cp"))
+
+
+def check_divides(name: str, value: int, total: int, total_name: str = "the world size") -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} is {value!r}; it must be an int")
+    if value < 1 or total % value:
+        raise ValueError(f"{name} is {value}; it must divide {total_name}, {total}")
+
+
+def require_process_group() -> None:
+    if not dist.is_initialized():
+        raise RuntimeError("torch.distributed is not initialized; call init_process_group first")
