@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 import shutil
 import subprocess
@@ -14,6 +15,21 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     # Test tensors are small, and the ranks and pytest's workers already share the cores.
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    # Inductor's pool of compilers would start a Python that imports torch again.
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    importlib.import_module("tests.interpreter")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports leave a million objects that never die, and each full collection would walk them all."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
