@@ -1,15 +1,12 @@
 """The command as users start it: alone, under torchrun, and on two nodes."""
 
 import contextlib
-import os
 import signal
-import sys
 import time
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,11 +15,11 @@ from msa_dist.checkpoints.checkpoint import newest_checkpoint
 from msa_dist.errors import UserError
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train import trainer
-from tests.ranks import free_port, run_ranks
+from tests.ranks import free_port, python, run_ranks, torchrun
 from tests.train.runs import assert_same_metrics, options, read_metrics, run_each
 
 ROOT = Path(__file__).parents[2]
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+TRAIN = [ROOT / "msa_dist/__main__.py", "train"]
 STEPS = 4
 
 
@@ -31,28 +28,19 @@ def tiny(inputs, output_dir, *more):
     return ["--config", str(ROOT / "launch/recipes/tiny.yaml"), *where, f"--train.steps={STEPS}", *more]
 
 
-def two_ranks():
-    return [*TORCHRUN, "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-
-
-@contextlib.contextmanager
-def started(launcher, arguments, interface="lo"):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": "1"}
-    process = psutil.Popen([*launcher, "-m", "msa_dist", "train", *arguments], cwd=ROOT, env=environment)
-    try:
-        yield process
-    finally:
-        if process.poll() is None:
-            for own in [*process.children(recursive=True), process]:
-                own.kill()
-            process.wait()
+def wait_until(process, condition):
+    while not condition():
+        assert process.poll() is None
+        time.sleep(0.01)
 
 
 def wait_for_a_step(process, output_dir):
     metrics = output_dir / "metrics.jsonl"
-    while not (metrics.exists() and metrics.stat().st_size):
-        assert process.poll() is None
-        time.sleep(0.05)
+    wait_until(process, lambda: metrics.exists() and metrics.stat().st_size)
+
+
+def ranks_of(launcher):
+    return sorted(launcher.children(), key=lambda child: child.pid)
 
 
 @pytest.fixture(scope="module")
@@ -63,8 +51,8 @@ def one_rank(inputs, tmp_path_factory):
 
 
 def test_the_tiny_recipe_under_torchrun(inputs, tmp_path, one_rank):
-    with started(two_ranks(), tiny(inputs, tmp_path)) as torchrun:
-        assert torchrun.wait() == 0
+    with python(*torchrun(2), *TRAIN, *tiny(inputs, tmp_path)) as launcher:
+        assert launcher.wait() == 0
     assert_same_metrics(tmp_path, one_rank)
     lines = read_metrics(tmp_path)
     assert [line["phase"] for line in lines] == ["warmup", "warmup", "sparse", "sparse"]
@@ -88,12 +76,12 @@ def test_the_tiny_recipe_on_four_ranks(inputs, tmp_path, one_rank, spread):
 
 @pytest.mark.slow
 def test_sigterm_without_a_launcher_then_the_same_command(inputs, tmp_path, one_rank):
-    with started([sys.executable], tiny(inputs, tmp_path)) as process:
+    with python(*TRAIN, *tiny(inputs, tmp_path)) as process:
         wait_for_a_step(process, tmp_path)
         process.terminate()
         assert process.wait() == 128 + signal.SIGTERM
     assert newest_checkpoint(tmp_path).progress.step < STEPS
-    with started([sys.executable], tiny(inputs, tmp_path)) as process:
+    with python(*TRAIN, *tiny(inputs, tmp_path)) as process:
         assert process.wait() == 0
     assert_same_metrics(tmp_path, one_rank, rtol=0)
 
@@ -103,12 +91,32 @@ def test_sigterm_without_a_launcher_then_the_same_command(inputs, tmp_path, one_
     "fault", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)], ids=["killed", "hung"]
 )
 def test_a_lost_rank_ends_the_job(inputs, tmp_path, fault):
-    with started(
-        two_ranks(), tiny(inputs, tmp_path, "--train.steps=100000", "--parallel.timeout_s=45")
-    ) as torchrun:
-        wait_for_a_step(torchrun, tmp_path)
-        torchrun.children()[-1].send_signal(fault)
-        assert torchrun.wait(timeout=45 if fault == signal.SIGKILL else 150) != 0
+    # A killed rank must end the job by itself, long before its peer's collective gives up.
+    timeout = 1800 if fault == signal.SIGKILL else 45
+    arguments = tiny(inputs, tmp_path, "--train.steps=100000", f"--parallel.timeout_s={timeout}")
+    with python(*torchrun(2), *TRAIN, *arguments) as launcher:
+        wait_for_a_step(launcher, tmp_path)
+        ranks_of(launcher)[-1].send_signal(fault)
+        assert launcher.wait() != 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("victim", "zero_stage"), [(0, 3), (1, 1)])
+def test_a_job_that_torchrun_restarts_after_a_kill_has_the_same_losses(
+    inputs, tmp_path, one_rank, victim, zero_stage
+):
+    arguments = tiny(inputs, tmp_path, "--checkpoint.every=1", f"--parallel.zero_stage={zero_stage}")
+    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+    restarts = torchrun(2, *meeting, "--max-restarts=1")
+    as_in_torchrun_sh = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    with python(*restarts, *TRAIN, *arguments, environment=as_in_torchrun_sh) as launcher:
+        wait_until(launcher, lambda: any(tmp_path.glob("checkpoints/step-*")))
+        first_step = read_metrics(tmp_path)[0]
+        ranks_of(launcher)[victim].kill()
+        assert not (tmp_path / f"checkpoints/step-{STEPS:08d}").exists()
+        assert launcher.wait() == 0
+    assert_same_metrics(tmp_path, one_rank)
+    assert read_metrics(tmp_path)[0] == first_step  # with its speed, so it was not made again
 
 
 @pytest.mark.slow
@@ -117,12 +125,9 @@ def test_two_nodes_give_the_losses_of_one(inputs, tmp_path, one_rank, network_na
     with contextlib.ExitStack() as stack:
         agents = []
         for node, name in enumerate(network_namespaces):
-            meeting = ["--nnodes=2", f"--node-rank={node}", "--nproc-per-node=2", "--master-addr=192.0.2.1"]
-            agents.append(
-                stack.enter_context(
-                    started(["ip", "netns", "exec", name, *TORCHRUN, *meeting], arguments, "cable")
-                )
-            )
+            launcher = torchrun(2, "--nnodes=2", f"--node-rank={node}", "--master-addr=192.0.2.1")
+            cable = {"namespace": name, "environment": {"GLOO_SOCKET_IFNAME": "cable"}}
+            agents.append(stack.enter_context(python(*launcher, *TRAIN, *arguments, **cable)))
         assert [agent.wait() for agent in agents] == [0, 0]
     assert_same_metrics(tmp_path, one_rank)
     assert newest_checkpoint(tmp_path).progress.step == STEPS
