@@ -17,6 +17,7 @@ from msa_dist.cluster.ranks import failing_together, from_every_rank
 from msa_dist.errors import UserError
 from msa_dist.experts.find import routed_experts
 from msa_dist.experts.spread import LORA_TARGET, add_adapters
+from msa_dist.models.adapters import leave_indexers
 from msa_dist.models.conversion import converted_backbone, find_backbone
 from msa_dist.models.load.placeholders import Skipped, leave_meta, weights_on_meta
 from msa_dist.models.load.pretrained import (
@@ -227,7 +228,7 @@ def add_lora(network: Any, lora: LoraRecipe) -> Any:
     wrapper = network
     if targets:
         config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
-        wrapper = peft.get_peft_model(network, config, autocast_adapter_dtype=False)
+        wrapper = peft.get_peft_model(network, leave_indexers(config), autocast_adapter_dtype=False)
     if LORA_TARGET in lora.targets:
         add_adapters(network, lora.rank)
     return wrapper

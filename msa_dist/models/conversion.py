@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from msa_dist.models.adapters import watch_peft
 from msa_dist.models.settings import resolve_settings
 from msa_dist.nn.config import IndexShare, MSAConfig
 
@@ -131,3 +132,6 @@ def check_weights(model: Any) -> None:
         raise ValueError(
             "the model is spread over a device_map; load it on one device, or shard it with ZeRO-3"
         )
+
+
+watch_peft(find_backbone)  # on import, so that it also sees a model that was unpickled

@@ -2,30 +2,36 @@
 
 import contextlib
 import copy
+import importlib.util
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from msa_dist.models.adapters import read_adapter, stored_model
 from msa_dist.models.anatomy import Anatomy
-from msa_dist.models.conversion import check_weights, convert, require_transformers
+from msa_dist.models.conversion import check_weights, convert, reconfigure, require_transformers
 from msa_dist.models.load.placeholders import Skipped, hide_from_loading, leave_meta
-from msa_dist.models.load.weight_files import weight_files
-from msa_dist.models.m3 import M3_WITH_VISION
+from msa_dist.models.load.weight_files import adapter_file, has_model_weights, hub_options, weight_files
+from msa_dist.models.m3 import M3, M3_WITH_VISION
 from msa_dist.models.settings import checkpoint_settings
 from msa_dist.models.sharded import full_shape
+from msa_dist.nn.config import MSAConfig
 
 ROUTING_BIASES = ("e_score_correction_bias", "expert_bias")  # names of the experts' load-balancing biases
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
 
 def from_pretrained(name_or_folder: str | os.PathLike[str], *, backend: str = "auto", **options: Any) -> Any:
     """Loads what a converted model's `save_pretrained` wrote, or MiniMax-M3's text model, converted.
 
-    `options` go to transformers' `from_pretrained`. Only safetensors are read, and no code from the folder.
+    A peft adapter's folder gives a `PeftModel` around its converted base, frozen unless `is_trainable=True`.
+    Other `options` go to transformers' `from_pretrained`. Only safetensors are read, and no code.
     """
     require_transformers("from_pretrained")
+    adapter = read_adapter(name_or_folder, options)
+    if adapter is not None and not has_model_weights(name_or_folder, **hub_options(options)):
+        return _load_adapter(name_or_folder, adapter, backend, options)
     return load_converted(name_or_folder, backend, options, None)
 
 
@@ -38,7 +44,7 @@ def load_converted(
     from msa_dist.models.probe.probe import check_settings
 
     config = options.get("config") or AutoConfig.from_pretrained(
-        name_or_folder, trust_remote_code=False, **_hub_options(options)
+        name_or_folder, trust_remote_code=False, **hub_options(options)
     )
     check_settings(config)
     if config.model_type == M3_WITH_VISION and not getattr(config.text_config, "msa", None):
@@ -57,8 +63,85 @@ def load_converted(
     )
 
 
-def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: options[name] for name in _HUB_OPTIONS if name in options}
+def _load_adapter(
+    folder: str | os.PathLike[str], adapter: dict[str, Any], backend: str, options: dict[str, Any]
+) -> Any:
+    """Loads the adapter's base, converts it as it was when the adapter was saved, and adds the adapter."""
+    if importlib.util.find_spec("peft") is None:
+        raise ImportError(f"{folder} holds an adapter, which needs peft: install msa-dist's 'lora' extra")
+    from peft import PeftModel
+    from safetensors import safe_open
+    from transformers import AutoConfig
+
+    def refuse(reason: str) -> NoReturn:
+        raise ValueError(
+            f"the adapter in {folder} {reason}. Load its base with transformers, call msa_dist.convert with "
+            "the settings that it was trained with, and then peft.PeftModel.from_pretrained(model, folder)"
+        )
+
+    hub, is_trainable = hub_options(options), options.pop("is_trainable", False)
+    with safe_open(adapter_file(folder, **hub), "pt") as file:
+        weights = [(part.get_shape(), part.get_dtype()) for part in map(file.get_slice, file.keys())]
+    if adapter.get("peft_type") in ("XLORA", "MULTITASK_PROMPT_TUNING"):
+        refuse("makes peft read further files, which may be pickles")
+    if not (base := adapter.get("base_model_name_or_path")):
+        refuse("names no base model")
+    options |= {"revision": adapter.get("revision") or "main", "subfolder": ""}  # now the base's
+    try:
+        base_config = AutoConfig.from_pretrained(base, trust_remote_code=False, **hub_options(options))
+    except OSError as error:
+        error.add_note(f"That is the base of {folder}. If it has moved, edit adapter_config.json there.")
+        raise
+
+    if (stored := stored_model(adapter)) is None:
+        if not checkpoint_settings(base_config):
+            refuse(f"stores no MSA settings, nor does its base {base}")
+        model = load_converted(base, backend, options, None)
+    else:
+        config = AutoConfig.for_model(**stored["config"])
+        vocabulary = config.get_text_config().vocab_size
+        model = _load_base(base, base_config, config, stored["settings"], backend, options)
+        if vocabulary != model.config.get_text_config().vocab_size:
+            if not any(shape[:1] == [vocabulary] for shape, _ in weights):
+                refuse(f"was saved with a vocabulary resized to {vocabulary}, but without the embeddings")
+            model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    return PeftModel.from_pretrained(
+        model,
+        os.fspath(folder),
+        is_trainable=is_trainable,
+        autocast_adapter_dtype=any(dtype == "F32" for _, dtype in weights),
+        strict_adapter_check="error",
+        **hub,
+    )
+
+
+def _load_base(
+    base: str, base_config: Any, config: Any, stored: dict[str, Any], backend: str, options: dict[str, Any]
+) -> Any:
+    """Loads an adapter's base under the `config` and the MSA settings that are stored with the adapter."""
+    config = copy.deepcopy(options.pop("config", config))
+    # transformers applies such options only to a config that it reads itself.
+    for name in [name for name in options if name != "dtype" and hasattr(config, name)]:
+        setattr(config, name, options.pop(name))
+    # These say which weights the base's files hold.
+    text, base_text = config.get_text_config(), base_config.get_text_config()
+    text.msa, text.vocab_size = getattr(base_text, "msa", None), base_text.vocab_size
+    config.transformers_weights = getattr(base_config, "transformers_weights", None)
+    if text.model_type == M3:
+        text.layer_types = base_text.layer_types
+
+    saved = MSAConfig.from_stored(stored)
+    names = ("topk", "block_size", "index_loss_weight", "index_fp8")
+    settings = {"index_share": saved.pattern, **{name: getattr(saved, name) for name in names}}
+    if text.msa:
+        return reconfigure(load_converted(base, backend, {**options, "config": config}, None), **settings)
+    if (config.model_type, base_config.model_type) == (M3, M3_WITH_VISION):
+        base_config.text_config, base_config.dtype = config, config.dtype
+        model = m3_text_model(base, {**options, "config": base_config}, None)
+    else:
+        model = load_whole(_class_of(config), base, {**options, "config": config}, None)
+    sizes = {name: getattr(saved, name) for name in ("index_heads", "index_key_heads", "index_dim")}
+    return convert(model, backend=backend, **settings, **sizes)
 
 
 def _class_of(config: Any) -> Any:
@@ -115,7 +198,7 @@ def load_whole(
 
     `prepare` changes the model before its weights are read. The `skipped` weights become placeholders.
     """
-    weight_files(name_or_folder, options.get("variant"), **_hub_options(options))
+    weight_files(name_or_folder, options.get("variant"), **hub_options(options))
 
     def construct(model: Any, config: Any) -> None:
         model_class.__init__(model, config)
@@ -160,4 +243,5 @@ def m3_text_model(
         model = MiniMaxM3VLForCausalLM(whole.model.language_model.config)
     model.model, model.lm_head = whole.model.language_model, whole.lm_head
     model.generation_config = whole.generation_config
+    model.name_or_path = model.config.name_or_path = whole.name_or_path  # an adapter names its base by it
     return model.eval()

@@ -6,22 +6,43 @@ from pathlib import Path
 from typing import Any
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+
+
+def hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in _HUB_OPTIONS if name in options}
+
+
+def find_file(name_or_folder: str | os.PathLike[str], name: str, **hub: Any) -> Path | None:
+    from transformers.utils import cached_file
+
+    found = cached_file(name_or_folder, name, _raise_exceptions_for_missing_entries=False, **hub)
+    return None if found is None else Path(found)
+
+
+def has_model_weights(name_or_folder: str | os.PathLike[str], **hub: Any) -> bool:
+    return any(find_file(name_or_folder, name, **hub) for name in (_SINGLE, _INDEX))
+
+
+def adapter_file(name_or_folder: str | os.PathLike[str], **hub: Any) -> Path:
+    if (file := find_file(name_or_folder, "adapter_model.safetensors", **hub)) is None:
+        raise ValueError(
+            f"{name_or_folder} holds an adapter that is not in safetensors, and no pickle is loaded: "
+            "save it with safe_serialization=True"
+        )
+    return file
 
 
 def weight_files(
     name_or_folder: str | os.PathLike[str], variant: str | None = None, **hub: Any
 ) -> list[Path]:
     """The weight files that transformers would read. A hub model's are downloaded, with `hub`'s options."""
-    from transformers.utils import cached_file
 
     def find(name: str) -> Path | None:
-        found = cached_file(name_or_folder, name, _raise_exceptions_for_missing_entries=False, **hub)
-        return None if found is None else Path(found)
+        return find_file(name_or_folder, name, **hub)
 
-    if find("adapter_config.json") is not None and find("adapter_model.safetensors") is None:
-        raise ValueError(
-            f"{name_or_folder} holds an adapter that is not in safetensors, and no pickle is loaded"
-        )
+    if find("adapter_config.json"):  # transformers would load that adapter too
+        adapter_file(name_or_folder, **hub)
     config = find("config.json")
     named = json.loads(config.read_bytes()).get("transformers_weights") if config else None
     single = _SINGLE if variant is None else f"model.{variant}.safetensors"
