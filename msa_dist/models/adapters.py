@@ -64,7 +64,7 @@ def stored_model(adapter: dict[str, Any]) -> dict[str, Any] | None:
 
 def _inject_adapter(
     tuner: Any, backbone: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any
-) -> Any:
+) -> None:
     configs = tuner.peft_config
     try:
         configs[adapter_name] = _prepared(configs[adapter_name], model, backbone)
@@ -72,7 +72,17 @@ def _inject_adapter(
     except ValueError:
         del configs[adapter_name]
         raise
-    return type(tuner).inject_adapter(tuner, model, adapter_name, *args, **kwargs)
+    type(tuner).inject_adapter(tuner, model, adapter_name, *args, **kwargs)
+    for name, module in model.named_modules():
+        if name.endswith(".indexer") and hasattr(module, "modules_to_save"):
+            module.check_set_adapter = partial(_first_with_indexer, module)
+
+
+def _first_with_indexer(wrapper: Any, adapters: str | list[str]) -> str | None:
+    """Which of several active adapters selects the blocks. peft itself would refuse more than one."""
+    if isinstance(adapters, str):
+        return adapters
+    return next((name for name in adapters if name in wrapper.modules_to_save), None)
 
 
 def _add_prompt(

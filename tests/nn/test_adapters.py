@@ -194,6 +194,15 @@ def test_each_of_several_adapters_has_its_own_indexers(fresh, saved, tmp_path):
     assert torch.equal(logits(from_pretrained(tmp_path, subfolder="second")), logits(model))
     assert torch.equal(logits(from_pretrained(tmp_path)), saved[1])
 
+    for first, second in ("default", "second"), ("second", "default"):
+        model.base_model.set_adapter([first, second])
+        model.zero_grad()
+        model(input_ids=IDS, labels=IDS).loss.backward()
+        used = [
+            name for name, p in model.named_parameters() if is_indexer_parameter(name) and p.grad is not None
+        ]
+        assert [name.split(".")[-3] for name in used] == [first] * 4
+
 
 def test_transformers_own_adapter_methods(fresh, saved, tmp_path):
     model = fresh().bfloat16()
