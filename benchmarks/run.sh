@@ -4,6 +4,7 @@
 # The last two share their runs. $RUNS names a folder for them, to go on after a break.
 # $SMOLLM2_INSTRUCT names a local copy of SmolLM2-135M-Instruct for `chat`.
 # Figures and logs go to $RESULTS, and plots to docs/images. A command that fails does not stop the others.
+# Afterwards, `python -m benchmarks.tables` rewrites the tables of docs/benchmarks.md from the figures.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-python}
@@ -39,16 +40,6 @@ longest() {
     logged "$python" -m benchmarks.trainer_runs --output "$results/$run.json" --folder "$runs" "$run"
     logged "$python" -m benchmarks.plan_memory --gpu "$gpu" "$runs/$run"
     rm -r "$runs"
-}
-
-# The same steps on the first release's kernels.
-release() {
-    local old
-    old=$(mktemp -d)
-    git archive 985a9bc msa_dist | tar x -C "$old"
-    logged env PYTHONPATH="$old:$PWD" "$python" -P -m benchmarks.step --output "$results/step-release.json" \
-        --peers --only '^(8K|A|B|C)/(heads.*)?auto'
-    rm -r "$old"
 }
 
 # Copies these packages' long source files into the folder $1.
@@ -106,7 +97,7 @@ chat() {
     logged cp "$runs/run/metrics.jsonl" "$results/chat.jsonl"
 }
 
-parts=(step release dense candidates leads quality chat decode tune slice elementwise 8b longest m3 fp8 simulation saves ranks training retrieval memcheck)
+parts=(step dense candidates leads quality chat decode tune slice elementwise 8b longest m3 fp8 simulation saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -122,7 +113,6 @@ for part; do
             logged "$python" -m benchmarks.step --output "$results/step.json"
             logged "$python" -m benchmarks.step_report "$results/step.json" docs/images/step-time.png
             ;;
-        release) release ;;
         dense) logged "$python" -m benchmarks.step --output "$results/dense.json" --peers cudnn \
             --only '^(32K|A|B)/(dense|cudnn|window|sinks)' ;;
         candidates) candidates ;;
@@ -134,7 +124,7 @@ for part; do
             ;;
         slice) logged "$python" -m benchmarks.model_slice --output "$results/slice.json" ;;
         elementwise) logged "$python" -m benchmarks.elementwise --output "$results/elementwise.json" ;;
-        8b) logged "$python" -m benchmarks.trainer_runs --output "$results/8b.json" 8b-{plain,bf16,fp8,cudnn} ;;
+        8b) logged "$python" -m benchmarks.trainer_runs --output "$results/8b.json" 8b-{bf16,fp8,cudnn} ;;
         longest) longest ;;
         m3) logged "$python" -m benchmarks.m3_layers --output "$results/m3_layers.json" ;;
         fp8) logged "$python" -m benchmarks.trainer_runs --output "$results/fp8.json" smollm2-{bf16,fp8} ;;

@@ -1,4 +1,4 @@
-"""Turns the figures of `benchmarks.step` into the tables and the plot of docs/performance.md.
+"""Prints the figures of `benchmarks.step` as tables, and draws their plot for docs/benchmarks.md.
 
 python -m benchmarks.step_report benchmarks/results/step.json docs/images/step-time.png
 """

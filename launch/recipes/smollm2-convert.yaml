@@ -1,4 +1,4 @@
-# Warms up indexers for SmolLM2-135M with the backbone frozen, in minutes on a CPU. See docs/conversion.md.
+# Warms up indexers for SmolLM2-135M with the backbone frozen, in minutes on a CPU. See docs/quickstart.md.
 # With train.steps above warmup.steps, the whole model then goes on to train sparse.
 output_dir: runs/smollm2
 model:

@@ -1,0 +1,265 @@
+"""Rewrites the tables of docs/benchmarks.md from benchmarks/results/.
+
+    python -m benchmarks.tables
+
+In the page, each table follows a comment with its name: a function here, or a file in results/recorded/.
+"""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from msa_dist.evaluate.intervals import difference_interval
+
+RESULTS = Path(__file__).with_name("results")
+PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
+SHAPES = {"8K": "M3, 8K", "32K": "M3, 32K", "A": "M3, 128K", "B": "Llama, 128K", "C": "quarter M3, 1M"}
+TASKS = ("passkey", "multikey", "multivalue", "variables")
+
+Rows = Iterator[Sequence[str]]  # the header first
+TABLES: dict[str, Callable[[], Rows]] = {}
+
+
+def table(function: Callable[[], Rows]) -> Callable[[], Rows]:
+    TABLES[function.__name__] = function
+    return function
+
+
+def stored(name: str) -> Any:
+    text = (RESULTS / name).read_text(encoding="utf-8")
+    return [json.loads(line) for line in text.splitlines()] if name.endswith(".jsonl") else json.loads(text)
+
+
+def figure(value: float | None, digits: int = 1) -> str:
+    return "" if value is None else f"{value:,.{digits}f}"
+
+
+@table
+def training() -> Rows:
+    def row(attention: str, gpu: str, tokens: int, seconds: float, peak: float | None) -> Sequence[str]:
+        time, rate = figure(seconds, 1 if seconds < 100 else 0), figure(round(tokens / seconds, -2), 0)
+        return attention, gpu, f"{tokens:,}", time, rate, figure(peak)
+
+    def stored_row(attention: str, file: str, name: str) -> Sequence[str]:
+        report = stored(file)
+        run = report["runs"][name]
+        tokens = round(run["step_s"] * run["tokens_per_s"])
+        return row(attention, report["gpu"].split()[1], tokens, run["step_s"], run["peak_gib"])
+
+    yield "attention", "GPU", "tokens", "seconds per step", "tokens/s", "peak GiB"
+    yield stored_row("dense, by cuDNN", "8b.json", "8b-cudnn")
+    for recorded in stored("recorded/trainer.json")["rows"]:
+        yield row("MSA, an indexer in every layer", "H200", *recorded)
+    yield stored_row("MSA, `FSSS`", "8b.json", "8b-bf16")
+    yield stored_row("MSA, `FSSS`, FP8 matmuls", "8b.json", "8b-fp8")
+    for name in ("8b-512k", "8b-1m"):
+        pattern = stored(f"{name}.json")["runs"][name].get("index_share", "F")  # as in their recipes
+        yield stored_row(f"MSA, `{pattern}`", f"{name}.json", name)
+
+
+@table
+def slices() -> Rows:
+    yield "tokens", "`index_share`", "setting", "ms", "times the floor", "peak GiB"
+    for case in sorted(stored("slice.json")["cases"], key=lambda case: (case["tokens"], case["index_share"])):
+        names = f"{case['tokens']:,}", f"`{case['index_share']}`", f"`{case['setting']}`"
+        yield (
+            *names,
+            figure(case["ms"], 0),
+            figure(case["ms"] / case["floor_ms"], 2),
+            figure(case["peak_gib"]),
+        )
+
+
+@table
+def m3() -> Rows:
+    yield "implementation", "tokens", "seconds per step", "peak GiB"
+    for case in sorted(stored("m3_layers.json")["cases"], key=lambda case: (case["name"], case["tokens"])):
+        if case["name"] in ("ours", "transformers") and case["tokens"] >= 8192:
+            time = figure(case["step_s"], 2) if "step_s" in case else "out of memory"
+            name = case["name"].replace("ours", "msa_dist")
+            yield name, f"{case['tokens']:,}", time, figure(case.get("peak_gib"))
+
+
+@table
+def layer() -> Rows:
+    report = stored("step.json")
+    yield "shape", "`cute`, trained", "`cute`", "`triton`", "Flash-MSA", "cuDNN dense", "Flash-MSA / `cute`"
+    for shape, label in SHAPES.items():
+        contenders = ("auto/trained", "auto", "triton", "flash-msa", "cudnn")
+        ms = {name: report.get(f"{shape}/{name}", {}).get("ms") for name in contenders}
+        yield label, *map(figure, ms.values()), figure(ms["flash-msa"] / ms["auto"])
+
+
+@table
+def modes() -> Rows:
+    step, dense = stored("step.json"), stored("dense.json")
+    ms = {name: run["ms"] for name, run in step.items() if "ms" in run}
+    fp8, candidates, sharing = step["A/fp8"], step["C/candidates"], step["C/sharing"]
+    yield "mode", "shape", "ms", "compared with", "ms"
+    for mode, shape, time, baseline, baseline_time in [
+        ("returning `kl`", "A", ms["A/true-kl"], "the fast path", ms["A/auto"]),
+        ("deterministic", "A", ms["A/deterministic"], "the default", ms["A/auto"]),
+        ("reusing a selection", "C", sharing["shared_step_ms"], "selecting", ms["C/auto"]),
+        ("selection alone, FP8", "A", fp8["fp8_ms"], "bf16", fp8["bf16_ms"]),
+        ("selection alone, 128 candidates", "C", candidates["bf16_ms"], "exact", candidates["exact_ms"]),
+        ("dense warm-up", "32K", ms["32K/warm-up"], "cuDNN", ms["32K/cudnn"]),
+        ("dense, no indexer", "B", dense["B/dense"]["ms"], "cuDNN", dense["B/cudnn"]["ms"]),
+        ("window of 4,096", "B", dense["B/window-4096"]["ms"], "dense", dense["B/dense"]["ms"]),
+    ]:
+        yield mode, SHAPES[shape], figure(time), baseline, figure(baseline_time)
+
+
+@table
+def decoding() -> Rows:
+    columns = ("dense SDPA", "F layer", "S layer", "D layer", "DynamicCache's append")
+    yield "cached tokens", *columns
+    for tokens, ms in stored("decode.json")["ms"].items():
+        yield f"{int(tokens):,}", *(figure(1000 * ms[column], 0) for column in columns)
+
+
+@table
+def ranks() -> Rows:
+    yield "documents", "degree", "strategy", "slowest rank, ms", "sum of ranks / one GPU"
+    for run in stored("ranks.json")["runs"]:
+        overhead = sum(run["rank_ms"]) / sum(run["unsharded_ms"].values())
+        case = run["packing"], str(run["degree"]), f"`{run['strategy']}`"
+        yield *case, figure(max(run["rank_ms"])), figure(overhead, 2)
+
+
+@table
+def simulation() -> Rows:
+    report = stored("simulated_rank.json")
+    yield "attention's output", "ms with free transfers", "ms with simulated transfers"
+    for case in ("kept", "recomputed"):
+        yield case, *(figure(report[f"{case}, {links} links, ms"], 0) for links in ("free", "modelled"))
+
+
+def trials(seeds: dict[str, Any], task: str) -> list[bool]:
+    return [outcome == "1" for run in seeds.values() for outcome in run["outcomes"][task]]
+
+
+def scores(seeds: dict[str, Any]) -> list[str]:
+    perplexity = math.exp(fmean(run["loss"] for run in seeds.values()))
+    return [figure(perplexity, 3), *(f"{fmean(trials(seeds, task)):.1%}" for task in TASKS)]
+
+
+@table
+def quality() -> Rows:
+    runs = stored("quality.json")["runs"]
+    dense, sparse = runs["dense+facts"], runs["sparse+facts+wide+rate"]
+    intervals = (difference_interval(trials(sparse, task), trials(dense, task)) for task in TASKS)
+    yield "attention", "perplexity", *(f"`{task}`" for task in TASKS)
+    yield "dense", *scores(dense)
+    yield "sparse, an indexer in every layer", *scores(sparse)
+    yield "sparse minus dense, 95% interval", "", *(f"{100 * a:+.1f} to {100 * b:+.1f}" for a, b in intervals)
+    yield "sparse, 8 searched indexers of 30", *scores(runs["quarter+facts+wide+rate"])
+
+
+@table
+def changes() -> Rows:
+    runs = stored("leads.json")["runs"]
+    yield "change", "perplexity", *(f"`{task}`" for task in TASKS)
+    for label, name in {
+        "none": "sparse+facts+rate",
+        "no `data.facts`": "sparse+rate",
+        "`indexer_lr` / 16": "sparse+facts",
+        "top 32": "sparse+facts+wide+rate",
+        "top 32 at inference only": "sparse+facts+rate+topk",
+        "first three layers dense": "sparse+facts+rate+layers",
+    }.items():
+        yield label, *scores(runs[name])
+
+
+@table
+def conversion() -> Rows:
+    results = stored("conversion_quality.json")["results"]
+
+    def pooled(model: str, part: str, name: str) -> float:
+        texts = results[model].values()
+        return fmean([text[part][name] for text in texts], [text["sequences"] for text in texts])
+
+    dense, window = (math.exp(pooled("full", "loss", name)) for name in ("dense", "window"))
+    yield "attention", "perplexity", "gap closed", "score recall"
+    for label, model, attention, recall in [
+        ("dense", "full", "dense", None),
+        ("sliding window", "full", "window", "window_score_recall"),
+        ("sparse, untrained indexers", "untrained", "sparse", "score_recall"),
+        ("sparse, after the warm-up", "full", "sparse", "score_recall"),
+        ("the same, `FSSS` (8 indexers)", "every-fourth", "sparse", "score_recall"),
+        ("the same, 7 searched indexers", "searched", "sparse", "score_recall"),
+    ]:
+        perplexity = math.exp(pooled(model, "loss", attention))
+        closed = f"{(window - perplexity) / (window - dense):.0%}"
+        yield label, figure(perplexity, 3), closed, figure(recall and pooled(model, "mean", recall), 3)
+
+
+@table
+def others() -> Rows:
+    def held_out(metrics: str) -> str:
+        losses = [step["eval_loss"] for step in stored(metrics) if "eval_loss" in step]
+        return f"held-out loss from {losses[0]:.2f} to {losses[-1]:.2f}"
+
+    fp8 = [f"{run['eval_loss']:.3f}" for run in stored("fp8.json")["runs"].values()]
+    candidates = [
+        f"{stored('candidates_quality.json')[f'{n} candidates']['pass_keys']:.1%}" for n in (0, 128, 64)
+    ]
+    lookup = [f"{stored('retrieval.json')['variants'][name]['accuracy']:.1%}" for name in ("msa", "window")]
+    ranks, million = stored("training-64k.jsonl"), stored("training-1m.jsonl")[-1]
+    saves = stored("saves.json")["stall_s_by_step"].values()
+    yield "part", "run", "result"
+    yield (
+        "`fp8`",
+        "SmolLM2-135M, 200 steps of 8,192 tokens, H200",
+        "held-out loss {} in bf16, {} in tensorwise FP8".format(*fp8),
+    )
+    yield (
+        "`chat`",
+        "`smollm2-chat.yaml` with `indexer_lr: 3e-4`, on Python docstrings as answers, H200",
+        held_out("chat.jsonl"),
+    )
+    yield (
+        "`candidates`",
+        "SmolLM2-135M, 32,768 tokens, top 16, 201 pass keys",
+        "{} found with exact selection, {} with 128 candidates, {} with 64".format(*candidates),
+    )
+    yield (
+        "`retrieval`",
+        "two layers from scratch look up 256 facts in 1,024 tokens",
+        "{} right with MSA, {} with a sliding window".format(*lookup),
+    )
+    yield (
+        "`training`",
+        "`llama-64k.yaml`, two NCCL ranks on one GPU",
+        f"loss from {ranks[0]['loss']:.2f} to {ranks[-1]['loss']:.2f} in {len(ranks)} steps",
+    )
+    yield "`training`", "`million-one-gpu.yaml` with `FSSS`", f"{million['tokens_per_s']:,.0f} tokens/s"
+    yield (
+        "`saves`",
+        "8B with LoRA, local disk, H200",
+        f"a save pauses training for {min(saves):.1f} to {max(saves):.1f} s",
+    )
+
+
+def rows_of(name: str) -> Iterable[Sequence[str]]:
+    if name in TABLES:
+        return TABLES[name]()
+    recorded = stored(f"recorded/{name}.json")
+    return recorded["columns"], *recorded["rows"]
+
+
+def page() -> str:
+    """The page's text with every table written anew."""
+
+    def written(match: re.Match[str]) -> str:
+        header, *rows = (f"| {' | '.join(row)} |\n" for row in rows_of(match[1]))
+        return f"<!--{match[1]}-->\n\n{header}{'|---' * (header.count('|') - 1)}|\n{''.join(rows)}"
+
+    return re.sub(r"<!--(\w+)-->\n(?:\n(?:\|.*\n)+)?", written, PAGE.read_text(encoding="utf-8"))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
