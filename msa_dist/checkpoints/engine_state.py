@@ -10,13 +10,14 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from msa_dist.checkpoints.checkpoint import WEIGHTS, Checkpoint
 from msa_dist.engines.engine import Engine
 from msa_dist.errors import UserError
+from msa_dist.integrations.deepspeed import internals
 from msa_dist.models.sharded import full_shape, is_expert
+from msa_dist.parallel.mesh import Mesh
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -35,7 +36,6 @@ class Part:
     set: Callable[[Tensor], object]
     role: str = "trained"  # or "frozen", or "buffer"
     replicated: bool = False
-    ep: int = 1  # above 1, only every so many ranks hold the same experts
 
 
 def optimizer_steps(engine: Engine) -> int:
@@ -44,20 +44,20 @@ def optimizer_steps(engine: Engine) -> int:
 
 
 def parts_to_save(engine: Engine) -> list[Part]:
-    """Over all ranks they cover every tensor once."""
-    ranks = dist.get_world_size() // engine.recipe.parallel.pipeline
-    own = dist.get_rank() % ranks
-    # The first stage has the same tied weight.
-    copies = {name for name, x in engine.parameters.items() if getattr(x, "ds_pipe_replicated", False)}
-    parts = []
+    """The parts that this rank saves. Over all ranks they cover every tensor once."""
+    mesh, parts = engine.mesh, []
     for part in _held(engine, [WEIGHTS, *(_MOMENTS if optimizer_steps(engine) else ())]):
+        parameter = engine.parameters.get(part.name)
         if part.replicated:
+            replicas, own = mesh.pipeline_stage_size, mesh.rank_in_pipeline_stage
+            if parameter is not None and is_expert(parameter):
+                replicas, own = mesh.expert_replicas, mesh.expert_replica
             length = part.stop - part.start
-            size = math.ceil(length / (ranks // part.ep))
-            start, stop = own // part.ep * size, min((own // part.ep + 1) * size, length)
+            size = math.ceil(length / replicas)
+            start, stop = own * size, min((own + 1) * size, length)
             get = partial(_slice_of, part.get, start, stop)
             part = replace(part, start=part.start + start, stop=part.start + stop, get=get)
-        if part.name not in copies and part.start < part.stop:
+        if part.start < part.stop and not (parameter is not None and internals.is_tied_copy(parameter)):
             parts.append(part)
     return parts
 
@@ -67,18 +67,18 @@ def _slice_of(get: Callable[[], Tensor], start: int, stop: int) -> Tensor:
 
 
 def load_weights(engine: Engine, checkpoint: Checkpoint) -> None:
-    """Into an engine that has not run yet. All ranks must then call `spread_weights`."""
+    """Loads this rank's weights into an engine that has not run yet. Follow it with `spread_weights`."""
     _load(_held(engine, [WEIGHTS]), checkpoint)
 
 
 def spread_weights(engine: Engine) -> None:
-    """ZeRO 1 and 2 keep whole weights on every rank, of which each has loaded its partition."""
+    """Collective. Under ZeRO 1 and 2, gathers the whole weights from the partitions that ranks loaded."""
     if engine.recipe.parallel.zero_stage in (1, 2):
         engine.deepspeed.optimizer.update_lp_params()
 
 
 def load_moments(engine: Engine, checkpoint: Checkpoint) -> None:
-    """The optimizer must have made room for them, which it does in its first step."""
+    """Loads AdamW's state. The optimizer must have allocated it, which it does in its first step."""
     if steps := checkpoint.progress.optimizer_steps:
         _load(_held(engine, list(_MOMENTS)), checkpoint)
     for state in engine.optimizer.state.values():
@@ -99,9 +99,7 @@ def _load(parts: Iterator[Part], checkpoint: Checkpoint) -> None:
 
 def _held(engine: Engine, kinds: list[str]) -> Iterator[Part]:
     if _MOMENTS[0] in kinds and engine.recipe.parallel.zero_stage in (1, 2):
-        # DeepSpeed links weights to their moments once, when only the first parameter group has any.
-        engine.deepspeed.optimizer._hp_optimizer_states_linked = False
-        engine.deepspeed.optimizer._lazy_init_hp_params_optimizer_state()
+        internals.link_moments(engine.deepspeed.optimizer)
     for name, parameter in engine.parameters.items():
         parts = []
         if parameter.requires_grad:
@@ -109,16 +107,16 @@ def _held(engine: Engine, kinds: list[str]) -> Iterator[Part]:
         elif WEIGHTS in kinds:
             parts = [replace(_as_computed_with(name, parameter), role="frozen")]
         for part in parts:
-            yield _among_all_experts(part, engine.recipe.parallel.ep) if is_expert(parameter) else part
+            yield _among_all_experts(part, engine.mesh) if is_expert(parameter) else part
     if WEIGHTS in kinds:
         for name, buffer in stored_buffers(engine.model).items():
             yield replace(_as_computed_with(name, buffer), role="buffer")
 
 
-def _among_all_experts(part: Part, ep: int) -> Part:
-    """From a part of this rank's experts to the same as a part of the layer's."""
-    before, shape = dist.get_rank() % ep * math.prod(part.shape), (ep * part.shape[0], *part.shape[1:])
-    return replace(part, shape=shape, start=before + part.start, stop=before + part.stop, ep=ep)
+def _among_all_experts(part: Part, mesh: Mesh) -> Part:
+    """Turns a part of this rank's experts into the same part of all the layer's."""
+    before, shape = mesh.expert_rank * math.prod(part.shape), (mesh.ep * part.shape[0], *part.shape[1:])
+    return replace(part, shape=shape, start=before + part.start, stop=before + part.stop)
 
 
 def stored_buffers(model: torch.nn.Module) -> dict[str, Tensor]:
@@ -133,11 +131,10 @@ def _over(flat: Tensor, kind: str, name: str, tensor: Tensor, start: int = 0) ->
 
 def _as_computed_with(name: str, tensor: Any) -> Part:
     """The tensor that the model reads, or this rank's ZeRO-3 partition of it without the padding."""
-    if not hasattr(tensor, "ds_id"):
+    if not internals.is_partitioned(tensor):
         return replace(_over(tensor.detach().view(-1), WEIGHTS, name, tensor), replicated=True)
-    size = tensor.ds_tensor.ds_numel
-    start = min(dist.get_rank(tensor.ds_process_group) * size, tensor.ds_numel)
-    return _over(tensor.ds_tensor.detach()[: tensor.ds_numel - start], WEIGHTS, name, tensor, start)
+    flat, start, _ = internals.zero3_partition(tensor)
+    return _over(flat, WEIGHTS, name, tensor, start)
 
 
 def _trained(engine: Engine, name: str, parameter: Any, kind: str) -> Part | None:
@@ -145,11 +142,10 @@ def _trained(engine: Engine, name: str, parameter: Any, kind: str) -> Part | Non
         original = engine.originals[parameter]
         held = original.detach() if kind == WEIGHTS else engine.optimizer.state[original][kind]
         part = replace(_over(held.view(-1), kind, name, parameter), replicated=True)
-    elif hasattr(parameter, "ds_id"):
+    elif internals.is_partitioned(parameter):
         part = _zero3_part(name, parameter, kind)
-    elif (mapping := parameter._hp_mapping) is not None:
-        held = mapping.get_hp_fragment(None if kind == WEIGHTS else kind).detach()
-        return _over(held, kind, name, parameter, mapping.lp_fragment_address.start)
+    elif fragment := internals.float32_fragment(parameter, None if kind == WEIGHTS else kind):
+        return _over(fragment[0], kind, name, parameter, start=fragment[1])
     else:
         return None
     if kind != WEIGHTS:
@@ -159,10 +155,10 @@ def _trained(engine: Engine, name: str, parameter: Any, kind: str) -> Part | Non
 
 
 def _zero3_part(name: str, parameter: Any, kind: str) -> Part:
-    """Through DeepSpeed's own accessors, since the state may be offloaded."""
+    """A ZeRO-3 partition, through DeepSpeed's own accessors, since the state may be offloaded."""
     from deepspeed import utils
 
-    place = _as_computed_with(name, parameter)
+    place, padded_length = _as_computed_with(name, parameter), internals.zero3_partition(parameter)[2]
 
     def get() -> Tensor:
         if kind == WEIGHTS:
@@ -170,7 +166,7 @@ def _zero3_part(name: str, parameter: Any, kind: str) -> Part:
         return utils.safe_get_local_optimizer_state(parameter, kind)[: place.stop - place.start]
 
     def set_to(values: Tensor) -> None:
-        padded = torch.nn.functional.pad(values, (0, parameter.ds_tensor.ds_numel - len(values)))
+        padded = torch.nn.functional.pad(values, (0, padded_length - len(values)))
         if kind == WEIGHTS:
             utils.safe_set_local_fp32_param(parameter, padded)
         else:

@@ -18,6 +18,7 @@ from msa_dist.cluster.ranks import from_every_rank
 from msa_dist.cluster.shared_storage import check_shared
 from msa_dist.errors import UserError
 from msa_dist.kernels import load_backend
+from msa_dist.parallel.mesh import Mesh
 from msa_dist.reference import reference_attention, reference_select
 
 _PACKAGES = ("msa-dist", "torch", "triton", "nvidia-cutlass-dsl", "transformers", "deepspeed", "datasets")
@@ -81,7 +82,7 @@ def _strategies() -> dict[str, ContextParallel]:
     degrees = [degree for degree in range(2, _MOST_HEAD_RANKS + 1) if ranks % degree == 0]
     strategies = {}
     if degrees:
-        strategies["heads"] = ContextParallel(dist.new_subgroups(degrees[-1])[0], strategy="heads")
+        strategies["heads"] = ContextParallel(Mesh.current(cp=degrees[-1]).cp_group(), strategy="heads")
     strategies |= {name: ContextParallel(strategy=name) for name in ("allgather", "ring")}
     if inner := [degree for degree in degrees if degree < ranks]:
         for name in ("allgather", "ring"):

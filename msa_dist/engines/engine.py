@@ -17,15 +17,20 @@ from msa_dist.integrations.deepspeed.sharding import Shard
 from msa_dist.integrations.deepspeed.startup import initialize
 from msa_dist.op.tracing import stage
 from msa_dist.recipe.keys import Recipe
+from msa_dist.recipe.phases import mesh_of
 
 
 class Engine:
-    """DeepSpeed cannot unfreeze a weight, so to end a `frozen` phase, close this engine and make another."""
+    """A model and its optimizer under ZeRO. If `frozen`, only the indexers train.
+
+    DeepSpeed cannot unfreeze a weight, so to end a frozen phase, close this engine and make another.
+    """
 
     def __init__(
         self, model: Any, recipe: Recipe, config: dict[str, Any], balance: Balance, *, frozen: bool
     ) -> None:
         self.model, self.recipe, self.balance, self.frozen = model, recipe, balance, frozen
+        self.mesh = mesh_of(recipe)
         set_trainable(model, frozen=frozen, lora=recipe.model.lora.rank > 0)
         self.parameters: dict[str, torch.nn.Parameter] = dict(model.named_parameters())
         self.optimizer = build_optimizer(self.parameters, recipe)
@@ -41,8 +46,8 @@ class Engine:
         with contextlib.redirect_stdout(io.StringIO()):  # reports of its own insides, printed unasked
             self.deepspeed = initialize(model=self._module(), optimizer=self.optimizer, config=config)[0]
         del model.msa_placeholders
-        for ranks in self._own_groups():
-            ranks.set_timeout(timedelta(seconds=recipe.parallel.timeout_s))
+        for group in self._deepspeed_groups():
+            group.set_timeout(timedelta(seconds=recipe.parallel.timeout_s))
         for state in self.optimizer.state.values():  # in bf16 without ZeRO, it has stepped on zero gradients
             state["step"].zero_()
         # Without ZeRO, the optimizer now holds each parameter's float32 original in the parameter's place.
@@ -52,7 +57,7 @@ class Engine:
     def _module(self) -> torch.nn.Module:
         return self.model
 
-    def _own_groups(self) -> list[Any]:
+    def _deepspeed_groups(self) -> list[Any]:
         """The process groups that DeepSpeed made, with torch's default timeout."""
         return [self.deepspeed.data_parallel_group]
 
@@ -62,7 +67,7 @@ class Engine:
             self.optimizer.zero_grad(set_to_none=True)
 
     def step(self, shards: Sequence[Shard], *, dense: bool, lr: float, indexer_lr: float) -> dict[str, float]:
-        """The step's `loss`, `kl` and `grad_norm`. If the norm is not finite, no weight has changed."""
+        """Takes a step and returns its metrics. If `grad_norm` is not finite, no weight has changed."""
         for group in self.optimizer.param_groups:
             group["lr"] = indexer_lr if group["indexer"] else lr
         self.deepspeed.set_train_batch_size(len(shards) * self.deepspeed.dp_world_size)
@@ -76,7 +81,7 @@ class Engine:
 
     def _sees_whole_step(self, shards: Sequence[Shard]) -> bool:
         """Whether all the step's forwards end before its first backward begins."""
-        return len(shards) == self.recipe.parallel.pipeline == 1
+        return len(shards) == self.mesh.pipeline_stages == 1
 
     @torch.no_grad()
     def _count_ahead(self, shards: Sequence[Shard], dense: bool) -> None:
@@ -129,7 +134,7 @@ def loss_shares(shard: Shard, lm_loss: torch.Tensor | None, kl: torch.Tensor | N
 
 
 def poisoned_unless_finite(loss: torch.Tensor) -> torch.Tensor:
-    """An infinite loss can have a finite gradient. This one's is NaN then, so every rank skips the step."""
+    """Makes an infinite loss's gradient NaN, which it need not be, so that every rank skips the step."""
     return loss * torch.where(loss.detach().isfinite(), 1.0, math.nan)
 
 

@@ -17,6 +17,7 @@ from msa_dist.cluster.ranks import failing_together, from_every_rank
 from msa_dist.errors import UserError
 from msa_dist.experts.find import routed_experts
 from msa_dist.experts.spread import LORA_TARGET, add_adapters
+from msa_dist.integrations.deepspeed.internals import partition
 from msa_dist.models.adapters import leave_indexers
 from msa_dist.models.conversion import converted_backbone, find_backbone
 from msa_dist.models.load.placeholders import Skipped, leave_meta, weights_on_meta
@@ -124,7 +125,7 @@ def _load_partitioned(
         read = _load_weights(path, config, dtype, unread)
     if find_backbone(read) is not None:  # the files have indexers, which are partitioned too
         convert(network)
-        next(network.parameters()).convert_to_zero_parameters(network.parameters())
+        partition(list(network.parameters()), like=next(network.parameters()))
     with torch.no_grad():
         for name, weight in network.named_parameters():
             with gathered([] if skipped(name) else [weight], write=True, writer=readers[_part(name)]):

@@ -9,15 +9,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from deepspeed.pipe import PipelineModule, TiedLayerSpec
 
 from msa_dist.engines.engine import Engine, loss_shares, poisoned_unless_finite
 from msa_dist.experts.balance import Balance
+from msa_dist.integrations.deepspeed.internals import pipeline_groups
 from msa_dist.integrations.deepspeed.sharding import Shard
+from msa_dist.parallel.mesh import destroy_groups
 
 
-class Stage(torch.nn.Module):
+class PipelineStage(torch.nn.Module):
     """A model that `keep_stage` has cut down. The schedule runs micro-batches forward in their order."""
 
     def __init__(self, model: Any, balance: Balance, *, first: bool, last: bool) -> None:
@@ -48,38 +49,40 @@ class Stage(torch.nn.Module):
         return output.last_hidden_state
 
     def summed_losses(self) -> torch.Tensor:
-        """Call it after the backward passes, which fill in the KL."""
+        """This rank's share of the loss and the KL. Call it after the backward, which fills in the KL."""
         return torch.stack([loss_shares(*losses) for losses in self._losses]).sum(0)
 
 
 class PipelineEngine(Engine):
     def _module(self) -> torch.nn.Module:
-        stages = self.recipe.parallel.pipeline
-        own = dist.get_rank() * stages // dist.get_world_size()
-        self._stage = Stage(self.model, self.balance, first=own == 0, last=own == stages - 1)
+        stages, own = self.mesh.pipeline_stages, self.mesh.pipeline_stage
+        self._pipeline_stage = PipelineStage(self.model, self.balance, first=own == 0, last=own == stages - 1)
         # DeepSpeed sums a tied weight's gradients over the stages that list it.
         tied = self.model.config.tie_word_embeddings and not self.frozen and not self.recipe.model.lora.rank
         tie = TiedLayerSpec("embeddings", _Tie, self.model, forward_fn=lambda _, hidden: hidden)
         layers: list[Any] = []
-        for stage in range(stages):
-            layers.append(tie if tied and stage in (0, stages - 1) else torch.nn.Identity())
-            layers.append(self._stage if stage == own else torch.nn.Identity())
+        for pipeline_stage in range(stages):
+            layers.append(tie if tied and pipeline_stage in (0, stages - 1) else torch.nn.Identity())
+            layers.append(self._pipeline_stage if pipeline_stage == own else torch.nn.Identity())
         return PipelineModule(layers, num_stages=stages, partition_method="uniform", dynamic_shape=True)
 
-    def _own_groups(self) -> list[Any]:
-        grid, ties = self.deepspeed.grid, self.deepspeed.module.tied_comms.values()
-        along_stages = [grid.get_pipe_parallel_group(), grid.get_model_parallel_group()]
-        return [*super()._own_groups(), *along_stages, *(tie["group"] for tie in ties)]
+    def _deepspeed_groups(self) -> list[Any]:
+        return pipeline_groups(self.deepspeed.module)
+
+    def close(self) -> None:
+        """Collective."""
+        super().close()
+        destroy_groups(self._deepspeed_groups())
 
     def _train(self, shards: Sequence[Shard], dense: bool) -> torch.Tensor:
-        self._stage.feed(shards, dense=dense)
+        self._pipeline_stage.feed(shards, dense=dense)
         self.deepspeed.train_batch(_placeholders())
-        return self._stage.summed_losses()
+        return self._pipeline_stage.summed_losses()
 
     def _evaluate(self, shards: Sequence[Shard], dense: bool) -> torch.Tensor:
-        self._stage.feed(shards, dense=dense)
+        self._pipeline_stage.feed(shards, dense=dense)
         self.deepspeed.eval_batch(_placeholders(), num_micro_batches=len(shards))
-        return self._stage.summed_losses()
+        return self._pipeline_stage.summed_losses()
 
 
 class _Tie(torch.nn.Module):
@@ -89,5 +92,5 @@ class _Tie(torch.nn.Module):
 
 
 def _placeholders() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """The engine insists on loading an input and a label."""
+    """Dummy inputs and labels, which DeepSpeed insists on loading."""
     return itertools.repeat((torch.zeros(1, dtype=torch.long), torch.zeros(1, dtype=torch.long)))

@@ -2,7 +2,7 @@
 
 The auxiliary loss multiplies two means over all the step's real tokens: how often each expert is chosen,
 and its mean probability. Only the second has a gradient. So once the first is known, each layer adds its own
-tokens' share of that gradient in the backward, whichever rank, stage or micro-batch it runs in.
+tokens' share of that gradient in the backward, on whichever rank and micro-batch it runs.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,7 +27,10 @@ from msa_dist.models.probe.head import router_loss_weight
 
 
 class Balance:
-    """Make it after the MLPs are tiled, while the model has all its layers."""
+    """Counts each expert's tokens over a step, for the router loss, the routing bias and the metrics.
+
+    Make it after the MLPs are tiled, while the model has all its layers.
+    """
 
     def __init__(self, model: Any, bias_rate: float, device: torch.device) -> None:
         self._bias_rate, self._layers = bias_rate, decoder_layers(model)
@@ -51,7 +54,7 @@ class Balance:
 
     @contextmanager
     def counting(self, shard: Shard) -> Iterator[dict[str, Any]]:
-        """Around a forward, whose keywords it gives. What the backward recomputes is not counted again."""
+        """Counts the tokens of a forward, whose keywords it yields. Recomputation is not counted again."""
         if self._sums.numel():
             self._real = (shard.inputs["layout"].mask & (shard.share > 0)).to(self._sums.device)
             self._counted, self._ranks = {}, shard.ranks

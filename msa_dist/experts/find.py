@@ -11,7 +11,7 @@ _UNSUPPORTED = {"has_bias": "biases", "is_transposed": "transposed weights", "ha
 
 
 def routed_experts(model: nn.Module) -> dict[str, Any]:
-    """By name. transformers gives these attributes to the experts of every family that stacks them."""
+    """The expert modules by name. transformers gives these attributes to all experts that it stacks."""
     return {
         name: module
         for name, module in model.named_modules()
@@ -20,7 +20,7 @@ def routed_experts(model: nn.Module) -> dict[str, Any]:
 
 
 def count_experts(model: nn.Module) -> int:
-    """Of a layer. Raises unless the experts are plain gated MLPs, which can be spread or given adapters."""
+    """The experts of a layer. Raises unless they are plain gated MLPs, which can be spread or adapted."""
     found = routed_experts(model).values()
     if not found:
         raise ValueError("the model has no stacked, routed experts")

@@ -16,8 +16,7 @@ def routing_biases(module: nn.Module) -> list[Tensor]:
 
 
 def router_of(model: Any, block: nn.Module) -> nn.Module | None:
-    """The child whose first result transformers records as `router_logits`, if that follows from the
-    block's input alone."""
+    """A block's router, if its `router_logits` follow from the block's input alone."""
     recorder = (getattr(model, "_can_record_outputs", None) or {}).get("router_logits")
     kind = getattr(recorder, "target_class", None)
     if kind is None or issubclass(kind, nn.Linear) or recorder.index != 0:  # type: ignore[union-attr]
@@ -29,13 +28,13 @@ def router_of(model: Any, block: nn.Module) -> nn.Module | None:
 
 
 def expert_blocks(module: nn.Module) -> list[tuple[Any, Any]]:
-    """Each block that has routed experts, and those."""
+    """Pairs of a block and its routed experts."""
     found = routed_experts(module)
     return [(module.get_submodule(name.rpartition(".")[0]), experts) for name, experts in found.items()]
 
 
 def switch_loss(choices: Tensor, probabilities: Tensor, topk: int) -> Tensor:
-    """From each expert's sums over the tokens of all layers: its places in their top k, and its softmax."""
+    """Switch Transformer's balancing loss, from each expert's choices and softmax, summed over tokens."""
     return len(choices) * (choices * probabilities).sum() / (choices.sum() / topk).clamp(min=1) ** 2
 
 
@@ -45,11 +44,9 @@ def has_switch_loss(model: Any) -> bool:
     blocks = expert_blocks(model)
     if own is None or not blocks or not hasattr(model, "num_experts_per_tok"):
         return False
-    logits = torch.randn(2, 9, 4, generator=torch.Generator().manual_seed(0), device="cpu") + torch.arange(
-        4.0
-    )
+    noise = torch.randn(2, 9, 4, generator=torch.Generator().manual_seed(0), device="cpu")
+    logits = noise + torch.arange(4.0)
     probabilities = logits.flatten(0, 1).softmax(-1)
     ours = switch_loss(probabilities.topk(2).indices.flatten().bincount(minlength=4), probabilities.sum(0), 2)
-    return all(router_of(model, block) is not None for block, _ in blocks) and torch.allclose(
-        own(tuple(logits), 4, 2), ours
-    )
+    has_routers = all(router_of(model, block) is not None for block, _ in blocks)
+    return has_routers and torch.allclose(own(tuple(logits), 4, 2), ours)

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from msa_dist.cluster.ranks import failing_together
 from msa_dist.experts.find import PROJECTIONS, routed_experts
 from msa_dist.experts.stored import StoredExperts
+from msa_dist.integrations.deepspeed.internals import is_partitioned, partition, register_expert_groups
 from msa_dist.models.conversion import decoder_layers
 from msa_dist.models.load.placeholders import stand_in
 from msa_dist.models.sharded import full_shape, mark_as_expert
 from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.model_config import blamed_on, is_pretrained
+from msa_dist.recipe.phases import mesh_of
 
 LORA_TARGET = "experts"
 
@@ -27,7 +29,7 @@ def adapts_experts(recipe: Recipe) -> bool:
 
 
 def add_adapters(network: Any, rank: int) -> None:
-    """One for each expert's projection. They are stand-ins until `spread_experts` draws a rank's own."""
+    """Adds a LoRA adapter to each expert's projections. They have no values until `spread_experts`."""
     for module in routed_experts(network).values():
         for name in PROJECTIONS:
             weight = getattr(module, name)
@@ -37,44 +39,49 @@ def add_adapters(network: Any, rank: int) -> None:
 
 
 def spread_experts(network: Any, recipe: Recipe, *, resuming: bool) -> None:
-    """Collective. Reads a pretrained model's own experts, unless a checkpoint is about to fill them.
+    """Collective. Leaves this rank its experts, and reads them unless a checkpoint is about to fill them.
 
-    If ZeRO-3 has partitioned the other weights, these follow layer by layer, and the ranks that have the same
-    experts take turns at reading them.
+    If ZeRO-3 has partitioned the other weights, it partitions these too, layer by layer, and the ranks that
+    hold the same experts take turns at reading them.
     """
-    from msa_dist.experts import exchange as expert_exchange
+    from msa_dist.integrations.deepspeed.auto_ep import Exchange
 
-    parallel, lora, ep = recipe.parallel, recipe.model.lora, recipe.parallel.ep
+    mesh, lora, ep = mesh_of(recipe), recipe.model.lora, recipe.parallel.ep
     if ep > 1:
-        expert_exchange.start_groups(ep, parallel.pipeline, parallel.timeout_s)
+        register_expert_groups(mesh, recipe.parallel.timeout_s)
     with failing_together(), blamed_on("model.path"):
         reads = ep > 1 and is_pretrained(recipe.model) and not resuming
         base = StoredExperts(str(recipe.model.path)) if reads else None
-    partitioned = next((x for x in network.parameters() if hasattr(x, "ds_id")), None)
+    partitioned = next((x for x in network.parameters() if is_partitioned(x)), None)
     for index, layer in enumerate(decoder_layers(network)):
-        modules, reader = routed_experts(layer).values(), index % (dist.get_world_size() // ep)
-        fills = not resuming and (partitioned is None or dist.get_rank() // ep == reader)
+        modules, reader = routed_experts(layer).values(), index % mesh.expert_replicas
+        fills = not resuming and (partitioned is None or mesh.expert_replica == reader)
         with failing_together(), blamed_on("model.path"):
             for module in modules:
                 _keep_share(module, index, recipe, base, fills=fills)
         for module in modules:
             module.forward = partial(_forward, module, ep, lora.alpha / max(lora.rank, 1))
             if ep > 1:
-                module.exchange = expert_exchange.Exchange(module.num_experts, ep)
+                module.exchange = Exchange(module.num_experts, ep)
                 for name, weight in module.named_parameters():
                     mark_as_expert(weight, ep)
                     if partitioned is not None and name in PROJECTIONS:
-                        expert_exchange.partition(weight, ep, reader, like=partitioned)
+                        _partition(weight, mesh.expert_replica_group(), reader, like=partitioned)
+
+
+def _partition(weight: Tensor, replicas: dist.ProcessGroup, reader: int, *, like: Tensor) -> None:
+    """Partitions a weight, which the `reader` among the `replicas` has read, as ZeRO-3 did `like`."""
+    weight.data = weight.data.to(like.device)
+    dist.broadcast(weight.data, group=replicas, group_src=reader)
+    partition([weight], like=like, group=replicas)
 
 
 def _keep_share(module: Any, layer: int, recipe: Recipe, base: StoredExperts | None, *, fills: bool) -> None:
-    ep = recipe.parallel.ep
-    each = module.num_experts // ep
-    own = range(module.num_experts)[dist.get_rank() % ep * each :][:each]
+    own = mesh_of(recipe).own_experts(module.num_experts)
     for name, whole in list(module.named_parameters()):
-        if ep == 1 and name in PROJECTIONS:
+        if recipe.parallel.ep == 1 and name in PROJECTIONS:
             continue
-        share = torch.empty(each, *full_shape(whole)[1:], dtype=whole.dtype)
+        share = torch.empty(len(own), *full_shape(whole)[1:], dtype=whole.dtype)
         if name not in PROJECTIONS:
             _start_adapters(share, name, own, f"{recipe.seed} {layer}")
         elif fills and base is not None:
@@ -85,7 +92,7 @@ def _keep_share(module: Any, layer: int, recipe: Recipe, base: StoredExperts | N
 
 
 def _start_adapters(adapters: Tensor, name: str, experts: range, seed: str) -> None:
-    """As peft starts a linear layer's. Each has its own generator, so that no rank draws another's."""
+    """Initializes adapters as peft does. Each has its own generator, so `ep` does not change its values."""
     if name.startswith("lora_B"):
         adapters.zero_()
         return
@@ -97,7 +104,7 @@ def _start_adapters(adapters: Tensor, name: str, experts: range, seed: str) -> N
 def _forward(
     module: Any, degree: int, lora_scale: float, hidden: Tensor, chosen: Tensor, weights: Tensor
 ) -> Tensor:
-    from msa_dist.experts.exchange import through_experts
+    from msa_dist.integrations.deepspeed.auto_ep import through_experts
 
     def project(name: str, rows: Tensor, ends: Tensor) -> Tensor:
         result = _grouped(rows, getattr(module, name), ends)

@@ -29,7 +29,7 @@ class StoredExperts:
                     self._places[int(found[1]), _STACKED.get(found[2], found[2])].append((path, key))
 
     def read(self, layer: int, projection: str, experts: range, into: Tensor) -> None:
-        """`into` is `[experts, outputs, inputs]`."""
+        """Reads one projection of some `experts` into a tensor of `[experts, outputs, inputs]`."""
         # For this call only: the pages of an open file count as the process's memory.
         opened = functools.cache(safetensors.safe_open)
         for name, rows, target in self._pieces(layer, projection, experts, into):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from msa_dist.errors import UserError
+from msa_dist.parallel.mesh import Mesh
 from msa_dist.recipe.keys import Recipe, StageRecipe, TrainRecipe
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,11 @@ class Phase:
         return "parallel.cp" if setting == "cp" else f"train.{setting}"
 
 
+def mesh_of(recipe: Recipe, cp: int = 1) -> Mesh:
+    """This process's mesh, once the ranks have started. Only `cp` changes from phase to phase."""
+    return Mesh.current(pipeline_stages=recipe.parallel.pipeline, cp=cp, ep=recipe.parallel.ep)
+
+
 def _given(section: object, *keys: str) -> dict[str, Any]:
     return {key: value for key in keys if (value := getattr(section, key, None)) is not None}
 
@@ -46,12 +52,12 @@ def _given(section: object, *keys: str) -> dict[str, Any]:
 def phases_of(recipe: Recipe, world_size: int) -> list[Phase]:
     """The warm-up, then the sparse phase or the stages; without any that has no steps."""
     parallel, warmup = recipe.parallel, recipe.warmup
-    stage_size = world_size // parallel.pipeline
+    all_ranks = Mesh(world_size, pipeline_stages=parallel.pipeline).pipeline_stage_size
 
     def sparse(name: str, steps: range, stage: StageRecipe | None, **changes: Any) -> Phase:
         changes = _given(stage, *_BATCH_KEYS, "cp", "lr", "indexer_lr") | changes
-        cp = changes.pop("cp", parallel.cp) or stage_size
-        train, groups = replace(recipe.train, **changes), stage_size // cp
+        cp = changes.pop("cp", parallel.cp) or all_ranks
+        train, groups = replace(recipe.train, **changes), all_ranks // cp
         return Phase(
             name, steps, False, False, train.seq_len, train.batch_size, cp,
             # A phase on fewer ranks keeps as much of the split by heads as fits.

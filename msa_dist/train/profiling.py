@@ -7,22 +7,22 @@ from pathlib import Path
 
 import torch
 
-from msa_dist.cluster.startup import launched_ranks
 from msa_dist.recipe.keys import Recipe
+from msa_dist.recipe.phases import mesh_of
 
 log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
 def profiled(recipe: Recipe, step: int) -> Iterator[None]:
-    """On the first rank of each pipeline stage; the others do the same work."""
-    rank, world_size = launched_ranks()
-    if step not in recipe.log.profile or rank % (world_size // recipe.parallel.pipeline):
+    """Profiles the block on the first rank of each pipeline stage; the others do the same work."""
+    mesh = mesh_of(recipe)
+    if step not in recipe.log.profile or mesh.rank_in_pipeline_stage > 0:
         yield
         return
     with torch.profiler.profile() as profiler:
         yield
-    path = Path(recipe.output_dir, "profile", f"step-{step}-rank-{rank}.json.gz")
+    path = Path(recipe.output_dir, "profile", f"step-{step}-rank-{mesh.rank}.json.gz")
     path.parent.mkdir(exist_ok=True)
     profiler.export_chrome_trace(str(path))
     log.info("Wrote %s", path)

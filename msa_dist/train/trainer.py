@@ -10,7 +10,6 @@ import math
 import signal
 import time
 from collections.abc import Iterator
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,13 +39,15 @@ from msa_dist.errors import UserError
 from msa_dist.experts.balance import Balance
 from msa_dist.experts.find import routed_experts
 from msa_dist.experts.spread import adapts_experts, spread_experts
+from msa_dist.integrations.deepspeed.internals import forget_earlier_groups
 from msa_dist.integrations.deepspeed.sharding import Sharder
-from msa_dist.integrations.deepspeed.startup import forget_earlier_groups, start_deepspeed
+from msa_dist.integrations.deepspeed.startup import start_deepspeed
 from msa_dist.models.layers.rotary import change_rope
 from msa_dist.models.load.placeholders import inside
+from msa_dist.parallel.mesh import destroy_groups
 from msa_dist.recipe import model_config
 from msa_dist.recipe.keys import Recipe
-from msa_dist.recipe.phases import Phase, check_new_stages, learning_rates, phases_of, warn_of_a_jump
+from msa_dist.recipe.phases import Phase, check_new_stages, learning_rates, mesh_of, phases_of, warn_of_a_jump
 from msa_dist.recipe.stage_rope import REACH, check_same_rope, rope_of_phases, rope_settings
 from msa_dist.train import out_of_memory
 from msa_dist.train.batches import deal, load_streams
@@ -113,7 +114,7 @@ class Trainer:
             phase: host_use(recipe, phase, self.settings, token_bytes, anatomy.closes_with_norm)
             for phase in self.phases
         }
-        self.stages = pipeline_stages.split_layers(self.settings.pattern, recipe.parallel.pipeline)
+        self.pipeline_layers = pipeline_stages.split_layers(self.settings.pattern, recipe.parallel.pipeline)
         self.tokenizer = load_tokenizer(model_config.tokenizer_name(recipe.model))
         reach = self.settings.topk * self.settings.block_size
         self.data = load_streams(
@@ -127,6 +128,7 @@ class Trainer:
         self._terminated = False
         self._skipped_in_a_row = 0
         self._stepping_in: Phase | None = None
+        self._cp_group: dist.ProcessGroup | None = None
 
     def run(self) -> bool:
         start_ranks(self.device, self.recipe.parallel.timeout_s)
@@ -197,7 +199,7 @@ class Trainer:
         recipe = self.recipe
         torch.manual_seed(recipe.seed)
         zero3 = self.deepspeed_config if recipe.parallel.zero_stage == 3 else None
-        own = self.stages[self.rank * len(self.stages) // self.world_size]
+        own = self.pipeline_layers[mesh_of(recipe).pipeline_stage]
         elsewhere = pipeline_stages.other_stages_modules(own, len(self.settings.pattern))
         if recipe.parallel.ep > 1:  # `spread_experts` reads this rank's
             elsewhere += routed_experts(self.family.model)
@@ -230,13 +232,13 @@ class Trainer:
             self.settings.block_size,
         )
         self.balance = Balance(self.model, recipe.train.routing_bias_rate, self.device)
-        if len(self.stages) > 1:
+        if len(self.pipeline_layers) > 1:
             pipeline_stages.keep_stage(self.model, own)
         if recipe.parallel.ep > 1 or adapts_experts(recipe):
             spread_experts(self.model, recipe, resuming=checkpoint is not None)
 
     def _new_engine(self, frozen: bool) -> Engine:
-        if len(self.stages) == 1:
+        if len(self.pipeline_layers) == 1:
             return Engine(self.model, self.recipe, self.deepspeed_config, self.balance, frozen=frozen)
         from msa_dist.engines.pipeline import PipelineEngine
 
@@ -295,6 +297,9 @@ class Trainer:
         if phase in self.ropes:
             change_rope(self.model, self.ropes[phase])
             self.folder.describe(self._describe)
+        if self._cp_group is not None and self._cp_group.size() != phase.cp:
+            destroy_groups([self._cp_group])
+        self._cp_group = mesh_of(self.recipe, phase.cp).cp_group(parallel.timeout_s)
         sharder = Sharder(
             phase.cp,
             block_size=self.settings.block_size,
@@ -303,7 +308,6 @@ class Trainer:
             order=parallel.order,
             stages=parallel.pipeline,
         )
-        sharder.cp.group.set_timeout(timedelta(seconds=parallel.timeout_s))
         self.folder.restore(
             self.engine,
             lambda: self.engine.step(sharder.shard([None]), dense=phase.dense, lr=0.0, indexer_lr=0.0),

@@ -1,1 +1,1 @@
-"""Context parallelism in a DeepSpeed script."""
+"""Context and expert parallelism under DeepSpeed."""

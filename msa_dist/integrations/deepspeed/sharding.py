@@ -10,6 +10,7 @@ import torch.distributed as dist
 from msa_dist.kernels.geometry import DEFAULT_BLOCK_SIZE
 from msa_dist.nn.packing import Packing
 from msa_dist.parallel import ContextParallel
+from msa_dist.parallel.mesh import Mesh, communication_device
 
 Batch = Mapping[str, Any]
 
@@ -43,8 +44,8 @@ class Sharder:
     """Makes groups of `cp` consecutive ranks. Each group takes its own data; its ranks take the same.
 
     All ranks make one after `torch.distributed` has started, with the model's `block_size`. `strategy`
-    and `head_degree` are `ContextParallel`'s, and `order` is its layouts'. With pipeline `stages`, each
-    stage is a run of consecutive ranks.
+    and `head_degree` are `ContextParallel`'s, and `order` is its layouts'. `stages` counts the pipeline
+    stages, each a run of consecutive ranks. Sharders of one `cp` share their process group.
 
     Attributes:
         data_rank: This rank's group, to give a data sampler as its rank.
@@ -61,14 +62,9 @@ class Sharder:
         order: str = "balanced",
         stages: int = 1,
     ) -> None:
-        world_size = dist.get_world_size()
-        if cp < 1 or stages < 1 or world_size % (cp * stages):
-            raise ValueError(f"cp {cp} × stages {stages} must divide the world size, {world_size}")
-        self.cp = ContextParallel(dist.new_subgroups(cp)[0], strategy=strategy, head_degree=head_degree)
-        self.data_size = world_size // (cp * stages)
-        self.data_rank = dist.get_rank() // cp % self.data_size
-        on_gpu = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
-        self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        mesh = Mesh.current(pipeline_stages=stages, cp=cp)
+        self.cp = ContextParallel(mesh.cp_group(), strategy=strategy, head_degree=head_degree)
+        self.data_size, self.data_rank, self.device = mesh.data_size, mesh.data_rank, communication_device()
         self._block_size, self._order = block_size, order
 
     def shard(self, micro_batches: Sequence[Batch | None]) -> list[Shard]:

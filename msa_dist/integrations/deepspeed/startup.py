@@ -6,23 +6,14 @@ from typing import Any
 
 import torch
 
+from msa_dist.integrations.deepspeed.internals import forget_earlier_engine, skip_shared_memory_op
+
 
 def start_deepspeed() -> None:
     import deepspeed
 
-    # On the CPU DeepSpeed would first compile, for half a minute, an op that only inference uses.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    skip_shared_memory_op()
     deepspeed.init_distributed()
-
-
-def forget_earlier_groups() -> None:
-    """DeepSpeed keeps a run's pipeline and expert groups for the process, and would use them in the next."""
-    from deepspeed.utils import groups
-
-    groups.mpu = None
-    for name, table in vars(groups).items():
-        if name.startswith("_EXPERT_") and isinstance(table, dict):
-            table.clear()
 
 
 def initialize(*, model: torch.nn.Module, config: dict[str, Any] | str, **kwargs: Any) -> tuple[Any, ...]:
@@ -53,8 +44,5 @@ def initialize(*, model: torch.nn.Module, config: dict[str, Any] | str, **kwargs
         if config.get("zero_optimization", {}).get("stage", 0) > 0:  # stage 0 has no such accumulator
             config["data_types"] = {"grad_accum_dtype": "fp32", **config.get("data_types", {})}
     start_deepspeed()
-    # A destroyed ZeRO-3 engine leaves these behind, and through them the next would use the dead one.
-    for module in model.modules():
-        for name in ("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt"):
-            vars(module).pop(name, None)
+    forget_earlier_engine(model)
     return deepspeed.initialize(model=model, config=config, **kwargs)

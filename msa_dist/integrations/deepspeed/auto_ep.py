@@ -1,16 +1,14 @@
 """Takes tokens to their experts' ranks and back with AutoEP's dispatch.
 
 AutoEP's own layer would also replace the router and rename the weights. Here the family's router still
-chooses, and the weights keep their names, so a checkpoint is the same at every degree. These are DeepSpeed's
-internals, which is why its version has an upper bound.
+chooses, and the weights keep their names, so a checkpoint is the same at every degree. Importing this file
+imports DeepSpeed, which then picks its device.
 """
 
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from deepspeed.module_inject import auto_ep_layer as auto_ep
 from deepspeed.utils import groups
 from torch import Tensor, nn
@@ -18,31 +16,15 @@ from torch import Tensor, nn
 from msa_dist.models.sharded import expert_group_name
 
 
-def start_groups(degree: int, stages: int, timeout_s: int) -> None:
-    """Collective. Runs of `degree` consecutive ranks share the experts."""
-    groups._create_expert_and_data_parallel(degree, pp_size=stages)
-    for table in (groups._EXPERT_PARALLEL_GROUP, groups._EXPERT_DATA_PARALLEL_GROUP):
-        table[expert_group_name(degree)].set_timeout(timedelta(seconds=timeout_s))
-
-
-def partition(weight: Any, degree: int, source: int, *, like: Any) -> None:
-    """As ZeRO-3 has partitioned `like`, but among the ranks with these experts. Their `source` has them."""
-    group = groups._get_expert_data_parallel_group(expert_group_name(degree))
-    weight.data = weight.data.to(like.device)
-    dist.broadcast(weight.data, group=group, group_src=source)
-    weight.ds_zero_partition_process_group = group
-    like.convert_to_zero_parameters([weight])
-
-
 class Exchange(auto_ep.AutoEPMoELayer):
-    """By this class DeepSpeed knows that a model has expert parallelism."""
+    """An empty module, by whose class DeepSpeed knows that a model has expert parallelism."""
 
     def __init__(self, experts: int, degree: int) -> None:
         nn.Module.__init__(self)
         self.num_experts, self.ep_size, self.ep_group_name = experts, degree, expert_group_name(degree)
 
     def set_deepspeed_parallelism(self, *_: Any, **__: Any) -> None:
-        """`start_groups` has made them."""
+        """Makes no groups: `register_expert_groups` has given DeepSpeed the mesh's."""
 
 
 def through_experts(
@@ -53,7 +35,10 @@ def through_experts(
     degree: int,
     compute: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
-    """`compute` gets the rows for this rank's experts, in their order, and where each one's rows end."""
+    """Sends each token to its chosen experts, and returns the weighted sum of their results.
+
+    `compute` gets the rows for this rank's experts, sorted by expert, and where each expert's rows end.
+    """
     order, topk = chosen.flatten().argsort(stable=True), chosen.shape[1]
     rows, counts = hidden[order // topk], auto_ep.count_tokens_per_expert(chosen, experts)
     if degree > 1:
