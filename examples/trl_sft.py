@@ -47,8 +47,7 @@ def main(arguments=None):
         ),
         train_dataset=Dataset.from_dict({"text": [file.read_text(encoding="utf-8") for file in files]}),
         processing_class=AutoTokenizer.from_pretrained(options.model),
-        # The indexers train in full; peft would otherwise freeze them.
-        peft_config=LoraConfig(target_modules=["q_proj", "v_proj"], modules_to_save=["indexer"]),
+        peft_config=LoraConfig(target_modules=["q_proj", "v_proj"]),
     )
     msa_dist.prepare_trainer(trainer, cp=options.cp)
     trainer.train()
