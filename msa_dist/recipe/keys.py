@@ -1,5 +1,6 @@
 """What a training run is made of. Every field is a YAML key and a dotted command-line option."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -7,6 +8,15 @@ from msa_dist.recipe.paths import expanded
 
 # The rest is for CUDA's context, NCCL's buffers, the allocator's gaps and the error of a prediction.
 USABLE_MEMORY = 0.85
+MOST_SEED = 2**32 - 1
+_MOST_STEPS = 10**8 - 1  # the digits in a checkpoint's name
+_MOST_TOKENS = 2**31 - 1
+_MOST_SEQUENCES = 2**20
+
+
+def _number(default: float | None, *, least: float, most: float = math.inf) -> Any:
+    """A field whose value a run checks to be finite and in this range."""
+    return field(default=default, metadata={"range": (least, most)})
 
 
 @dataclass
@@ -19,7 +29,7 @@ class LoraRecipe:
         targets: Names of the linear layers that get an adapter, and experts for each routed expert's.
     """
 
-    rank: int = 0
+    rank: int = _number(0, least=0, most=2**16)
     alpha: float = 16.0
     targets: list[str] = field(default_factory=lambda: ["q_proj", "k_proj", "v_proj", "o_proj"])
 
@@ -59,7 +69,7 @@ class ModelRecipe:
     index_key_heads: int | None = None
     index_dim: int | None = None
     index_share: int | str | list[str] | None = None
-    index_loss_weight: float | None = None
+    index_loss_weight: float | None = _number(None, least=0)
     index_fp8: bool | None = None
     backend: str = "auto"
     lora: LoraRecipe = field(default_factory=LoraRecipe)
@@ -82,8 +92,8 @@ class ReadingRecipe:
     include: list[str] | None = None
     text_key: str | None = None
     join_by: str | None = None
-    min_tokens: int | None = None
-    max_tokens: int | None = None
+    min_tokens: int | None = _number(None, least=1)
+    max_tokens: int | None = _number(None, least=1)
 
     def __post_init__(self) -> None:
         self.path = expanded(self.path)
@@ -119,8 +129,8 @@ class DataRecipe:
         min_tokens: Shorter documents are dropped.
         max_tokens: Longer documents are dropped.
         packing: split fills every sequence and cuts the document at its end; whole ends a sequence early
-            instead; concatenate is split, with attention across the documents of a sequence. None cuts a
-            record with masked labels that fits.
+            instead; concatenate is split, with attention across the documents of a sequence. No mode splits
+            a record with masked labels, such as a chat, that fits in one sequence.
         shuffle: Draw a new order of documents for each pass over the data.
         cache_dir: Where the tokens are kept. Default: the cache of the datasets library.
         workers: Processes that tokenize, a file at a time each.
@@ -134,14 +144,14 @@ class DataRecipe:
     )
     text_key: str = "text"
     join_by: str | None = None
-    min_tokens: int = 1
-    max_tokens: int | None = None
+    min_tokens: int = _number(1, least=1)
+    max_tokens: int | None = _number(None, least=1)
     packing: Literal["split", "whole", "concatenate"] = "split"
     shuffle: bool = True
     cache_dir: str | None = None
-    workers: int = 1
+    workers: int = _number(1, least=1, most=1024)
     sources: list[SourceRecipe] = field(default_factory=list)
-    facts: float = 0.0
+    facts: float = _number(0.0, least=0)
 
     def __post_init__(self) -> None:
         self.path, self.cache_dir = expanded(self.path), expanded(self.cache_dir)
@@ -169,21 +179,21 @@ class TrainRecipe:
         routing_bias_rate: After each step, move each expert's routing bias this far towards an even load.
     """
 
-    steps: int = 1000
-    seq_len: int = 8192
-    batch_size: int = 8
-    micro_batch_size: int = 1
+    steps: int = _number(1000, least=1, most=_MOST_STEPS)
+    seq_len: int = _number(8192, least=2, most=_MOST_TOKENS)
+    batch_size: int = _number(8, least=1, most=_MOST_SEQUENCES)
+    micro_batch_size: int = _number(1, least=1, most=_MOST_SEQUENCES)
     optimizer: Literal["adamw", "sgd"] = "adamw"
-    lr: float = 1e-4
-    indexer_lr: float | None = None
+    lr: float = _number(1e-4, least=0)
+    indexer_lr: float | None = _number(None, least=0)
     schedule: Literal["constant", "cosine", "linear"] = "constant"
-    ramp_steps: int = 0
-    final_lr_ratio: float = 0.1
+    ramp_steps: int = _number(0, least=0)
+    final_lr_ratio: float = _number(0.1, least=0)
     betas: tuple[float, float] = (0.9, 0.95)
-    weight_decay: float = 0.0
-    clip: float = 1.0
+    weight_decay: float = _number(0.0, least=0)
+    clip: float = _number(1.0, least=0)
     deterministic: bool = False
-    routing_bias_rate: float = 0.0
+    routing_bias_rate: float = _number(0.0, least=0)
 
 
 @dataclass
@@ -199,41 +209,41 @@ class WarmupRecipe:
         indexer_lr: Default: train.indexer_lr.
     """
 
-    steps: int = 100
+    steps: int = _number(100, least=0)
     freeze_backbone: bool = False
-    seq_len: int | None = None
-    batch_size: int | None = None
-    cp: int | None = None
-    indexer_lr: float | None = None
+    seq_len: int | None = _number(None, least=2, most=_MOST_TOKENS)
+    batch_size: int | None = _number(None, least=1, most=_MOST_SEQUENCES)
+    cp: int | None = _number(None, least=1)
+    indexer_lr: float | None = _number(None, least=0)
 
 
 @dataclass
 class StageDataRecipe(ReadingRecipe):
-    """A stage's changes to `data`. A path or sources take the place of both."""
+    """A curriculum stage's changes to `data`. Its path or sources replace both of those in `data`."""
 
     sources: list[SourceRecipe] = field(default_factory=list)
 
 
 @dataclass
 class StageRecipe:
-    """Some sparse steps of a curriculum. A key left null is that of `train`, or of `parallel` for cp.
+    """A curriculum stage: some sparse steps. A key left null is that of `train`, or of `parallel` for cp.
 
     Args:
         rope: As model.rope, merged into the RoPE of the stage before.
         lr: With this, indexer_lr, schedule or ramp_steps, the stage has a schedule of its own.
     """
 
-    steps: int
-    seq_len: int | None = None
-    batch_size: int | None = None
-    micro_batch_size: int | None = None
-    cp: int | None = None
+    steps: int = field(metadata={"range": (1, _MOST_STEPS)})
+    seq_len: int | None = _number(None, least=2, most=_MOST_TOKENS)
+    batch_size: int | None = _number(None, least=1, most=_MOST_SEQUENCES)
+    micro_batch_size: int | None = _number(None, least=1, most=_MOST_SEQUENCES)
+    cp: int | None = _number(None, least=1)
     data: StageDataRecipe | None = None
     rope: dict[str, Any] | None = None
-    lr: float | None = None
-    indexer_lr: float | None = None
+    lr: float | None = _number(None, least=0)
+    indexer_lr: float | None = _number(None, least=0)
     schedule: Literal["constant", "cosine", "linear"] | None = None
-    ramp_steps: int | None = None
+    ramp_steps: int | None = _number(None, least=0)
 
 
 @dataclass
@@ -254,17 +264,17 @@ class ParallelRecipe:
         ep: Ranks that share a layer's routed experts, whatever cp is.
     """
 
-    cp: int | None = None
+    cp: int | None = _number(None, least=1)
     strategy: Literal["allgather", "ring", "heads", "auto"] = "allgather"
-    head_degree: int = 1
+    head_degree: int = _number(1, least=1)
     order: Literal["balanced", "contiguous", "zigzag"] = "balanced"
     zero_stage: Literal[0, 1, 2, 3] = 1
     offload_optimizer: bool = False
-    pipeline: int = 1
+    pipeline: int = _number(1, least=1)
     deepspeed: str | dict[str, Any] | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    timeout_s: int = 1800
-    ep: int = 1
+    timeout_s: int = _number(1800, least=1, most=10**8)
+    ep: int = _number(1, least=1)
 
     def __post_init__(self) -> None:
         self.deepspeed = expanded(self.deepspeed)
@@ -283,10 +293,10 @@ class MemoryRecipe:
     """
 
     recompute: bool = False
-    mlp_tiles: int = 1
+    mlp_tiles: int = _number(1, least=1, most=2**16)
     offload_activations: bool = False
-    budget_gib: Literal["auto"] | float | None = None
-    host_gib: float | None = None
+    budget_gib: Literal["auto"] | float | None = _number(None, least=0)
+    host_gib: float | None = _number(None, least=0)
 
 
 @dataclass
@@ -299,8 +309,8 @@ class CheckpointRecipe:
         background: Write while training goes on, from a copy in host memory.
     """
 
-    every: int = 500
-    keep: int = 2
+    every: int = _number(500, least=0)
+    keep: int = _number(2, least=1)
     background: bool = True
 
 
@@ -315,10 +325,10 @@ class EvalRecipe:
         sequences: The most sequences to measure.
     """
 
-    every: int = 0
+    every: int = _number(0, least=0)
     path: str | list[str] | None = None
     fraction: float = 0.01
-    sequences: int = 8
+    sequences: int = _number(8, least=1)
 
     def __post_init__(self) -> None:
         self.path = expanded(self.path)
@@ -337,7 +347,7 @@ class LogRecipe:
 
     tensorboard: bool = False
     wandb: str | None = None
-    peak_tflops: float | None = None
+    peak_tflops: float | None = _number(None, least=1e-6)
     profile: list[int] = field(default_factory=list)
 
 
@@ -352,7 +362,7 @@ class Recipe:
     """
 
     output_dir: str = "runs/default"
-    seed: int = 0
+    seed: int = _number(0, least=0, most=MOST_SEED)
     model: ModelRecipe = field(default_factory=ModelRecipe)
     data: DataRecipe = field(default_factory=DataRecipe)
     train: TrainRecipe = field(default_factory=TrainRecipe)

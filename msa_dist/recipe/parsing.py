@@ -1,5 +1,6 @@
 """Recipes from YAML files and dotted command-line options."""
 
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,13 +22,7 @@ def parse_recipe(argv: Sequence[str], command: str = "train", description: str =
 
     With neither a file nor a model, the options apply to the default recipe. A bad key or value exits.
     """
-    parser = ArgumentParser(
-        prog=f"msa-dist {command}",
-        usage="%(prog)s [--config RECIPE.yaml] [--section.key VALUE ...]",
-        description=description,
-    )
-    parser.add_argument("--config", action="config", help="a YAML recipe")
-    parser.add_class_arguments(Recipe)
+    parser = _parser(command, description)
     try:
         arguments = list(_with_files_read(argv))
     except UserError as error:
@@ -44,16 +39,22 @@ def parse_recipe(argv: Sequence[str], command: str = "train", description: str =
     return Recipe(**{name: sections[name] for name in Recipe.__dataclass_fields__})
 
 
+@functools.cache
+def _parser(command: str, description: str) -> ArgumentParser:
+    usage = "%(prog)s [--config RECIPE.yaml] [--section.key VALUE ...]"
+    parser = ArgumentParser(prog=f"msa-dist {command}", usage=usage, description=description)
+    parser.add_argument("--config", action="config", help="a YAML recipe")
+    parser.add_class_arguments(Recipe)
+    return parser
+
+
 def _with_files_read(argv: Sequence[str]) -> Iterator[str]:
-    """The parser takes a recipe's text too, and would read a file in the locale's encoding."""
+    """Replaces each `--config` file by its text. The parser would read it in the locale's encoding."""
     words = iter(argv)
     for word in words:
         option, joined, value = word.partition("=")
-        if (
-            len(option) > 3
-            and "--config".startswith(option)
-            and (value := value if joined else next(words, ""))
-        ):
+        is_config = len(option) > 3 and "--config".startswith(option)  # options may be abbreviated
+        if is_config and (value := value if joined else next(words, "")):
             is_text = ("{" in value or ": " in value) and not os.path.exists(value)  # noqa: PTH110
             yield f"--config={value if is_text else _read(Path(value).expanduser())}"
         else:
@@ -77,12 +78,12 @@ def _read(file: Path) -> str:
 
 
 def _as_text(recipe: dict[str, Any]) -> str:
-    """With every string in quotes, so that none is read back as a number."""
+    """One line of YAML with every string in quotes, so that none is read back as a number."""
     return yaml.safe_dump(recipe, default_style='"', default_flow_style=True, sort_keys=False, width=2**30)
 
 
 def _refuse_repeats(node: yaml.Node | None, prefix: str, lines: dict[str, int]) -> None:
-    """YAML would keep the last of two equal keys. `train.steps` and `steps` under `train` are equal too."""
+    """Refuses a key given twice, also as `train.steps` and under `train`. YAML would keep the last."""
     own = set()
     for number, item in enumerate(node.value if isinstance(node, yaml.SequenceNode) else (), start=1):
         _refuse_repeats(item, f"{prefix}{number}.", lines)
@@ -97,7 +98,7 @@ def _refuse_repeats(node: yaml.Node | None, prefix: str, lines: dict[str, int]) 
 
 
 def _with_sections_settled(section: dict[Any, Any], prefix: str, folder: Path) -> dict[str, Any]:
-    """An empty one is left out, and one that names a file finds it in the recipe's `folder`."""
+    """Drops empty sections, and finds a section that names a file in the recipe's `folder`."""
     kept = {}
     for key, value in section.items():
         if (name := f"{prefix}{key}") not in _SECTIONS:

@@ -1,4 +1,4 @@
-"""A path means the same in every key and argument."""
+"""Reads a path the same way in every key and argument."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def expanded(value: Any) -> Any:
-    """With `~` as the home folder, in a path or a list of them. Anything else stays as it is."""
+    """Expands `~` in a path or a list of them. Anything else stays as it is."""
     if isinstance(value, list):
         return list(map(expanded, value))
     return os.path.expanduser(value) if isinstance(value, str) else value  # noqa: PTH111  (Path drops "./")

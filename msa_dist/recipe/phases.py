@@ -17,6 +17,8 @@ _BATCH_KEYS = ("seq_len", "batch_size", "micro_batch_size")
 
 @dataclass(frozen=True)
 class Phase:
+    """Steps with the same settings: the warm-up, a curriculum stage, or all the sparse steps."""
+
     name: str
     steps: range  # counted from 1
     dense: bool
@@ -29,7 +31,7 @@ class Phase:
     micro_batches: int  # that each group takes in a step
     indexer_lr: float
     micro_batch_size: int
-    stage: StageRecipe | None = field(compare=False)  # the warm-up has the first one's data and RoPE
+    stage: StageRecipe | None = field(compare=False)  # of the curriculum; the warm-up has the first
 
     def key(self, setting: str) -> str:
         """What a recipe calls this phase's `seq_len`, `micro_batch_size` or `cp`."""
@@ -83,7 +85,7 @@ def last_batches(recipe: Recipe) -> TrainRecipe:
 
 
 def sequences_at_once(phase: Phase) -> int:
-    """In the largest micro-batch."""
+    """The sequences in the phase's largest micro-batch."""
     return min(phase.micro_batch_size, math.ceil(phase.batch_size / phase.groups))
 
 
@@ -105,7 +107,7 @@ def learning_rates(recipe: Recipe, phase: Phase, step: int) -> dict[str, float]:
 
 
 def check_new_stages(recipe: Recipe, stored: Mapping[str, Any], step: int) -> None:
-    """Stages count from the run's start, so a new one over steps that are done would silently lose those."""
+    """Refuses a new curriculum stage that would begin among the steps that a run has done."""
     had, start = len(stored.get("stages", ())), recipe.warmup.steps
     for number, stage in enumerate(recipe.stages, start=1):
         restates = number == 1 and start + stage.steps in (step, stored["train"]["steps"])
@@ -118,7 +120,7 @@ def check_new_stages(recipe: Recipe, stored: Mapping[str, Any], step: int) -> No
 
 
 def warn_of_a_jump(recipe: Recipe, world_size: int, stored: Mapping[str, Any], step: int) -> None:
-    """A falling schedule spreads over its steps, so more of them lift the rate that a run had at `step`."""
+    """Warns if more steps stretch a falling schedule, and so lift the rate that a run had at `step`."""
     stages = [replace(now, steps=was["steps"]) for now, was in zip(recipe.stages, stored.get("stages", ()))]  # noqa: B905
     earlier = replace(recipe, stages=stages)
     earlier.train = replace(recipe.train, steps=stored["train"]["steps"])

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -19,79 +19,28 @@ from msa_dist.kernels import BACKENDS
 from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.load.pretrained import weightless_model
 from msa_dist.nn import MSAConfig
+from msa_dist.parallel.mesh import Mesh
 from msa_dist.recipe.keys import DataRecipe, Recipe, StageDataRecipe
 from msa_dist.recipe.model_config import blamed_on
 from msa_dist.recipe.phases import phases_of
 
-_AT_LEAST = {
-    "seed": 0,
-    "model.lora.rank": 0,
-    "model.index_loss_weight": 0,
-    "data.min_tokens": 1,
-    "data.max_tokens": 1,
-    "data.workers": 1,
-    "data.facts": 0,
-    "train.steps": 1,
-    "train.seq_len": 2,
-    "train.batch_size": 1,
-    "train.micro_batch_size": 1,
-    "train.lr": 0,
-    "train.indexer_lr": 0,
-    "train.ramp_steps": 0,
-    "train.final_lr_ratio": 0,
-    "train.weight_decay": 0,
-    "train.clip": 0,
-    "train.routing_bias_rate": 0,
-    "warmup.steps": 0,
-    "warmup.seq_len": 2,
-    "warmup.batch_size": 1,
-    "warmup.cp": 1,
-    "warmup.indexer_lr": 0,
-    "parallel.cp": 1,
-    "parallel.head_degree": 1,
-    "parallel.pipeline": 1,
-    "parallel.ep": 1,
-    "parallel.timeout_s": 1,
-    "memory.mlp_tiles": 1,
-    "memory.budget_gib": 0,
-    "memory.host_gib": 0,
-    "checkpoint.every": 0,
-    "checkpoint.keep": 1,
-    "eval.every": 0,
-    "eval.sequences": 1,
-    "log.peak_tflops": 1e-6,
-}
-MOST_SEED = 2**32 - 1
-_AT_MOST = {
-    "seed": MOST_SEED,
-    "model.lora.rank": 2**16,
-    "data.workers": 1024,
-    "data.facts": MOST_FACTS,
-    "train.steps": 10**8 - 1,  # the digits in a checkpoint's name
-    "train.seq_len": 2**31 - 1,
-    "train.batch_size": 2**20,
-    "train.micro_batch_size": 2**20,
-    "warmup.seq_len": 2**31 - 1,
-    "warmup.batch_size": 2**20,
-    "parallel.timeout_s": 10**8,
-    "memory.mlp_tiles": 2**16,
-}
+
+def _check_numbers(section: Any, naming: str = "{}") -> None:
+    """Checks each key of a section, and of those within it, against the range that its field declares."""
+    for key in fields(section):
+        name, value = naming.format(key.name), getattr(section, key.name)
+        if is_dataclass(value):
+            _check_numbers(value, naming.format(key.name + ".{}"))
+        elif "range" in key.metadata and isinstance(value, int | float):
+            least, most = key.metadata["range"]
+            _require(least <= value < math.inf, f"{name} must be at least {least} and finite, but is {value}")
+            _require(value <= most, f"{name} must be at most {most:,}, but is {value:,}")
 
 
-def _check_range(name: str, value: object, like: str) -> None:
-    if isinstance(value, int | float):
-        least, most = _AT_LEAST[like], _AT_MOST.get(like, math.inf)
-        _require(least <= value < math.inf, f"{name} must be at least {least} and finite, but is {value}")
-        _require(value <= most, f"{name} must be at most {most:,}, but is {value:,}")
-
-
-def _check_stages(recipe: Recipe) -> None:
+def _check_curriculum(recipe: Recipe) -> None:
     _check_sources("data", recipe.data)
     for number, stage in enumerate(recipe.stages, start=1):
-        for key, value in vars(stage).items():
-            _check_range(
-                f"the {key} of stage {number}", value, "parallel.cp" if key == "cp" else f"train.{key}"
-            )
+        _check_numbers(stage, f"the {{}} of stage {number}")
         if stage.data is not None:
             _check_sources(f"stage {number}'s data", stage.data)
     _require(
@@ -107,19 +56,16 @@ def _check_sources(name: str, data: DataRecipe | StageDataRecipe) -> None:
         where = f"source {number} of {name}"
         _require(source.path is not None, f"{where} has no path")
         _require(0 < source.weight < math.inf, f"the weight of {where} must be above 0, not {source.weight}")
-    for section in (data, *data.sources):
-        for key in ("min_tokens", "max_tokens"):
-            _check_range(f"{key} in {name}", getattr(section, key), f"data.{key}")
+        _check_numbers(source, f"the {{}} of {where}")
 
 
 def check_ranges(recipe: Recipe) -> None:
-    for key in _AT_LEAST:
-        _check_range(key, functools.reduce(getattr, key.split("."), recipe), key)
-    _check_stages(recipe)
+    _check_numbers(recipe)
+    _check_curriculum(recipe)
+    facts, fraction = recipe.data.facts, recipe.eval.fraction
+    _require(facts <= MOST_FACTS, f"data.facts must be at most {MOST_FACTS}, but is {facts}")
     _require(math.isfinite(recipe.model.lora.alpha), "model.lora.alpha must be finite")
-    _require(
-        0 < recipe.eval.fraction < 1, f"eval.fraction must be between 0 and 1, not {recipe.eval.fraction}"
-    )
+    _require(0 < fraction < 1, f"eval.fraction must be between 0 and 1, not {fraction}")
 
 
 def check_recipe(recipe: Recipe, world_size: int) -> None:
@@ -166,13 +112,13 @@ def _check_ranks(recipe: Recipe, world_size: int) -> None:
         **{f"stage {number}'s cp": stage.cp for number, stage in enumerate(recipe.stages, start=1)},
     }.items():
         needed = (cp or 1) * parallel.pipeline
-        stages = f" in each of parallel.pipeline {parallel.pipeline} stages" if parallel.pipeline > 1 else ""
+        where = f" in each of parallel.pipeline {parallel.pipeline} stages" if parallel.pipeline > 1 else ""
         _require(
             world_size % needed == 0,
-            f"{key} {cp or 1}{stages} needs a multiple of {needed} ranks, but {world_size} started: "
+            f"{key} {cp or 1}{where} needs a multiple of {needed} ranks, but {world_size} started: "
             f"change it, or launch with torchrun --nproc-per-node {needed}",
         )
-    cp = parallel.cp or world_size // parallel.pipeline
+    cp = parallel.cp or Mesh(world_size, pipeline_stages=parallel.pipeline).pipeline_stage_size
     _require(
         cp % parallel.head_degree == 0,
         f"parallel.head_degree {parallel.head_degree} must divide parallel.cp {cp}",
@@ -211,10 +157,10 @@ def check_device(recipe: Recipe, device: torch.device) -> None:
 
 def check_against_model(recipe: Recipe, world_size: int, settings: MSAConfig) -> None:
     index_heads = settings.index_heads or 1
-    stages = split_layers(settings.pattern, recipe.parallel.pipeline)
+    pipeline_layers = split_layers(settings.pattern, recipe.parallel.pipeline)
     for phase in phases_of(recipe, world_size):
         _require(
-            not phase.frozen or all("F" in settings.pattern[stage.start : stage.stop] for stage in stages),
+            not phase.frozen or all("F" in settings.pattern[own.start : own.stop] for own in pipeline_layers),
             f"warmup.freeze_backbone leaves some ranks nothing to train: of the layers {settings.pattern}, "
             "each pipeline stage needs an F",
         )
@@ -228,7 +174,7 @@ def check_against_model(recipe: Recipe, world_size: int, settings: MSAConfig) ->
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """What recipes are checked against. Each answer is found once, and only if a recipe needs it."""
+    """The facts about a model that recipes are checked against, each found once and only if needed."""
 
     config: Any
     anatomy: Anatomy
@@ -255,8 +201,7 @@ class Family:
 
 
 def check_against_family(recipe: Recipe, world_size: int, family: Family) -> None:
-    name, stages, anatomy = family.config.model_type, recipe.parallel.pipeline, family.anatomy
-    phases = phases_of(recipe, world_size)
+    name, anatomy, phases = family.config.model_type, family.anatomy, phases_of(recipe, world_size)
     _require(
         anatomy.unshardable is None or all(phase.cp == 1 for phase in phases),
         f"{name} cannot run under context parallelism, since {anatomy.unshardable}: set parallel.cp to 1",
@@ -269,9 +214,9 @@ def check_against_family(recipe: Recipe, world_size: int, family: Family) -> Non
     )
     _check_experts(recipe, family)
     _require(
-        stages == 1 or family.can_split,
-        f"{name} cannot be cut into stages, since it does more outside its layers than embed, normalise and "
-        "predict: set parallel.pipeline to 1",
+        recipe.parallel.pipeline == 1 or family.can_split,
+        f"{name} cannot be cut into pipeline stages, since it does more outside its layers than embed, "
+        "normalise and predict: set parallel.pipeline to 1",
     )
 
 

@@ -38,6 +38,17 @@ def test_options_override_the_default_recipe():
     assert parse_recipe(["--model.path", "some/model"]).model.config is None
 
 
+def test_a_recipe_leaves_nothing_to_the_next():
+    lists = ["--model.lora.targets+=experts", "--log.profile+=1", '--stages+={"steps": 1}']
+    parse_recipe([*lists, "--model.rope.factor=2"]).data.include.append("*.md")
+    assert parse_recipe(["--model.path=any"]) == Recipe(model=ModelRecipe(path="any"))
+
+
+def test_a_recipe_made_in_python_is_checked_too():
+    with pytest.raises(UserError, match=r"train\.lr must be at least 0 and finite, but is inf"):
+        check_recipe(Recipe(train=TrainRecipe(lr=float("inf"))), 1)
+
+
 @pytest.mark.parametrize(
     ("text", "named"),
     [
@@ -108,6 +119,11 @@ def test_a_path_means_the_same_in_every_key(tmp_path, monkeypatch):
         ("--train.batch_size 1000000000000", "train.batch_size must be at most"),
         ("--warmup.batch_size 1000000000000", "warmup.batch_size must be at most"),
         ("--seed 4294967296", "seed must be at most 4,294,967,295"),
+        ("--model.lora.rank -1", "model.lora.rank must be at least 0"),
+        ("--data.facts 2", "data.facts must be at most"),
+        ('--stages [{"steps":0}]', "the steps of stage 1 must be at least 1"),
+        ('--stages [{"steps":1,"data":{"min_tokens":0}}]', "the data.min_tokens of stage 1 must be at least"),
+        ('--data.sources [{"path":"a","max_tokens":0}]', "the max_tokens of source 1 of data must be at"),
         ("--model.path /no/such/model", "no such file or folder"),
         ("--model.tokenizer /no/such/tokenizer", "no such folder"),
         ("--train.lr .nan", "train.lr must be at least 0 and finite"),
@@ -173,8 +189,8 @@ def test_learning_rates_ramp_up_then_fall():
         ("FDDD", [2, 2]),
     ],
 )
-def test_stages_are_even_and_keep_groups_whole(pattern, sizes):
-    assert [len(stage) for stage in split_layers(pattern, len(sizes))] == sizes
+def test_pipeline_stages_are_even_and_keep_groups_whole(pattern, sizes):
+    assert [len(layers) for layers in split_layers(pattern, len(sizes))] == sizes
 
 
 def test_flops_are_those_that_torch_counts_in_a_dense_model():
