@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -29,7 +30,7 @@ from msa_dist.recipe.keys import ModelRecipe
 log = logging.getLogger(__name__)
 
 SHARD_BYTES = 5 * 10**9
-_STAGING = ".msa-dist-export-"
+_SCRATCH = ".msa-dist-export-"
 _ADDED_BY_CONVERT = ("msa", "keys_to_ignore_at_inference")
 
 
@@ -42,14 +43,14 @@ def export(
     as_published: bool = False,
     base: str | None = None,
 ) -> int:
-    """`source` is a checkpoint, or a run's folder for its newest. Returns the step. LoRA is merged in.
+    """Exports a checkpoint, or the newest in a run's folder, with LoRA merged in. Returns its step.
 
     `dense` leaves a plain model of its family, with no indexers.
     `as_published` makes MiniMax-M3 multimodal again, from the run's base. A `base` implies it.
     """
     checkpoint = _open(source)
     if destination.exists() and (
-        destination.is_file() or any(not path.name.startswith(_STAGING) for path in destination.iterdir())
+        destination.is_file() or any(not path.name.startswith(_SCRATCH) for path in destination.iterdir())
     ):
         raise UserError(f"{destination} is in use: name a new or empty folder")
     config = description.stored_config(checkpoint)
@@ -77,14 +78,14 @@ def export(
 
     # The files are made inside the destination, which may be a mount point or the working directory.
     destination.mkdir(parents=True, exist_ok=True)
-    for abandoned in destination.glob(f"{_STAGING}*"):
+    for abandoned in destination.glob(f"{_SCRATCH}*"):
         shutil.rmtree(abandoned)
-    with tempfile.TemporaryDirectory(prefix=_STAGING, dir=destination) as scratch:
-        staged = Path(scratch)
-        _write_shards(list(entries), staged)
-        description.write_description(files, staged)
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=destination) as name:
+        scratch = Path(name)
+        _write_shards({entry.key: entry for entry in entries}, scratch)
+        description.write_description(files, scratch)
         # Nothing loads the folder before it has its config.
-        for path in sorted(staged.iterdir(), key=lambda path: path.name == description.CONFIG):
+        for path in sorted(scratch.iterdir(), key=lambda path: path.name == description.CONFIG):
             path.rename(destination / path.name)
     return checkpoint.progress.step
 
@@ -119,7 +120,7 @@ def _plain_config(converted: bytes) -> bytes:
 
 
 def _entries(checkpoint: Checkpoint, model: Any, likes: dict[str, Tensor]) -> Iterator[Entry]:
-    """Under the names that `save_pretrained` would use, which may split or fuse a block's tensors."""
+    """The tensors to write, named as by `save_pretrained`, which may split or fuse a block's tensors."""
     blocks: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, like in likes.items():
         blocks[name.rsplit(".", 2)[0]][name] = like
@@ -142,22 +143,15 @@ def _entries(checkpoint: Checkpoint, model: Any, likes: dict[str, Tensor]) -> It
             yield Entry(key, like.dtype, tuple(like.shape), functools.partial(value, number, key))
 
 
-def _write_shards(entries: list[Entry], folder: Path) -> None:
-    shards: list[list[Entry]] = []
-    room = 0
-    for entry in entries:
-        if entry.nbytes > room or not shards:
-            shards.append([])
-            room = SHARD_BYTES
-        shards[-1].append(entry)
-        room -= entry.nbytes
-    if len(shards) == 1:
-        write_tensors(folder / "model.safetensors", entries, checksums=False)
-        return
-    places: dict[str, str] = {}
-    for number, shard in enumerate(shards, start=1):
-        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        write_tensors(folder / name, shard, checksums=False)
-        places |= {entry.key: name for entry in shard}
-    index = {"metadata": {"total_size": sum(entry.nbytes for entry in entries)}, "weight_map": places}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="ascii")
+def _write_shards(entries: dict[str, Entry], folder: Path) -> None:
+    split = split_state_dict_into_shards_factory(
+        entries,
+        get_storage_size=lambda entry: entry.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for name, keys in split.filename_to_tensors.items():
+        write_tensors(folder / name, [entries[key] for key in keys], checksums=False)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="ascii")

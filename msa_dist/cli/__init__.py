@@ -19,8 +19,8 @@ COMMANDS = {
     "tune": "find and store the fastest Triton tiles for this GPU",
 }
 _TRAIN_EXTRA = (
-    *("accelerate", "datasets", "deepspeed", "fsspec", "jsonargparse", "psutil", "pyarrow", "safetensors"),
-    *("tokenizers", "tqdm", "transformers", "xxhash", "yaml"),
+    *("accelerate", "datasets", "deepspeed", "fsspec", "huggingface_hub", "jsonargparse", "psutil"),
+    *("pyarrow", "safetensors", "tokenizers", "tqdm", "transformers", "xxhash", "yaml"),
 )
 
 
