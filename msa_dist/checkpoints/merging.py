@@ -32,7 +32,7 @@ def check_weights(checkpoint: Checkpoint, likes: Mapping[str, Tensor]) -> None:
 
 
 def merged(checkpoint: Checkpoint, name: str, dtype: torch.dtype, expert: int | None = None) -> Tensor:
-    """Of experts that are stacked in one tensor, `expert` reads only that one."""
+    """Reads a weight and adds its adapter. Of stacked experts, `expert` reads only that one."""
 
     def read(key: str, dtype: torch.dtype = torch.float32) -> Tensor:
         if expert is None:
@@ -59,7 +59,7 @@ def _lora(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _stored_names(checkpoint: Checkpoint, name: str) -> list[str]:
-    """The weight's, and then its adapter's A and B if it has one."""
+    """The checkpoint's names for a weight, and for its adapter's A and B if it has one."""
     module, _, leaf = name.rpartition(".")
     if f"{WEIGHTS}/{module}.lora_A_{leaf}" in checkpoint.shapes:  # routed experts
         return [name, *(f"{module}.lora_{side}_{leaf}" for side in "AB")]

@@ -33,7 +33,7 @@ _NOT_THE_RUNS = ("_name_or_path", "architectures", "dtype", "model_type", "trans
 
 
 def entries(checkpoint: Checkpoint, likes: Mapping[str, Tensor], base: MultimodalBase) -> Iterator[Entry]:
-    """`likes` are the text model's tensors. No entry reads more than one expert."""
+    """The tensors to write, given the text model's on the meta device. Each reads one expert at most."""
     for name, like in likes.items():
         key = TEXT_MODEL + name
         for pattern, replacement in _RENAMED.items():
@@ -57,7 +57,7 @@ def entries(checkpoint: Checkpoint, likes: Mapping[str, Tensor], base: Multimoda
 
 
 def _split(keys: list[str], like: Tensor, read: partial[Tensor]) -> Iterator[Entry]:
-    """By rows. The whole is read once, for whichever part is written first."""
+    """Splits a tensor by rows. The whole is read once, for whichever part is written first."""
     held: dict[str, Tensor] = {}
 
     def value(key: str) -> Tensor:
@@ -70,7 +70,7 @@ def _split(keys: list[str], like: Tensor, read: partial[Tensor]) -> Iterator[Ent
 
 
 def _router(checkpoint: Checkpoint, name: str, base: MultimodalBase, key: str) -> Tensor:
-    """A run in bf16 keeps a frozen router only as rounded, and the base has the rest of its bits."""
+    """A router in float32. A bf16 run has rounded a frozen one, so that is taken from the base."""
     router = merged(checkpoint, name, torch.float32)
     if key in base.tensors:
         original = base.read(key).float()
@@ -98,7 +98,7 @@ def files(own: Mapping[str, bytes], model: Any, base: MultimodalBase) -> dict[st
 
 
 def _text_config(written: dict[str, Any], changes: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """The published config has older spellings. Servers read those, and some override transformers' own."""
+    """The text config, with the run's changes also under the older keys that servers read."""
     text = written | changes
     if sparse := text.get("sparse_attention_config"):
         has_indexer = [int(role == "F") for role in now["msa"]["pattern"]]

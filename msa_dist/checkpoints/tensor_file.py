@@ -19,7 +19,7 @@ from torch import Tensor
 
 BLOCK = 2**20
 _DIGITS = 16  # of a checksum
-_STAGING = 64 * BLOCK
+_PINNED_BYTES = 64 * BLOCK
 _LONGEST_HEADER = 10**8  # as in the safetensors library
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
@@ -63,7 +63,7 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 def write_tensors(path: Path, entries: Sequence[Entry], *, checksums: bool = True) -> Seal:
-    """Returns when the file has reached the storage. It gets the permissions of any new file."""
+    """Writes a new safetensors file, a tensor at a time, and returns when it has reached the storage."""
     tensors: dict[str, Any] = {}
     size = 0
     for entry in sorted(entries, key=lambda entry: -entry.dtype.itemsize):  # which aligns them all
@@ -97,26 +97,29 @@ class _HostBlocks:
     """Brings a GPU's tensors over through a small pinned buffer, on a stream that no training step uses."""
 
     def __init__(self) -> None:
-        self._staging: tuple[Tensor, torch.cuda.Stream] | None = None
+        self._pinned: tuple[Tensor, torch.cuda.Stream] | None = None
 
     def of(self, entry: Entry) -> Iterator[memoryview]:
         value = entry.value().detach()
         assert (value.dtype, value.nbytes) == (entry.dtype, entry.nbytes), entry.key
-        for chunk in value.contiguous().view(-1).view(torch.uint8).split(_STAGING):
+        for chunk in value.contiguous().view(-1).view(torch.uint8).split(_PINNED_BYTES):
             data = (self._fetch(chunk) if chunk.is_cuda else chunk).numpy().data
             yield from (data[start : start + BLOCK] for start in range(0, len(data), BLOCK))
 
     def _fetch(self, chunk: Tensor) -> Tensor:
         with torch.cuda.device(chunk.device):
-            if self._staging is None:
-                self._staging = torch.empty(_STAGING, dtype=torch.uint8, pin_memory=True), torch.cuda.Stream()
-            buffer, stream = self._staging
+            if self._pinned is None:
+                self._pinned = (
+                    torch.empty(_PINNED_BYTES, dtype=torch.uint8, pin_memory=True),
+                    torch.cuda.Stream(),
+                )
+            buffer, stream = self._pinned
             with torch.cuda.stream(stream):
                 return buffer[: len(chunk)].copy_(chunk)
 
 
 class TensorFile:
-    """Without a `seal` nothing is checked but the file's structure. It stays readable if it is deleted."""
+    """An open safetensors file, readable even if deleted. Without a `seal` no checksum is checked."""
 
     def __init__(self, path: Path, seal: Seal | None = None) -> None:
         self.path = path
@@ -147,17 +150,14 @@ class TensorFile:
             raise Damaged(f"{path.name} is cut short")
 
     def blocks(self, key: str, first: int = 0, stop: int | None = None) -> Iterator[bytearray]:
-        """Those that hold the tensor's bytes from `first` to `stop`."""
+        """Reads and checks the blocks that hold a tensor's bytes from `first` to `stop`."""
         stored = self.tensors[key]
         for start in range(first - first % BLOCK, stored.nbytes if stop is None else stop, BLOCK):
             block = bytearray(min(BLOCK, stored.nbytes - start))
             if os.preadv(self._descriptor, [block], stored.offset + start) != len(block):
                 raise Damaged(f"{self.path.name} is cut short")
-            place = start // BLOCK * _DIGITS
-            if (
-                self._sums is not None
-                and checksum(memoryview(block)) != self._sums[key][place : place + _DIGITS]
-            ):
+            digits = slice(start // BLOCK * _DIGITS, (start // BLOCK + 1) * _DIGITS)
+            if self._sums is not None and checksum(memoryview(block)) != self._sums[key][digits]:
                 raise Damaged(f"{key} in {self.path.name} does not match its checksum")
             yield block
 
@@ -172,12 +172,12 @@ class TensorFile:
 
     def verify(self) -> None:
         """Reads every byte from the storage, and not from this machine's memory of what it wrote."""
-        self._forget()
+        self._drop_page_cache()
         for key in self.tensors:
             for _ in self.blocks(key):
                 pass
-        self._forget()
+        self._drop_page_cache()
 
-    def _forget(self) -> None:
+    def _drop_page_cache(self) -> None:
         with contextlib.suppress(OSError):  # it is only advice, which not every file system takes
             os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)

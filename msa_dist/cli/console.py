@@ -9,7 +9,7 @@ from msa_dist.cluster.startup import launched_ranks
 
 
 def show_log() -> None:
-    """That of rank 0, and the others' errors."""
+    """Shows rank 0's log, and the other ranks' errors."""
     import transformers
 
     leads = launched_ranks()[0] == 0

@@ -1,7 +1,6 @@
 """`msa-dist doctor`."""
 
 import argparse
-import os
 import sys
 from itertools import groupby
 from pathlib import Path
@@ -9,9 +8,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from msa_dist.cluster.startup import launched_ranks, start_ranks
+from msa_dist.cluster.startup import choose_device, launched_ranks, start_ranks
 from msa_dist.doctor.checks import examine, versions
-from msa_dist.errors import UserError
 from msa_dist.kernels import BACKENDS
 
 
@@ -41,14 +39,12 @@ def main(argv: list[str]) -> None:
             print(*lines, sep="\n", flush=True)
 
     show(*(f"{name:<19}{version}" for name, version in versions().items()), "")
-    device = _own_device(options.device)
+    device = choose_device(options.device, option="device")
     start_ranks(device, options.timeout)
     healthy = True
     for findings in examine(device, options.backend, options.output_dir):
         healthy &= all(finding.passed for finding in findings)
-        for (passed, detail), alike in groupby(
-            findings, key=lambda finding: (finding.passed, finding.detail)
-        ):
+        for (passed, detail), alike in groupby(findings, key=lambda x: (x.passed, x.detail)):
             first, *others = (finding.rank for finding in alike)
             ranks = f"ranks {first}-{others[-1]}" if others else f"rank {first}"
             show(f"{'ok' if passed else 'FAILED':<8}{findings[0].check:<17}{ranks:<13}{detail}")
@@ -57,15 +53,3 @@ def main(argv: list[str]) -> None:
     dist.destroy_process_group()
     if not healthy:
         sys.exit(1)
-
-
-def _own_device(kind: str) -> torch.device:
-    if kind == "cpu":
-        return torch.device("cpu")
-    gpus, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
-    if local_rank >= gpus:
-        raise UserError(
-            f"torch sees {gpus} GPU(s) on this node, and none for local rank {local_rank}: "
-            "check the driver and CUDA_VISIBLE_DEVICES, start one rank a GPU, or pass --device cpu"
-        )
-    return torch.device("cuda", local_rank)

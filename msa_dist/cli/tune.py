@@ -63,7 +63,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 
 def main(argv: list[str], bench: "type[Bench] | None" = None) -> None:
-    """A `bench` of another class brings its own device and clock."""
+    """Tunes the tiles. `bench` replaces the class that runs and times them on the GPU."""
     options, start = parse(argv), time.monotonic()
     if importlib.util.find_spec("triton") is None:
         raise UserError("the GPU kernels need Triton: install msa-dist's 'triton' extra")

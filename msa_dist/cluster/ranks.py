@@ -32,7 +32,7 @@ def shared_token() -> str:
 
 
 def shared_store(token: str) -> dist.Store:
-    """Unlike a collective, it can be used from any thread, and by ranks that are hours apart."""
+    """A key-value store of all ranks. Unlike a collective, it works from any thread and at any time."""
     return dist.PrefixStore(token, dist.distributed_c10d._get_default_store())
 
 
@@ -52,7 +52,7 @@ def failing_together() -> Iterator[None]:
 
 @contextlib.contextmanager
 def waiting_for_the_slowest(timeout_s: float) -> Iterator[None]:
-    """No rank goes on before all have finished the block, however long that takes one that is alive."""
+    """A barrier after the block that times out only if a rank falls silent, not if it is slow."""
     store, done = shared_store(shared_token()), threading.Event()
     name = f"rank {dist.get_rank()} on {socket.gethostname()}"
 

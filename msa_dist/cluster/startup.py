@@ -22,7 +22,8 @@ def ranks_on_this_node() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def choose_device(wanted: str = "auto") -> torch.device:
+def choose_device(wanted: str = "auto", option: str = "parallel.device") -> torch.device:
+    """This rank's device. `option` is the command-line option that `wanted` came from."""
     gpus, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
     local_ranks = ranks_on_this_node()
     if wanted == "auto" and 0 < gpus < local_ranks:
@@ -33,8 +34,8 @@ def choose_device(wanted: str = "auto") -> torch.device:
         return torch.device("cpu")
     if local_rank >= gpus:
         raise UserError(
-            f"parallel.device is cuda, but this node has {gpus} GPU(s) for {local_ranks} rank(s): "
-            "start one rank a GPU, or pass --parallel.device cpu"
+            f"{option} is cuda, but torch sees {gpus} GPU(s) here, and none for local rank {local_rank}: "
+            f"check the driver and CUDA_VISIBLE_DEVICES, start one rank a GPU, or pass --{option} cpu"
         )
     return torch.device("cuda", local_rank)
 
@@ -56,13 +57,13 @@ def start_ranks(device: torch.device, timeout_s: int = 1800) -> None:
 
 
 def make_deterministic() -> None:
-    """Before the first product on a GPU, since cuBLAS reads its setting then."""
+    """Turns on deterministic algorithms. Call it before the first matmul, when cuBLAS reads its setting."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
 
 
 def share_cores() -> None:
-    """For an optimizer that steps on the host. torchrun would leave each rank a single thread."""
+    """Divides the cores among the ranks, for an offloaded optimizer. torchrun gives each one thread."""
     if torch.get_num_threads() == 1:
         ranks = ranks_on_this_node()
         torch.set_num_threads(max(len(os.sched_getaffinity(0)) // ranks, 1))

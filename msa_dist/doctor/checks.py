@@ -75,7 +75,7 @@ def examine(device: torch.device, backend: str, output_dir: Path | None = None) 
 
 
 def _strategies() -> dict[str, ContextParallel]:
-    """As in the recipes, the heads are split among at most a node's ranks."""
+    """The strategies to check. As in the recipes, the heads are split among at most a node's ranks."""
     ranks = dist.get_world_size()
     if ranks == 1:
         return {}
@@ -91,7 +91,7 @@ def _strategies() -> dict[str, ContextParallel]:
 
 
 def _storage(output_dir: Path | None) -> str:
-    """Without a folder to check it only reports, since a job's output_dir may be elsewhere."""
+    """Checks that all ranks share `output_dir`. Without one, it only reports on the working folder."""
     folder = Path.cwd() if output_dir is None else output_dir.absolute()
     # Rank 0 chooses, since an output_dir may not exist yet.
     folder = from_every_rank(next(path for path in (folder, *folder.parents) if path.exists()))[0]
@@ -115,7 +115,7 @@ def _describe(device: torch.device) -> str:
 
 
 def _chosen_backend(name: str, device: torch.device) -> str:
-    """A backend is a package of `kernels`, or an object from one."""
+    """The name of the package in `kernels` that the backend is, or comes from."""
     backend = load_backend(name, device)
     return getattr(backend, "__name__", type(backend).__module__).split(".")[2]
 

@@ -113,7 +113,7 @@ def _empty(config: Any, dtype: torch.dtype, skipped: Skipped, zero3: dict[str, A
 def _load_partitioned(
     path: str, config: Any, dtype: torch.dtype, skipped: Skipped, zero3: dict[str, Any]
 ) -> Any:
-    """The ranks take turns at the layers. transformers would read them all on one rank, or on every one."""
+    """Loads under ZeRO-3, each rank reading some layers. transformers reads all on one rank, or on all."""
     network = _empty(copy.deepcopy(config), dtype, skipped, zero3)
     parts = dict.fromkeys(_part(name) for name, _ in network.named_parameters())
     readers = {part: place % dist.get_world_size() for place, part in enumerate(parts)}
@@ -144,7 +144,7 @@ def _part(name: str) -> str:
 
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
-    """Whatever loading draws at random must not change the numbers drawn afterwards."""
+    """Blames errors on `model.path`, and keeps what loading draws from changing later random numbers."""
     try:
         with torch.random.fork_rng(devices=[]):
             yield
@@ -185,14 +185,14 @@ def _load_weights(path: str, config: Any, dtype: torch.dtype, skipped: Skipped |
 
 
 def _has_its_own_head(path: str, config: Any) -> bool:
-    """Though the config ties it. transformers would keep the flag."""
+    """Whether the files hold a head that differs from the embeddings, though the config ties the two."""
     if not (tied := head_and_embeddings(config)):
         return False
     files = [safetensors.safe_open(file, "pt") for file in weight_files(path)]
     stored = {key: file for file in files for key in file.keys()}  # noqa: SIM118
 
     def find(name: str) -> str | None:
-        """A file may have other prefixes than the model."""
+        """A weight's key in the files, which may have other prefixes than the model."""
         tail = ".".join(["", *name.split(".")[-2:]])
         return name if name in stored else next((key for key in stored if f".{key}".endswith(tail)), None)
 
@@ -206,14 +206,14 @@ def _has_its_own_head(path: str, config: Any) -> bool:
 
 @contextlib.contextmanager
 def _partitioned_building(zero3: dict[str, Any]) -> Iterator[None]:
-    """transformers builds models under `zero.Init` for as long as such an object lives."""
+    """Makes transformers build under `zero.Init`, which it does while an `HfDeepSpeedConfig` lives."""
     switch = transformers.integrations.HfDeepSpeedConfig(zero3)
     yield
     del switch
 
 
 def add_lora(network: Any, lora: LoraRecipe) -> Any:
-    """Changes `network` in place. Returns peft's wrapper around it, which merges linear layers' adapters."""
+    """Adds the adapters in place. Returns peft's wrapper, which can merge those of linear layers."""
     import peft
 
     linear = [
@@ -236,7 +236,7 @@ def add_lora(network: Any, lora: LoraRecipe) -> Any:
 
 
 def tune_layers(network: Any, recipe: Recipe) -> None:
-    """All that changes how the layers compute, apart from recomputation, which depends on the phase."""
+    """Applies fusion, FP8 and MLP tiles. Recomputation is set later, since it depends on the phase."""
     if recipe.model.fuse:
         log.info("Fusing the elementwise steps of %d modules", len(fuse_layers(network)))
     if recipe.model.fp8:

@@ -35,14 +35,13 @@ def set_trainable(model: torch.nn.Module, *, frozen: bool, lora: bool) -> None:
 
 
 def build_optimizer(parameters: Mapping[str, torch.nn.Parameter], recipe: Recipe) -> torch.optim.Optimizer:
-    """Collective. Each group says whether it holds `indexer` weights. The learning rates are set before
-    every step."""
+    """Collective. The optimizer, with rates of 0. Each group says whether it holds `indexer` weights."""
     train, parallel, members = recipe.train, recipe.parallel, defaultdict(list)
     for name, parameter in parameters.items():
         if parameter.requires_grad:
             kind = _Kind(is_indexer_parameter(name), len(full_shape(parameter)) > 1, is_expert(parameter))
             members[kind].append(parameter)
-    # DeepSpeed adds up the stages' norms group by group, and below ZeRO-3 insists on a group of experts.
+    # DeepSpeed adds up the pipeline stages' norms by group, and below ZeRO-3 insists on a group of experts.
     kinds = set().union(*from_every_rank(set(members))) if parallel.pipeline > 1 else set(members)
     if parallel.ep > 1 and parallel.zero_stage < 3:
         kinds.add(_Kind(indexer=False, decays=True, expert=True))

@@ -12,14 +12,14 @@ from msa_dist.models.probe.replica import skeleton
 
 
 @functools.cache
-def split_layers(pattern: str, stages: int) -> tuple[range, ...]:
-    """The most even split that parts no S layer from the F layer whose selection it shares."""
+def split_layers(pattern: str, pipeline_stages: int) -> tuple[range, ...]:
+    """Each pipeline stage's layers: the most even split that keeps every S layer with its F layer."""
     layers = len(pattern)
     cuts = [layer for layer in range(1, layers) if not pattern[layer:].lstrip("D").startswith("S")]
-    if len(cuts) < stages - 1:
+    if len(cuts) < pipeline_stages - 1:
         raise UserError(
-            f"parallel.pipeline is {stages}, but the layers {pattern} make at most {len(cuts) + 1} stage(s), "
-            "since an IndexShare group stays whole"
+            f"parallel.pipeline is {pipeline_stages}, but the layers {pattern} make at most {len(cuts) + 1} "
+            "pipeline stage(s), since an IndexShare group stays whole"
         )
 
     @functools.cache
@@ -30,11 +30,11 @@ def split_layers(pattern: str, stages: int) -> tuple[range, ...]:
         splits = [(range(start, cut), *best(cut, count - 1)) for cut in ahead[: len(ahead) - count + 2]]
         return min(splits, key=lambda split: sorted(map(len, split), reverse=True))
 
-    return best(0, stages)
+    return best(0, pipeline_stages)
 
 
 class _Elsewhere(torch.nn.Module):
-    """Stands where another stage's module stood, so that the remaining weights keep their names."""
+    """Takes the place of another pipeline stage's module, so that the other weights keep their names."""
 
     def forward(self, hidden: torch.Tensor, **_: Any) -> torch.Tensor:
         return hidden

@@ -18,6 +18,8 @@ def _add(summed: Arriving, grads: Sequence[Tensor]) -> None:
 
 
 class AllGather:
+    """A `KeySource` that gives every rank all keys."""
+
     parts = 1
 
     def __init__(self, peers: Peers, gathered: Placement, kv_heads: int) -> None:
@@ -26,7 +28,7 @@ class AllGather:
         self.block_part = torch.zeros_like(gathered.start)
 
     def _two_buffers(self, like: Sequence[Tensor]) -> Tensor:
-        """Heads take turns in them. A transfer waits for the kernels queued before it, so reuse is safe."""
+        """Buffers that the heads take in turn. That is safe, since a transfer waits for earlier kernels."""
         return like[0].new_empty(min(2, self._heads), self._rows, len(like), like[0].shape[2])
 
     def _gather(self, kv: Sequence[Tensor], head: int, buffers: Tensor) -> Transfer:

@@ -19,7 +19,7 @@ STRATEGIES = ("allgather", "ring", "heads", "auto")
 
 
 class ContextParallel:
-    """Making one needs no communication and no new process group, so a process may have any number.
+    """A group of ranks that share one sequence. Making one needs no communication and no new group.
 
     Args:
         group: A process group, or a `DeviceMesh` that has one dimension or one named "cp". By default all
@@ -109,7 +109,7 @@ def _find_peers(group: "dist.ProcessGroup | DeviceMesh | Peers | None") -> Peers
 
 
 def _find_node_size(peers: Peers) -> int:
-    """A group that is spread unevenly over nodes counts as one node."""
+    """How many of the group's ranks share a node. A group spread unevenly counts as one node."""
     if peers.group is None or "LOCAL_WORLD_SIZE" not in os.environ:
         return peers.size
     nodes = [

@@ -29,7 +29,7 @@ class LayerShape:
 
 @dataclass(frozen=True)
 class Network:
-    """Speeds are the bytes a second that one GPU can send: by default NVLink 4 and one 400 Gb/s link each."""
+    """The bytes a second that one GPU can send: by default over NVLink 4 and one 400 Gb/s link."""
 
     node_size: int = 8
     inside_node: float = 450e9
@@ -67,19 +67,19 @@ class Traffic:
 
 
 def direct(piece: float, ranks: int, per_node: int) -> Traffic:
-    """A piece goes straight to each other rank."""
+    """The traffic when a piece goes straight to each other rank."""
     per_node = min(per_node, ranks)
     return Traffic(piece * (per_node - 1), piece * (ranks - per_node))
 
 
 def relayed(piece: float, ranks: int, per_node: int) -> Traffic:
-    """A piece crosses to each other node once: the two-level ring and, nearly, NCCL's collectives."""
+    """The traffic when a piece crosses to each other node once, as in the ring and, nearly, in NCCL."""
     crossings = math.ceil(ranks / per_node) - 1
     return Traffic(piece * (ranks - 1 - crossings), piece * crossings)
 
 
 class LayerTraffic(NamedTuple):
-    """By what the transfers can run beside."""
+    """A layer's traffic, by the computation that it overlaps with."""
 
     waited_for: Traffic
     beside_attention: Traffic  # the keys of later heads or hops, and the gradients of earlier ones
@@ -102,10 +102,11 @@ def layer_traffic(
     fast_path: bool = True,
     moves_index_keys: bool = True,
 ) -> LayerTraffic:
-    """`recompute` runs the forward twice but selects once, unless the layer `keeps_results`.
+    """The bytes that one rank sends for one attention layer, forward and backward.
 
-    Without `fast_path`, every forward also computes the index loss, for which K and the index keys travel
-    once more. Of the layers that share an indexer, only one `moves_index_keys` in the backward.
+    `recompute` runs the forward twice but selects once, unless the layer `keeps_results`. Without
+    `fast_path`, every forward also computes the index loss, for which K and the index keys travel once more.
+    Of the layers that share an indexer, only one `moves_index_keys` in the backward.
     """
     rows, size, heads = tokens / degree, layer.element_bytes, layer.heads
     forwards = 1 + (recompute and not keeps_results)
@@ -133,10 +134,8 @@ def layer_traffic(
         row_bytes = math.lcm(layer.index_key_heads, split.head_degree) * layer.index_dim * element_bytes
         return traded(row_bytes), gather(rows * row_bytes, *key_ranks)
 
-    queries, index_queries = (
-        2 * heads.query * layer.head_dim * size,
-        heads.index_heads * layer.index_dim * size,
-    )
+    queries = 2 * heads.query * layer.head_dim * size
+    index_queries = heads.index_heads * layer.index_dim * size
     waited = traded((forwards + 1) * queries + index_queries + heads.index_heads * layer.topk * _INDEX_BYTES)
     waited += traded(2 * key_row * ((forwards + keeps_results) * size + _GRAD_BYTES))
     # Selecting gathers every head of the index keys.
@@ -149,10 +148,8 @@ def layer_traffic(
     # An all-gather waits for its first head, and for its last one's gradients.
     first = 0 if split.strategy == "ring" and layer.window is None else split.head_degree / kv_heads
     keys = passed(key_row * ((2 * forwards + loss_passes) * size + 2 * _GRAD_BYTES))
-    for_backward, (index_trade, index_gather) = (
-        passed(2 * key_row * size),
-        index_keys(moves_index_keys * size),
-    )
+    for_backward = passed(2 * key_row * size)
+    index_trade, index_gather = index_keys(moves_index_keys * size)
     waited += keys * first + index_trade
     beside_attention += (keys + for_backward) * (1 - first)
     early = for_backward * first + index_gather
@@ -162,21 +159,17 @@ def layer_traffic(
 
 
 def possible_splits(heads: Heads, degree: int) -> list[Split]:
-    """From the simplest on."""
-    head_degrees = [
-        size for size in range(1, degree + 1) if degree % size == 0 and heads.index_heads % size == 0
-    ]
+    """Every strategy and head degree that fits the heads, the simplest first."""
+    head_degrees = [size for size in range(1, degree + 1) if math.gcd(degree, heads.index_heads) % size == 0]
     splits = [Split(name, size) for size in head_degrees if size < degree for name in ("allgather", "ring")]
     return [*splits, Split("heads", degree)] if degree in head_degrees else splits
 
 
 def fastest_split(layer: LayerShape, tokens: int, degree: int, network: Network) -> Split:
-    """Ties go to the simpler: `allgather` launches fewer kernels than `ring`, and plans nothing."""
+    """The split with the shortest transfers. Ties go to `allgather`, which launches fewer kernels."""
 
     def seconds(split: Split) -> float:
-        # Rounded, since equal bytes are summed in different orders.
-        return round(
-            layer_traffic(layer, tokens, degree, split, network.node_size).total.seconds(network), 15
-        )
+        traffic = layer_traffic(layer, tokens, degree, split, network.node_size).total
+        return round(traffic.seconds(network), 15)  # since equal bytes are summed in different orders
 
     return min(possible_splits(layer.heads, degree), key=seconds)

@@ -28,7 +28,7 @@ def _messages(rows: Tensor, counts: list[int]) -> list[Message]:
 
 
 class Halo(AllGather):
-    """A head's buffer holds this rank's shard, then the blocks that it receives, by owner."""
+    """A `KeySource` for a window. A head's buffer has this rank's shard, then received blocks by owner."""
 
     def __init__(self, peers: Peers, shards: Shards, queries: Placement, kv_heads: int, window: int) -> None:
         wanted, size = _wanted_blocks(shards, window), shards.documents.block_size

@@ -1,4 +1,4 @@
-"""What the ways of moving keys have in common."""
+"""The interface of the ways to move keys between ranks, and the one that moves none."""
 
 from collections.abc import Iterator, Sequence
 from typing import Protocol

@@ -64,7 +64,7 @@ class WholeSequence:
 
 
 def whole_sequence(cu_seqlens: Tensor, block_size: int) -> WholeSequence:
-    """The latest packings keep their tables, which take as long to make as a short sequence's kernels."""
+    """The sequence of a packing. The latest are cached: their tables cost as much as short kernels."""
     bounds = check_packing(cu_seqlens, block_size)
     return _recent_sequence(tuple(bounds.tolist()), block_size, torch.is_inference_mode_enabled())
 

@@ -20,7 +20,7 @@ class Transfer:
     finish: Callable[[], object] | None = None
 
     def wait(self) -> None:
-        """On a GPU this holds back the current stream, not the host."""
+        """Waits for the transfer. On a GPU this holds back the current stream, not the host."""
         for work in self.works:
             work.wait()
         if self.finish is not None:
@@ -55,7 +55,7 @@ class Peers:
 
     @classmethod
     def of(cls, group: dist.ProcessGroup | None) -> Self:
-        """None is the default group."""
+        """All ranks of a group; of the default group for None."""
         group = dist.group.WORLD if group is None else group
         size = dist.get_world_size(group)
         return cls(group, size, range(size), dist.get_rank(group))
@@ -76,7 +76,7 @@ class Peers:
         return self.size == self.group_size > 1
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfer:
-        """Messages between two ranks are matched in order. Empty ones are left out on both sides.
+        """Starts point-to-point messages. Those between two ranks match in order; empty ones are dropped.
 
         NCCL needs every rank in a group's first operation; the agreement check is always that one.
         """
@@ -89,7 +89,7 @@ class Peers:
         return Transfer(dist.batch_isend_irecv(operations) if operations else (), operations)
 
     def all_to_all(self, received: Tensor, pieces: Tensor) -> Transfer:
-        """Both are `[size, ...]`."""
+        """Sends each rank its piece. Both tensors are `[size, ...]`."""
         if self._native:
             work = dist.all_to_all_single(received, pieces, group=self.group, async_op=True)
             return Transfer([work], (received, pieces))
@@ -98,7 +98,7 @@ class Peers:
         return self.exchange([(to, pieces[to]) for to in others], [(by, received[by]) for by in others])
 
     def all_gather(self, whole: Tensor, local: Tensor) -> Transfer:
-        """`whole` is `[size * len(local), ...]`."""
+        """Concatenates the ranks' `local` into `whole`, of `[size * len(local), ...]`."""
         # As bytes, since not every backend takes every dtype.
         whole, local = whole.view(-1).view(torch.uint8), local.view(-1).view(torch.uint8)
         if not self._native:

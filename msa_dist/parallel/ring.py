@@ -44,7 +44,7 @@ class _Timetable:
         self._batches: dict[int, _Batch] = defaultdict(_Batch)
 
     def book(self, send: Message, receive: Message, delay: int = 0, steps: int = 1) -> None:
-        """NCCL runs batches in turn, so a slow transfer is spread over `steps` lest it hold up the rest."""
+        """Schedules a transfer. NCCL runs batches in turn, so a slow one is spread over `steps`."""
         pieces = zip(send[1].tensor_split(steps), receive[1].tensor_split(steps), strict=True)
         for step, (sent, received) in enumerate(pieces, self._now + delay):
             self._batches[step].sends.append((send[0], sent))
@@ -77,6 +77,8 @@ def _add_rows(target: Tensor, rows: Tensor, values: Tensor) -> None:
 
 
 class Ring:
+    """A `KeySource` that moves only the blocks that some query chose."""
+
     def __init__(
         self,
         peers: Peers,

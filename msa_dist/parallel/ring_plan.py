@@ -63,7 +63,7 @@ def _gather_bits(peers: Peers, bits: Tensor) -> Tensor:
 
 
 class RingPlan:
-    """Making it waits for the device, because the sizes of the transfers depend on the selection."""
+    """The tables of both levels. Making them waits for the device, since sizes depend on the selection."""
 
     def __init__(
         self,

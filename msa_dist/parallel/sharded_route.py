@@ -1,4 +1,4 @@
-"""Every strategy is one grid of ranks: heads are traded along one axis, and keys travel along the other."""
+"""The `Route` of a sharded sequence: on a grid of ranks, heads move along one axis, keys along the other."""
 
 import math
 from dataclasses import replace
@@ -34,9 +34,8 @@ class ShardedRoute:
         key_peers, merged = self._key_peers, shards.merged(split.head_degree)
         repeated = layer.heads._replace(kv=layer.heads.kv * self._copies(layer.heads.kv))
         heads = Heads(*(count // split.head_degree for count in repeated))
-        self.query_heads = slice(
-            self._head_peers.rank * heads.query, (self._head_peers.rank + 1) * heads.query
-        )
+        first_head = self._head_peers.rank * heads.query
+        self.query_heads = slice(first_head, first_head + heads.query)
         queries = merged.local(key_peers.rank, device)
         indices = None if indices is None else self.spread_queries(indices).wait()
 

@@ -18,6 +18,8 @@ _DENSE_TOLERANCE = 100  # ranks' dense work may differ by one part in this many
 
 @dataclass(frozen=True, eq=False)
 class Shards:
+    """Each block's rank, and its place in that rank's shard."""
+
     documents: Documents
     degree: int
     owner: Tensor  # [blocks]

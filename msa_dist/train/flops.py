@@ -31,13 +31,13 @@ def peak_tflops(device: torch.device) -> float | None:
 
 
 def attended_pairs(lengths: Any, window: int | None = None) -> Any:
-    """Of queries and keys, in dense attention on a document of each of these lengths."""
+    """The query-key pairs of dense attention on a document of each of these lengths."""
     early = lengths if window is None else np.minimum(lengths, window)
     return early * (early + 1) / 2 + (lengths - early) * early
 
 
 class FlopCounter:
-    """A layer that keeps its own attention or mixer counts by its weights alone."""
+    """Counts a step's FLOPs. A layer that keeps its own attention or mixer counts by its weights alone."""
 
     def __init__(self, model: Any, *, lora: bool) -> None:
         config, backbone = model.config, converted_backbone(model)
@@ -68,7 +68,7 @@ class FlopCounter:
         seen = attended_pairs(lengths).sum() if phase.dense else (early * (early + 1) / 2 + late_pairs).sum()
         index_width = msa.index_heads * msa.index_dim
 
-        # A product costs 2 in the forward pass, and 2 more for each operand that gets a gradient.
+        # A matmul costs 2 in the forward pass, and 2 more for each operand that gets a gradient.
         passes = 1 if phase.frozen else 3
         weight_passes = 2 if self._lora and not phase.frozen else passes
         linear = 2 * lengths.sum() * (weight_passes * self._weights + 2 * self._indexer_weights)

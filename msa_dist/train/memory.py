@@ -1,4 +1,7 @@
-"""Works out what recomputed layers keep, on the device and on the host."""
+"""Works out what recomputed layers keep, on the device and on the host.
+
+A segment is a run of `every` layers that are recomputed together, from the input of the first.
+"""
 
 import logging
 import math
@@ -30,9 +33,9 @@ class HostUse(NamedTuple):
     attention_gib: float  # of each micro-batch
 
 
-def in_flight(recipe: Recipe, phase: Phase, stage: int = 0) -> int:
-    """The micro-batches whose activations a rank holds at once. The first stage has the most."""
-    return min(recipe.parallel.pipeline - stage, phase.micro_batches)
+def in_flight(recipe: Recipe, phase: Phase, pipeline_stage: int = 0) -> int:
+    """The micro-batches whose activations a rank holds at once. The first pipeline stage has the most."""
+    return min(recipe.parallel.pipeline - pipeline_stage, phase.micro_batches)
 
 
 def _local_tokens(phase: Phase) -> float:
@@ -40,12 +43,12 @@ def _local_tokens(phase: Phase) -> float:
 
 
 def holds_mlp_results(recipe: Recipe, input_every: int, closes_with_norm: bool) -> bool:
-    """Beside the layers' inputs, so that tiles before a norm do not run a third time."""
+    """Whether MLP results are held beside the inputs, so that tiles before a norm do not run thrice."""
     return closes_with_norm and recipe.memory.mlp_tiles > 1 and input_every == 1
 
 
 def inputs_on_host(recipe: Recipe, layers: int, batches: int, every: int, closes_with_norm: bool) -> int:
-    """Of that many micro-batches. Those inside a stretch wait on the host too, all but the last."""
+    """How many layer inputs the host holds. All but the last inside a segment wait there too."""
     held = 1 + holds_mlp_results(recipe, every, closes_with_norm)
     return recipe.memory.offload_activations * (
         batches * held * math.ceil(layers / every) + max(every - 2, 0)
@@ -53,7 +56,7 @@ def inputs_on_host(recipe: Recipe, layers: int, batches: int, every: int, closes
 
 
 def selections_on_host(phase: Phase, settings: MSAConfig, every: int) -> int:
-    """Of one micro-batch: in stretches on one device, those that serve a single layer."""
+    """How many selections of a micro-batch the host holds: in segments, those of a single layer."""
     if every == 1 or phase.cp > 1 or phase.dense:
         return 0
     return sum(role == "F" and settings.served_by(x) == [x] for x, role in enumerate(settings.pattern))
@@ -65,7 +68,7 @@ def selection_bytes(phase: Phase, settings: MSAConfig) -> float:
 
 
 def groups_cut(settings: MSAConfig, every: int) -> int:
-    """IndexShare groups that reach into a later stretch, for which the device holds the index."""
+    """IndexShare groups that reach into a later segment, for which the device holds the index."""
     indexers = (layer for layer, role in enumerate(settings.pattern) if role == "F")
     return sum(layer // every != settings.served_by(layer)[-1] // every for layer in indexers)
 
@@ -75,12 +78,12 @@ def host_use(
 ) -> HostUse:
     """Holds as many of the layers' inputs as `memory.host_gib` allows, and leaves the rest to attention.
 
-    If not all fit, the stretches between held inputs are those that cut the fewest IndexShare groups.
+    If not all fit, the segments are those that cut the fewest IndexShare groups.
     """
     memory, one_input = recipe.memory, _local_tokens(phase) * token_bytes / GIB
-    stages = [
-        (replace(settings, pattern=settings.pattern[own.start : own.stop]), in_flight(recipe, phase, stage))
-        for stage, own in enumerate(split_layers(settings.pattern, recipe.parallel.pipeline))
+    pipeline_stages = [
+        (replace(settings, pattern=settings.pattern[own.start : own.stop]), in_flight(recipe, phase, number))
+        for number, own in enumerate(split_layers(settings.pattern, recipe.parallel.pipeline))
     ]
 
     def needed_gib(own: MSAConfig, batches: int, every: int) -> float:
@@ -88,15 +91,15 @@ def host_use(
         return inputs + batches * selections_on_host(phase, own, every) * selection_bytes(phase, own) / GIB
 
     def use(every: int, limit: float) -> HostUse:
-        """One setting serves all stages, so the fullest decides."""
-        inputs = [(needed_gib(own, batches, every), batches) for own, batches in stages]
+        """One setting serves all pipeline stages, so the fullest decides."""
+        inputs = [(needed_gib(own, batches, every), batches) for own, batches in pipeline_stages]
         return HostUse(every, max(inputs)[0], min((limit - gib) / batches for gib, batches in inputs))
 
     if memory.host_gib is None:
         return use(1, 0)._replace(attention_gib=0.0)
-    lengths = range(2, max(len(own.pattern) for own, _ in stages) + 1)
-    stretches = sorted(lengths, key=lambda every: max(groups_cut(own, every) for own, _ in stages))
-    choices = [use(x, memory.host_gib) for x in ([1] if recipe.parallel.zero_stage == 3 else [1, *stretches])]
+    lengths = range(2, max(len(own.pattern) for own, _ in pipeline_stages) + 1)
+    longer = sorted(lengths, key=lambda every: max(groups_cut(own, every) for own, _ in pipeline_stages))
+    choices = [use(x, memory.host_gib) for x in ([1] if recipe.parallel.zero_stage == 3 else [1, *longer])]
     for choice in choices:
         if choice.inputs_gib <= memory.host_gib:
             return choice
@@ -151,7 +154,7 @@ class MemoryBudget:
             )
 
     def note_step(self, peak_gib: float, tokens: int) -> None:
-        """Collective. Takes the highest peak of any rank, and the length of this rank's longest shard."""
+        """Collective. Adjusts to a step, given any rank's highest peak and this rank's longest shard."""
         self._steps += 1
         if self._budget_gib is None or self._steps < _MEASURED_STEP:
             return
@@ -177,7 +180,7 @@ class MemoryBudget:
 
 
 def limit_fragmentation(recipe: Recipe, device: torch.device) -> None:
-    """Tensors of gigabytes leave gaps in the allocator's fixed segments that no later one fits."""
+    """Turns on expandable segments, since huge tensors leave gaps in the allocator's fixed ones."""
     fills_memory = recipe.memory.budget_gib is not None or recipe.memory.host_gib is not None
     chosen = os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
     if device.type == "cuda" and fills_memory and not chosen:

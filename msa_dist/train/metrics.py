@@ -17,7 +17,7 @@ _SHOWN = {"loss": ".4f", "kl": ".4f", "grad_norm": ".3f", "tokens_per_s": ",.0f"
 
 
 class Reporter:
-    """Lives on rank 0. Forgets the lines after `done`, whose steps are about to be taken again."""
+    """Writes the metrics, on rank 0. It drops the lines after step `done`, which will be taken again."""
 
     def __init__(self, output_dir: Path, done: int, steps: int, monitors: dict[str, Any]) -> None:
         from deepspeed.monitor.config import get_monitor_config
@@ -45,7 +45,7 @@ class Reporter:
         self._bar.update()
 
     def flush(self) -> None:
-        """So that no checkpoint outlives the lines of its steps."""
+        """Syncs the file, so that no checkpoint outlives the lines of its steps."""
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
@@ -54,7 +54,7 @@ class Reporter:
 
 
 def _step(line: bytes) -> float:
-    """Infinite for a line that a crash has torn."""
+    """A line's step; infinite if a crash has torn the line."""
     try:
         return json.loads(line)["step"] if line.endswith(b"\n") else math.inf
     except (ValueError, KeyError, TypeError):

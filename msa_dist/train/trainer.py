@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import gc
-import json
 import logging
 import math
 import signal
@@ -69,7 +68,7 @@ MOST_SKIPPED_IN_A_ROW = 5
 
 
 def train(recipe: Recipe) -> bool:
-    """Every rank calls this. Returns False if SIGTERM ended the run early, after a checkpoint."""
+    """Runs a recipe, on every rank. Returns False if SIGTERM ended the run early, after a checkpoint."""
     check_recipe(recipe, launched_ranks()[1])
     # The ranks meet first, so that they can tell a node that still tokenizes from one that has died.
     start_ranks(choose_device(recipe.parallel.device), recipe.parallel.timeout_s)
@@ -132,7 +131,7 @@ class Trainer:
 
     def run(self) -> bool:
         start_ranks(self.device, self.recipe.parallel.timeout_s)
-        with self._noting_sigterm(), self.folder.owned():
+        with self._restoring_sigterm(), self.folder.owned():
             try:
                 return self._run()
             except torch.OutOfMemoryError as error:
@@ -141,8 +140,8 @@ class Trainer:
                 ) from error
 
     @contextlib.contextmanager
-    def _noting_sigterm(self) -> Iterator[None]:
-        """The handler is set with the first step, and must outlast the last save."""
+    def _restoring_sigterm(self) -> Iterator[None]:
+        """Restores SIGTERM's handler. Ours is set with the first step, and must outlast the last save."""
         previous = signal.getsignal(signal.SIGTERM)
         try:
             yield
@@ -245,8 +244,8 @@ class Trainer:
         return PipelineEngine(self.model, self.recipe, self.deepspeed_config, self.balance, frozen=frozen)
 
     def _start_reporting(self) -> Reporter:
-        plain = json.loads(json.dumps(dataclasses.asdict(self.recipe)))
-        (self.output_dir / "recipe.yaml").write_text(yaml.safe_dump(plain, sort_keys=False), encoding="utf-8")
+        recipe = yaml.safe_dump(dataclasses.asdict(self.recipe), sort_keys=False)
+        (self.output_dir / "recipe.yaml").write_text(recipe, encoding="utf-8")
         if not self.recipe.checkpoint.every:
             log.info("No weights will be saved: checkpoint.every is 0")
         return Reporter(self.output_dir, self.progress.step, self.recipe.train.steps, self.monitors)
@@ -324,7 +323,7 @@ class Trainer:
         return sharder
 
     def _step(self, step: int, phase: Phase, sharder: Sharder) -> tuple[dict[str, Any], int]:
-        """Returns the metrics, and the most tokens that this rank took at once."""
+        """Takes a step. Returns its metrics, and the most tokens that this rank took at once."""
         started = time.perf_counter()
         # Random numbers depend on the step alone, so there is no generator state to store.
         torch.manual_seed(hash((self.recipe.seed, step, self.rank)))
