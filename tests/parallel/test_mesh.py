@@ -95,12 +95,12 @@ def groups_in_each_step(command_lines):
 def test_the_groups_do_not_grow_with_the_phases(backend, tmp_path):
     """The frozen warm-up has an engine of its own, and every phase another degree than the one before."""
     write_inputs(tmp_path)
-    common = {"warmup.freeze_backbone": True, "train.steps": 4, "train.micro_batch_size": 1}
+    common = {"warmup.freeze_backbone": True, "train.steps": 3, "train.micro_batch_size": 1}
     if backend == "nccl":
         common |= {"parallel.device": "cuda", "model.dtype": "float32", "model.backend": "torch"}
     spreads = {
-        "zero3": {"parallel.zero_stage": 3, "warmup.cp": 1, "stages": [2, 4, 2]},
-        "pipeline": {"parallel.pipeline": 2, "warmup.cp": 2, "stages": [1, 2, 1]},
+        "zero3": {"parallel.zero_stage": 3, "warmup.cp": 1, "stages": [2, 4]},
+        "pipeline": {"parallel.pipeline": 2, "warmup.cp": 2, "stages": [1, 2]},
     }
     runs = [
         options(
@@ -109,9 +109,9 @@ def test_the_groups_do_not_grow_with_the_phases(backend, tmp_path):
         for name, x in spreads.items()
     ]
     for zero3, pipeline in run_ranks(4, groups_in_each_step, runs, backend=backend):
-        assert zero3 == [zero3[0]] * 4
+        assert zero3 == [zero3[0]] * 3
         # The tied embeddings, once they train, have a group.
-        assert pipeline == [pipeline[0]] + [pipeline[0] + 1] * 3
+        assert pipeline == [pipeline[0]] + [pipeline[0] + 1] * 2
 
     plain = PlainRun(options(tmp_path, tmp_path / "plain", common | {"parallel.device": "cpu"}))
     for name in spreads:

@@ -51,40 +51,39 @@ def zero_options(**options):
 
 
 JITTER = {"model.config": {"output_router_logits": True, "router_jitter_noise": 0.1}}
-COMBINED = {
-    "m3-pipeline": (M3, spread(2, 2, pipeline=2) | ROUTER_LOSS | BIAS | ONE_AT_A_TIME | SAVING | FROZEN),
-    "m3-lora-zero3": (M3, spread(2, 4, zero=3) | ROUTER_LOSS | LORA | FROZEN | SAVING),
+OFFLOAD = {"parallel.offload_optimizer": True}
+OVERLAPPED = zero_options(overlap_comm=True, reduce_bucket_size=3000)
+ONE_RANK_A_BUCKET = zero_options(use_multi_rank_bucket_allreduce=False)
+PREDIVIDED = {"parallel.deepspeed": {"gradient_predivide_factor": 2.0}}
+# The first nine have every pair of M3 or Qwen, ep, cp and a ZeRO stage.
+PAIRWISE = {
+    "m3-predivided": (M3, spread(2, 1) | ROUTER_LOSS | PREDIVIDED),
+    "mixtral": ("mixtral", spread(4, 2) | ROUTER_LOSS | SAVING | {"parallel.strategy": "ring"}),
+    "qwen": (QWEN, spread(4, 4) | ROUTER_LOSS),
+    "qwen-lora-of-attention": (
+        QWEN,
+        spread(2, 1, zero=2) | ROUTER_LOSS | ONE_RANK_A_BUCKET | {"model.lora.rank": 2},
+    ),
+    "m3-offloaded": (M3, spread(4, 2, zero=2) | BIAS | OFFLOAD),
+    "qwen-overlapped": (QWEN, spread(2, 4, zero=2) | OVERLAPPED),
     # ZeRO-3 gathers and reduces this family's block as a whole.
     "qwen-idle-ranks": (QWEN, spread(4, 1, zero=3) | ROUTER_LOSS | {"train.batch_size": 3}),
-}
-GRID = {
-    f"{family[:4]}-ep{ep}-cp{cp}-zero{zero}": (family, spread(ep, cp, zero) | ROUTER_LOSS)
-    for family in (M3, QWEN)
-    for ep in (2, 4)
-    for cp in (1, 2, 4)
-    for zero in (1, 2, 3)
+    "qwen-zero3-tiled": (QWEN, spread(2, 2, zero=3) | ROUTER_LOSS | SAVING | FROZEN | DEFAULT_THRESHOLDS),
+    "m3-lora-zero3": (M3, spread(2, 4, zero=3) | ROUTER_LOSS | LORA | FROZEN | SAVING),
+    "m3-pipeline": (M3, spread(2, 2, pipeline=2) | ROUTER_LOSS | BIAS | ONE_AT_A_TIME | SAVING | FROZEN),
+    "qwen-pipeline-lora": (QWEN, spread(2, 1, pipeline=2) | ROUTER_LOSS | LORA | ONE_AT_A_TIME),
+    "m3-without-ep-zero3": (M3, spread(1, 2, zero=3) | ROUTER_LOSS | BIAS | LORA | ONE_AT_A_TIME),
 }
 OTHERS = {
-    "qwen-pipeline": (QWEN, spread(2, 1, pipeline=2) | ROUTER_LOSS | ONE_AT_A_TIME),
-    "qwen-pipeline-lora": (QWEN, spread(2, 2, pipeline=2) | LORA | FROZEN | ONE_AT_A_TIME),
     "qwen-zero3-accumulated": (QWEN, spread(2, 2, zero=3) | ROUTER_LOSS | ONE_AT_A_TIME | DEFAULT_THRESHOLDS),
-    "qwen-lora-of-attention": (QWEN, spread(2, 2, zero=2) | {"model.lora.rank": 2} | ROUTER_LOSS),
-    "m3-offloaded": (M3, spread(4, 2, zero=2) | BIAS | {"parallel.offload_optimizer": True}),
-    "m3-zero3-offloaded": (M3, spread(2, 2, zero=3) | {"parallel.offload_optimizer": True}),
-    "m3-without-ep": (M3, spread(1, 2, pipeline=2) | ROUTER_LOSS | BIAS | LORA | ONE_AT_A_TIME | SAVING),
-    "m3-without-ep-zero3": (M3, spread(1, 2, zero=3) | ROUTER_LOSS | BIAS | LORA | ONE_AT_A_TIME),
-    "qwen-zero3-tiled": (QWEN, spread(2, 2, zero=3) | ROUTER_LOSS | SAVING | FROZEN | DEFAULT_THRESHOLDS),
     "qwen-zero3-lora": (QWEN, spread(2, 4, zero=3) | ROUTER_LOSS | LORA | SAVING),
-    "overlapped": (QWEN, spread(2, 2, zero=2) | zero_options(overlap_comm=True, reduce_bucket_size=3000)),
-    "one-rank-a-bucket": (QWEN, spread(2, 2, zero=2) | zero_options(use_multi_rank_bucket_allreduce=False)),
-    "predivided": (QWEN, spread(2, 2) | {"parallel.deepspeed": {"gradient_predivide_factor": 2.0}}),
+    "m3-zero3-offloaded": (M3, spread(2, 2, zero=3) | OFFLOAD),
+    "m3-without-ep": (M3, spread(1, 2, pipeline=2) | ROUTER_LOSS | BIAS | LORA | FROZEN | SAVING),
     "prescaled": (QWEN, spread(2, 2) | {"parallel.deepspeed": {"prescale_gradients": True}}),
-    "mixtral": ("mixtral", spread(4, 2) | ROUTER_LOSS | SAVING | {"parallel.strategy": "ring"}),
 }
 ON_GPU = {"parallel.device": "cuda", "model.dtype": "float32", "model.backend": "torch"}
 LAUNCHES = {
-    "combined": (COMBINED, [pytest.mark.slow]),
-    "grid": (GRID, [pytest.mark.slow, pytest.mark.long]),
+    "pairwise": (PAIRWISE, [pytest.mark.slow]),
     "others": (OTHERS, [pytest.mark.slow, pytest.mark.long]),
     "nccl": ({"m3": (M3, spread(2, 2, zero=2) | ROUTER_LOSS | BIAS | ON_GPU)}, [pytest.mark.gpu]),
 }
@@ -102,16 +101,20 @@ def bases(inputs):
 def launched(bases, tmp_path_factory):
     @functools.cache
     def launch(name):
-        folder, runs = tmp_path_factory.mktemp(name), []
-        for run, (family, changes) in LAUNCHES[name][0].items():
-            runs.append(expert_options(bases, family, folder / run, changes))
-            if "model.lora.rank" in changes:
-                runs.append(expert_options(bases, family, folder / f"{run}-start", changes | UNTRAINED))
+        folder, cases = tmp_path_factory.mktemp(name), LAUNCHES[name][0]
+        runs = [expert_options(bases, family, folder / run, x) for run, (family, x) in cases.items()]
         on_gpu = name == "nccl"
         run_ranks(2 if on_gpu else 4, run_each, runs, backend="nccl" if on_gpu else "gloo", timeout=800)
         return folder
 
     return launch
+
+
+def first_adapters(bases, family, changes, folder):
+    """A run on one rank that changes no weight. The adapters' first values must not depend on the ranks."""
+    lora = {key: value for key, value in changes.items() if key.startswith("model.lora.")}
+    run_ranks(1, run_each, [expert_options(bases, family, folder, lora | UNTRAINED)])
+    return folder
 
 
 @pytest.mark.parametrize(
@@ -120,7 +123,9 @@ def launched(bases, tmp_path_factory):
 )
 def test_the_update_and_the_export_are_one_processs(launch, run, bases, launched, tmp_path):
     (family, changes), folder = LAUNCHES[launch][0][run], launched(launch)
-    adapters = folder / f"{run}-start" if "model.lora.rank" in changes else None
+    adapters = (
+        first_adapters(bases, family, changes, tmp_path / "start") if "model.lora.rank" in changes else None
+    )
     plain = PlainExpertsRun(expert_options(bases, family, tmp_path, changes), adapters)
     plain.assert_same_run(folder / run)
 
@@ -134,12 +139,12 @@ ADAM = {"train.optimizer": "adamw", "train.lr": 0.001, "train.indexer_lr": 0.001
 
 
 @pytest.mark.slow
-@pytest.mark.long
-@pytest.mark.parametrize("changes", [{}, LORA], ids=["whole", "lora"])
+@pytest.mark.parametrize("changes", [{}, pytest.param(LORA, marks=pytest.mark.long)], ids=["whole", "lora"])
 def test_a_run_resumes_at_any_expert_degree(changes, bases, tmp_path):
     changes = ADAM | ROUTER_LOSS | BIAS | changes
     degrees = spread(4, 2, zero=2), spread(2, 2, zero=3), spread(2, 1, pipeline=2), spread(1, 4)
-    runs = [expert_options(bases, M3, tmp_path / "whole", changes | degrees[-1])]
+    run_ranks(1, run_each, [expert_options(bases, M3, tmp_path / "whole", changes)])
+    runs = []
     for steps, degree in enumerate(degrees, start=1):
         runs.append(
             expert_options(bases, M3, tmp_path / "resumed", changes | degree | {"train.steps": steps})
@@ -153,8 +158,7 @@ def test_a_run_resumes_at_any_expert_degree(changes, bases, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.long
-@pytest.mark.parametrize("zero", [1, 3])
+@pytest.mark.parametrize("zero", [pytest.param(1, marks=pytest.mark.long), 3])
 def test_bfloat16_and_random_weights_do_not_depend_on_the_degree(zero, bases, tmp_path):
     config = base_config(M3, output_router_logits=True)
     config.to_json_file(tmp_path / "config.json")

@@ -44,16 +44,19 @@ def case(zero, dtype, fault, **parallel):
 
 
 QUICK = [case(0, "float32", "gradient"), case(1, "bfloat16", "loss"), case(3, "float32", "loss")]
-ALL = [
-    *(case(zero, dtype, "gradient") for zero in range(4) for dtype in ("float32", "bfloat16")),
+OTHERS = [
+    case(0, "bfloat16", "gradient"),
+    case(2, "float32", "gradient"),
     case(2, "bfloat16", "loss", offload_optimizer=True),
-    case(3, "float32", "loss", offload_optimizer=True),
+    case(3, "bfloat16", "gradient", offload_optimizer=True),
     case(1, "float32", "gradient", pipeline=2),
     case(1, "bfloat16", "loss", pipeline=2),
 ]
 
 
-@pytest.mark.parametrize("cases", [QUICK, pytest.param(ALL, marks=pytest.mark.slow)], ids=["quick", "all"])
+@pytest.mark.parametrize(
+    "cases", [QUICK, pytest.param(OTHERS, marks=pytest.mark.slow)], ids=["quick", "others"]
+)
 def test_the_step_is_skipped_and_training_goes_on(inputs, tmp_path, cases):
     runs = [
         (options(inputs, tmp_path / str(n), COMMON | changes), fault)

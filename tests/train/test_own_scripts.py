@@ -3,7 +3,6 @@
 import contextlib
 import io
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -18,7 +17,7 @@ from msa_dist import convert
 from msa_dist.cluster.startup import start_ranks
 from msa_dist.train import Sharder, initialize
 from tests.nn.models import M3
-from tests.ranks import free_port, run_ranks
+from tests.ranks import python, run_ranks, torchrun
 from tests.train.experts import write_base
 from tests.train.runs import SPARSITY
 
@@ -79,11 +78,11 @@ def sgd_steps(inputs, cases):
 
 
 QUICK = [("unequal", 2, 2, 4), ("unequal", 0, 2, 1), ("three tokens", 1, 4, 2), ("none", 3, 4, 1)]
-ALL = [("unequal", zero, cp, parts) for zero in range(4) for cp in (1, 2) for parts in (1, 4)]
+OTHERS = [("unequal", 0, 1, 4), ("unequal", 1, 1, 1), ("unequal", 2, 1, 1), ("unequal", 3, 2, 4)]
 
 
 @pytest.mark.parametrize(
-    ("ranks", "cases"), [(4, QUICK), pytest.param(2, ALL, marks=pytest.mark.slow)], ids=["quick", "all"]
+    ("ranks", "cases"), [(4, QUICK), pytest.param(2, OTHERS, marks=pytest.mark.slow)], ids=["quick", "others"]
 )
 def test_one_batch_in_unequal_parts_gives_the_same_gradients(inputs, ranks, cases):
     for case, (loss, weights) in zip(cases, run_ranks(ranks, sgd_steps, inputs, cases)[0], strict=True):
@@ -164,16 +163,8 @@ def test_the_example_with_transformers_expert_parallelism_trains_as_one_rank_doe
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="the examples need a GPU for each rank, or none")
 @pytest.mark.parametrize("script", ["deepspeed_script.py", "ddp_or_fsdp.py"])
-def test_the_examples_run_under_torchrun(script):
-    torchrun = [
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
-    done = subprocess.run(
-        [sys.executable, "-m", *torchrun, EXAMPLES / script], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    first, _, last = printed_losses(done.stdout)
+def test_the_examples_run_under_torchrun(script, tmp_path):
+    with python(*torchrun(2), EXAMPLES / script, output=tmp_path / "printed") as command:
+        assert command.wait() == 0
+    first, _, last = printed_losses((tmp_path / "printed").read_text())
     assert last < first

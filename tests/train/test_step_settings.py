@@ -38,10 +38,7 @@ def test_budgets_and_fusion_make_the_plain_update(inputs, tmp_path):
         "zero3": {"parallel.zero_stage": 3, "memory.budget_gib": "auto"},
         "zero2-heads": {"parallel.zero_stage": 2, "parallel.strategy": "heads"},
         "every-second-input": {"memory.host_gib": 3.1e-5},
-        "pipeline": {
-            "parallel.pipeline": 2,
-            "train.micro_batch_size": 1,
-        },  # last: it changes DeepSpeed's groups
+        "pipeline": {"parallel.pipeline": 2, "train.micro_batch_size": 1},
     }
     run_ranks(2, run_uncompiled, [options(inputs, tmp_path / name, FAST | cases[name]) for name in cases])
     plain = PlainRun(options(inputs, tmp_path / "plain", {"train.steps": 5}))
@@ -90,11 +87,11 @@ def test_the_host_holds_fewer_inputs_only_when_it_must():
         host_use("--train.seq_len=1048576", "--memory.host_gib=90", "--parallel.zero_stage=3")
 
 
-def test_any_pattern_gets_the_stretch_that_fits_and_cuts_the_fewest_groups():
-    million = "--train.seq_len=1048576", "--memory.host_gib=84"  # room for stretches of 4 to 8
+def test_any_pattern_gets_the_segment_that_fits_and_cuts_the_fewest_groups():
+    million = "--train.seq_len=1048576", "--memory.host_gib=84"  # room for segmentes of 4 to 8
     assert host_use(*million, pattern="FSSSS" * 6 + "FS") == (5, 80, 4)
     assert host_use(*million, pattern="DD" + "FSSS" + "FSSSSS" * 4 + "FS") == (6, 80, 4)
-    # The last group is longer than any stretch that fits, and only 8 spares all the others.
+    # The last group is longer than any segment that fits, and only 8 spares all the others.
     assert host_use(*million, pattern="FSFSSSSS" + "FSSFSSSS" + "F" + "S" * 15) == (8, 80, 4)
 
 
@@ -153,12 +150,12 @@ def one_rank(inputs, tmp_path_factory):
     return folder, run_ranks(1, profile_and_run_out, inputs, folder)[0]
 
 
-def test_a_profile_names_the_stages(one_rank):
+def test_a_profile_names_the_parts_of_a_step(one_rank):
     (trace,) = (one_rank[0] / "profiled/profile").iterdir()
     assert trace.name == "step-2-rank-0.json.gz"
     names = {event.get("name") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]}
-    stages = "forward,select,plan,attention,loss,backward,recompute,attention backward,optimizer"
-    assert names >= {f"msa: {stage}" for stage in stages.split(",")}
+    parts = "forward,select,plan,attention,loss,backward,recompute,attention backward,optimizer"
+    assert names >= {f"msa: {part}" for part in parts.split(",")}
 
 
 def test_running_out_of_memory_names_the_next_setting(one_rank):
