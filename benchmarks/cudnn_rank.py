@@ -8,13 +8,13 @@ All else is the trainer's own, and a layer whose attention the budget keeps does
 from typing import Any
 
 import torch.nn.functional as F
+from msa_dist.memory.checkpoint import Run, Slot, slot_for
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from msa_dist.cli import main
-from msa_dist.memory.checkpoint import Run, Slot, slot_for
 from msa_dist.nn import MSACall
 
 

@@ -1,8 +1,9 @@
 """Context-parallel training with MiniMax Sparse Attention."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
+from msa_dist.exports import load
 from msa_dist.integrations.flash_msa import flash_msa_func, flash_msa_warmup_func
 from msa_dist.op.attention import msa_attention
 from msa_dist.op.selection import Selection, select_blocks
@@ -10,7 +11,9 @@ from msa_dist.parallel import ContextParallel, Layout, context_parallel_mesh
 
 if TYPE_CHECKING:
     from msa_dist.integrations.trainer.prepare import prepare_trainer
-    from msa_dist.nn import MSAttention, convert, from_pretrained
+    from msa_dist.models.convert.convert import convert
+    from msa_dist.models.load.pretrained import from_pretrained
+    from msa_dist.nn.attention import MSAttention
 
 __all__ = [
     "ContextParallel",
@@ -27,10 +30,5 @@ __all__ = [
     "select_blocks",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    # The model tools load on first use, so that the op needs torch alone.
-    if name in __all__:
-        home = "msa_dist.integrations.trainer.prepare" if name == "prepare_trainer" else "msa_dist.nn"
-        return getattr(importlib.import_module(home), name)
-    raise AttributeError(f"module 'msa_dist' has no attribute {name!r}")
+# The model tools load on first use, so that the op needs torch alone.
+__getattr__ = partial(load, __name__, __all__)

@@ -19,7 +19,7 @@ from msa_dist.experts.find import routed_experts
 from msa_dist.experts.spread import LORA_TARGET, add_adapters
 from msa_dist.integrations.deepspeed.internals import partition
 from msa_dist.models.adapters import leave_indexers
-from msa_dist.models.conversion import converted_backbone, find_backbone
+from msa_dist.models.conversion import conversion_of, find_conversion
 from msa_dist.models.load.placeholders import Skipped, leave_meta, weights_on_meta
 from msa_dist.models.load.pretrained import (
     load_converted,
@@ -123,7 +123,7 @@ def _load_partitioned(
 
     with failing_together(), _reading():
         read = _load_weights(path, config, dtype, unread)
-    if find_backbone(read) is not None:  # the files have indexers, which are partitioned too
+    if find_conversion(read) is not None:  # the files have indexers, which are partitioned too
         convert(network)
         partition(list(network.parameters()), like=next(network.parameters()))
     with torch.no_grad():
@@ -216,9 +216,10 @@ def add_lora(network: Any, lora: LoraRecipe) -> Any:
     """Adds the adapters in place. Returns peft's wrapper, which can merge those of linear layers."""
     import peft
 
+    conversion = conversion_of(network)
     linear = [
         name
-        for name, module in converted_backbone(network).named_modules(prefix=network.msa_backbone_name)
+        for name, module in conversion.backbone.named_modules(prefix=conversion.anatomy.backbone)
         if isinstance(module, torch.nn.Linear) and not is_indexer_parameter(f"{name}.weight")
     ]
     kinds = {name.rpartition(".")[2] for name in linear}

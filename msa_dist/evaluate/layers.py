@@ -8,7 +8,7 @@ from torch import Tensor
 from msa_dist.evaluate.recall import RECALLS, block_masses, recalls, sample_queries
 from msa_dist.evaluate.runner import Runner
 from msa_dist.evaluate.window import window_indices
-from msa_dist.models.conversion import converted_backbone
+from msa_dist.models.conversion import conversion_of
 from msa_dist.nn import LayerTrace
 
 MAP_CELLS = 128  # along each side of a selection map, at most
@@ -19,7 +19,7 @@ class LayerProbe:
 
     def __init__(self, runner: Runner, queries: int) -> None:
         self._runner, self._queries = runner, queries
-        self._scales = {x.number: x.scale for x in converted_backbone(runner.model).msa_anatomy.layers}
+        self._scales = {x.number: x.scale for x in conversion_of(runner.model).anatomy.layers}
         layers = len(runner.settings.pattern)
         like: dict[str, Any] = {"dtype": torch.float64, "device": runner.device}
         self._kl = torch.zeros(layers, 2, **like)  # summed over the tokens, and their number

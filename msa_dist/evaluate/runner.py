@@ -9,7 +9,7 @@ from torch import Tensor
 
 from msa_dist.errors import UserError
 from msa_dist.evaluate.window import window_indices
-from msa_dist.models.conversion import converted_backbone
+from msa_dist.models.conversion import conversion_of
 from msa_dist.nn import MSAConfig
 from msa_dist.op.selection import Selection
 from msa_dist.parallel import ContextParallel
@@ -22,7 +22,7 @@ class Runner:
 
     def __init__(self, model: Any, cp: ContextParallel) -> None:
         self.model, self.cp = model.eval(), cp
-        self.settings: MSAConfig = converted_backbone(model).msa
+        self.settings: MSAConfig = conversion_of(model).settings
         self.device: torch.device = model.device
 
     def inputs(self, document: Document, attention: str = "sparse") -> dict[str, Any]:

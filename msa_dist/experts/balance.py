@@ -22,8 +22,9 @@ from msa_dist.experts.routers import (
     switch_loss,
 )
 from msa_dist.integrations.deepspeed.sharding import Shard
-from msa_dist.models.conversion import decoder_layers
-from msa_dist.models.probe.head import router_loss_weight
+from msa_dist.models.conversion import conversion_of
+from msa_dist.models.overrides import Change
+from msa_dist.models.run.losses import router_loss_weight
 
 
 class Balance:
@@ -33,7 +34,7 @@ class Balance:
     """
 
     def __init__(self, model: Any, bias_rate: float, device: torch.device) -> None:
-        self._bias_rate, self._layers = bias_rate, decoder_layers(model)
+        self._bias_rate, self._layers = bias_rate, conversion_of(model).layers
         self.has_loss = bool(getattr(model.config, "output_router_logits", False)) and has_switch_loss(model)
         if self.has_loss:
             self._weight, self._topk = router_loss_weight(model), model.num_experts_per_tok
@@ -44,7 +45,8 @@ class Balance:
                 experts.register_forward_pre_hook(partial(self._count, index))
                 if self.has_loss:
                     # Not a hook: ZeRO-3 may take a block's gradients as soon as it has that of its input.
-                    block.forward = partial(self._score, router_of(model, block), block.forward)
+                    score = partial(self._score, router_of(model, block))
+                    conversion_of(model).wrap(block, Change.ROUTER_LOSS, score)
         # Each layer's tokens for each expert, then the two sums of `switch_loss`.
         self._sums = torch.zeros(len(self._layers) + 2, max(counts), dtype=torch.float64, device=device)
         self._slope = torch.zeros(max(counts), device=device)
@@ -73,7 +75,7 @@ class Balance:
         self._sums[row].index_add_(0, chosen.flatten(), real[:, None].expand_as(chosen).flatten().double())
 
     def _score(
-        self, router: Any, forward: Callable[..., Any], hidden: Tensor, *others: Any, **keywords: Any
+        self, router: Any, _: Any, forward: Callable[..., Any], hidden: Tensor, *others: Any, **keywords: Any
     ) -> Any:
         """Runs the router once more, since the block's own call may come in tiles."""
         probabilities = router(hidden.flatten(0, -2))[0].softmax(-1)

@@ -14,8 +14,9 @@ from msa_dist.cluster.ranks import failing_together
 from msa_dist.experts.find import PROJECTIONS, routed_experts
 from msa_dist.experts.stored import StoredExperts
 from msa_dist.integrations.deepspeed.internals import is_partitioned, partition, register_expert_groups
-from msa_dist.models.conversion import decoder_layers
+from msa_dist.models.conversion import conversion_of
 from msa_dist.models.load.placeholders import stand_in
+from msa_dist.models.overrides import Change
 from msa_dist.models.sharded import full_shape, mark_as_expert
 from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.model_config import blamed_on, is_pretrained
@@ -53,14 +54,17 @@ def spread_experts(network: Any, recipe: Recipe, *, resuming: bool) -> None:
         reads = ep > 1 and is_pretrained(recipe.model) and not resuming
         base = StoredExperts(str(recipe.model.path)) if reads else None
     partitioned = next((x for x in network.parameters() if is_partitioned(x)), None)
-    for index, layer in enumerate(decoder_layers(network)):
+    conversion = conversion_of(network)
+    for index, layer in enumerate(conversion.layers):
         modules, reader = routed_experts(layer).values(), index % mesh.expert_replicas
         fills = not resuming and (partitioned is None or mesh.expert_replica == reader)
         with failing_together(), blamed_on("model.path"):
             for module in modules:
                 _keep_share(module, index, recipe, base, fills=fills)
         for module in modules:
-            module.forward = partial(_forward, module, ep, lora.alpha / max(lora.rank, 1))
+            conversion.wrap(
+                module, Change.SPREAD_EXPERTS, partial(_forward, ep, lora.alpha / max(lora.rank, 1))
+            )
             if ep > 1:
                 module.exchange = Exchange(module.num_experts, ep)
                 for name, weight in module.named_parameters():
@@ -102,8 +106,9 @@ def _start_adapters(adapters: Tensor, name: str, experts: range, seed: str) -> N
 
 
 def _forward(
-    module: Any, degree: int, lora_scale: float, hidden: Tensor, chosen: Tensor, weights: Tensor
+    degree: int, lora_scale: float, module: Any, _: Any, hidden: Tensor, chosen: Tensor, weights: Tensor
 ) -> Tensor:
+    """In place of the family's forward, which knows neither other ranks' experts nor adapters."""
     from msa_dist.integrations.deepspeed.auto_ep import through_experts
 
     def project(name: str, rows: Tensor, ends: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ GIB = 2**30
 
 
 class Result(NamedTuple):
-    """Something that a layer's recomputation would have to make again."""
+    """Something that a layer's recomputation would have to compute again."""
 
     key: Hashable
     layer: int
@@ -24,7 +24,7 @@ class Result(NamedTuple):
         return cls(layer, layer, heads * (head_dim * element_bytes + 4), math.inf, windowed)
 
     @classmethod
-    def of_product(cls, key: Hashable, layer: int, inputs: int, outputs: int, element_bytes: int) -> "Result":
+    def of_matmul(cls, key: Hashable, layer: int, inputs: int, outputs: int, element_bytes: int) -> "Result":
         return cls(key, layer, outputs * element_bytes, inputs)
 
     @property
@@ -38,8 +38,9 @@ class Kept(NamedTuple):
 
 
 def choose(results: Iterable[Result], tokens: float, device_gib: float, host_gib: float) -> Kept:
-    """The host takes attention only: a product is made again about as fast as it would travel there and back.
+    """Decides which results the device keeps, and which the host.
 
+    The host takes attention only: a matmul runs again about as fast as it would travel there and back.
     Both take full attention before windowed. Among equals the device takes the later layers, whose results
     the backward frees first.
     """

@@ -1,143 +1,138 @@
-"""Results of a checkpointed function's first run, which its recomputation takes and need not make."""
+"""Results that a checkpointed function keeps from its forward, so that it need not compute them again.
+
+torch's selective checkpointing does this in a dispatch mode, which runs Python for every operator. It also
+cannot hold a result on the host, or serve more than one recomputation.
+"""
 
 import enum
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
+import torch
 from torch import Tensor
 
-Value = TypeVar("Value")
-
-
-@contextmanager
-def setting(variable: ContextVar[Value], value: Value) -> Iterator[Value]:
-    token = variable.set(value)
-    try:
-        yield value
-    finally:
-        variable.reset(token)
+from msa_dist.memory.state import RandomState
+from msa_dist.memory.storage import Storage, Stored
+from msa_dist.scope import setting
 
 
 class Run(enum.Enum):
-    FIRST = enum.auto()
-    PASSING = enum.auto()  # only for its output, which a later layer's recomputation starts from
+    """Why a checkpointed function is running."""
+
+    FORWARD = enum.auto()
+    FOR_OUTPUT = enum.auto()  # a later layer's input was not stored
     FOR_BACKWARD = enum.auto()
 
 
-class Held(Protocol):
-    """A tensor that waits for the backward."""
+class KeptResult:
+    """The tensors of one call. They serve one backward; a second through the same graph computes them.
 
-    def settle(self) -> None:
-        """Ends the forward's part: from here on the original may be freed."""
+    Attributes:
+        transfers: What attention's recomputation has started to fetch for its backward.
+    """
 
-    def is_intact(self) -> bool:
-        """False if the model went on to change the original in place."""
-
-    def prefetch(self) -> None: ...
-
-    def take(self) -> Tensor: ...
-
-
-Hold = Callable[[Tensor], Held]
-
-
-class OnDevice:
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version = tensor.detach(), tensor._version
-
-    def settle(self) -> None:
-        pass
-
-    prefetch = settle
-
-    def is_intact(self) -> bool:
-        return self._tensor._version == self._version
-
-    def take(self) -> Tensor:
-        return self._tensor.detach()
-
-
-class Slot:
-    """The results of one call. They serve one backward; a second through the same graph computes them."""
-
-    def __init__(self, hold: Hold) -> None:
-        self.run = Run.FIRST
-        self.note: Any = None  # for whatever else the caller must pass from one run to another
-        self._hold = hold
-        self._held: list[Held | None] = []
+    def __init__(self, storage: Storage) -> None:
+        self.run, self._storage = Run.FORWARD, storage
+        self.transfers: Any = None
+        self._tensors: list[Stored | None] = []
+        self._random: RandomState | None = None
 
     @property
-    def held(self) -> list[Held]:
-        return [held for held in self._held if held is not None]
+    def precedes_backward(self) -> bool:
+        return self.run is Run.FOR_BACKWARD
 
-    def result(self, compute: Callable[[], Sequence[Tensor | None]]) -> Sequence[Any]:
-        if self.run is Run.FIRST:
+    @property
+    def stored(self) -> list[Stored]:
+        return [tensor for tensor in self._tensors if tensor is not None]
+
+    def get(
+        self, compute: Callable[[], Sequence[Tensor | None]], draws_on: torch.device | None = None
+    ) -> Sequence[Any]:
+        """What `compute` returns. `draws_on` is the device whose random numbers it may use up."""
+        if self.run is Run.FORWARD:
             values = compute()
-            self._held = [None if value is None else self._hold(value) for value in values]
+            self._tensors = [None if value is None else self._storage(value) for value in values]
+            self._random = None if draws_on is None else RandomState(draws_on)
             return values
-        usable = self._held and all(held.is_intact() for held in self.held)
-        values = [None if held is None else held.take() for held in self._held] if usable else compute()
-        if self.run is Run.FOR_BACKWARD:
-            self._held = []
+        usable = self._tensors and all(tensor.is_intact() for tensor in self.stored)
+        values = [None if x is None else x.take() for x in self._tensors] if usable else compute()
+        if self._random is not None:
+            self._random.restore()
+        if self.precedes_backward:
+            self._tensors = []
         return values
 
 
-class Tape:
-    """Belongs to one call of a checkpointed function.
+class Checkpoint:
+    """One call of a checkpointed function, through all its runs.
 
     Args:
-        kept: How to hold the results of each key that is kept at all.
-        stretch: The same for consecutive layers of which only the first has its input held; None if
-            all have.
-        offload: How a stretch holds selections off the device, if it does.
+        keeps: Where to store the results of each key that is kept at all.
+        segment: The same object for consecutive layers of which only the first has its input stored.
+            None if all have.
+        offloads: Whether a segment moves selections to the host.
     """
 
     def __init__(
-        self, kept: Mapping[Hashable, Hold], stretch: object = None, offload: Hold | None = None
+        self, keeps: Mapping[Hashable, Storage], segment: object = None, offloads: bool = False
     ) -> None:
-        self.kept, self.stretch, self.offload = kept, stretch, offload
-        self.run = Run.FIRST
-        self._slots: dict[Hashable, Slot] = {}
+        self.keeps, self.segment, self.offloads = keeps, segment, offloads
+        self.run = Run.FORWARD
+        self._results: dict[Hashable, KeptResult] = {}
         self._calls: Counter[Hashable] = Counter()
 
-    def play(self, function: Callable[..., Value], *args: Any, passing: bool = False) -> Value:
-        """Give this to `checkpoint`, which calls it once in the forward and once in each backward."""
-        if passing:
-            self.run = Run.PASSING
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Give this to torch's `checkpoint`, which calls it once in the forward and once in each backward."""
         self._calls.clear()
         try:
-            with setting(current_tape, self):
+            with setting(current_checkpoint, self):
                 return function(*args)
         finally:
-            if self.run is Run.FIRST:
-                for held in self.held():
-                    held.settle()
+            if self.run is Run.FORWARD:
+                for tensor in self.stored():
+                    tensor.release_original()
             self.run = Run.FOR_BACKWARD
 
-    def held(self) -> list[Held]:
-        return [held for slot in self._slots.values() for held in slot.held]
+    def stored(self) -> list[Stored]:
+        return [tensor for result in self._results.values() for tensor in result.stored]
 
-    def slot(self, key: Hashable) -> Slot | None:
-        if key not in self.kept:
+    def result(self, key: Hashable) -> KeptResult | None:
+        if key not in self.keeps:
             return None
         self._calls[key] += 1
-        slot = self._slots.setdefault((key, self._calls[key]), Slot(self.kept[key]))
-        slot.run = self.run
-        return slot
+        result = self._results.setdefault((key, self._calls[key]), KeptResult(self.keeps[key]))
+        result.run = self.run
+        return result
 
 
-current_tape: ContextVar[Tape | None] = ContextVar("msa_tape", default=None)
+# Not an argument, since the family's code stands between a layer and the modules inside it.
+current_checkpoint: ContextVar[Checkpoint | None] = ContextVar("msa_checkpoint", default=None)
 
 
-def slot_for(key: Hashable) -> Slot | None:
+def kept_result(key: Hashable) -> KeptResult | None:
     """None unless this runs inside a checkpointed function that keeps this key's results."""
-    tape = current_tape.get()
-    return None if tape is None else tape.slot(key)
+    checkpoint = current_checkpoint.get()
+    return None if checkpoint is None else checkpoint.result(key)
 
 
-def current_stretch() -> object:
-    tape = current_tape.get()
-    return None if tape is None else tape.stretch
+def current_segment() -> object:
+    checkpoint = current_checkpoint.get()
+    return None if checkpoint is None else checkpoint.segment
+
+
+class Computed(torch.autograd.Function):
+    """The result of `compute()`, whose gradient goes to `place`.
+
+    Recomputation stops when the last tensor is saved, and an autograd function saves after it has computed.
+    Where the node behind `place` does the saving, a layer's last computation is therefore skipped.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, place: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+        return compute().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None

@@ -1,6 +1,7 @@
-"""Tensors that wait for the backward in host memory."""
+"""Where a tensor waits for the backward: on its device, or in pinned host memory."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,8 +24,28 @@ def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
     return tensor.view(-1).view(torch.uint8).split(PIECE_BYTES)
 
 
+class OnDevice:
+    """A tensor that stays where it is."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._version = tensor.detach(), tensor._version
+
+    def release_original(self) -> None:
+        """Called when the forward is done with the tensor."""
+
+    def is_intact(self) -> bool:
+        """False if the model went on to change the tensor in place."""
+        return self._tensor._version == self._version
+
+    def prefetch(self) -> None:
+        """Called a little ahead of `take`."""
+
+    def take(self) -> Tensor:
+        return self._tensor.detach()
+
+
 class OnHost:
-    """A `Held` tensor. Its copies run on a stream of their own."""
+    """The same for a tensor that is copied to the host and back, on a stream of its own."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._fetched: Tensor | None = None
@@ -46,7 +67,7 @@ class OnHost:
     def _wait(self) -> None:
         self._streams.current_stream(self._device).wait_event(self._copied)
 
-    def settle(self) -> None:
+    def release_original(self) -> None:
         if self._original is not None:
             self._wait()  # unlike `record_stream`, this frees the memory at once for a host that runs ahead
             self._intact, self._original = self._original._version == self._version, None
@@ -69,3 +90,14 @@ class OnHost:
     def __del__(self) -> None:
         if self._fetched is not None:
             self._wait()  # before the allocator hands out memory that is still being written
+
+
+Stored = OnDevice | OnHost
+Storage = type[OnDevice] | type[OnHost]
+
+
+def offload(tensor: Tensor) -> Callable[[], Tensor]:
+    """Copies a tensor that will not change to the host, and returns the function that fetches it."""
+    stored = OnHost(tensor)
+    stored.release_original()
+    return stored.take

@@ -1,1 +1,11 @@
-"""Converts transformers models, and leaves their own code running."""
+"""Sparse attention in transformers' models. Each file imports only from those below it.
+
+load/           reads pretrained and converted models from their files
+convert/        the public functions that change a model; `install.py` applies the changes in order
+adapters.py     makes peft train and store the indexers
+probe/          runs a replica of the model to find its `Anatomy`
+mixers.py       the kinds of layer: how each runs, packs and shards
+run/            one call: `causal_lm.py`, then `backbone.py`, which starts the `ForwardPass`
+layers/         exact or faster forwards for single modules
+conversion.py   the one owner of a converted model's changes
+"""

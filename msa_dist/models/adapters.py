@@ -7,12 +7,13 @@ import copy
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from torch import nn
 
+from msa_dist.models.conversion import find_conversion
 from msa_dist.models.load.weight_files import find_file, hub_options
 from msa_dist.nn.config import MSAConfig
 
@@ -21,7 +22,7 @@ from msa_dist.nn.config import MSAConfig
 _KEY = "msa_dist"
 
 
-def watch_peft(find_backbone: Callable[[nn.Module], Any]) -> None:
+def watch_peft() -> None:
     """From now on, hooks into each peft object at the moment that it takes a converted model as its child."""
 
     def on_child(parent: Any, name: str, child: Any) -> None:
@@ -32,8 +33,9 @@ def watch_peft(find_backbone: Callable[[nn.Module], Any]) -> None:
 
         if not isinstance(parent, BaseTuner | PeftModel | PeftMixedModel | AdaptionPromptModel):
             return
-        if (backbone := find_backbone(child)) is None:
+        if (conversion := find_conversion(child)) is None:
             return
+        backbone = conversion.backbone
         if isinstance(parent, BaseTuner):
             parent.inject_adapter = partial(_inject_adapter, parent, backbone)
             parent.subtract_mutated_init = partial(_to_plain_lora, parent)

@@ -1,8 +1,31 @@
-"""What the probe finds out about a model. A converted backbone keeps it, as `msa_anatomy`."""
+"""What the probe finds out about a model. A model's `Conversion` keeps it."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 Place = int | str  # of an argument in a call: its position or its keyword
+
+_MLP_NAMES = ("mlp", "feed_forward")
+
+
+def mlp_name(layer: Any) -> str:
+    return _MLP_NAMES[0] if hasattr(layer, _MLP_NAMES[0]) else _MLP_NAMES[1]
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """The part of a decoder layer through which tokens see each other. `mixers.py` has the kinds."""
+
+    name: str  # of its module, in the backbone
+
+    attends: ClassVar[bool] = False
+    unpackable: ClassVar[str | None] = None  # why it cannot keep documents in a row apart, nor then shard
+    unshardable: ClassVar[str | None] = None  # why a rank cannot run it on some of the tokens
+
+    def prepare(self, module: Any, loaded_with: str) -> Callable[..., Any] | None:
+        """Called once, by `convert`. Returns the wrapper for the module's forward, if it needs one."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -19,7 +42,7 @@ class AttentionLayer:
     tables: Place | None  # the RoPE tables; None if the layer rotates nothing
     table_channels: tuple[int, ...]  # that turn the pairs' first channels, fastest first, then their second
     normalises_heads: bool
-    plain_rope: bool  # rotates by a function that ours can stand in for
+    is_standard: bool  # computes what `layers.attention` does
     window: int | None = None  # tokens that a query sees, its own among them; such a layer is always D
     has_sinks: bool = False
 
@@ -31,6 +54,18 @@ class Head:
     name: str  # of the output layer, in the model
     scale: float
     cap: float | None
+    settings: dict[str, Any] = field(compare=False)  # `logit_settings`, as they were
+
+
+def logit_settings(model: Any) -> dict[str, Any]:
+    """The numbers on a model and its config from which a family takes its logits' scale or cap."""
+    holders = {"model": model, "config": model.config.get_text_config()}
+    return {
+        f"{holder}.{name}": value
+        for holder, attributes in holders.items()
+        for name, value in vars(attributes).items()
+        if type(value) in (int, float) and any(word in name for word in ("logit", "lm_head", "multiplier"))
+    }
 
 
 @dataclass(frozen=True)
@@ -41,20 +76,29 @@ class Anatomy:
     stack: str  # the name of the decoder layers' list in the backbone
     depth: int
     layers: tuple[AttentionLayer, ...]
-    native: tuple[str, ...]  # attention modules that stay as they are
+    mixers: tuple[Mixer, ...]
     plain_norms: tuple[str, ...]
     closing_modules: tuple[str, ...]  # in each decoder layer, the name of the last with weights that runs
-    unpackable: str | None  # why documents cannot share a row
-    unshardable: str | None  # why a rank cannot run on some of the tokens
+    position_limit: str | None  # why tokens cannot be moved about together with their `position_ids`
     absolute_positions: bool
     has_head: bool
     head: Head | None  # None if the logits are any other function of the hidden state
     plain_loss: bool  # next-token cross-entropy, plus perhaps the routers' weighted loss
 
     @property
+    def unpackable(self) -> str | None:
+        """Why documents cannot share a row."""
+        return next(filter(None, (self.position_limit, *(x.unpackable for x in self.mixers))), None)
+
+    @property
+    def unshardable(self) -> str | None:
+        """Why the model cannot run under context parallelism."""
+        return next(filter(None, (self.unpackable, *(x.unshardable for x in self.mixers))), None)
+
+    @property
     def closes_with_norm(self) -> bool:
         """Whether some layer goes on after its MLP, whose result a recomputation then needs."""
-        return any(name.partition(".")[0] not in ("mlp", "feed_forward") for name in self.closing_modules)
+        return any(name.partition(".")[0] not in _MLP_NAMES for name in self.closing_modules)
 
     @property
     def full_layers(self) -> list[AttentionLayer]:

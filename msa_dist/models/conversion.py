@@ -1,137 +1,129 @@
-"""Turns a transformers model into an MSA model, in place."""
+"""The owner of a converted model's changes. Nothing else replaces a `forward`, and no call changes one."""
 
-import importlib.util
-from dataclasses import replace
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
-from msa_dist.models.adapters import watch_peft
-from msa_dist.models.settings import resolve_settings
-from msa_dist.nn.config import IndexShare, MSAConfig
+from msa_dist.memory.recompute import Recomputation
+from msa_dist.models.anatomy import Anatomy
+from msa_dist.models.overrides import (
+    Change,
+    Kernel,
+    Override,
+    Wrapper,
+    is_patched,
+    override_of,
+    package_of,
+    runs_user_code,
+)
+from msa_dist.nn.config import MSAConfig
 
-Model = TypeVar("Model", bound=nn.Module)
+ATTRIBUTE = "msa_conversion"
 
 
-def convert(
-    model: Model,
-    *,
-    topk: int | None = None,
-    block_size: int | None = None,
-    index_heads: int | None = None,
-    index_key_heads: int | None = None,
-    index_dim: int | None = None,
-    index_share: IndexShare | None = None,
-    index_loss_weight: float | None = None,
-    index_fp8: bool | None = None,
-    index_candidates: int | None = None,
-    backend: str = "auto",
-) -> Model:
-    """Gives a transformers decoder, or a multimodal model's text tower, sparse attention, and returns it.
+class Conversion:
+    """It lives on the backbone, and knows all other modules by name, so that users may replace or drop them.
 
-    Windowed layers stay dense, and other mixers as they are. Attention that the op does not compute raises.
-
-    A setting left None comes from the checkpoint if it has one, and a different value raises. The defaults
-    are top 16 of blocks of 128, an indexer in every layer with a query and a key head for each KV head,
-    and a weight of 1 on the index loss. `index_share` is a string of F (has an indexer), S (shares the
-    last one) and D (dense), repeated over the layers; or the layers per indexer; or a list for all layers.
-    `index_fp8` and `index_candidates`, off by default, are `select_blocks`'s `fp8` and `candidates`.
+    Attributes:
+        recomputation, tiled, fused: What `recompute_layers`, `tile_mlp` and `fuse_layers` have set.
+        new_indexers: The attention modules whose indexer was made from their weights, and not loaded.
+        stale_indexers: Those among them whose other weights have been loaded since.
+        unchecked_indexers: Those whose indexer was made on the meta device, and has yet to run.
     """
-    _check_model(model)
-    from msa_dist.models.convert import convert as surgery
-    from msa_dist.models.probe.probe import Probe
-    from msa_dist.models.probe.replica import isolated
 
-    backbone, probe = find_backbone(model), None
-    if backbone is None:
-        probe = isolated(lambda: Probe(model))
-        backbone = model.get_submodule(probe.anatomy.backbone)
-    anatomy = backbone.msa_anatomy if probe is None else probe.anatomy
-    anatomy.check_backend(backend)
-    settings = resolve_settings(
-        backbone.config,
-        anatomy,
-        index_share,
-        topk=topk,
-        block_size=block_size,
-        index_heads=index_heads,
-        index_key_heads=index_key_heads,
-        index_dim=index_dim,
-        index_loss_weight=index_loss_weight,
-        index_fp8=index_fp8,
-        index_candidates=index_candidates,
-    )
-    settings = replace(settings, backend=backend)
-    if probe is not None:
-        surgery.take_over(model, anatomy)
-    surgery.apply_settings(backbone, settings, probe)
-    return model
+    def __init__(self, backbone: nn.Module, anatomy: Anatomy) -> None:
+        self.backbone: Any = backbone
+        self.anatomy = anatomy
+        self.recomputation: Recomputation | None = None
+        self.tiled = self.fused = False
+        self.new_indexers: set[str] = set()
+        self.stale_indexers: set[str] = set()
+        self.unchecked_indexers: set[str] = set()
+        vars(backbone)[ATTRIBUTE] = self
 
+    @property
+    def settings(self) -> MSAConfig:
+        return self.backbone.msa
 
-def reconfigure(
-    model: Model,
-    *,
-    topk: int | None = None,
-    block_size: int | None = None,
-    index_share: IndexShare | None = None,
-    index_loss_weight: float | None = None,
-    index_fp8: bool | None = None,
-    index_candidates: int | None = None,
-) -> Model:
-    """Changes a converted model's settings. A layer that stops being F loses its indexer for good."""
-    backbone = converted_backbone(model)
-    from msa_dist.models.convert.convert import apply_settings
+    @property
+    def layers(self) -> nn.ModuleList:
+        return self.backbone.get_submodule(self.anatomy.stack)
 
-    changes: dict[str, Any] = {
-        "topk": topk,
-        "block_size": block_size,
-        "index_loss_weight": index_loss_weight,
-        "index_fp8": index_fp8,
-        "index_candidates": index_candidates,
-    }
-    settings = replace(backbone.msa, **{name: value for name, value in changes.items() if value is not None})
-    apply_settings(backbone, settings if index_share is None else settings.with_index_share(index_share))
-    return model
+    def module(self, name: str) -> Any:
+        """The backbone's module of that name, or None if it is gone, as on another pipeline stage."""
+        try:
+            return self.backbone.get_submodule(name)
+        except AttributeError:
+            return None
 
+    def find_user_code(self) -> set[nn.Module]:
+        """The modules that the user has hooked, patched or written, and all that hold one of those."""
+        family, found = package_of(type(self.backbone).forward), set()
 
-def find_backbone(model: nn.Module) -> Any:
-    """The module that holds the layers and their `MSAConfig`, also inside peft's or DeepSpeed's wrapper."""
-    return next(
-        (module for module in model.modules() if isinstance(vars(module).get("msa"), MSAConfig)), None
-    )
+        def visit(module: nn.Module) -> bool:
+            inside = [visit(child) for child in module._modules.values() if child is not None]
+            if any(inside) or runs_user_code(module, family):
+                found.add(module)
+            return module in found
+
+        visit(self.backbone)
+        return found
+
+    def wrap(self, module: nn.Module, change: Change, wrapper: Wrapper, keywords: Sequence[str] = ()) -> None:
+        """Puts `wrapper` around the module's forward, in place of an earlier one for the same change."""
+        override = _overridden(module)
+        override.wrappers = dict(sorted({**override.wrappers, change: wrapper}.items()))
+        override.keywords = keywords or override.keywords
+
+    def use_kernel(self, module: nn.Module, kernel: Kernel) -> bool:
+        """Returns whether it now runs. It does not under a patched forward, or beside the user's hooks."""
+        if is_patched(module):
+            return False
+        _overridden(module).kernel = kernel
+        return self.runs_kernel(module)
+
+    def runs_kernel(self, module: nn.Module) -> bool:
+        override = override_of(module)
+        if override is None or override.kernel is None or override.found is not None:
+            return False
+        return override.kernel.stands_for(module)
 
 
-def converted_backbone(model: nn.Module) -> Any:
-    if (backbone := find_backbone(model)) is None:
+def _overridden(module: nn.Module) -> Override:
+    if (override := override_of(module)) is None:
+        override = vars(module)["forward"] = Override(module)
+    return override
+
+
+def keeping_overrides(model: nn.Module, method: str, *args: Any, **kwargs: Any) -> Any:
+    """Calls a method that replaces some forwards, and puts ours back around what it leaves."""
+    overrides = list(filter(None, map(override_of, model.modules())))
+    try:
+        return getattr(type(model), method)(model, *args, **kwargs)
+    finally:
+        for override in overrides:
+            if (left := vars(override.module).get("forward")) is not override:
+                override.found, vars(override.module)["forward"] = left, override
+
+
+def _follow_replacement(parent: nn.Module, name: str, new: nn.Module | None) -> None:
+    """A new head, as from `resize_token_embeddings`, or a new rotary embedding gets the old one's change."""
+    old = override_of(parent._modules.get(name))
+    if old is not None and type(new) is type(old.module) and new is not None and override_of(new) is None:
+        for change in {Change.CHUNKED_HEAD, Change.EXACT_ROPE} & old.wrappers.keys():
+            _overridden(new).wrappers[change] = old.wrappers[change]
+
+
+nn.modules.module.register_module_module_registration_hook(_follow_replacement)
+
+
+def find_conversion(model: nn.Module) -> Conversion | None:
+    """Also through the wrappers of peft, DDP or DeepSpeed."""
+    return next((vars(module)[ATTRIBUTE] for module in model.modules() if ATTRIBUTE in vars(module)), None)
+
+
+def conversion_of(model: nn.Module) -> Conversion:
+    if (conversion := find_conversion(model)) is None:
         raise ValueError(f"this {type(model).__name__} is not converted: call msa_dist.convert on it first")
-    return backbone
-
-
-def decoder_layers(model: nn.Module) -> nn.ModuleList:
-    backbone = converted_backbone(model)
-    return backbone.get_submodule(backbone.msa_anatomy.stack)
-
-
-def require_transformers(feature: str) -> None:
-    if importlib.util.find_spec("transformers") is None:
-        raise ImportError(f"{feature} needs transformers: install msa-dist's 'models' extra")
-
-
-def _check_model(model: Any) -> None:
-    if hasattr(model, "peft_config"):
-        raise ValueError("the model already has peft adapters: convert it first, then add them")
-    if not hasattr(getattr(model, "config", None), "model_type"):
-        raise TypeError(f"model is a {type(model).__name__}; it must be a transformers model")
-    check_weights(model)
-
-
-def check_weights(model: Any) -> None:
-    if getattr(model, "is_quantized", False):
-        raise ValueError("the model is quantized; load it with floating-point weights to convert it")
-    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
-        raise ValueError(
-            "the model is spread over a device_map; load it on one device, or shard it with ZeRO-3"
-        )
-
-
-watch_peft(find_backbone)  # on import, so that it also sees a model that was unpickled
+    return conversion

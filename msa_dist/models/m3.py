@@ -30,14 +30,14 @@ class M3Indexer(Indexer):
         return (None, None) if further else super().forward(hidden, rope)
 
 
-def adopt_indexer(attention: Any) -> None:
-    if (own := attention.indexer) is not None:
-        indexer = M3Indexer(own.q_proj, own.k_proj, own.q_norm, own.k_norm, own.head_dim)
-        attention.indexer = indexer.train(own.training)
+def adopted_indexer(attention: Any) -> M3Indexer | None:
+    if (own := attention.indexer) is None:
+        return None
+    return M3Indexer(own.q_proj, own.k_proj, own.q_norm, own.k_norm, own.head_dim).train(own.training)
 
 
-def make_dense(twin: nn.Module) -> None:
-    for module in twin.modules():
+def make_dense(replica: nn.Module) -> None:
+    for module in replica.modules():
         config = vars(module).get("config")
         if getattr(config, "model_type", None) == M3:
             config.layer_types = ["full_attention"] * len(config.layer_types)  # type: ignore[union-attr]

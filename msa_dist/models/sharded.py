@@ -1,14 +1,17 @@
-"""What DeepSpeed notes on a parameter. ZeRO-3 leaves each an empty tensor between its uses."""
+"""Reads and writes weights that ZeRO-3 or FSDP has sharded."""
 
 import contextlib
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from msa_dist.torch_internals import is_fsdp
 
 
 def full_shape(parameter: Tensor) -> torch.Size:
+    """ZeRO-3 leaves a parameter an empty tensor between its uses."""
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
@@ -22,6 +25,35 @@ def gathered(
     from deepspeed import zero
 
     return zero.GatheredParameters(partitioned, modifier_rank=writer if write else None)
+
+
+def whole(parameter: Tensor) -> Tensor:
+    """All of its values, gathered if FSDP2 has sharded it."""
+    return parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter.detach()
+
+
+def local_part(parameter: Tensor) -> Tensor:
+    return parameter.to_local() if hasattr(parameter, "to_local") else parameter
+
+
+def assign(parameter: Any, values: Tensor) -> None:
+    """Collective if the parameter is sharded. `values` are whole, and the same on every rank."""
+    if hasattr(parameter, "device_mesh"):
+        from torch.distributed.tensor import distribute_tensor
+
+        values = distribute_tensor(values.detach(), parameter.device_mesh, parameter.placements)
+    with gathered([parameter], write=True):
+        parameter.copy_(values)
+
+
+def has_sharded_weights(model: nn.Module) -> bool:
+    return any(map(is_fsdp, model.modules())) or any(hasattr(x, "ds_id") for x in model.parameters())
+
+
+def is_held_by_an_engine(model: nn.Module) -> bool:
+    """Whether FSDP or a DeepSpeed engine has taken its weights. `zero.Init` alone has not."""
+    marks = ("device_mesh", "_fsdp_flattened", "_hp_mapping", "_z3_optimizer")
+    return any(hasattr(weight, mark) for weight in model.parameters() for mark in marks)
 
 
 def expert_group_name(degree: int) -> str:

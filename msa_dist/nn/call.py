@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
 from msa_dist.kernels.backend import accumulator_dtype
-from msa_dist.memory.checkpoint import current_tape, setting, slot_for
+from msa_dist.memory.kept import current_checkpoint, kept_result
+from msa_dist.memory.storage import offload
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.indexer import Index
 from msa_dist.nn.rope import Rope
@@ -20,6 +21,7 @@ from msa_dist.op.selection import Selection, blocks_of, select_blocks
 from msa_dist.op.tracing import untraced
 from msa_dist.parallel import Layout
 from msa_dist.parallel.agreement import already_agreed
+from msa_dist.scope import setting
 
 
 class LayerTrace(NamedTuple):
@@ -53,6 +55,8 @@ class MSACall:
         selection: fixed blocks for every sparse layer, in place of the indexers' choice.
         observer: called once for each layer, not again in recomputation.
         index_loss: False skips the index loss, for inference.
+        defer_kl: the fast path for a caller who learns the weight only in the backward. `finish()` returns
+            a zero whose gradient is that weight, and the backward fills in `deferred_kl`.
     """
 
     def __init__(
@@ -67,6 +71,7 @@ class MSACall:
         selection: Selection | None = None,
         observer: Callable[[LayerTrace], None] | None = None,
         index_loss: bool = True,
+        defer_kl: bool = False,
     ) -> None:
         if dense and selection is not None:
             raise ValueError("dense=True attends to every block, so it cannot be given a selection")
@@ -78,6 +83,7 @@ class MSACall:
         self.dense = dense
         self._needs_backward = torch.is_grad_enabled()
         self._kl_scale = kl_scale if self._needs_backward else None
+        self._defers = self._needs_backward and (defer_kl or kl_scale is not None)
         self._fixed_selection = selection
         self._observer = observer
         self._index_loss = index_loss
@@ -87,8 +93,9 @@ class MSACall:
         self._shared: dict[int, SharedIndex] = {}
         self._ranks_agree = False
         self.running_kl: Tensor | None = None
+        self.deferred_kl: Tensor | None = None
 
-    @untraced  # in a compiled backward, the hook that collects the index loss would run before the op
+    @untraced
     def attend(
         self,
         layer: int,
@@ -112,22 +119,19 @@ class MSACall:
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
 
         index_q = index_k = selection = shared = None
-        share = 0.0  # of this layer's divergence in the index loss
+        served = 0  # layers over which this one's indexer averages its loss; none without a loss
         if self.config.pattern[layer] != "D":
             source = self.config.indexer_of(layer)
             index_q, index_k = self._index(layer, source, index, first_run)
             with setting(already_agreed, self._ranks_agree):
                 selection = self._selection(source, index_q, index_k)
-            share = 1 / len(self.config.served_by(source)) if self._index_loss else 0.0
+            served = len(self.config.served_by(source)) if self._index_loss else 0
             shared = self._shared.get(source)
 
-        kl_weight = kl_out = None
-        if share and self._kl_scale is not None:
-            kl_weight = self._kl_scale * (self.config.index_loss_weight * share)
-            kl_out = q.new_zeros((), dtype=accumulator_dtype(q.dtype))
-            if first_run:
-                self._collect_in_backward(kl_out, share, (q, index_q, k, v, index_k))
-        inputs = InputTensors(q, k, v, index_q if share else None, index_k if share else None)
+        if served and self._defers and self.deferred_kl is None:
+            self.deferred_kl = q.new_zeros((), dtype=accumulator_dtype(q.dtype))
+        weight = None if self._kl_scale is None else self._kl_scale * self.config.index_loss_weight
+        inputs = InputTensors(q, k, v, index_q if served else None, index_k if served else None)
         options = Options(
             topk=None,
             block_size=self.config.block_size,
@@ -135,22 +139,25 @@ class MSACall:
             selection=selection,
             dense=selection is None,
             layout=self.layout,
-            kl_weight=kl_weight,
-            kl_out=kl_out,
+            kl_weight=weight if served else None,
+            kl_out=None,
             softmax_scale=softmax_scale,
             index_scale=None,
             backend=self.config.backend,
             window=resolve_window(window),
             sinks=sinks,
-            slot=slot_for(layer),
+            kept=kept_result(layer),
             shared_keys=None if shared is None else shared.keys,
+            served_layers=served or 1,
+            deferred_kl=self.deferred_kl if served else None,
         )
         with setting(already_agreed, self._ranks_agree):
             out, kl = attend(inputs, options)
         if first_run and kl is not None:
-            self.running_kl = share * kl if self.running_kl is None else self.running_kl + share * kl
+            self.running_kl = kl if self.running_kl is None else self.running_kl + kl
         if first_run and self._observer is not None:
-            self._observer(LayerTrace(layer, q, k, v, index_q, index_k, selection, kl, self))
+            own_kl = None if kl is None or self._defers else served * kl
+            self._observer(LayerTrace(layer, q, k, v, index_q, index_k, selection, own_kl, self))
         return out.unflatten(0, rows)
 
     def finish(self) -> Tensor | None:
@@ -162,7 +169,7 @@ class MSACall:
         for shared in self._shared.values():
             shared.leave_graph()
         kl, self.running_kl = self.running_kl, None
-        return kl
+        return kl if self._kl_scale is None else self.deferred_kl
 
     def agree_once(self, model: Mapping[str, object]) -> None:
         """Collective. Compares what decides all the layers' calls, so that none has to wait for that."""
@@ -171,7 +178,7 @@ class MSACall:
             with self.layout.agreement("a converted model") as facts:
                 facts |= {**vars(self.config), **model, "dense": self.dense, "index_loss": self._index_loss}
                 facts["selection"] = blocks and f"top {blocks.topk}, {blocks.describe()}"
-                facts["gradients, kl_scale given"] = self._needs_backward, self._kl_scale is not None
+                facts["gradients, kl_scale given"] = self._needs_backward, self._defers
             self._ranks_agree = True
 
     def _enter(self, layer: int) -> bool:
@@ -198,7 +205,7 @@ class MSACall:
             if len(served) == 1:
                 return own
             if not first_run:
-                self._shared[source].made_again(own)
+                self._shared[source].recomputed(own)
                 return own
             # An observer may ask for the gradient of the keys that it sees, so that must pass through them.
             pools_keys = self.layout is not None and self.layout.distributed and self._observer is None
@@ -231,25 +238,12 @@ class MSACall:
         return self._selections[source]
 
     def _make_room(self, source: int) -> None:
-        """In a stretch, memory is so short that only one plan may live. The few shared selections stay."""
-        if (tape := current_tape.get()) is None or tape.stretch is None:
+        """In a segment, memory is so short that only one plan may live. The few shared selections stay."""
+        if (checkpoint := current_checkpoint.get()) is None or checkpoint.segment is None:
             return
-        offload = tape.offload if self._observer is None else None  # an observer may keep what it sees
+        offloads = checkpoint.offloads and self._observer is None  # an observer may keep what it sees
         for other, selection in self._selections.items():
             if other != source and (blocks := blocks_of(selection)) is not None:
                 blocks.forget_plans()
-                if offload is not None and self.config.served_by(other) == [other]:
-                    blocks.send_away(offload)
-
-    def _collect_in_backward(self, kl_out: Tensor, share: float, inputs: Sequence[Tensor | None]) -> None:
-        """Adds `share` of `kl_out` to the total once the op's backward has reached one of its inputs."""
-        trained = [x for x in inputs if x is not None and x.requires_grad]
-        if not trained:
-            return
-        total = self.running_kl = torch.zeros_like(kl_out) if self.running_kl is None else self.running_kl
-
-        def collect(_: Tensor) -> None:
-            total.add_(kl_out, alpha=share)
-            kl_out.zero_()
-
-        trained[0].register_hook(collect)
+                if offloads and self.config.served_by(other) == [other]:
+                    blocks.offload(offload)

@@ -1,6 +1,6 @@
-"""A linear layer's products in FP8, with torchao's scaling recipes.
+"""A linear layer's matmuls in FP8, with torchao's scaling recipes.
 
-torchao's own `Float8Linear` is one autograd function. Here its three products are compiled apart, so that a
+torchao's own `Float8Linear` is one autograd function. Here its three matmuls are compiled apart, so that a
 frozen weight costs no gradient and a recomputation can leave the first out.
 """
 
@@ -26,9 +26,9 @@ def _row_major(x: Tensor) -> Tensor:
 def _cast(x: Tensor, role: GemmInputRole, summed_axis: int, scaling: str) -> Tensor:
     recipe = _RECIPES[scaling]
     cast = getattr(recipe, f"cast_config_{role.value}")
-    products = recipe.gemm_config_output, recipe.gemm_config_grad_input, recipe.gemm_config_grad_weight
+    matmuls = recipe.gemm_config_output, recipe.gemm_config_grad_input, recipe.gemm_config_grad_weight
     # The CPU rounds the operands in the same way, and multiplies them in float32.
-    settings = [ScaledMMConfig(x.device.type == "cpu", product.use_fast_accum) for product in products]
+    settings = [ScaledMMConfig(x.device.type == "cpu", matmul.use_fast_accum) for matmul in matmuls]
     axis = summed_axis if scaling == "rowwise" else None
     # Row by row, since the compiler's one reduction over a varying number of rows is several times slower.
     largest = x.abs().amax(axis, keepdim=True) if axis is not None else _row_major(x).abs().amax(-1).amax()
@@ -60,7 +60,7 @@ def _aligned(rows: Tensor) -> Tensor:
     return (F.pad(rows, (0, 0, 0, missing)) if missing else rows).unflatten(0, (-1, ALIGNMENT))
 
 
-@functools.cache  # it stands before every product
+@functools.cache  # it stands before every matmul
 def check_device(device: torch.device) -> None:
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         raise ValueError(
@@ -68,7 +68,7 @@ def check_device(device: torch.device) -> None:
         )
 
 
-class Fp8Products:
+class Fp8Matmuls:
     def __init__(self, scaling: str) -> None:
         self.scaling = scaling
 

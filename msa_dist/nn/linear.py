@@ -1,6 +1,5 @@
-"""A linear layer whose result a recomputation can take from a tape, in any precision."""
+"""A linear layer whose result a checkpointed layer can keep, in any precision."""
 
-from collections.abc import Callable
 from typing import Any, Protocol, TypeGuard
 
 import torch
@@ -8,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from msa_dist.memory.checkpoint import Slot
+from msa_dist.memory.kept import Computed, KeptResult
 from msa_dist.op.arguments import autocast
 
 
@@ -16,8 +15,8 @@ def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
     return isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
 
 
-class Products(Protocol):
-    """The three of a linear layer. `x` and `grad` are `[tokens, features]`."""
+class Matmuls(Protocol):
+    """A linear layer's three matmuls. `x` and `grad` are `[tokens, features]`."""
 
     def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
@@ -26,7 +25,7 @@ class Products(Protocol):
     def weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor: ...
 
 
-class PlainProducts:
+class PlainMatmuls:
     def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
 
@@ -38,17 +37,13 @@ class PlainProducts:
 
 
 class _Backward(torch.autograd.Function):
-    """Has a linear layer's backward, and returns only the shape of its output.
-
-    Recomputation stops when the last tensor is saved, and an autograd function saves after it has computed.
-    With the computing apart, a layer's last product is spared.
-    """
+    """Has a linear layer's backward, and returns only the shape of its output, for `Computed`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, products: Products) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, matmuls: Matmuls) -> Tensor:
         for_x, for_weight = ctx.needs_input_grad[:2]
         ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
-        ctx.products = products
+        ctx.matmuls = matmuls
         return x.new_empty(()).expand(len(x), len(weight))
 
     @staticmethod
@@ -57,33 +52,23 @@ class _Backward(torch.autograd.Function):
         (x, weight), grad = ctx.saved_tensors, grad.contiguous()
         with torch.autocast(grad.device.type, enabled=False):
             return (
-                None if weight is None else ctx.products.input_gradient(grad, weight),
-                None if x is None else ctx.products.weight_gradient(grad, x),
+                None if weight is None else ctx.matmuls.input_gradient(grad, weight),
+                None if x is None else ctx.matmuls.weight_gradient(grad, x),
                 grad.sum(0) if ctx.needs_input_grad[2] else None,
                 None,
             )
 
 
-class Computed(torch.autograd.Function):
-    """The result of `compute()`, whose gradient goes to `place`."""
-
-    @staticmethod
-    def forward(ctx: Any, place: Tensor, compute: Callable[[], Tensor]) -> Tensor:
-        return compute().detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, products: Products, slot: Slot | None) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, matmuls: Matmuls, kept: KeptResult | None
+) -> Tensor:
     rows, weight = autocast("x", x).reshape(-1, x.shape[-1]), autocast("weight", weight)
     bias = None if bias is None else autocast("bias", bias)
-    place = _Backward.apply(rows, weight, bias, products)
+    place = _Backward.apply(rows, weight, bias, matmuls)
 
     def compute() -> Tensor:
-        if slot is None or not place.requires_grad:
-            return products.output(rows, weight, bias)
-        return slot.result(lambda: [products.output(rows, weight, bias)])[0]
+        if kept is None or not place.requires_grad:
+            return matmuls.output(rows, weight, bias)
+        return kept.get(lambda: [matmuls.output(rows, weight, bias)])[0]
 
     return Computed.apply(place, compute).view(*x.shape[:-1], len(weight))

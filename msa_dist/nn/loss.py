@@ -1,6 +1,6 @@
 """The language-model loss and per-token log-probabilities, from logits or without ever holding them all."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,6 @@ from torch.autograd.function import once_differentiable
 
 from msa_dist.kernels.backend import accumulator_dtype
 from msa_dist.nn.compiled import run_compiled
-from msa_dist.nn.linear import is_plain_linear
 from msa_dist.op.tracing import stage
 from msa_dist.parallel.layout import IGNORED_LABEL
 
@@ -161,7 +160,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        scorer, device = _Scorer(*inputs[:-1]), inputs[0].device.type
+        scorer, device = _Scorer(*inputs), inputs[0].device.type
         ctx.save_for_backward(*scorer[:4])
         ctx.scoring = scorer.scoring
         ctx.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
@@ -174,40 +173,18 @@ class _ChunkedLogProbs(torch.autograd.Function):
         grads = scorer.empty_grads(ctx.needs_input_grad)
         with torch.autocast(*ctx.autocast):
             list(scorer.chunks(grads, -grad))
-        return *grads, None, None, None
+        return *grads, None, None
 
 
 @stage("loss")
-def _in_chunks(
-    function: Callable[..., Tensor], head: Any, hidden: Tensor, targets: Tensor, scoring: Scoring
-) -> Tensor:
-    if not is_plain_linear(head):
-        raise ValueError(
-            f"return_logits=False needs lm_head to be a plain Linear, and it is a "
-            f"{type(head).__name__}: keep adapters off lm_head, or pass return_logits=True"
-        )
-
-    def score(hidden: Tensor) -> Tensor:
-        inputs = hidden.flatten(0, -2), head.weight, head.bias, targets.flatten()
-        return function(*inputs, scoring, torch.is_grad_enabled())
-
-    # ZeRO-3 and FSDP gather a weight around its module's call. One call for all chunks also keeps
-    # ranks with different numbers of tokens in step.
-    own_forward = vars(head).get("forward")
-    vars(head)["forward"] = score
-    try:
-        return head(hidden)
-    finally:
-        del vars(head)["forward"]
-        if own_forward is not None:
-            vars(head)["forward"] = own_forward
-
-
-def chunked_summed_loss(head: nn.Module, hidden: Tensor, targets: Tensor, scoring: Scoring) -> Tensor:
+def chunked_summed_loss(head: nn.Linear, hidden: Tensor, targets: Tensor, scoring: Scoring) -> Tensor:
     """`summed_loss` of the head's scaled and capped logits, with a bounded number of them in memory."""
-    return _in_chunks(_ChunkedLoss.apply, head, hidden, targets, scoring)
+    inputs = hidden.flatten(0, -2), head.weight, head.bias, targets.flatten()
+    return _ChunkedLoss.apply(*inputs, scoring, torch.is_grad_enabled())
 
 
-def chunked_log_probs(head: nn.Module, hidden: Tensor, targets: Tensor, scoring: Scoring) -> Tensor:
+@stage("loss")
+def chunked_log_probs(head: nn.Linear, hidden: Tensor, targets: Tensor, scoring: Scoring) -> Tensor:
     """`log_probs`, likewise."""
-    return _in_chunks(_ChunkedLogProbs.apply, head, hidden, targets, scoring).view_as(targets)
+    inputs = hidden.flatten(0, -2), head.weight, head.bias, targets.flatten()
+    return _ChunkedLogProbs.apply(*inputs, scoring).view_as(targets)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from msa_dist.memory.checkpoint import Run, current_stretch, current_tape
+from msa_dist.memory.kept import Run, current_checkpoint, current_segment
 from msa_dist.nn.indexer import Index
 from msa_dist.op.index_keys import SharedKeys
 
@@ -22,21 +22,21 @@ class SharedIndex:
     def __init__(self, index: Index, pools_keys: bool) -> None:
         self.keys = SharedKeys() if pools_keys and index[1].requires_grad else None
         self._index: Index | None = index[0], self.keys.pass_through(index[1]) if self.keys else index[1]
-        # While all readers lie in the F layer's stretch, the backward runs that layer again before them.
-        self._stretch = current_stretch()
+        # While all readers lie in the F layer's segment, the backward runs that layer again before them.
+        self._segment = current_segment()
 
     def read(self, first_run: bool, last_reader: bool, needs_backward: bool) -> Index:
         index = self._index
-        assert index is not None, "an S layer is recomputed before the F layer of its stretch has run again"
-        if first_run and current_stretch() is not self._stretch:
-            self._stretch = None
-        if first_run and last_reader and (self._stretch is not None or not needs_backward):
+        assert index is not None, "an S layer is recomputed before the F layer of its segment has run again"
+        if first_run and current_segment() is not self._segment:
+            self._segment = None
+        if first_run and last_reader and (self._segment is not None or not needs_backward):
             self._index = None
         return index
 
-    def made_again(self, index: Index) -> None:
-        if self._stretch is not None and (tape := current_tape.get()) is not None:
-            self._index = index if tape.run is Run.PASSING else None
+    def recomputed(self, index: Index) -> None:
+        if self._segment is not None and (checkpoint := current_checkpoint.get()) is not None:
+            self._index = index if checkpoint.run is Run.FOR_OUTPUT else None
             self.leave_graph()
 
     def leave_graph(self) -> None:

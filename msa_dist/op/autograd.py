@@ -1,20 +1,30 @@
 """The op's forward and backward, written once for every backend and strategy."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from msa_dist.kernels.backend import IndexGrads, IndexLoss, Upstream, accumulator_dtype
-from msa_dist.memory.checkpoint import Run, Slot
 from msa_dist.op.index_keys import GatheredKeys, SharedKeys
 from msa_dist.op.selected_blocks import Schedule
 from msa_dist.op.sinks import Sinks
 from msa_dist.op.tracing import stage, untraced
 from msa_dist.parallel.peers import Arriving
+
+
+class KeptResult(Protocol):
+    """How a checkpointed layer lets the op skip its forward when the layer is recomputed."""
+
+    transfers: Any
+
+    @property
+    def precedes_backward(self) -> bool: ...
+
+    def get(self, compute: Callable[[], Sequence[Tensor | None]]) -> Sequence[Any]: ...
 
 
 @dataclass(frozen=True)
@@ -26,11 +36,11 @@ class PreparedCall:
     kv_heads: int
     softmax_scale: float
     index_scale: float
-    kl_terms: int  # real tokens of the whole sequence x index heads
+    kl_terms: int  # real tokens of the whole sequence x index heads x layers that share the indexer
     kl_weight: Tensor | None
-    kl_out: Tensor | None
+    kl_out: Tensor | None  # with either of these two, the index loss is left to the backward
     sinks: Sinks | None
-    slot: Slot | None = None  # keeps the results for a recomputation
+    kept: KeptResult | None = None
     shared_keys: SharedKeys | None = None
 
 
@@ -75,12 +85,12 @@ def as_rows(tensors: Iterable[Tensor | None]) -> list[Any]:
 
 
 class Attention(torch.autograd.Function):
-    """Saves its tensors as the backend holds them. With a slot it saves them as the caller holds them, so
-    that a recomputation waits for no transfer."""
+    """Saves its tensors as the backend holds them. With a kept result it saves them as the caller holds
+    them, so that a recomputation waits for no transfer."""
 
     @staticmethod
     def forward(ctx: Any, call: PreparedCall, *tensors: Any) -> tuple[Tensor, Tensor | None]:
-        route, slot, inputs = call.schedule.route, call.slot, tensors[:5]  # `call` has a copy of the sinks
+        route, kept, inputs = call.schedule.route, call.kept, tensors[:5]  # `call` has a copy of the sinks
         trains_attention, trains_indexer = trained_parts(ctx.needs_input_grad[1:])
 
         def results() -> tuple[Tensor, Tensor, Tensor | None]:
@@ -88,15 +98,17 @@ class Attention(torch.autograd.Function):
             return route.collect_queries(out), lse, kl
 
         with torch.autocast(inputs[0].device.type, enabled=False):
-            if slot is None:
+            if kept is None:
                 spread, out, lse, kl = forward_pass(call, *inputs)
                 saved = (*spread, out if trains_attention else None, lse)
                 out = route.collect_queries(out)
             else:
-                out, lse, kl = slot.result(results)
+                out, lse, kl = kept.get(results)
                 saved = (*inputs, out if trains_attention else None, lse)
-                if slot.run is Run.FOR_BACKWARD and call.distributed and any(ctx.needs_input_grad):
-                    slot.note = _Fetch(call, saved, trains_indexer)
+                if kept.precedes_backward and call.distributed and any(ctx.needs_input_grad):
+                    kept.transfers = _Fetch(call, saved, trains_indexer)
+        if call.kl_out is not None and call.kl_weight is None:
+            kl = torch.zeros_like(call.kl_out)  # only there to receive the weight, as its gradient
         ctx.call = call
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
@@ -112,9 +124,9 @@ class Attention(torch.autograd.Function):
         # Unpacking may recompute a checkpointed forward, which sets autocast for itself.
         saved, call, fetch = ctx.saved_tensors, ctx.call, None
         _, trains_indexer = trained_parts(ctx.needs_input_grad[1:])
-        if call.slot is not None and call.distributed:
+        if call.kept is not None and call.distributed:
             # There is none if a checkpoint inside the layer has recomputed the op.
-            fetch, call.slot.note = call.slot.note or _Fetch(call, saved, trains_indexer), None
+            fetch, call.kept.transfers = call.kept.transfers or _Fetch(call, saved, trains_indexer), None
             saved = fetch.saved()
         with torch.autocast(saved[0].device.type, enabled=False):
             return None, *backward_pass(call, saved, trains_indexer, dout, dkl, fetch)
@@ -164,7 +176,7 @@ def forward_pass(
         if call.sinks is not None:
             call.sinks.drain(out, lse)
     index_q, kl = arriving and arriving.wait(), None
-    if index_q is not None and index_k is not None and call.kl_weight is None:
+    if index_q is not None and index_k is not None and call.kl_weight is None and call.kl_out is None:
         with stage("index loss"):
             index = _index_loss(call, index_q, GatheredKeys(route, index_k), value=True, weight=None)
             backend.backward(plan, q, lse, route.keys.stream((k,)), call.softmax_scale, None, index)

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from msa_dist.kernels import load_backend
 from msa_dist.kernels.backend import Heads, SelectionRule, accumulator_dtype
-from msa_dist.memory.checkpoint import Slot
 from msa_dist.op import arguments
-from msa_dist.op.autograd import PreparedCall
+from msa_dist.op.autograd import KeptResult, PreparedCall
 from msa_dist.op.index_keys import SharedKeys
 from msa_dist.op.selected_blocks import Schedule, run_selection
 from msa_dist.op.selection import Selection, blocks_of
@@ -30,7 +29,7 @@ class InputTensors(NamedTuple):
 
 
 class Options(NamedTuple):
-    """The keywords of `msa_attention`, and two that only a model's layers give."""
+    """The keywords of `msa_attention`, and some that only a model's layers give."""
 
     topk: int | None
     block_size: int | None
@@ -45,8 +44,10 @@ class Options(NamedTuple):
     backend: str
     window: int | None
     sinks: Tensor | None
-    slot: Slot | None = None
+    kept: KeptResult | None = None
     shared_keys: SharedKeys | None = None
+    served_layers: int = 1  # by this layer's indexer; the index loss is divided by it
+    deferred_kl: Tensor | None = None  # as `kl_out`, but the weight comes as the gradient of a `kl` of zero
 
 
 def prepare(inputs: InputTensors, options: Options) -> tuple[PreparedCall, InputTensors]:
@@ -67,6 +68,7 @@ def prepare(inputs: InputTensors, options: Options) -> tuple[PreparedCall, Input
             tensors, None if blocks is None else blocks.index_heads, tokens.head_degree
         )
         arguments.check_fast_path(options.kl_weight, options.kl_out, index_q)
+        kl_out = options.kl_out if options.deferred_kl is None else options.deferred_kl
         index_key_heads, index_dim = (1, 0) if index_k is None else index_k.shape[-2:]
         scales = (
             arguments.resolve_scale("softmax_scale", options.softmax_scale, q.shape[-1]),
@@ -80,7 +82,7 @@ def prepare(inputs: InputTensors, options: Options) -> tuple[PreparedCall, Input
             "window": window,
             "selection": blocks and blocks.describe(),
             "softmax_scale, index_scale": scales,
-            "kl_weight, kl_out given": (options.kl_weight is not None, options.kl_out is not None),
+            "kl_weight, kl_out given": (options.kl_weight is not None, kl_out is not None),
             "requires_grad": [
                 name for name in given if torch.is_grad_enabled() and given[name].requires_grad
             ],
@@ -96,22 +98,19 @@ def prepare(inputs: InputTensors, options: Options) -> tuple[PreparedCall, Input
             schedule = Schedule(partial(tokens.route, layer, None, q.device), kernels)
         else:
             schedule = blocks.schedule(kernels, layer)
-    kl_terms = tokens.documents.tokens * heads.index_heads
-    weight = copy_weight(options.kl_weight, index_q)
-    own_sinks = None if sinks is None else Sinks(sinks, schedule.route.query_heads)
-    kl_out, slot, shared_keys = options.kl_out, options.slot, options.shared_keys
-    return PreparedCall(
+    call = PreparedCall(
         schedule,
         tokens.distributed,
         heads.kv,
         *scales,
-        kl_terms,
-        weight,
-        kl_out,
-        own_sinks,
-        slot,
-        shared_keys,
-    ), inputs
+        kl_terms=tokens.documents.tokens * heads.index_heads * options.served_layers,
+        kl_weight=copy_weight(options.kl_weight, index_q),
+        kl_out=kl_out,
+        sinks=None if sinks is None else Sinks(sinks, schedule.route.query_heads),
+        kept=options.kept,
+        shared_keys=options.shared_keys,
+    )
+    return call, inputs
 
 
 def autocast_inputs(inputs: InputTensors) -> InputTensors:

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from msa_dist.kernels.backend import Backend, Heads, SelectionRule
-from msa_dist.memory.checkpoint import Held, Hold
 from msa_dist.op import arguments
 from msa_dist.op.tracing import stage
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.layout import Layout
 from msa_dist.parallel.route import Route, Tokens
+
+Offload = Callable[[Tensor], Callable[[], Tensor]]  # moves a tensor, and returns what fetches it
 
 
 class Schedule:
@@ -51,19 +52,16 @@ class _Indices:
 
     def __init__(self, tensor: Tensor) -> None:
         self._here: Tensor | None = tensor
-        self._away: Held | None = None
+        self._fetch: Callable[[], Tensor] | None = None
 
     def read(self) -> Tensor:
         if self._here is None:
-            assert self._away is not None
-            self._here = self._away.take()
+            assert self._fetch is not None
+            self._here = self._fetch()
         return self._here
 
-    def send_away(self, hold: Hold) -> None:
-        if self._away is None:
-            self._away = hold(self.read())
-            self._away.settle()
-        self._here = None
+    def offload(self, move: Offload) -> None:
+        self._fetch, self._here = self._fetch or move(self.read()), None
 
 
 def _route(tokens: Tokens, layer: LayerShape, indices: _Indices) -> Route:
@@ -135,10 +133,10 @@ class SelectedBlocks:
         for schedule in self._schedules.values():
             schedule.forget_plan()
 
-    def send_away(self, hold: Hold) -> None:
+    def offload(self, move: Offload) -> None:
         """Frees the indices too, unless ranks share the sequence, for whom a new route is collective."""
         if not self.tokens.distributed:
-            self._indices.send_away(hold)
+            self._indices.offload(move)
             for schedule in self._schedules.values():
                 schedule.forget_route()
 

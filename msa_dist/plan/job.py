@@ -16,9 +16,9 @@ from msa_dist.kernels.backend import Heads
 from msa_dist.kernels.cute_coverage import cute_objection
 from msa_dist.kernels.geometry import pays_for_rectangles
 from msa_dist.memory.budget import Kept, Result, choose
-from msa_dist.memory.recompute import keepable_results
-from msa_dist.models.conversion import converted_backbone, decoder_layers
+from msa_dist.models.conversion import conversion_of
 from msa_dist.models.m3 import M3
+from msa_dist.models.run.checkpointing import keepable_results
 from msa_dist.nn import MSAConfig, is_indexer_parameter
 from msa_dist.parallel.cost import LayerShape, Network, Split, fastest_split
 from msa_dist.plan.hardware import CUDNN_HEAD_DIM, Cluster
@@ -78,7 +78,7 @@ class ModelShape:
             if recipe.lora.rank:
                 models.add_lora(network, recipe.lora)
         set_trainable(network, frozen=False, lora=recipe.lora.rank > 0)
-        layers = decoder_layers(network)
+        layers = conversion_of(network).layers
         alike = len(anatomy.layers) == anatomy.depth and len({layer.heads for layer in anatomy.layers}) == 1
         if anatomy.unshardable or not alike or not all(hasattr(layer, "mlp") for layer in layers):
             raise UserError(
@@ -90,7 +90,7 @@ class ModelShape:
         index_heads, index_key_heads, index_dim = msa.index_shape(query_heads, kv_heads, head_dim)
         heads = Heads(query_heads, kv_heads, index_heads)
         names = {module: name for layer in layers for name, module in layer.named_modules()}
-        results = keepable_results(converted_backbone(network), BF16)
+        results = keepable_results(conversion_of(network), BF16)
         return cls(
             family=Family(config, anatomy),
             msa=msa,

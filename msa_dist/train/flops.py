@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from msa_dist.kernels.neighbours import scored_share
-from msa_dist.models.conversion import converted_backbone, decoder_layers
+from msa_dist.models.conversion import conversion_of
 from msa_dist.models.sharded import full_shape
 from msa_dist.nn import is_indexer_parameter
 from msa_dist.recipe.phases import Phase
@@ -40,18 +40,18 @@ class FlopCounter:
     """Counts a step's FLOPs. A layer that keeps its own attention or mixer counts by its weights alone."""
 
     def __init__(self, model: Any, *, lora: bool) -> None:
-        config, backbone = model.config, converted_backbone(model)
+        config, backbone = model.config, conversion_of(model).backbone
         self._msa, self._lora = backbone.msa, lora
         self._dense_widths: Counter[int | None] = Counter()  # by window
         self._sparse_width, self._sparse_layers = 0, 0
-        for layer in backbone.msa_anatomy.layers:
+        for layer in conversion_of(model).anatomy.layers:
             if self._msa.pattern[layer.number] == "D":
                 self._dense_widths[layer.window] += layer.heads * layer.head_dim
             else:
                 self._sparse_width += layer.heads * layer.head_dim
                 self._sparse_layers += 1
         self._indexer_weights, self._weights = 0.0, float(config.vocab_size * config.hidden_size)
-        for name, parameter in decoder_layers(model).named_parameters():
+        for name, parameter in conversion_of(model).layers.named_parameters():
             shape = full_shape(parameter)
             if is_indexer_parameter(name):
                 self._indexer_weights += shape.numel()

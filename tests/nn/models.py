@@ -146,7 +146,6 @@ def by_definition(model, input_ids, lengths, *, dense=False):
         },
     )
     kl = sum(torch.stack(losses).mean() for *_, losses in indexers)
-    loss = output.loss + settings["index_loss_weight"] * kl
-    loss.backward()
-    values = {"logits": output.logits, "loss": loss, "lm_loss": output.loss, "kl": kl}
+    (output.loss + settings["index_loss_weight"] * kl).backward()
+    values = {"logits": output.logits, "loss": output.loss, "lm_loss": output.loss, "kl": kl}
     return values, {name: weight.grad for name, weight in weights.items()}

@@ -18,7 +18,7 @@ import torch.distributed as dist
 import transformers
 
 from msa_dist import ContextParallel, convert, from_pretrained
-from msa_dist.models.conversion import converted_backbone
+from msa_dist.models.conversion import conversion_of
 from msa_dist.nn import fuse_layers, is_indexer_parameter, recompute_layers, reconfigure, tile_mlp
 from tests.nn.families import CAUSAL, family_model, family_tokens
 from tests.nn.models import BLOCK, gradients, packed_positions, perturb_indexers
@@ -66,7 +66,7 @@ def unless_refused(check, refusal):
 def check_equals_the_original(model, original):
     expected, output = (each(input_ids=IDS, labels=IDS) for each in (original, model))
     assert_close(output.logits, expected.logits, "logits")
-    assert_close(output.loss - (output.kl or 0), expected.loss, "loss")
+    assert_close(output.loss, expected.loss, "loss")
     expected.loss.backward()
     output.loss.backward()
     found = gradients(model)
@@ -175,7 +175,7 @@ def examine(model_type, multimodal=False):
         model = convert(copy.deepcopy(original), block_size=BLOCK)
     except ValueError as error:
         return {"untried" if "cannot be examined" in str(error) else "refused": str(error)}
-    windows = converted_backbone(model).msa_anatomy.windows
+    windows = conversion_of(model).anatomy.windows
     assert all(window < LENGTH / 2 for window in windows), f"windows of {windows} would go untested"
     check_equals_the_original(model, original)
     check_recomputation(model)  # with every block, since rounding may turn a tie between two

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import transformers
 
 from msa_dist import ContextParallel, convert
+from msa_dist.models.conversion import conversion_of
 from msa_dist.nn import is_indexer_parameter, recompute_layers, tile_mlp
 from msa_dist.reference import reference_attention
 from tests.nn import sweep
@@ -69,8 +70,8 @@ def test_a_sample_of_the_others(swept, family, outcome):
 
 def with_reference_attention(plain, model, traces, losses):
     """Has the unconverted model call the reference op wherever the converted one is sparse."""
-    names = {name: module for name, module in model.named_modules() if hasattr(module, "msa_layer")}
-    numbers = {plain.get_submodule(name): module.msa_layer.number for name, module in names.items()}
+    anatomy = conversion_of(model).anatomy
+    numbers = {plain.get_submodule(f"{anatomy.backbone}.{x.name}"): x.number for x in anatomy.layers}
     by_layer = {trace.layer: trace for trace in traces}
 
     def attend(module, q, k, v, *_, scaling, sliding_window=None, s_aux=None, **__):

@@ -3,13 +3,25 @@
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.experimental import context_parallel
+from torch.nn.parallel import DistributedDataParallel
+from transformers import AutoModelForCausalLM
 
-from msa_dist.nn import is_indexer_parameter, recompute_layers
-from tests.nn.models import assert_same_tensors, gradients, packed_positions, sparse_model, tokens
+from msa_dist import convert
+from msa_dist.nn import is_indexer_parameter, recompute_layers, reconfigure, reset_indexers
+from tests.nn.models import (
+    BLOCK,
+    TOPK,
+    assert_same_tensors,
+    dense_model,
+    gradients,
+    packed_positions,
+    sparse_model,
+    tiny_config,
+    tokens,
+)
 from tests.ranks import run_ranks
 
 IDS = tokens(1, 64)
@@ -17,52 +29,6 @@ IDS = tokens(1, 64)
 
 def model_with_weight():
     return sparse_model(index_share="FS", index_loss_weight=0.7)
-
-
-def own_loss(logits):
-    return F.cross_entropy(logits[0, :-1], IDS[0, 1:])
-
-
-def in_place(model):
-    logits = model(IDS).logits
-    logits *= 2
-    return own_loss(logits / 2)
-
-
-def adding_kl(model):
-    output = model(IDS)
-    return own_loss(output.logits) + 0.7 * output.kl
-
-
-LOSSES = {
-    "logits": lambda model: own_loss(model(IDS).logits),
-    "a tuple": lambda model: own_loss(model(IDS, return_dict=False)[0]),
-    "the backbone": lambda model: own_loss(model.lm_head(model.model(IDS).last_hidden_state)),
-    "hidden states": lambda model: own_loss(
-        model.lm_head(model(IDS, output_hidden_states=True).hidden_states[-1])
-    ),
-    "log_probs": lambda model: -model(IDS, labels=IDS, return_log_probs=True).log_probs.sum() / 63,
-    "in place": in_place,
-    "adding kl": adding_kl,
-}
-
-
-@pytest.mark.parametrize("name", LOSSES)
-def test_the_indexers_train_whoever_computes_the_loss(name):
-    model = model_with_weight()
-    model(IDS, labels=IDS).loss.backward()
-    expected = gradients(model)
-    LOSSES[name](model).backward()
-    assert_same_tensors(gradients(model), expected)
-
-
-@pytest.mark.slow
-def test_a_compiled_model_trains_its_indexers_too():
-    model = model_with_weight()
-    model(IDS, labels=IDS).loss.backward()
-    expected = gradients(model)
-    own_loss(torch.compile(model, backend="aot_eager")(IDS).logits).backward()
-    assert_same_tensors(gradients(model), expected)
 
 
 @pytest.mark.parametrize(
@@ -93,23 +59,55 @@ def frozen_model():
     return model
 
 
+def sharded(model, mesh):
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def on_meta():
+    with torch.device("meta"):
+        return convert(AutoModelForCausalLM.from_config(tiny_config()), topk=TOPK, block_size=BLOCK)
+
+
+def converted_at_once():
+    return convert(dense_model(), topk=TOPK, block_size=BLOCK)
+
+
+def late_conversions(mesh):
+    with pytest.raises(ValueError, match="convert it first"):
+        convert(sharded(dense_model(), mesh))
+    with pytest.raises(ValueError, match="convert it first"):
+        reconfigure(sharded(model_with_weight(), mesh), index_share="F")
+    wrapped = DistributedDataParallel(dense_model())
+    convert(wrapped.module)
+    with pytest.raises(RuntimeError, match="convert it first"):
+        wrapped(IDS)
+
+    model = sharded(on_meta(), mesh).to_empty(device="cpu")
+    for name, weight in dense_model().named_parameters():  # in place, as a distributed checkpoint loads
+        model.get_parameter(name).to_local().data.copy_(weight.chunk(2)[dist.get_rank()])
+    with pytest.raises(RuntimeError, match="reset_indexers"):
+        model(IDS)
+    output = reset_indexers(model)(IDS)
+    return {"logits": output.logits.detach(), "kl": output.kl.detach()}
+
+
 def on_ranks():
     mesh, warm_ups = init_device_mesh("cpu", (2,)), []
-    for recompute in (False, True):
-        model = frozen_model()
-        for module in (*model.model.layers, model):
-            fully_shard(module, mesh=mesh)
+    for recompute, kl_scale in ((False, None), (True, None), (True, 1.0)):
+        model = sharded(frozen_model(), mesh)
         if recompute:
             recompute_layers(model)
         ids = tokens(1, 64, seed=dist.get_rank())
-        model(ids, labels=ids, dense=True).loss.backward()
+        model(ids, labels=ids, dense=True, kl_scale=kl_scale).loss.backward()
         warm_ups.append({name: grad.full_tensor() for name, grad in gradients(model).items()})
 
     model, ids = sparse_model(), IDS.clone()
     theirs = context_parallel(mesh, buffers=[ids], buffer_seq_dims=[1])
     with theirs, pytest.raises(RuntimeError, match=r"msa_dist\.prepare_trainer") as refusal:
         model(ids)
-    return warm_ups, str(refusal.value), model(IDS).logits.detach()
+    return warm_ups, str(refusal.value), model(IDS).logits.detach(), late_conversions(mesh)
 
 
 @pytest.fixture(scope="module")
@@ -128,3 +126,44 @@ def test_a_frozen_warm_up_under_fsdp(results):
 def test_torchs_context_parallelism_is_refused_while_it_is_on(results):
     assert "context_parallel" in results[1]
     torch.testing.assert_close(results[2], sparse_model()(IDS).logits)
+
+
+def assert_as_if_converted_at_once(found):
+    expected = converted_at_once()(IDS)
+    assert_same_tensors(
+        {name: found[name] for name in ("logits", "kl")}, {name: expected[name] for name in ("logits", "kl")}
+    )
+
+
+def test_a_model_is_converted_on_the_meta_device_and_then_sharded(results):
+    assert_as_if_converted_at_once(results[3])
+
+
+def other_weights():
+    return convert(AutoModelForCausalLM.from_config(tiny_config()), topk=TOPK, block_size=BLOCK)
+
+
+@pytest.mark.parametrize(
+    ("make", "assign"),
+    [(lambda: on_meta().to_empty(device="cpu"), False), (on_meta, True), (other_weights, False)],
+    ids=["to_empty", "assign", "random weights"],
+)
+def test_dense_weights_that_are_loaded_later_need_new_indexers(make, assign):
+    model = make()
+    model.load_state_dict(dense_model().state_dict(), strict=False, assign=assign)
+    with pytest.raises(RuntimeError, match="reset_indexers"):
+        model(IDS)
+    assert_as_if_converted_at_once(reset_indexers(model)(IDS))
+
+    model = make()
+    model.load_state_dict(converted_at_once().state_dict(), assign=assign)
+    assert_as_if_converted_at_once(model(IDS))
+
+
+def test_an_export_that_transformers_loaded_is_not_given_new_indexers(tmp_path):
+    sparse_model().save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"msa_dist\.from_pretrained"):
+        convert(model)
+    del model.config.msa
+    assert convert(model).model.msa.topk == 16

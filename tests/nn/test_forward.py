@@ -56,7 +56,7 @@ def test_fast_path_and_memory_savings_change_nothing(memory, kl_scale):
     output = model(**PACKED, kl_scale=kl_scale, return_logits=False)
     (0.25 * output.loss).backward()
     assert output.logits is None
-    torch.testing.assert_close(output.loss, expected["lm_loss" if kl_scale else "loss"])
+    torch.testing.assert_close(output.loss, expected["loss"])
     torch.testing.assert_close(output.kl, expected["kl"])
     assert_same_tensors(gradients(model), {name: 0.25 * grad for name, grad in expected_gradients.items()})
 

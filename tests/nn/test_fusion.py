@@ -11,8 +11,9 @@ from torch._dynamo.utils import counters
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 from msa_dist import convert
+from msa_dist.models.conversion import conversion_of
 from msa_dist.nn import Rope, fuse_layers, fused, recompute_layers, tile_mlp, use_fp8
-from msa_dist.nn.fp8 import Fp8Products
+from msa_dist.nn.fp8 import Fp8Matmuls
 from tests.nn.families import family_model, family_tokens
 from tests.nn.models import M3, assert_same_tensors, gradients, packed_positions, perturb
 
@@ -29,6 +30,10 @@ def step(model, lengths=(41, 23), batch=1, **keywords):
     output = model(input_ids=ids, labels=ids, position_ids=positions, **keywords)
     output.loss.backward()
     return gradients(model) | {"loss": output.loss.detach()}
+
+
+def in_fp8(model, module):
+    return isinstance(module, torch.nn.Linear) and conversion_of(model).runs_kernel(module)
 
 
 def in_first_layer(names):
@@ -229,7 +234,7 @@ def test_fp8_traces_once_for_the_tensor_cores(scaling, monkeypatch):
     """The meta device checks their alignments and layouts, which the CPU's emulation does not have."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # it has none
     torch.compiler.reset()
-    products, weight, graphs = Fp8Products(scaling), torch.empty(96, 64, device="meta").bfloat16(), []
+    products, weight, graphs = Fp8Matmuls(scaling), torch.empty(96, 64, device="meta").bfloat16(), []
 
     def compile_graph(graph, _):
         graphs.append(graph)
@@ -250,7 +255,7 @@ def test_fp8_leaves_indexers_routers_and_the_head_alone():
     names = set(model.state_dict())
     use_fp8(model)
     tile_mlp(model, 8)
-    taken = {name for name, module in model.named_modules() if "msa_products" in vars(module)}
+    taken = {name for name, module in model.named_modules() if in_fp8(model, module)}
     assert {name.split(".")[3] for name in taken} == {"self_attn", "mlp"}
     assert all(name.endswith("_proj") and "indexer" not in name for name in taken)
     assert set(model.state_dict()) == names
@@ -281,4 +286,4 @@ def test_fp8_refuses_what_it_cannot_multiply():
     model = sparse(intermediate_size=40)
     with pytest.raises(ValueError, match="gate_proj is 64 × 40"):
         use_fp8(model)
-    assert not any("msa_products" in vars(module) for module in model.modules())
+    assert not any(in_fp8(model, module) for module in model.modules())

@@ -18,7 +18,8 @@ from msa_dist.engines.pipeline_stages import keep_stage
 from msa_dist.kernels import torch as torch_backend
 from msa_dist.memory import storage as offload
 from msa_dist.memory.budget import GIB, Result, choose
-from msa_dist.memory.recompute import keepable_results
+from msa_dist.models.conversion import conversion_of
+from msa_dist.models.run.checkpointing import keepable_results
 from msa_dist.nn import fuse_layers, is_indexer_parameter, recompute_layers, tile_mlp
 from tests import memory
 from tests.nn.families import family_model, family_tokens
@@ -71,7 +72,7 @@ def test_every_setting_gives_the_gradients_of_the_definition(settings, kl_scale,
 
 
 @pytest.mark.parametrize("every", [2, 3, 5])
-def test_stretches_that_cut_uneven_groups_change_no_bit(every):
+def test_segments_that_cut_uneven_groups_change_no_bit(every):
     model = convert(family_model("llama", num_hidden_layers=8), topk=2, block_size=16, index_share="FSSSSFFS")
     ids = family_tokens(1, 40)
     expected = step(model.train(), ids)
@@ -184,7 +185,7 @@ def test_tiles_before_a_norm_add_no_forward(monkeypatch):
 
 def test_attention_comes_first_and_then_the_widest_products():
     results = [Result.of_attention(layer, 4, 7, 4) for layer in range(3)]  # of 128 bytes
-    results += [Result.of_product(name, 0, inputs, 16, 4) for name, inputs in (("narrow", 8), ("wide", 99))]
+    results += [Result.of_matmul(name, 0, inputs, 16, 4) for name, inputs in (("narrow", 8), ("wide", 99))]
     kept = choose(results, GIB, device_gib=2 * 128 + 100, host_gib=200)
     assert [result.key for result in kept.on_host] == [0]
     assert [result.key for result in kept.on_device] == [2, 1, "wide"]
@@ -217,7 +218,7 @@ def test_a_forward_holds_what_the_budget_says():
     assert least - held(input_every=4) > 0.9 * (6 * one_input + 2 * shared_index)
 
 
-def test_offloaded_stretches_leave_one_of_the_single_layers_selections_on_the_device(monkeypatch):
+def test_offloaded_segments_leave_one_of_the_single_layers_selections_on_the_device(monkeypatch):
     model = convert(dense_model(num_hidden_layers=6), topk=2, block_size=16, index_share="FFFSFF").train()
     recompute_layers(model, offload=True, input_every=2)
     made, select = [], torch_backend.select
@@ -299,13 +300,15 @@ def test_a_checkpoint_or_a_compiled_module_inside_a_layer(wrap, part):
 def test_a_pipeline_stage_spends_its_budget_on_its_own_layers():
     model = sparse_model()
     keep_stage(model, range(2))
-    assert {result.layer for result in keepable_results(model.model, 2)} == {0, 1}
+    assert {result.layer for result in keepable_results(conversion_of(model), 2)} == {0, 1}
 
 
 def test_projections_that_another_rope_kernel_could_overwrite_are_not_kept():
     model = convert(family_model("cohere"), topk=2, block_size=16)
     names = {module: name for name, module in model.named_modules()}
-    products = [names[result.key] for result in keepable_results(model.model, 2) if not result.is_attention]
+    products = [
+        names[result.key] for result in keepable_results(conversion_of(model), 2) if not result.is_attention
+    ]
     assert products
     assert all(".mlp." in name for name in products)
 

@@ -11,7 +11,8 @@ from transformers.models.gpt_oss import modeling_gpt_oss
 from transformers.models.olmo3 import modeling_olmo3
 
 from msa_dist import ContextParallel, convert
-from msa_dist.models.conversion import converted_backbone
+from msa_dist.models.conversion import conversion_of
+from msa_dist.models.mixers import OwnAttention
 from msa_dist.nn import recompute_layers, reconfigure
 from tests.cases import error
 from tests.nn.families import WINDOW, family_model, family_tokens
@@ -61,7 +62,7 @@ def assert_same_results(found, expected):
 @every_family
 def test_packed_and_padded_documents_equal_transformers_own(family):
     (plain, model), lengths = both(family), [70, 9, 71]
-    assert converted_backbone(model).msa_anatomy.windows == {WINDOW}
+    assert conversion_of(model).anatomy.windows == {WINDOW}
     documents = IDS[0].split(lengths)
     expected = logits_and_gradients(plain, torch.cat([plain(ids[None]).logits[0] for ids in documents]))
     packed = model(IDS, position_ids=packed_positions(lengths), index_loss=False).logits[0]
@@ -219,7 +220,7 @@ def test_what_would_change_the_window_is_refused():
 )
 def test_another_mask_far_beyond_the_probes_tokens_stays_native(allows, monkeypatch):
     monkeypatch.setattr(masking_utils, "sliding_window_overlay", lambda _: lambda b, h, q, k: allows(q, k))
-    anatomy = convert(dense("olmo3", sliding_window=500)).model.msa_anatomy
+    anatomy = conversion_of(convert(dense("olmo3", sliding_window=500))).anatomy
     assert [layer.number for layer in anatomy.layers] == [1, 3]
     assert "keep their own attention" in anatomy.unshardable
 
@@ -233,7 +234,7 @@ def test_a_windowed_layer_that_the_op_cannot_compute_stays_native(monkeypatch):
     monkeypatch.setattr(modeling_olmo3, "eager_attention_forward", halved)
     plain = dense("olmo3")
     model = convert(copy.deepcopy(plain), block_size=BLOCK)
-    assert len(model.model.msa_anatomy.native) == 2
+    assert sum(isinstance(mixer, OwnAttention) for mixer in conversion_of(model).anatomy.mixers) == 2
     positions = packed_positions([75, 75])
     assert_close(
         model(IDS, position_ids=positions).logits[0], plain(IDS.view(2, -1)).logits.flatten(0, 1), "logits"
@@ -244,7 +245,7 @@ def test_a_windowed_layer_that_the_op_cannot_compute_stays_native(monkeypatch):
 def test_layers_that_take_another_layers_keys_stay_native():
     plain = dense("gemma3n_text", num_kv_shared_layers=2).eval()
     model, mask = convert(copy.deepcopy(plain), block_size=BLOCK), torch.arange(150)[None] > 8
-    assert [layer.window for layer in model.model.msa_anatomy.layers] == [WINDOW, None]
+    assert [layer.window for layer in conversion_of(model).anatomy.layers] == [WINDOW, None]
     found, expected = (logits_and_gradients(each, each(IDS).logits) for each in (model, plain))
     assert_same_results(found, expected)
     assert_close(generated_logits(model, IDS, mask), generated_logits(plain, IDS, mask), "generated")
@@ -266,6 +267,6 @@ def test_sinks_that_are_capped_are_refused(monkeypatch):
 def test_a_model_without_sparse_layers_takes_only_a_dense_pattern():
     model = convert(dense("llama"), block_size=BLOCK, index_share="D")
     reconfigure(model, index_share="D")
-    assert set(converted_backbone(model).msa.pattern) == {"D"}
+    assert set(conversion_of(model).settings.pattern) == {"D"}
     with pytest.raises(ValueError, match="every layer is dense or has a sliding window"):
         reconfigure(model, index_share="F")

@@ -15,6 +15,7 @@ from torch.distributed.run import parse_args
 
 from msa_dist import convert
 from msa_dist.cli import main
+from msa_dist.models.conversion import conversion_of
 from msa_dist.parallel.cost import Network, Traffic
 from msa_dist.plan import hardware
 from msa_dist.plan.hardware import GPUS, Cluster
@@ -154,9 +155,9 @@ def test_arithmetic_is_counted_as_by_the_trainer_s_flop_counter(llama, monkeypat
 def test_a_windowed_layer_s_flops_are_those_of_its_mask():
     model = convert(transformers.AutoModelForCausalLM.from_config(tiny_config()), index_share="DFFF")
     phase, lengths, window = phases_of(parse_recipe(LLAMA), 1)[0], [5, 24, 70], 24
-    full, anatomy = FlopCounter(model, lora=False).step_flops(lengths, phase), model.model.msa_anatomy
+    full, anatomy = FlopCounter(model, lora=False).step_flops(lengths, phase), conversion_of(model).anatomy
     first = replace(anatomy.layers[0], window=window)
-    model.model.msa_anatomy = replace(anatomy, layers=(first, *anatomy.layers[1:]))
+    conversion_of(model).anatomy = replace(anatomy, layers=(first, *anatomy.layers[1:]))
     hidden_pairs = sum(torch.ones(length, length).tril(-window).sum().item() for length in lengths)
     spared = full - FlopCounter(model, lora=False).step_flops(lengths, phase)
     assert spared == 12 * first.heads * first.head_dim * hidden_pairs

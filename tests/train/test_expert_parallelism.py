@@ -16,7 +16,7 @@ from msa_dist.experts.balance import Balance
 from msa_dist.experts.find import count_experts, routed_experts
 from msa_dist.experts.stored import StoredExperts
 from msa_dist.integrations.deepspeed.sharding import Shard
-from msa_dist.models.conversion import decoder_layers
+from msa_dist.models.conversion import conversion_of
 from msa_dist.models.load.pretrained import check_config
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train.trainer import Trainer
@@ -199,7 +199,7 @@ def test_every_family_with_stacked_experts_is_read_and_counted(tmp_path):
             continue
         model.save_pretrained(tmp_path / family)
         stored = StoredExperts(str(tmp_path / family))
-        for index, layer in enumerate(decoder_layers(convert(model))):
+        for index, layer in enumerate(conversion_of(convert(model)).layers):
             for experts in routed_experts(layer).values():
                 for name, weight in experts.named_parameters():
                     stored.read(index, name, range(1, 3), own := torch.empty_like(weight[1:3]))

@@ -20,8 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from msa_dist import convert, prepare_trainer
 from msa_dist.integrations.deepspeed.startup import start_deepspeed
-from msa_dist.models.convert.indexers import whole
-from msa_dist.models.sharded import gathered
+from msa_dist.models.sharded import gathered, whole
 from tests.nn.families import family_model
 from tests.nn.models import BLOCK, TOPK, VOCABULARY, dense_model, perturb, perturb_indexers, tokens
 

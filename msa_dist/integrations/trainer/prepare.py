@@ -1,12 +1,13 @@
 """Checks a trainer, and puts the other parts of this package in place on that one object."""
 
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from msa_dist.models.conversion import converted_backbone, require_transformers
+from msa_dist.models.conversion import conversion_of
+from msa_dist.models.convert.convert import require_transformers
 from msa_dist.parallel import ContextParallel
+from msa_dist.parallel.mesh import Mesh
 
 Trainer = TypeVar("Trainer")
 
@@ -23,7 +24,7 @@ def prepare_trainer(
     `ContextParallel`'s.
 
     At any degree, the index loss gets its weight in the whole step and the loss scale, and is logged as
-    `kl` and left out of `loss`. A reference model that is still dense gets the trained model's attention.
+    `kl`. A reference model that is still dense gets the trained model's attention.
     """
     require_transformers("prepare_trainer")
     from msa_dist.integrations.trainer import fused_head, reference, shared_batches, supervisor
@@ -35,6 +36,7 @@ def prepare_trainer(
     reference.match_attention(bound)
     if cp > 1:
         shared_batches.share_batches(bound, ranks)
+    if cp > 1 and _trl_class(bound) is not None:
         for model in filter(None, (bound.model, getattr(bound, "ref_model", None))):
             fused_head.keep_shards(model)
     bound.msa_supervisor = supervisor.TrainerSupervisor(bound, ranks if cp > 1 else None)
@@ -42,10 +44,9 @@ def prepare_trainer(
 
 
 def _context_parallel(trainer: Any, cp: int, strategy: str, head_degree: int) -> ContextParallel:
-    timeout = timedelta(seconds=trainer.args.ddp_timeout)
-    group = dist.new_subgroups(cp, timeout=timeout)[0] if dist.is_initialized() else None
+    group = Mesh.current(cp=cp).cp_group(trainer.args.ddp_timeout) if dist.is_initialized() else None
     ranks = ContextParallel(group, strategy=strategy, head_degree=head_degree)
-    if (index_heads := converted_backbone(trainer.model).msa.index_heads) % ranks.head_degree:
+    if (index_heads := conversion_of(trainer.model).settings.index_heads) % ranks.head_degree:
         raise ValueError(
             f"{ranks.head_degree} ranks cannot split the model's {index_heads} index heads: "
             "use the allgather or ring strategy, with a head_degree that divides them"
@@ -60,7 +61,7 @@ def _check_trainer(trainer: Any) -> None:
         raise TypeError(f"trainer is a {type(trainer).__name__}; it must be a transformers or TRL trainer")
     if hasattr(trainer, "msa_supervisor"):
         raise ValueError("prepare_trainer was already called on this trainer: make a new one")
-    converted_backbone(trainer.model)
+    conversion_of(trainer.model)
     if trainer.args.n_gpu > 1:
         raise ValueError(
             f"the trainer would run {trainer.args.n_gpu} GPUs from one process: launch it with torchrun, "
@@ -73,21 +74,25 @@ def _check_trainer(trainer: Any) -> None:
         )
 
 
+def _trl_class(trainer: Any) -> str | None:
+    return next((cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")), None)
+
+
 def _check_degree(trainer: Any, cp: int) -> None:
     world_size = trainer.accelerator.num_processes
     if type(cp) is not int or cp < 1 or world_size % cp:
         raise ValueError(f"cp is {cp!r}; it must be an int that divides the number of ranks, {world_size}")
     if cp == 1:
         return
-    backbone = converted_backbone(trainer.model)
-    if (reason := backbone.msa_anatomy.unshardable) is not None:
+    conversion = conversion_of(trainer.model)
+    if (reason := conversion.anatomy.unshardable) is not None:
         raise ValueError(
-            f"{backbone.config.model_type} cannot run under context parallelism, since {reason}: use cp=1"
+            f"{conversion.backbone.config.model_type} cannot run under context parallelism, since {reason}: "
+            "use cp=1"
         )
-    from_trl = [cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")]
-    if from_trl and from_trl[0] not in _SHARDING_TRL_TRAINERS:
+    if (from_trl := _trl_class(trainer)) not in (None, *_SHARDING_TRL_TRAINERS):
         raise ValueError(
-            f"TRL's {from_trl[0]} works with cp=1 only; {' and '.join(_SHARDING_TRL_TRAINERS)} take more"
+            f"TRL's {from_trl} works with cp=1 only; {' and '.join(_SHARDING_TRL_TRAINERS)} take more"
         )
     if getattr(trainer.args, "train_sampling_strategy", None) == "batch_rebalance":
         raise ValueError(

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from msa_dist.models.conversion import check_weights, converted_backbone, find_backbone
-from msa_dist.models.convert import convert as surgery
-from msa_dist.models.convert.indexers import whole
+from msa_dist.models.conversion import conversion_of, find_conversion
+from msa_dist.models.convert.convert import check_weights
+from msa_dist.models.convert.install import install
 from msa_dist.models.probe.probe import Probe
 from msa_dist.models.probe.replica import isolated, skeleton
-from msa_dist.models.sharded import gathered
+from msa_dist.models.sharded import gathered, whole
 from msa_dist.nn.indexer import Indexer
 
 _FIX = "make the trainer with a ref_model that msa_dist.convert or msa_dist.from_pretrained returned"
@@ -21,7 +21,7 @@ _FIX = "make the trainer with a ref_model that msa_dist.convert or msa_dist.from
 def match_attention(trainer: Any) -> None:
     """A reference that is converted already stays as it is. With peft, the model is its own reference."""
     wrapped = getattr(trainer, "ref_model", None)
-    dense = wrapped is not None and find_backbone(wrapped) is None
+    dense = wrapped is not None and find_conversion(wrapped) is None
     if getattr(trainer.args, "precompute_ref_log_probs", False):
         # Under FSDP, TRL loads a reference just for that, and has let go of it.
         dropped = wrapped is None and trainer.is_fsdp_enabled and not hasattr(trainer.model, "peft_config")
@@ -34,24 +34,24 @@ def match_attention(trainer: Any) -> None:
 
     reference = next(module for module in wrapped.modules() if isinstance(module, PreTrainedModel))  # type: ignore[union-attr]
     check_weights(reference)
-    trained, anatomy = converted_backbone(trainer.model), isolated(lambda: Probe(reference)).anatomy
+    trained, anatomy = conversion_of(trainer.model), isolated(lambda: Probe(reference)).anatomy
     backbone = reference.get_submodule(anatomy.backbone)
-    if anatomy.layers != trained.msa_anatomy.layers or _width(backbone) != _width(trained):
+    if anatomy.layers != trained.anatomy.layers or _width(backbone) != _width(trained.backbone):
         raise ValueError(
             f"the reference has other layers than the model, and cannot take its indexers: {_FIX}"
         )
 
     # TRL's own forward stands around the model already, and must keep getting the labels.
-    surgery.take_over(reference, replace(anatomy, has_head=False))
+    install(reference, replace(anatomy, has_head=False))
     policy = getattr(getattr(trainer.accelerator.state, "fsdp_plugin", None), "mixed_precision_policy", None)
     dtype = getattr(policy, "param_dtype", None) or backbone.dtype
     for layer in anatomy.layers:
-        attention, indexer = backbone.get_submodule(layer.name), trained.get_submodule(layer.name).indexer
+        attention, indexer = backbone.get_submodule(layer.name), trained.module(layer.name).indexer
         # DeepSpeed or FSDP has taken the reference's modules already, so the copy stays out of their sight.
         attention._modules.pop("indexer", None)
         copy = None if indexer is None else _frozen_copy(indexer, trainer.args.device, dtype)
         vars(attention)["indexer"] = copy
-    backbone.msa = trained.msa
+    backbone.msa = trained.settings
 
 
 def _width(backbone: Any) -> int:

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from msa_dist.integrations.trainer.shared_batches import check_same_batches, wrap
-from msa_dist.memory.checkpoint import setting
-from msa_dist.models.conversion import converted_backbone
-from msa_dist.models.run import keywords as calls
+from msa_dist.models.conversion import conversion_of
+from msa_dist.models.run.forward_pass import current_step
 from msa_dist.nn.indexer import is_indexer_parameter
 from msa_dist.parallel import ContextParallel
+from msa_dist.scope import setting
 
 _TRAINER = "transformers.trainer"
 _KNOWN_LOSSES = {_TRAINER, "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer"}
@@ -38,24 +38,25 @@ def _real_tokens(batch: Any) -> Tensor | None:
 
 
 class TrainerSupervisor:
-    """Implements `calls.Supervisor`. The index loss of a step is the mean over all its real tokens."""
+    """A `TrainerStep`. The index loss of a step is the mean over all its real tokens."""
 
     def __init__(self, trainer: Any, cp: ContextParallel | None) -> None:
         self.cp, self.wants_logits = cp, True
         self._trainer, self._accelerator = trainer, trainer.accelerator
         self._degree = 1 if cp is None else cp.degree
         self._groups = self._accelerator.num_processes // self._degree
-        self.repeats = self._degree if trainer.args.average_tokens_across_devices else 1
+        self.label_repeats = self._degree if trainer.args.average_tokens_across_devices else 1
         homes = _homes_of_the_loss(trainer)
-        self._reads_logits, self._known_loss = homes != {_TRAINER}, homes <= _KNOWN_LOSSES
+        self._reads_logits, self.defers_kl = homes != {_TRAINER}, homes <= _KNOWN_LOSSES
 
-        self._training, self._trains_indexers, self._fast = False, True, False
+        self._training, self._trains_indexers = False, True
         self._step_tokens, self._micro_batches = 0, 1  # no tokens if they cannot be counted beforehand
         self._loss_scale: float | Tensor = 1.0
-        self._noted: list[tuple[Tensor, int]] = []
+        self._recorded: list[tuple[Tensor, int]] = []
         self._step_kl: list[Tensor] = []  # this rank's parts of it
         self._unlogged_kl: list[Tensor] = []
         self._evaluated: list[tuple[Tensor, int]] = []
+        self._kl_is_taken = False
 
         for name in ("get_batch_samples", "training_step", "prediction_step", "evaluation_loop", "log"):
             wrap(trainer, name, getattr(self, f"_{name}"))
@@ -63,17 +64,11 @@ class TrainerSupervisor:
 
     def wants_index_loss(self) -> bool:
         """Not of a reference model, which runs without gradients and after the trained one."""
-        return self._trains_indexers and torch.is_grad_enabled() if self._training else not self._noted
+        return self._trains_indexers and torch.is_grad_enabled() if self._training else not self._recorded
 
-    def kl_scale(self, tokens: int) -> float | None:
-        if not (self._training and self._fast):
-            return None
-        divided = 1 if self._trainer.is_deepspeed_enabled else self._accelerator.gradient_accumulation_steps
-        return self._degree * self._groups * self._share(tokens) / divided
-
-    def note(self, kl: Tensor, tokens: int) -> Callable[[], float | Tensor]:
-        self._noted.append((kl.detach(), tokens))
-        weight = self._groups * self._share(tokens)
+    def record(self, kl: Tensor, tokens: int) -> Callable[[], float | Tensor]:
+        self._recorded.append((kl, tokens))
+        weight = self._accelerator.num_processes * self._share(tokens)  # the ranks' gradients are averaged
         return lambda: weight * self._loss_scale
 
     def _share(self, tokens: int) -> float:
@@ -98,25 +93,19 @@ class TrainerSupervisor:
 
     def _see_what_trains(self) -> None:
         trainer = self._trainer
-        trained = {
-            is_indexer_parameter(name) for name, p in trainer.model.named_parameters() if p.requires_grad
-        }
-        self._trains_indexers = True in trained
-        if not self._trains_indexers and "F" in converted_backbone(trainer.model).msa.pattern:
+        weights = trainer.model.named_parameters()
+        self._trains_indexers = any(is_indexer_parameter(name) and x.requires_grad for name, x in weights)
+        if not self._trains_indexers and "F" in conversion_of(trainer.model).settings.pattern:
             warnings.warn(
-                "no indexer requires gradients, so the selection of blocks will not follow the model; "
-                "with peft, give its config modules_to_save=['indexer']",
+                "no indexer requires gradients, so the selection of blocks will not follow the model",
                 stacklevel=1,
             )
-        scaled = self._accelerator.scaler is not None or self._accelerator.mixed_precision == "fp16"
-        # The fast path must know its weight ahead, and rides on the backbone's backward.
-        self._fast = self._known_loss and False in trained and not scaled
 
     def _training_step(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._training, self.wants_logits, self._noted = True, self._reads_logits, []
-        with setting(calls.supervisor, self):
+        self._training, self.wants_logits, self._recorded = True, self._reads_logits, []
+        with setting(current_step, self):
             loss = own(*args, **kwargs)
-        self._step_kl += [kl * self._share(tokens) for kl, tokens in self._noted]
+        self._step_kl += [kl * self._share(tokens) for kl, tokens in self._recorded]
         if self._accelerator.sync_gradients and self._step_kl:
             self._unlogged_kl.append(self._summed(torch.stack(self._step_kl).sum()))
             self._step_kl = []
@@ -138,11 +127,11 @@ class TrainerSupervisor:
     ) -> Any:
         if self.cp is not None:
             check_same_batches([inputs], self.cp, self._trainer.args.device)
-        self._training, self._noted = False, []
+        self._training, self._recorded = False, []
         self.wants_logits = self._reads_logits or not prediction_loss_only
-        with setting(calls.supervisor, self):
+        with setting(current_step, self):
             result = own(model, inputs, prediction_loss_only, *args, **kwargs)
-        self._evaluated += self._noted
+        self._evaluated += self._recorded
         return result
 
     def _evaluation_loop(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -152,10 +141,17 @@ class TrainerSupervisor:
         tokens = sum(tokens for _, tokens in self._evaluated) / self._degree
         weighted, tokens = self._summed(torch.tensor([weighted, tokens], dtype=torch.float64)).tolist()
         if tokens:
-            output.metrics[f"{kwargs.get('metric_key_prefix', 'eval')}_kl"] = weighted / tokens
+            output.metrics[f"{kwargs.get('metric_key_prefix', 'eval')}_{self._kl_name()}"] = weighted / tokens
         return output
+
+    def _kl_name(self) -> str:
+        """Some of TRL's trainers log their divergence from a reference model as `kl`."""
+        self._kl_is_taken |= any(
+            "kl" in metrics for metrics in getattr(self._trainer, "_metrics", {}).values()
+        )
+        return "index_kl" if self._kl_is_taken else "kl"
 
     def _log(self, own: Callable[..., Any], logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
         if "loss" in logs and self._unlogged_kl:
-            logs["kl"], self._unlogged_kl = torch.stack(self._unlogged_kl).mean().item(), []
+            logs[self._kl_name()], self._unlogged_kl = torch.stack(self._unlogged_kl).mean().item(), []
         return own(logs, *args, **kwargs)

@@ -1,85 +1,112 @@
-"""The changes that `convert` makes to a model, once the probe has accepted it."""
+"""Turns a transformers model into an MSA model, in place. transformers is imported on first use."""
 
-from typing import Any
+import importlib.util
+from dataclasses import replace
+from typing import Any, TypeVar
 
-import torch
-from transformers.core_model_loading import revert_weight_conversion
+from torch import nn
 
-from msa_dist.models import m3
-from msa_dist.models.anatomy import Anatomy
-from msa_dist.models.convert.indexers import new_indexer
-from msa_dist.models.layers import fused as fusion
-from msa_dist.models.layers.rotary import make_exact
-from msa_dist.models.probe.probe import Probe
-from msa_dist.models.probe.replica import isolated, own_configs
-from msa_dist.models.run import attention as interface
-from msa_dist.models.run import keywords as calls
-from msa_dist.models.run.backbone import around_backbone
-from msa_dist.models.run.causal_lm import around_model
-from msa_dist.models.settings import store_settings
-from msa_dist.nn.config import MSAConfig
+from msa_dist.models.conversion import conversion_of
+from msa_dist.nn.config import IndexShare
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
-def take_over(model: Any, anatomy: Anatomy) -> None:
-    own_configs(model)
-    # transformers' Trainer takes every other output for a prediction.
-    ignored = [*getattr(model.config, "keys_to_ignore_at_inference", ()), "cache", "past_key_values"]
-    model.config.keys_to_ignore_at_inference = list(dict.fromkeys([*ignored, "lm_loss", "kl"]))
+def convert(
+    model: Model,
+    *,
+    topk: int | None = None,
+    block_size: int | None = None,
+    index_heads: int | None = None,
+    index_key_heads: int | None = None,
+    index_dim: int | None = None,
+    index_share: IndexShare | None = None,
+    index_loss_weight: float | None = None,
+    index_fp8: bool | None = None,
+    index_candidates: int | None = None,
+    backend: str = "auto",
+) -> Model:
+    """Gives a transformers decoder, or a multimodal model's text tower, sparse attention, and returns it.
 
-    backbone = model.get_submodule(anatomy.backbone)
-    loaded_with = backbone.config._attn_implementation
-    if loaded_with == interface.IMPLEMENTATION:  # built from a converted model's config
-        loaded_with = "sdpa" if backbone._supports_sdpa else "eager"
-    for name in anatomy.native:
-        interface.leave_native(backbone.get_submodule(name), loaded_with)
-    for layer in anatomy.layers:
-        attention = backbone.get_submodule(layer.name)
-        interface.take_over(attention, layer)
-        if backbone.config.model_type == m3.M3:
-            m3.adopt_indexer(attention)
-        else:
-            attention.indexer = None
-        if layer.plain_rope:
-            fusion.fuse_rope(attention)
-    for name in anatomy.plain_norms:
-        fusion.fuse_norm(backbone.get_submodule(name))
-    make_exact(backbone)
-    _keep_indexers_whole(model, anatomy)
+    Windowed layers stay dense, and other mixers as they are. Attention that the op does not compute raises.
 
-    backbone.config._attn_implementation_internal = interface.IMPLEMENTATION
-    backbone.msa_anatomy = anatomy
-    backbone.forward = calls.WrappedForward(backbone, around_backbone, calls.BACKBONE_KEYWORDS)
-    if anatomy.has_head:
-        model.msa_backbone_name = anatomy.backbone
-        keywords = (*calls.LOSS_KEYWORDS, *calls.BACKBONE_KEYWORDS)
-        model.forward = calls.WrappedForward(model, around_model, keywords)
+    A setting left None comes from the checkpoint if it has one, and a different value raises. The defaults
+    are top 16 of blocks of 128, an indexer in every layer with a query and a key head for each KV head,
+    and a weight of 1 on the index loss. `index_share` is a string of F (has an indexer), S (shares the
+    last one) and D (dense), repeated over the layers; or the layers per indexer; or a list for all layers.
+    `index_fp8` and `index_candidates`, off by default, are `select_blocks`'s `fp8` and `candidates`.
+    """
+    if hasattr(model, "peft_config"):
+        raise ValueError("the model already has peft adapters: convert it first, then add them")
+    if not hasattr(getattr(model, "config", None), "model_type"):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a transformers model")
+    check_weights(model)
+    from msa_dist.models.convert.install import convert_model
 
-
-def _keep_indexers_whole(model: Any, anatomy: Anatomy) -> None:
-    """Some families fuse every `q_proj` and `k_proj` when they save. Those keep the modules' names."""
-    prefix = ".".join(filter(None, (anatomy.backbone, anatomy.layers[0].name, "indexer")))
-
-    def survive() -> bool:
-        weights = {f"{prefix}.{side}_proj.weight": torch.rand(8, 8) for side in "qk"}
-        try:
-            saved = revert_weight_conversion(model, dict(weights)).values()
-        except Exception:  # the fusion lacks its other parts
-            return False
-        return all(any(torch.equal(weight, other) for other in saved) for weight in weights.values())
-
-    if not isolated(survive):
-        model._weight_conversions = []
+    convert_model(
+        model,
+        backend,
+        index_share,
+        topk=topk,
+        block_size=block_size,
+        index_heads=index_heads,
+        index_key_heads=index_key_heads,
+        index_dim=index_dim,
+        index_loss_weight=index_loss_weight,
+        index_fp8=index_fp8,
+        index_candidates=index_candidates,
+    )
+    return model
 
 
-def apply_settings(backbone: Any, settings: MSAConfig, probe: Probe | None = None) -> None:
-    """Adds and removes indexers to match the pattern."""
-    backbone.msa_anatomy.check_pattern(settings.pattern)
-    for layer in backbone.msa_anatomy.layers:
-        attention = backbone.get_submodule(layer.name)
-        if settings.pattern[layer.number] != "F":
-            attention.indexer = None
-        elif attention.indexer is None:
-            probe = probe or isolated(lambda: Probe(backbone))
-            attention.indexer = new_indexer(probe, backbone, layer, settings).train(attention.training)
-    backbone.msa = settings
-    store_settings(backbone.config, settings)
+def reconfigure(
+    model: Model,
+    *,
+    topk: int | None = None,
+    block_size: int | None = None,
+    index_share: IndexShare | None = None,
+    index_loss_weight: float | None = None,
+    index_fp8: bool | None = None,
+    index_candidates: int | None = None,
+) -> Model:
+    """Changes a converted model's settings. A layer that stops being F loses its indexer for good."""
+    conversion = conversion_of(model)
+    from msa_dist.models.convert.indexers import apply_settings
+
+    changes: dict[str, Any] = {
+        "topk": topk,
+        "block_size": block_size,
+        "index_loss_weight": index_loss_weight,
+        "index_fp8": index_fp8,
+        "index_candidates": index_candidates,
+    }
+    settings = replace(conversion.settings, **{name: x for name, x in changes.items() if x is not None})
+    apply_settings(conversion, settings if index_share is None else settings.with_index_share(index_share))
+    return model
+
+
+def reset_indexers(model: Model) -> Model:
+    """Starts every indexer again from its layer's present weights, as `convert` does, and returns the model.
+
+    Call it after loading dense weights into a converted model, as one that was converted on the meta device.
+    The parameters stay the same objects. With sharded weights, every rank must make the call.
+    """
+    conversion = conversion_of(model)
+    from msa_dist.models.convert.indexers import reset
+
+    reset(conversion)
+    return model
+
+
+def require_transformers(feature: str) -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError(f"{feature} needs transformers: install msa-dist's 'models' extra")
+
+
+def check_weights(model: Any) -> None:
+    if getattr(model, "is_quantized", False):
+        raise ValueError("the model is quantized; load it with floating-point weights to convert it")
+    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+        raise ValueError(
+            "the model is spread over a device_map; load it on one device, or shard it with ZeRO-3"
+        )

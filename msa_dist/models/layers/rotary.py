@@ -5,15 +5,19 @@ along with the weights. Running the family's code keeps its scaling, its channel
 """
 
 import copy
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
+from msa_dist.models.conversion import Conversion, conversion_of
+from msa_dist.models.overrides import Change
 from msa_dist.op.tracing import untraced
+from msa_dist.torch_internals import after_to_empty
 
 
 def is_rotary(module: nn.Module) -> bool:
@@ -28,46 +32,105 @@ def rope_types(config: Any) -> set[str]:
 
 
 class _Float64(TorchFunctionMode):
-    """Whatever asks for float32 gets float64."""
+    """Whatever asks for float32 gets float64, and each of the `exact` tensors' ids stands for its value."""
+
+    def __init__(self, exact: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self._exact = exact
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        promotes = getattr(function, "__name__", "") not in ("matmul", "__matmul__", "einsum")
+
         def widened(value: Any) -> Any:
-            return torch.float64 if value is torch.float32 else value
+            if not promotes and isinstance(value, Tensor) and value.dtype == torch.float32:
+                return self._exact.get(id(value), value).double()
+            return torch.float64 if value is torch.float32 else self._exact.get(id(value), value)
 
         function = Tensor.double if function is Tensor.float else function
-        return function(*map(widened, args), **{name: widened(x) for name, x in (kwargs or {}).items()})
+        args, kwargs = tree_map(widened, (args, kwargs or {}), is_leaf=lambda x: isinstance(x, torch.Size))
+        return function(*args, **kwargs)
+
+
+def _frequencies(module: nn.Module) -> dict[str, Tensor]:
+    return {name: x for name, x in module.named_buffers(recurse=False) if name.endswith("inv_freq")}
+
+
+def _from_config(module: Any) -> nn.Module:
+    with torch.device("cpu"):
+        return type(module)(module.config)
+
+
+def _unless_changed(exact: Tensor | None, held: Tensor) -> Tensor:
+    """`exact` if `held` is only a rounding of it, else `held`. It does not wait for the device."""
+    if exact is None or exact.shape != held.shape:
+        return held.double()
+    if held.is_meta:
+        return exact
+    held, exact = held.double(), exact.to(held.device)
+    was_narrow = (held == held.bfloat16()).all() | (held == held.half()).all()
+    tolerance = torch.where(was_narrow, 1.01 * 2**-8 * exact.abs() + 2**-25, 1e-5 * exact.abs())
+    return torch.where(((held - exact).abs() <= tolerance).all(), exact, held)
 
 
 class ExactRotary:
-    """The forward of a rotary module. Its float64 copy is outside the model, where no cast reaches it."""
+    """Wraps a rotary module's forward. Frequencies that the user has changed stay the user's."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        self._exact: nn.Module | None = None
+        # Copied now, before a cast can round them.
+        self._at_conversion = {name: x.detach().clone() for name, x in _frequencies(module).items()}
+        self._owner: nn.Module = module
+        self._exact: dict[str, Tensor] | None = None
+
+    def _find_exact(self, module: nn.Module) -> dict[str, Tensor]:
+        """Not at the conversion, where `zero.Init` may be rounding every new tensor."""
+        defined: dict[str, Tensor] = {}
+        if list(inspect.signature(type(module)).parameters)[:1] == ["config"]:
+            with _Float64({}):
+                defined = _frequencies(_from_config(module))
+        held = self._at_conversion if module is self._owner else _frequencies(module)
+        return {name: _unless_changed(defined.get(name), x) for name, x in held.items()}
 
     @untraced
-    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        with _Float64():
-            # Not in the constructor: there `zero.Init` rounds every new tensor to the model's dtype.
-            if self._exact is None:
-                with torch.device("cpu"):
-                    self._exact = type(self._module)(self._module.config)
-            tables = self._exact.to(x.device)(x, *args, **kwargs)
+    def __call__(
+        self, module: nn.Module, forward: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._exact is None or module is not self._owner:
+            self._exact, self._owner = self._find_exact(module), module
+        self._exact = known = {name: exact.to(x.device) for name, exact in self._exact.items()}
+        exact = {
+            id(held): _unless_changed(known.get(name), held) for name, held in _frequencies(module).items()
+        }
+        with _Float64(exact):
+            tables = forward(x, *args, **kwargs)
         if x.dtype == torch.float64:
             return tables
         narrower = {torch.float64: torch.float32, torch.complex128: torch.complex64}
         return tree_map_only(Tensor, lambda table: table.to(narrower.get(table.dtype, table.dtype)), tables)
 
 
+def _rebuild(module: nn.Module) -> None:
+    """Gives it the frequencies and the scale that its config defines."""
+    fresh, device = _from_config(module), next(module.buffers()).device
+    module._buffers.update({name: x.to(device) for name, x in fresh.named_buffers(recurse=False)})
+    for name in [name for name in vars(module) if name.endswith("inv_freq")]:  # longrope caches its own
+        delattr(module, name)
+    vars(module).update({name: x for name, x in vars(fresh).items() if name not in vars(nn.Module())})
+
+
+def make_exact(conversion: Conversion) -> None:
+    for module in filter(is_rotary, conversion.backbone.modules()):
+        conversion.wrap(module, Change.EXACT_ROPE, ExactRotary(module))
+        if next(module.buffers()).is_meta:  # no checkpoint holds the frequencies
+            after_to_empty(module, _rebuild)
+
+
 def change_rope(model: nn.Module, settings: Mapping[str, Any]) -> None:
-    """Sets these keys in a converted model's configs, from which its tables are then made anew."""
+    """Sets these keys in a converted model's configs, and makes its frequencies anew."""
     for module in model.modules():
         for key, value in settings.items():
             if hasattr(getattr(module, "config", None), key):
                 setattr(module.config, key, copy.deepcopy(value))
-    make_exact(model)
-
-
-def make_exact(backbone: nn.Module) -> None:
-    for module in filter(is_rotary, backbone.modules()):
-        module.forward = ExactRotary(module)
+    conversion = conversion_of(model)
+    for module in filter(is_rotary, conversion.backbone.modules()):
+        _rebuild(module)
+    make_exact(conversion)

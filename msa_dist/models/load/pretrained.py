@@ -11,7 +11,7 @@ import torch
 
 from msa_dist.models.adapters import read_adapter, stored_model
 from msa_dist.models.anatomy import Anatomy
-from msa_dist.models.conversion import check_weights, convert, reconfigure, require_transformers
+from msa_dist.models.convert.convert import check_weights, convert, reconfigure, require_transformers
 from msa_dist.models.load.placeholders import Skipped, hide_from_loading, leave_meta
 from msa_dist.models.load.weight_files import adapter_file, has_model_weights, hub_options, weight_files
 from msa_dist.models.m3 import M3, M3_WITH_VISION

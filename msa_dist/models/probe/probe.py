@@ -1,4 +1,4 @@
-"""Decides whether and how a model converts, by running a twin of it. No family is named here."""
+"""Decides whether and how a model converts, by running a replica of it. No family is named here."""
 
 import contextlib
 import inspect
@@ -10,20 +10,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
-from msa_dist.models import m3
-from msa_dist.models.anatomy import Anatomy, AttentionLayer, Place
-from msa_dist.models.layers import fused as fusion
-from msa_dist.models.layers.rotary import make_exact, rope_types
-from msa_dist.models.probe import head
+from msa_dist.models import m3, mixers
+from msa_dist.models.anatomy import Anatomy, AttentionLayer, Mixer, Place
+from msa_dist.models.layers.rotary import ExactRotary, is_rotary, rope_types
+from msa_dist.models.probe import head, kernels
 from msa_dist.models.probe.projections import Heads, Projections, Untraceable
-from msa_dist.models.probe.replica import TOKENS, Twin, agree, isolated
+from msa_dist.models.probe.replica import TOKENS, Replica, agree, isolated
 from msa_dist.models.probe.replica_attention import IMPLEMENTATION, Request, attending
-from msa_dist.models.run.attention import KEYWORD, check_keywords, eager_attention
+from msa_dist.models.run.attention import check_keywords, eager_attention
+from msa_dist.models.run.forward_pass import KEYWORD
 from msa_dist.models.run.masks import MaskRequest
 from msa_dist.nn.packing import Packing
 from msa_dist.op.arguments import MAX_DIM
+
+_SOME = [1, 2, 5, 8, 9, 11]  # of the replica's tokens
 
 
 def check_settings(config: Any) -> None:
@@ -44,17 +47,17 @@ def check_settings(config: Any) -> None:
         )
 
 
-def running_twin(model: Any) -> tuple[Twin, Tensor]:
-    """A twin and its result: on the CPU, or on this rank's GPU if the model's kernels need one."""
+def running_replica(model: Any) -> tuple[Replica, Tensor]:
+    """A replica and its result: on the CPU, or on this rank's GPU if the model's kernels need one."""
     devices = [torch.device("cpu")]
     if torch.cuda.is_available():
         own = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
         devices.append(model.device if model.device.type == "cuda" else own)
     for device in devices:
         try:
-            twin = Twin(model, device)
-            m3.make_dense(twin.model)
-            return twin, twin.result()
+            replica = Replica(model, device)
+            m3.make_dense(replica.model)
+            return replica, replica.result()
         except Exception as error:
             failure = error
     raise ValueError(
@@ -63,23 +66,28 @@ def running_twin(model: Any) -> tuple[Twin, Tensor]:
 
 
 def survives(model: Any, change: Callable[[Any], object]) -> bool:
-    """Whether a twin of the model gives the same result after `change`, which may return a new forward."""
+    """Whether a replica of the model gives the same result after `change`, which may return a new forward."""
 
     def compare() -> bool:
-        twin, expected = running_twin(model)
+        replica, expected = running_replica(model)
         try:
-            forward = change(twin.model)
-            return agree(forward(twin.tokens) if callable(forward) else twin.result(), expected)
+            forward = change(replica.model)
+            return agree(forward(replica.tokens) if callable(forward) else replica.result(), expected)
         except Exception:  # the change took something for granted
             return False
 
     return isolated(compare)
 
 
+def _split(arguments: Mapping[Place, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    args = tuple(x for place, x in arguments.items() if isinstance(place, int))
+    return args, {place: x for place, x in arguments.items() if isinstance(place, str)}
+
+
 class Probe:
     """Raises a ValueError that names the feature if MSA would compute something else than the model does.
 
-    Make and use it inside `twin.isolated`.
+    Make and use it inside `replica.isolated`.
 
     Attributes:
         projections, input_norms: By layer number, what a new indexer is made from.
@@ -87,31 +95,32 @@ class Probe:
 
     def __init__(self, model: Any) -> None:
         check_settings(model.config)
-        self.twin, expected = running_twin(model)
+        self.replica, expected = running_replica(model)
         self._name, self._training = type(model).__name__, model.training
-        self._config = self.twin.model.config.get_text_config()
-        self._paths = {module: path for path, module in self.twin.model.named_modules()}
+        self._config = self.replica.model.config.get_text_config()
+        self._paths = {module: path for path, module in self.replica.model.named_modules()}
         self._arguments: dict[nn.Module, dict[Place, Any]] = {}
         self._outputs: dict[nn.Module, Any] = {}
         self.projections: dict[int, Projections] = {}
         self.input_norms: dict[int, str | None] = {}
 
-        self.twin.use_attention(IMPLEMENTATION)
+        self.replica.use_attention(IMPLEMENTATION)
         requests = self._watch()
         self._find_stack(requests)
         layers = self._sort(requests)
         self._converted = {self.backbone.get_submodule(layer.name) for layer in layers}
         native = [request for request in requests if request.module not in self._converted]
-        make_exact(self.backbone)
+        for module in filter(is_rotary, self.backbone.modules()):
+            module.forward = partial(ExactRotary(module), module, module.forward)
         self._compare(expected)
-        unpackable, unshardable, absolute = self._find_mixing(native)
+        others, position_limit, absolute = self._find_mixing(native)
         with attending(Request.token_by_token):
-            has_head = "logits" in self._outputs[self.twin.model]
-            if has_head and self.twin.model.get_output_embeddings() is None:
+            has_head = "logits" in self._outputs[self.replica.model]
+            if has_head and self.replica.model.get_output_embeddings() is None:
                 raise ValueError(f"{self._name} has no language-model head: convert a causal language model")
             self.anatomy = Anatomy(
                 backbone=self._paths[self.backbone],
-                nested=self.backbone not in (self.twin.model, self.twin.model.base_model),
+                nested=self.backbone not in (self.replica.model, self.replica.model.base_model),
                 keywords=frozenset(
                     name
                     for module in self._paths
@@ -121,19 +130,18 @@ class Probe:
                 stack=self._inside(self._stack),
                 depth=len(self._stack),
                 layers=tuple(layers),
-                native=tuple(self._inside(request.module) for request in native),
+                mixers=(*(mixers.Attention(layer.name, layer) for layer in layers), *others),
                 plain_norms=tuple(
                     name
                     for name, module in self.backbone.named_modules()
-                    if fusion.is_plain_norm(module, self.twin.generator)
+                    if kernels.is_plain_norm(self.replica, module)
                 ),
                 closing_modules=tuple(map(self._closing_module, self._stack)),
-                unpackable=unpackable,
-                unshardable=unshardable,
+                position_limit=position_limit,
                 absolute_positions=absolute,
                 has_head=has_head,
-                head=head.trace_head(self.twin) if has_head else None,
-                plain_loss=has_head and head.has_plain_loss(self.twin),
+                head=head.trace_head(self.replica) if has_head else None,
+                plain_loss=has_head and head.has_plain_loss(self.replica),
             )
 
     def _inside(self, module: nn.Module) -> str:
@@ -146,10 +154,12 @@ class Probe:
     def _ancestors(self, module: nn.Module) -> list[nn.Module]:
         """The nearest first."""
         parts = self._paths[module].split(".")
-        return [self.twin.model.get_submodule(".".join(parts[:end])) for end in reversed(range(len(parts)))]
+        return [
+            self.replica.model.get_submodule(".".join(parts[:end])) for end in reversed(range(len(parts)))
+        ]
 
     def _watch(self) -> list[Request]:
-        """Runs the twin once, and notes how each module and the attention function are called."""
+        """Runs the replica once, and notes how each module and the attention function are called."""
         requests: list[Request] = []
 
         def answer(request: Request) -> Tensor:
@@ -172,7 +182,7 @@ class Probe:
                     module.register_forward_hook(lambda m, _, y: self._outputs.update({m: y}))
                 )
             try:
-                self.twin()
+                self.replica()
             except Exception as error:
                 for request in requests:
                     self._check(request)
@@ -207,7 +217,7 @@ class Probe:
             raise ValueError(f"{self._name} makes its own attention mask or bias; MSA takes none")
         if request.mask is not None:
             request.mask.check_causal(
-                Packing.of(self.twin.tokens, None, None, None), {None, request.mask.window}
+                Packing.of(self.replica.tokens, None, None, None), {None, request.mask.window}
             )
 
     def _sort(self, requests: list[Request]) -> list[AttentionLayer]:
@@ -261,7 +271,7 @@ class Probe:
                 "a bias or sinks of an unusual kind, or it sees later tokens"
             )
         number = int(self._paths[module].removeprefix(self._paths[self._stack]).split(".")[1])
-        found = Projections(module, arguments, partial(self._heads_of, module), self.twin.generator)
+        found = Projections(module, arguments, partial(self._heads_of, module), self.replica.generator)
         self.projections[number] = found
         makers = (x for x, output in self._outputs.items() if output is arguments[found.hidden])
         self.input_norms[number] = next((self._inside(x) for x in makers if "Norm" in type(x).__name__), None)
@@ -276,12 +286,15 @@ class Probe:
             tables=found.tables,
             table_channels=found.table_channels,
             normalises_heads=found.sources[0].normalised,
-            plain_rope=fusion.has_plain_rope(
-                module, request.q.shape[3], len(found.table_channels), self.twin.generator
-            ),
+            is_standard=self._is_standard(request, len(found.table_channels)),
             window=window,
             has_sinks=request.sinks is not None,
         )
+
+    def _is_standard(self, request: Request, rotated: int) -> bool:
+        args, kwargs = _split(self._arguments[request.module])
+        with attending(Request.as_the_op_does):
+            return kernels.is_standard_attention(self.replica, request.module, args, kwargs, rotated)
 
     def _request_of(
         self, module: nn.Module, weights: Mapping[str, Tensor], arguments: Mapping[Place, Any]
@@ -293,8 +306,7 @@ class Probe:
             requests.append(request)
             return request.token_by_token()
 
-        args = tuple(x for place, x in arguments.items() if isinstance(place, int))
-        kwargs = {place: x for place, x in arguments.items() if isinstance(place, str)}
+        args, kwargs = _split(arguments)
         with attending(answer):
             if weights:
                 torch.func.functional_call(module, dict(weights), args, kwargs)
@@ -323,7 +335,7 @@ class Probe:
 
         try:
             with attending(answer):
-                result = self.twin.result()
+                result = self.replica.result()
         except Exception as error:
             raise ValueError(f"{self._name}'s rotary embedding cannot be made exact ({error!r})") from error
         if not agree(result, expected):
@@ -332,46 +344,57 @@ class Probe:
                 "than with eager attention"
             )
 
-    def _find_mixing(self, native: list[Request]) -> tuple[str | None, str | None, bool]:
-        """Runs some of the tokens with their positions. Without attention, their results must not change."""
-        tokens = self.twin.tokens
+    def _find_mixing(self, native: list[Request]) -> tuple[list[Mixer], str | None, bool]:
+        """The mixers beside the op's, any limit on moving tokens, and whether positions are absolute.
+
+        It runs some of the tokens with their positions. Without attention, their results must not change.
+        """
+        tokens = self.replica.tokens
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-        some = [1, 2, 5, 8, 9, 11]
 
         def result(tokens: Tensor, positions: Tensor) -> Tensor:
             mask = torch.ones_like(tokens, dtype=torch.bool)
-            return self.twin.result(tokens, position_ids=positions, attention_mask=mask)
+            return self.replica.result(tokens, position_ids=positions, attention_mask=mask)
 
         with attending(Request.token_by_token):
-            whole = self.twin.result(tokens)
+            whole = self.replica.result(tokens)
             try:
-                clean = agree(result(tokens[:, some], positions[:, some]), whole[:, some])
+                clean = agree(result(tokens[:, _SOME], positions[:, _SOME]), whole[:, _SOME])
             except Exception:  # it cannot be told its positions
                 clean = False
+            others = list(filter(None, (self._other_mixer(layer, clean) for layer in self._stack)))
         absolute = not clean or bool(native)
         if not absolute:
             with attending(Request.as_the_op_does):
-                whole = self.twin.result(tokens)
+                whole = self.replica.result(tokens)
                 # The near one first: a learned table has no entry for the far one.
                 absolute = not all(agree(result(tokens, positions + shift), whole) for shift in (5, 2**20))
-        if not clean or self._holds_a_mixer():
-            mixes = (
-                "it mixes tokens outside attention, by a recurrence or a convolution, "
-                "or takes their positions from their order and not from position_ids"
-            )
-            return mixes, mixes, absolute
-        reason = None
-        if "longrope" in rope_types(self._config):
-            reason = "the frequencies of its longrope depend on the longest document"
-        elif any(isinstance(request.mask, MaskRequest) and request.mask.is_chunked() for request in native):
-            reason = "it has layers with chunked attention"
-        elif not all(isinstance(request.mask, MaskRequest) for request in native):
-            reason = "it has layers that make their own attention masks"
-        own = "it has layers that keep their own attention, which MSA does not compute" if native else None
-        return reason, reason or own, absolute
+        limit = None
+        if not clean and not others:
+            limit = "it takes its tokens' positions from their order, and not from position_ids"
+        elif "longrope" in rope_types(self._config):
+            limit = "the frequencies of its longrope depend on the longest document"
+        return [*others, *map(self._own_attention, native)], limit, absolute
 
-    def _holds_a_mixer(self) -> bool:
-        """A convolution mixes tokens, however little that shows with made-up weights."""
-        return any(
-            isinstance(module, nn.Conv1d) and module.kernel_size != (1,) for module in self._stack.modules()
-        )
+    def _own_attention(self, request: Request) -> Mixer:
+        name = self._inside(request.module)
+        if not isinstance(request.mask, MaskRequest):
+            return mixers.SelfMaskedAttention(name)
+        return mixers.ChunkedAttention(name) if request.mask.is_chunked() else mixers.OwnAttention(name)
+
+    def _other_mixer(self, layer: nn.Module, clean: bool) -> Mixer | None:
+        """What mixes a layer's tokens outside attention, however little that shows with made-up weights."""
+        for module in layer.modules():
+            if "A_log" in module._parameters:  # the decay of a delta rule's or a scan's state
+                return mixers.Recurrence(self._inside(module))
+            if any(isinstance(x, nn.Conv1d) and x.kernel_size != (1,) for x in module.children()):
+                return mixers.Convolution(self._inside(module))
+        if clean or layer not in self._arguments:
+            return None
+        (args, kwargs), expected = _split(self._arguments[layer]), self._outputs[layer]
+        if not args or args[0].shape[:2] != (1, TOKENS):
+            return None
+        # Does the last token's result depend on the others?
+        hidden = torch.cat([args[0][:, :-1].flip(1), args[0][:, -1:]], dim=1)
+        found, expected = (tree_leaves(x)[0][:, -1] for x in (layer(hidden, *args[1:], **kwargs), expected))
+        return None if agree(found, expected) else mixers.Recurrence(self._inside(layer))

@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from msa_dist.models.anatomy import Place
 from msa_dist.models.probe.replica import TOKENS
+from msa_dist.models.run.tables import split_tables
 
 PROJECTIONS = (nn.Linear, Conv1D)
 _BITS = 4 * TOKENS  # enough that no two channels of a layer get the same signs
@@ -55,11 +56,6 @@ def _find(wanted: Tensor, among: Tensor) -> Tensor:
     return order[place].where(names[place] == wanted, -1)
 
 
-def split_tables(tables: Any) -> tuple[Tensor, Tensor]:
-    """Cosines and sines, from a pair or from one complex tensor."""
-    return (tables.real, tables.imag) if isinstance(tables, Tensor) else (tables[0], tables[1])
-
-
 def _is_tables(x: Any) -> bool:
     if isinstance(x, Tensor):
         return x.is_complex()
@@ -73,7 +69,7 @@ def _lengthened(x: Tensor) -> Tensor:
 
 
 class Projections:
-    """Of one attention module of a twin.
+    """Of one attention module of a replica.
 
     Args:
         arguments: Those of a call on `TOKENS` tokens, by position or keyword.

@@ -1,4 +1,4 @@
-"""A stand-in for a model that runs anywhere in moments, whatever its size and wherever its weights are.
+"""A replica of a model that runs anywhere in moments, whatever its size and wherever its weights are.
 
 It has the model's classes, shapes and settings, and made-up float32 weights. So what it shows holds for
 weights that are on the meta device, partitioned by ZeRO-3, or still zero, and is the same on every rank.
@@ -17,9 +17,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from msa_dist.models import transformers_internals as internals
+from msa_dist.models.conversion import ATTRIBUTE
 from msa_dist.models.layers.rotary import is_rotary
 from msa_dist.models.sharded import full_shape
 from msa_dist.nn.indexer import Indexer
+from msa_dist.torch_internals import hide_from_global_hooks
 
 Result = TypeVar("Result")
 
@@ -28,6 +31,7 @@ _LARGE = 2**16  # elements
 _RANK = 32
 # Far above float32's and TF32's rounding, and far below what a different computation does to these weights.
 _TOLERANCE = 3e-3
+_ATTACHED = {"msa", ATTRIBUTE, *internals.NOTES}
 
 
 class _LargeWeight(Tensor):
@@ -74,21 +78,22 @@ def skeleton(module: nn.Module, made: dict[int, Any] | None = None) -> nn.Module
     made = {} if made is None else made
     if id(module) not in made:
         own_class = next(cls for cls in type(module).__mro__ if not cls.__name__.startswith("FSDP"))
-        twin: nn.Module = object.__new__(own_class)
-        made[id(module)] = twin
-        attached = {"forward", "msa", "msa_layer", "msa_forward", "msa_tiled_forward"}
-        attached |= {"_compiled_call_impl", "_output_capturing_hooks_installed", "_use_kernels"}
-        vars(twin).update({name: value for name, value in vars(module).items() if name not in attached})
-        nn.Module.__init__(twin)
-        twin._parameters, twin._buffers = dict(module._parameters), dict(module._buffers)
+        replica: nn.Module = object.__new__(own_class)
+        made[id(module)] = replica
+        for name, value in vars(module).items():
+            if name not in _ATTACHED and not callable(getattr(type(replica), name, None)):
+                vars(replica)[name] = value
+        nn.Module.__init__(replica)
+        hide_from_global_hooks(replica)  # a profiler's would take the replica's passes for the model's
+        replica._parameters, replica._buffers = dict(module._parameters), dict(module._buffers)
         for name, child in module._modules.items():
-            twin._modules[name] = (
+            replica._modules[name] = (
                 None if child is None or isinstance(child, Indexer) else skeleton(child, made)
             )
     return made[id(module)]
 
 
-class Twin:
+class Replica:
     """Make and use it inside `isolated`. It starts with eager attention, the form that every family has."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
@@ -117,17 +122,16 @@ class Twin:
             dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
             values = torch.ones(buffer.shape) if buffer.is_meta else buffer.detach()
             module._buffers[name] = values.to(self.device, dtype, copy=True)
-        # transformers computes buffers again after loading, since the meta device has no values.
         if not module._parameters and (is_rotary(module) or any(x.is_meta for x in buffers.values())):
-            owner._init_weights(module)
+            internals.compute_buffers(owner, module)
         for child in module.children():
             self._fill(child, owner, made)
 
     def use_attention(self, implementation: str) -> None:
         for module in self.model.modules():
             if isinstance(config := vars(module).get("config"), PreTrainedConfig):
-                config._attn_implementation_internal = implementation
-                config._experts_implementation_internal = "eager"
+                internals.set_attention(config, implementation)
+                internals.use_eager_experts(config)
 
     def __call__(self, tokens: Tensor | None = None, **keywords: Any) -> Any:
         tokens = self.tokens if tokens is None else tokens
@@ -149,7 +153,7 @@ def agree(actual: Tensor, expected: Tensor) -> bool:
 
 @contextlib.contextmanager
 def _plain_process() -> Iterator[None]:
-    """Suspends what loading sets for all threads, and keeps the twin's warnings to itself."""
+    """Suspends what loading sets for all threads, and keeps the replica's warnings to itself."""
     partitioning = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
     with contextlib.ExitStack() as undo:
         if partitioning is not None:
@@ -163,13 +167,9 @@ def _plain_process() -> Iterator[None]:
         log = logging.getLogger("transformers")
         undo.callback(log.setLevel, log.level)
         log.setLevel(logging.ERROR)
-        # Or a warning that is given once, such as that of a slow path, would be spent on the twin.
+        # Or a warning that is given once, such as that of a slow path, would be spent on the replica.
         undo.callback(logging.Logger.warning_once.cache_clear)  # type: ignore[attr-defined]
         undo.enter_context(torch.random.fork_rng(devices=[]))
-        # Hooks on all modules, such as a profiler's, would take the twin's passes for the model's.
-        for hooks in (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks):
-            undo.callback(hooks.update, dict(hooks))
-            hooks.clear()
         yield
 
 

@@ -1,4 +1,4 @@
-"""Catches a twin's calls of the attention function, and answers them in the family's way or in the op's."""
+"""Catches a replica's calls of the attention function, and answers them as the family or the op would."""
 
 import contextlib
 import threading
@@ -55,7 +55,7 @@ class Request(NamedTuple):
         return eager_attention(self.module)(*self[:4], mask, **self.keywords)[0]
 
     def as_the_op_does(self) -> Tensor:
-        """In eager attention's order, since a deep twin would magnify a difference in rounding."""
+        """In eager attention's order, since a deep replica would magnify a difference in rounding."""
         tokens = torch.arange(self.q.shape[2], device=self.q.device)
         ages = tokens[:, None] - tokens
         scores = self.q @ self._for_each_head(self.k).mT * self.scale

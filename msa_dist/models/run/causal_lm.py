@@ -1,200 +1,169 @@
-"""Stands around a language model's forward: its loss over documents and shards, and the index loss."""
+"""Stands around a language model's forward: makes the pass, and adds the losses to the output."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from msa_dist.memory.checkpoint import setting
-from msa_dist.models.anatomy import Anatomy
-from msa_dist.models.probe.head import router_loss_weight
-from msa_dist.models.run import keywords as calls
-from msa_dist.models.run.backbone import batch_inputs, text_positions
+from msa_dist.models.anatomy import logit_settings
+from msa_dist.models.conversion import conversion_of
+from msa_dist.models.overrides import Change, Definition, is_hooked, is_patched, override_of
 from msa_dist.models.run.cache import cached_tokens
-from msa_dist.models.run.one_row import summed_over_ranks
-from msa_dist.models.run.outputs import extended_output, tie
-from msa_dist.nn import loss
+from msa_dist.models.run.forward_pass import ForwardPass, current_pass
+from msa_dist.models.run.index_loss import with_index_loss
+from msa_dist.models.run.keywords import (
+    LOSS_KEYWORDS,
+    PASS_KEYWORDS,
+    batch_inputs,
+    by_name,
+    cache_of,
+    refuse_unknown,
+    take,
+    text_positions,
+)
+from msa_dist.models.run.losses import NextTokenLoss
+from msa_dist.models.run.outputs import as_asked, extended_output
+from msa_dist.models.transformers_internals import has_own_loss_function
 from msa_dist.nn.linear import is_plain_linear
+from msa_dist.nn.loss import Scoring
 from msa_dist.nn.packing import Packing
 from msa_dist.op.tracing import untraced
-from msa_dist.parallel.layout import IGNORED_LABEL, Layout
+from msa_dist.parallel.layout import IGNORED_LABEL
 
 
 @torch._disable_dynamo(recursive=False)
-def around_model(model: Any, forward: Callable[..., Any], keywords: dict[str, Any]) -> Any:
-    run = _ModelRun(model, keywords)
-    with run.in_progress():
-        output = forward(**keywords)
-    return run.finish(output)
+def around_model(
+    probed: Definition | None, model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """`probed` is None if `forward` is the user's patch, of which the probe has seen nothing."""
+    keywords = by_name(model, args, kwargs)
+    return_dict, given = keywords.pop("return_dict", None), take(keywords, ("labels", *LOSS_KEYWORDS))
+    this = ForwardPass(conversion_of(model), take(keywords, PASS_KEYWORDS))
+    with this.running():
+        loss = _begin(this, model, keywords, given, probed)
+        output = forward(**keywords, return_dict=True)
+        return as_asked(_finish(this, model, output, given, loss), model.config, return_dict)
 
 
-class _HeadInput(nn.Module):
-    """Stands in for the output layer: it keeps the input, and returns logits for no token."""
-
-    def __init__(self, head: nn.Module) -> None:
-        super().__init__()
-        vars(self).update(head=head, hidden=None)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.head, name)
-
-    @untraced
-    def forward(self, hidden: Tensor) -> Tensor:
-        vars(self)["hidden"] = hidden
-        return hidden.new_empty(len(hidden), 0, getattr(self.head, "out_features", 1))
+@untraced
+def around_head(head: nn.Module, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    """The chunked loss runs inside the head's one call, around which ZeRO-3 and FSDP gather its weight."""
+    this = current_pass.get()
+    if this is None or this.chunked_head is None or this.chunked_head[0] is not head or not this.has_begun:
+        return forward(*args, **kwargs)
+    return this.chunked_head[1](*args, *kwargs.values())
 
 
-class _ModelRun:
-    """Takes our keywords out of one call's, and makes the output from what the family's forward returns."""
+@untraced
+def _begin(
+    this: ForwardPass, model: Any, keywords: dict[str, Any], given: dict[str, Any], probed: Definition | None
+) -> NextTokenLoss | None:
+    """Rewrites `keywords` for the family's forward. Returns the loss, unless that is none or the family's."""
+    anatomy, step = this.conversion.anatomy, this.step
+    if probed is not None:
+        refuse_unknown(keywords, anatomy.keywords)
+    labelled = "labels" in given or "shift_labels" in given
+    _check_labels(this, keywords, given, labelled)
+    if step is not None and "num_items_in_batch" in given:
+        # `_finish` divides the whole loss instead, which also covers the routers' term.
+        given["num_items_in_batch"] = given["num_items_in_batch"] / step.label_repeats
+    if "layout" in this.options and anatomy.nested and keywords.get("attention_mask") is None:
+        # Without one, a multimodal model would take the jumps in a shard's positions for documents.
+        inputs, this.made_mask = batch_inputs(keywords), True
+        keywords["attention_mask"] = inputs.new_ones(inputs.shape[:2], dtype=torch.bool)
+    if labelled:
+        keywords["use_cache"] = bool(keywords.get("use_cache"))
 
-    @untraced
-    def __init__(self, model: Any, keywords: dict[str, Any]) -> None:
-        self._model, backbone = model, model.get_submodule(model.msa_backbone_name)
-        self._anatomy: Anatomy = backbone.msa_anatomy
-        self._supervisor = calls.supervisor.get()
-        self._return_dict = keywords.pop("return_dict", None)
-        self._outer = calls.OuterCall(backbone, calls.take(keywords, calls.BACKBONE_KEYWORDS))
-        given = calls.take(keywords, ("labels", *calls.LOSS_KEYWORDS))
-        calls.refuse_unknown(keywords, self._anatomy.keywords)
-        self._repeats = 1
-        if self._supervisor is not None and "num_items_in_batch" in given:
-            # Dividing the whole loss instead also covers the routers' term, which no count divides.
-            self._repeats = self._supervisor.repeats
-            given["num_items_in_batch"] = given["num_items_in_batch"] / self._repeats
-        self._labels: Any = given.get("labels")
-        self._shift_labels = given.get("shift_labels")
-        self._items, self._log_probs = given.get("num_items_in_batch"), given.get("return_log_probs", False)
-        self._labelled = self._labels is not None or self._shift_labels is not None
-        self._layout: Layout | None = self._outer.options.get("layout")
-        self._check_labels(keywords)
-        if self._layout is not None and self._anatomy.nested and keywords.get("attention_mask") is None:
-            # Without one, a multimodal model would take the jumps in a shard's positions for documents.
-            inputs, self._outer.made_mask = batch_inputs(keywords), True
-            keywords["attention_mask"] = inputs.new_ones(inputs.shape[:2], dtype=torch.bool)
-        keywords["return_dict"] = True
-        if self._labelled:
-            keywords["use_cache"] = bool(keywords.get("use_cache"))
+    as_probed = probed is not None and probed.has_same_code(model)
+    if labelled and not (as_probed and anatomy.plain_loss and not has_own_loss_function(model)):
+        _leave_loss_to_the_model(model, keywords, given)
+        return None
+    loss = NextTokenLoss(this, given) if labelled else None
+    spares_logits = step is not None and not step.wants_logits and labelled and "return_logits" not in given
+    if spares_logits or not given.get("return_logits", True):
+        if (obstacle := _why_not_in_chunks(this, model, as_probed)) is None:
+            _score_in_chunks(this, model, loss)
+        elif not spares_logits:
+            raise ValueError(f"the loss cannot be taken in chunks, since {obstacle}: pass return_logits=True")
+    return loss
 
-        plain = self._anatomy.plain_loss and "_loss_function" not in vars(model)
-        self._family_loss = self._labelled and not plain
-        head = self._anatomy.head
-        spared = self._supervisor is not None and not self._supervisor.wants_logits and self._labelled
-        spared = spared and plain and head is not None and is_plain_linear(model.get_submodule(head.name))
-        self._head_input = None
-        if self._family_loss:
-            keywords |= self._for_the_family(keywords, given)
-        elif not given.get("return_logits", not spared):
-            if head is None:
-                raise ValueError(
-                    f"{type(model).__name__} does more to its logits than scale or cap them, so its loss "
-                    "cannot be taken in chunks: pass return_logits=True"
-                )
-            self._head_input = _HeadInput(model.get_submodule(head.name))
-            self._outer.keeps_shards = True
 
-    def _check_labels(self, keywords: dict[str, Any]) -> None:
-        if self._log_probs and not self._labelled:
-            raise ValueError("return_log_probs=True needs labels, the tokens whose probabilities are wanted")
-        uncounted = self._shift_labels is not None and self._items is None
-        if self._layout is not None and (self._labels is not None or uncounted):
-            raise ValueError(
-                "under a layout the loss needs shift_labels and num_items_in_batch in place of labels, since "
-                "a shard can neither shift nor count them: call the model with **layout.shard_batch(batch)"
-            )
-        kept = keywords.get("logits_to_keep")
-        if self._labelled and (cached_tokens(calls.cache_of(keywords)) or isinstance(kept, Tensor) or kept):
-            raise ValueError("labels work neither with cached tokens nor with logits_to_keep")
+def _check_labels(this: ForwardPass, keywords: dict[str, Any], given: dict[str, Any], labelled: bool) -> None:
+    if given.get("return_log_probs") and not labelled:
+        raise ValueError("return_log_probs=True needs labels, the tokens whose probabilities are wanted")
+    uncounted = "shift_labels" in given and "num_items_in_batch" not in given
+    if "layout" in this.options and ("labels" in given or uncounted):
+        raise ValueError(
+            "under a layout the loss needs shift_labels and num_items_in_batch in place of labels, since "
+            "a shard can neither shift nor count them: call the model with **layout.shard_batch(batch)"
+        )
+    kept = keywords.get("logits_to_keep")
+    if labelled and (cached_tokens(cache_of(keywords)) or isinstance(kept, Tensor) or kept):
+        raise ValueError("labels work neither with cached tokens nor with logits_to_keep")
 
-    def _for_the_family(self, keywords: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-        """A loss that is not the usual one is left to the family, which knows no documents or shards."""
-        found = [name for name in ("shift_labels", "return_log_probs") if given.get(name, False) is not False]
-        found += ["return_logits=False"] * (not given.get("return_logits", True))
-        if not found:
-            positions = text_positions(keywords.get("position_ids"))
-            packing = Packing.of(self._labels, keywords.get("attention_mask"), positions, None)
-            found += ["packed documents"] * (not packing.one_document_a_row)
-        if found:
-            raise ValueError(
-                f"{type(self._model).__name__} has a loss of its own, which does not work with {found[0]}: "
-                "call it without labels, and compute the loss from its logits"
-            )
-        return {name: given[name] for name in ("labels", "num_items_in_batch") if name in given}
 
-    @contextlib.contextmanager
-    def in_progress(self) -> Iterator[None]:
-        with setting(calls.outer_call, self._outer), contextlib.ExitStack() as undo:
-            if self._head_input is not None and self._anatomy.head is not None:
-                parent, _, name = self._anatomy.head.name.rpartition(".")
-                modules = self._model.get_submodule(parent)._modules
-                undo.callback(modules.__setitem__, name, modules[name])
-                modules[name] = self._head_input
-            yield
+def _leave_loss_to_the_model(model: Any, keywords: dict[str, Any], given: dict[str, Any]) -> None:
+    """A loss that is not the usual one knows no documents or shards."""
+    found = [name for name in ("shift_labels", "return_log_probs") if given.get(name, False) is not False]
+    found += ["return_logits=False"] * (not given.get("return_logits", True))
+    if not found:
+        packing = Packing.of(given["labels"], keywords.get("attention_mask"), text_positions(keywords), None)
+        found += ["packed documents"] * (not packing.one_document_a_row)
+    if found:
+        raise ValueError(
+            f"{type(model).__name__} has a loss of its own or a patched forward, which does not work with "
+            f"{found[0]}: call it without labels, and compute the loss from its logits"
+        )
+    keywords |= {name: given[name] for name in ("labels", "num_items_in_batch") if name in given}
 
-    @untraced
-    def finish(self, output: Any) -> Any:
-        values, outer = dict(output), self._outer
-        if self._head_input is not None:
-            del values["logits"]
-        if self._layout is not None and values.get("aux_loss") is not None:
-            values["aux_loss"] = values["aux_loss"] / self._layout.cp.degree  # a share, as the other losses
-        share: float | Tensor = 1.0
-        if self._family_loss:
-            values["lm_loss"] = values["loss"]
-            if self._items is not None:
-                share = (self._labels != IGNORED_LABEL).sum() / self._items
-        elif self._labelled:
-            share = self._add_losses(values)
-        if self._labelled and self._repeats > 1:
-            values |= {name: values[name] / self._repeats for name in ("loss", "lm_loss")}
 
-        kl = values["kl"] = outer.kl
-        in_loss = self._labelled and self._supervisor is None and "kl_scale" not in outer.options
-        if kl is not None and outer.kl_weight is not None:
-            names = ["logits", "log_probs", "hidden_states", *(() if in_loss else ("loss", "lm_loss"))]
-            weight = outer.kl_weight
-            scaled = weight if self._supervisor is not None else lambda: share * weight()
-            values |= tie({name: values[name] for name in names if name in values}, kl, scaled)
-        if kl is not None and in_loss:
-            values["loss"] = values["loss"] + outer.backbone.msa.index_loss_weight * share * values["kl"]
-        return calls.as_asked(extended_output(type(output), values), self._model.config, self._return_dict)
+def _why_not_in_chunks(this: ForwardPass, model: Any, as_probed: bool) -> str | None:
+    head = this.conversion.anatomy.head
+    if head is None or not as_probed:
+        return f"{type(model).__name__} does more to its logits than scale or cap them"
+    if logit_settings(model) != head.settings:
+        return "the logits' scale or cap was changed after convert"
+    module = model.get_submodule(head.name)
+    if not is_plain_linear(module):
+        return f"{head.name} is a {type(module).__name__}, as with an adapter on it, and not a plain Linear"
+    override = override_of(module)
+    if is_patched(module) or is_hooked(module, inputs=False):
+        return f"{head.name} has a hook or a patched forward, which needs the logits"
+    if override is None or Change.CHUNKED_HEAD not in override.wrappers:
+        return f"{head.name} was replaced by another kind of module after convert"
+    return None
 
-    def _add_losses(self, values: dict[str, Any]) -> float | Tensor:
-        """Returns this call's share of the labelled tokens that its loss is divided by."""
-        packing, layout = self._outer.packing, self._outer.layout
-        assert packing is not None
-        targets = packing.targets(self._labels, self._shift_labels)
-        assert targets is not None
-        labelled = (targets != IGNORED_LABEL).sum()
-        if layout is not None:
-            targets = layout.shard(packing.pack(targets), dim=1, pad_value=IGNORED_LABEL)
-        total, log_probs = self._score(values.get("logits"), targets)
-        if layout is not None:
-            total = summed_over_ranks(total, layout)
-            log_probs = None if log_probs is None else packing.unpack(layout.unshard(log_probs, dim=1))
-        items = labelled if self._items is None else self._items
-        items = items + (items == 0)  # with no label the loss is zero
-        values |= {"loss": total / items, "log_probs": log_probs}
+
+def _score_in_chunks(this: ForwardPass, model: Any, loss: NextTokenLoss | None) -> None:
+    head = this.conversion.anatomy.head
+    assert head is not None
+    module, scoring = model.get_submodule(head.name), Scoring(head.scale, head.cap, this.conversion.fused)
+
+    def no_logits(hidden: Tensor) -> Tensor:
+        return hidden.new_empty(len(hidden), 0, module.out_features)
+
+    this.keeps_shards = True
+    this.chunked_head = module, no_logits if loss is None else partial(loss.score_in_chunks, module, scoring)
+
+
+@untraced
+def _finish(
+    this: ForwardPass, model: Any, output: Any, given: dict[str, Any], loss: NextTokenLoss | None
+) -> Any:
+    values, layout = dict(output), this.options.get("layout")
+    if layout is not None and values.get("aux_loss") is not None:
+        values["aux_loss"] = values["aux_loss"] / layout.cp.degree  # a share, as the other losses
+    share: float | Tensor = 1.0
+    if loss is not None:
+        share = loss.add_to(model, values)
+    elif "labels" in given:
         values["lm_loss"] = values["loss"]
-        if values.get("aux_loss") is not None:
-            values["loss"] = values["loss"] + router_loss_weight(self._model) * values["aux_loss"]
-        # A trainer that counts the items of a whole step adds up its micro-batches' losses undivided.
-        return 1.0 if self._items is None or self._layout is not None else labelled.to(total.dtype) / items
-
-    def _score(self, logits: Tensor | None, targets: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The summed loss and, if they are wanted, each token's log-probability."""
-        if logits is not None:
-            inputs: tuple[Any, ...] = logits, targets.to(logits.device)
-            summed, each = loss.summed_loss, loss.log_probs
-        else:
-            assert self._head_input is not None
-            assert self._anatomy.head is not None
-            hidden, head = self._head_input.hidden, self._anatomy.head
-            scoring = loss.Scoring(head.scale, head.cap, hasattr(self._outer.backbone, "msa_fused"))
-            inputs = self._head_input.head, hidden, targets.to(hidden.device), scoring
-            summed, each = loss.chunked_summed_loss, loss.chunked_log_probs  # type: ignore[assignment]
-        if not self._log_probs:
-            return summed(*inputs), None
-        log_probs = each(*inputs)
-        return -log_probs.sum(), log_probs
+        if "num_items_in_batch" in given:
+            share = (given["labels"] != IGNORED_LABEL).sum() / given["num_items_in_batch"]
+    if this.chunked_head is not None:
+        del values["logits"]
+    if this.step is not None and "num_items_in_batch" in given and "lm_loss" in values:
+        values |= {name: values[name] / this.step.label_repeats for name in ("loss", "lm_loss")}
+    return extended_output(type(output), with_index_loss(this, values, share))

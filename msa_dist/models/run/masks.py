@@ -1,16 +1,14 @@
 """transformers asks a registered function for each kind of mask. Ours builds none, and notes the request."""
 
 from collections.abc import Set
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from msa_dist.models.run.forward_pass import current_pass
 from msa_dist.nn.packing import Packing
-
-current_pass: ContextVar[Any] = ContextVar("msa_forward_pass", default=None)
 
 
 class MaskRequest:
@@ -46,6 +44,13 @@ class MaskRequest:
     def _allowed(self, queries: Tensor, keys: Tensor) -> Tensor:
         rows = torch.arange(len(queries), device=queries.device)[:, None].expand_as(queries)
         return self._allows(rows, torch.zeros_like(rows), queries, keys).expand_as(queries)
+
+    def has_padding_of(self, packing: Packing | None) -> bool:
+        """Whether it hides as many tokens as the pass leaves out. It waits for the device."""
+        if packing is None:
+            return True
+        hidden = 0 if self.padding is None else int((self.padding == 0).sum())
+        return hidden == packing.shape[0] * packing.shape[1] - packing.positions.numel()
 
     def is_chunked(self) -> bool:
         """Whether the window stands still, so that the first token of a chunk sees no earlier one."""

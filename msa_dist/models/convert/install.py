@@ -1,0 +1,140 @@
+"""The changes that `convert` makes to a model, in their order."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from msa_dist.models import m3
+from msa_dist.models import transformers_internals as internals
+from msa_dist.models.adapters import watch_peft
+from msa_dist.models.anatomy import Anatomy
+from msa_dist.models.conversion import Conversion, find_conversion, keeping_overrides
+from msa_dist.models.convert import indexers
+from msa_dist.models.layers.attention import attention_kernel
+from msa_dist.models.layers.fused import rms_norm
+from msa_dist.models.layers.rotary import make_exact
+from msa_dist.models.overrides import Change, Definition, Kernel, is_patched
+from msa_dist.models.probe.probe import Probe
+from msa_dist.models.probe.replica import isolated, own_configs
+from msa_dist.models.run.attention import IMPLEMENTATION
+from msa_dist.models.run.backbone import around_backbone
+from msa_dist.models.run.causal_lm import around_head, around_model
+from msa_dist.models.run.checkpointing import checkpoint_layer
+from msa_dist.models.run.keywords import CACHE_NAMES, LOSS_KEYWORDS, PASS_KEYWORDS
+from msa_dist.models.settings import resolve_settings
+from msa_dist.nn.config import IndexShare
+from msa_dist.nn.rope import Rope
+
+watch_peft()  # on import, so that it also sees a model that was unpickled
+
+
+def convert_model(model: Any, backend: str, index_share: IndexShare | None, **given: Any) -> None:
+    """Checks everything before it changes anything. A converted model only has its settings checked."""
+    conversion, probe = find_conversion(model), None
+    if conversion is None:
+        probe = isolated(lambda: Probe(model))
+        anatomy, backbone = probe.anatomy, model.get_submodule(probe.anatomy.backbone)
+    else:
+        anatomy, backbone = conversion.anatomy, conversion.backbone
+    anatomy.check_backend(backend)
+    settings = replace(resolve_settings(backbone.config, anatomy, index_share, **given), backend=backend)
+    if conversion is None:
+        indexers.check_new(backbone, anatomy, settings)
+        if getattr(backbone.config, "msa", None) and internals.was_loaded(model):
+            indexers.refuse_lost(backbone, anatomy, settings)
+        conversion = install(model, anatomy)
+    indexers.apply_settings(conversion, settings, probe)
+
+
+def install(model: Any, anatomy: Anatomy) -> Conversion:
+    """All but the indexers and the settings."""
+    own_configs(model)
+    conversion = Conversion(model.get_submodule(anatomy.backbone), anatomy)
+    _install_mixers(conversion)
+    _install_kernels(conversion)
+    make_exact(conversion)
+    conversion.wrap(conversion.backbone, Change.BACKBONE, around_backbone, PASS_KEYWORDS)
+    if anatomy.has_head:
+        _install_losses(conversion, model)
+    _outlast_transformers_switches(conversion, model)
+    _keep_indexers_whole(model, anatomy)
+    indexers.watch_loading(conversion)
+    return conversion
+
+
+def _install_mixers(conversion: Conversion) -> None:
+    backbone = conversion.backbone
+    loaded_with = internals.attention_of(backbone.config)
+    if loaded_with == IMPLEMENTATION:  # built from a converted model's config
+        loaded_with = internals.default_attention(backbone)
+    for mixer in conversion.anatomy.mixers:
+        module = conversion.module(mixer.name)
+        if (wrapper := mixer.prepare(module, loaded_with)) is not None:
+            conversion.wrap(module, Change.MIXER, wrapper)
+    for layer in conversion.anatomy.layers:
+        attention = conversion.module(layer.name)
+        attention.indexer = m3.adopted_indexer(attention) if backbone.config.model_type == m3.M3 else None
+    internals.set_attention(backbone.config, IMPLEMENTATION)
+
+
+def _install_kernels(conversion: Conversion) -> None:
+    """Those that need no compiler."""
+    for norm in map(conversion.module, conversion.anatomy.plain_norms):
+        conversion.use_kernel(norm, Kernel(norm, rms_norm))
+    for attention in (conversion.module(x.name) for x in conversion.anatomy.layers if x.is_standard):
+        conversion.use_kernel(attention, attention_kernel(attention, Rope))
+
+
+def _install_losses(conversion: Conversion, model: Any) -> None:
+    wrapper = partial(around_model, None if is_patched(model) else Definition(model))
+    conversion.wrap(model, Change.LANGUAGE_MODEL, wrapper, (*LOSS_KEYWORDS, *PASS_KEYWORDS))
+    if conversion.anatomy.head is not None:
+        conversion.wrap(model.get_submodule(conversion.anatomy.head.name), Change.CHUNKED_HEAD, around_head)
+
+
+def _outlast_transformers_switches(conversion: Conversion, model: Any) -> None:
+    """Hub kernels replace forwards at each `train()`, and `Trainer` replaces the checkpoint function."""
+    # `Trainer` also takes every output that is not named here for a prediction.
+    ignored = [*getattr(model.config, "keys_to_ignore_at_inference", ()), *CACHE_NAMES, "lm_loss", "kl"]
+    model.config.keys_to_ignore_at_inference = list(dict.fromkeys(ignored))
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and find_conversion(module) is conversion:
+            vars(module)[internals.SETS_KERNELS] = partial(keeping_overrides, module, internals.SETS_KERNELS)
+            vars(module)[internals.SETS_CHECKPOINTING] = partial(_set_checkpointing, conversion, module)
+    _wrap_checkpoint_functions(conversion)
+
+
+def _set_checkpointing(conversion: Conversion, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    getattr(type(model), internals.SETS_CHECKPOINTING)(model, *args, **kwargs)
+    _wrap_checkpoint_functions(conversion)
+
+
+def _wrap_checkpoint_functions(conversion: Conversion) -> None:
+    for layer in conversion.layers:
+        for attributes in map(vars, layer.modules()):  # the layer may stand in a wrapper
+            chosen: Callable[..., Any] | None = attributes.get(internals.CHECKPOINT_FUNCTION)
+            if chosen is not None:
+                attributes[internals.CHECKPOINT_FUNCTION] = partial(checkpoint_layer, layer, chosen)
+                break
+
+
+def _keep_indexers_whole(model: Any, anatomy: Anatomy) -> None:
+    """Some families fuse every `q_proj` and `k_proj` when they save. Those keep the modules' names."""
+    prefix = ".".join(filter(None, (anatomy.backbone, anatomy.layers[0].name, "indexer")))
+
+    def survive() -> bool:
+        weights = {f"{prefix}.{side}_proj.weight": torch.rand(8, 8) for side in "qk"}
+        try:
+            saved = revert_weight_conversion(model, dict(weights)).values()
+        except Exception:  # the fusion lacks its other parts
+            return False
+        return all(any(torch.equal(weight, other) for other in saved) for weight in weights.values())
+
+    if not isolated(survive):
+        internals.save_under_own_names(model)

@@ -1,0 +1,98 @@
+"""The public functions that trade time for memory. `msa_dist.memory` has the mechanisms."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from msa_dist.memory.recompute import Recomputation
+from msa_dist.memory.tiles import in_tiles, treats_tokens_apart
+from msa_dist.models.anatomy import mlp_name
+from msa_dist.models.conversion import Conversion, conversion_of
+from msa_dist.models.layers.linear import linear_kernel, linear_layers
+from msa_dist.models.overrides import Change, code_inside
+from msa_dist.models.run.forward_pass import current_pass
+from msa_dist.models.transformers_internals import enable_checkpointing
+from msa_dist.nn.linear import PlainMatmuls
+from msa_dist.op.tracing import untraced
+
+
+def recompute_layers(
+    model: nn.Module,
+    *,
+    offload: bool = False,
+    input_every: int = 1,
+    keep_gib: float = 0.0,
+    keep_host_gib: float = 0.0,
+) -> None:
+    """Holds each layer's input and selection, and runs the layer again in the backward.
+
+    Args:
+        offload: Holds the inputs in host memory; with `input_every`, the selections of single layers too.
+        input_every: Holds only every n-th layer's input. The others cost one more forward.
+        keep_gib: Device memory, for each forward pass, for results that then need no recomputing:
+            first attention's, then the linear layers'.
+        keep_host_gib: Host memory for attention's results.
+    """
+    settings, conversion = (
+        Recomputation(bool(offload), input_every, keep_gib, keep_host_gib),
+        conversion_of(model),
+    )
+    enable_checkpointing(conversion.backbone, partial(checkpoint, use_reentrant=False))
+    for _, _, module in linear_layers(conversion) if keep_gib else ():
+        if not conversion.runs_kernel(module):  # FP8's keeps results too
+            conversion.use_kernel(module, linear_kernel(module, PlainMatmuls()))
+    conversion.recomputation = settings
+
+
+def tile_mlp(model: nn.Module, tiles: int = 8) -> None:
+    """Runs every MLP on one of `tiles` parts of the tokens at a time, and again in the backward.
+
+    The number is fixed, not the size, because under ZeRO-3 all ranks must call a module equally often.
+    """
+    if type(tiles) is not int or tiles < 1:
+        raise ValueError(f"tiles is {tiles!r}; it must be a positive integer")
+    conversion = conversion_of(model)
+    from msa_dist.models.probe.probe import survives
+
+    if not survives(conversion.backbone, lambda replica: _tile(Conversion(replica, conversion.anatomy), 3)):
+        raise ValueError(
+            f"the MLPs of {conversion.backbone.config.model_type} cannot run in tiles, which needs a module "
+            "`mlp` or `feed_forward` in each layer that turns every token into one vector by itself"
+        )
+    _tile(conversion, tiles)
+
+
+def _tile(conversion: Conversion, tiles: int) -> None:
+    for number, layer in enumerate(conversion.layers):
+        conversion.wrap(getattr(layer, mlp_name(layer)), Change.TILES, _Tiles(number, tiles))
+    conversion.tiled = True
+
+
+class _Tiles:
+    """Wraps an MLP's forward. The probe has not seen the user's code inside it, so that is checked here."""
+
+    def __init__(self, layer: int, tiles: int) -> None:
+        self._layer, self._tiles = layer, tiles
+        self._checked: list[int] | None = None
+
+    def __call__(self, mlp: nn.Module, forward: Callable[..., Any], hidden: Tensor) -> Tensor:
+        self._check(mlp, forward, hidden)
+        return in_tiles(mlp, forward, hidden, self._tiles)
+
+    @untraced
+    def _check(self, mlp: nn.Module, forward: Callable[..., Any], hidden: Tensor) -> None:
+        this = current_pass.get()
+        if this is None or mlp not in this.user_code or self._tiles == 1 or hidden.shape[1] == 1:
+            return
+        if (code := list(map(id, code_inside(mlp)))) == self._checked:
+            return
+        if not treats_tokens_apart(forward, hidden, self._tiles):
+            raise ValueError(
+                f"layer {self._layer}'s MLP holds a hook or a patched forward, and a token's result depends "
+                "on its place or on other tokens, so it cannot run in tiles: put a hook on the MLP itself, "
+                "which sees all tokens, or do without tile_mlp"
+            )
+        self._checked = code

@@ -1,0 +1,68 @@
+"""The attention module that most families share, with a RoPE that writes one tensor in place of five."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from msa_dist.models.m3 import M3Indexer
+from msa_dist.models.overrides import Kernel
+from msa_dist.models.transformers_internals import attention_of
+from msa_dist.nn.rope import Rope
+
+ROPE_FUNCTION = "apply_rotary_pos_emb"
+_NORMS = ("q_norm", "k_norm")
+
+
+def rotate(kind: type[Rope], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Takes and returns `[batch, heads, tokens, dim]`, as the family's function does."""
+    rope = kind(cos, sin)
+    return rope.rotate(q.transpose(1, 2)).transpose(1, 2), rope.rotate(k.transpose(1, 2)).transpose(1, 2)
+
+
+def norm_widths(module: Any) -> tuple[int | None, ...]:
+    """How many channels the queries' and the keys' norm take at once: a head's, all, or None for no norm."""
+    weights = (getattr(getattr(module, name, None), "weight", None) for name in _NORMS)
+    return tuple(
+        None if weight is None else getattr(weight, "ds_numel", weight.numel()) for weight in weights
+    )
+
+
+def standard_attention(
+    rope: Callable[..., tuple[Tensor, Tensor]],
+    widths: tuple[int | None, ...],
+    module: Any,
+    hidden_states: Tensor,
+    position_embeddings: tuple[Tensor, Tensor],
+    attention_mask: Any = None,
+    **keywords: Any,
+) -> tuple[Tensor, Tensor | None]:
+    if position_embeddings[0].requires_grad:  # our rotation has no gradient for the tables
+        return type(module).forward(module, hidden_states, position_embeddings, attention_mask, **keywords)
+    rows, heads = hidden_states.shape[:-1], []
+    for name, width in zip("qkv", (*widths, None), strict=True):
+        x = getattr(module, f"{name}_proj")(hidden_states)
+        if width is not None:
+            x = getattr(module, f"{name}_norm")(x.view(*rows, -1, width))
+        heads.append(x.view(*rows, -1, module.head_dim).transpose(1, 2))
+    (q, k), v = rope(heads.pop(0), heads.pop(0), *position_embeddings), heads.pop()
+    for cache in (keywords.pop("cache", None), keywords.pop("past_key_values", None)):
+        if cache is not None:
+            k, v = cache.update(k, v, module.layer_idx)
+    if isinstance(getattr(module, "indexer", None), M3Indexer):
+        attention_mask = None  # it is for transformers' own indexer
+    dropout = module.attention_dropout if module.training else 0.0
+    attend = ALL_ATTENTION_FUNCTIONS[attention_of(module.config)]
+    out, weights = attend(
+        module, q, k, v, attention_mask, dropout=dropout, scaling=module.scaling, **keywords
+    )
+    return module.o_proj(out.reshape(*rows, -1)), weights
+
+
+def attention_kernel(module: Any, kind: type[Rope]) -> Kernel:
+    widths = norm_widths(module)
+    norms = [name for name, width in zip(_NORMS, widths, strict=True) if width is not None]
+    function = partial(standard_attention, partial(rotate, kind), widths)
+    return Kernel(module, function, bypassed=norms, functions=(ROPE_FUNCTION, "rotate_half"))

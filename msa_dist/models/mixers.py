@@ -1,0 +1,179 @@
+"""The kinds of layer that mix tokens: how each runs, and whether it packs and shards.
+
+For a new kind, add a `Mixer` here and teach `probe/probe.py` to recognise it. Its wrapper finds the call's
+documents and layout in the `ForwardPass`.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from transformers.cache_utils import Cache
+
+from msa_dist.models.anatomy import AttentionLayer, Mixer, Place
+from msa_dist.models.overrides import Wrapper
+from msa_dist.models.run.attention import IMPLEMENTATION, SINKS, attend_densely, check_keywords
+from msa_dist.models.run.cache import with_index_keys
+from msa_dist.models.run.forward_pass import KEYWORD, ForwardPass
+from msa_dist.models.run.masks import MaskRequest
+from msa_dist.models.run.tables import indexer_rope
+from msa_dist.models.transformers_internals import attention_of, set_attention
+from msa_dist.nn.call import MSACall
+from msa_dist.nn.decode import Decode
+from msa_dist.nn.indexer import Index, run_indexer
+from msa_dist.op.tracing import untraced
+from msa_dist.torch_internals import gather_before_backward
+
+
+def find_pass(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> ForwardPass | None:
+    """Among a module's arguments. A few families hand down no keyword, but all hand down their mask."""
+    masks = (x.forward_pass for x in (*args, *kwargs.values()) if isinstance(x, MaskRequest))
+    return kwargs.get(KEYWORD) or next(masks, None)
+
+
+def _replaced(kind: type, change: Callable[[Any], Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The arguments, with `change` applied to those of this kind."""
+    args = tuple(change(x) if isinstance(x, kind) else x for x in args)
+    return args, {name: change(x) if isinstance(x, kind) else x for name, x in kwargs.items()}
+
+
+@dataclass(frozen=True)
+class Attention(Mixer):
+    """Attention that the op computes: sparse, dense or in a sliding window. It packs and shards."""
+
+    layer: AttentionLayer
+    attends = True
+
+    def prepare(self, module: Any, loaded_with: str) -> Wrapper:
+        set_attention(module.config, IMPLEMENTATION)
+        return self.around
+
+    def around(self, module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Gives the attention function what transformers does not: the indexer's input, and the pass."""
+        if (this := find_pass(args, kwargs)) is None or not this.has_begun:
+            raise RuntimeError(
+                f"{self.name} was called without the {KEYWORD} keyword, which holds its packing and "
+                "selections: call the model or its backbone, and let a patched forward pass its keywords on "
+                "to the forward that was there"
+            )
+
+        def argument(place: Place | None) -> Any:
+            return None if place is None else args[place] if isinstance(place, int) else kwargs[place]
+
+        index = partial(self._index, this, module, argument(self.layer.hidden), argument(self.layer.tables))
+        cached: list[Index | None] = []  # one entry once the layer has updated a cache
+        attend = partial(self._attend, this, lambda: cached.pop() if cached else index())
+        args, kwargs = _replaced(Cache, lambda cache: with_index_keys(cache, index, cached), args, kwargs)
+        return forward(*args, **kwargs | {KEYWORD: attend})
+
+    def _index(self, this: ForwardPass, module: Any, hidden: Tensor, tables: Any) -> Index | None:
+        call = this.attention
+        call.rope = None if tables is None else indexer_rope(this, tables, self.layer.table_channels)
+        return run_indexer(module.indexer, self.layer.number, call.config, hidden, call.rope)
+
+    @untraced
+    def _attend(
+        self, this: ForwardPass, find_index: Callable[[], Index | None], module: Any, *inputs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        layer, call, packing = self.layer, this.attention, this.packing
+        this.attended.add(layer.number)
+        if layer.window is not None and isinstance(call, Decode):
+            # The cache holds only the window, and the family's mask knows which tokens those are.
+            return attend_densely(module, *inputs)
+        (q, k, v), (mask, keywords) = (x.transpose(1, 2) for x in inputs[:3]), inputs[3:]
+        self._check(this, q, mask, keywords)
+        features: dict[str, Any] = {"softmax_scale": keywords.get("scaling"), "sinks": keywords.get(SINKS)}
+        features |= {} if layer.window is None else {"window": layer.window}
+        index = find_index()
+        if packing is None or packing.real is None:
+            out = call.attend(layer.number, q, k, v, index, **features)
+        else:
+            q, k, v = map(packing.pack, (q, k, v))
+            index = index and (packing.pack(index[0]), packing.pack(index[1]))
+            out = packing.unpack(call.attend(layer.number, q, k, v, index, **features))
+        if isinstance(call, MSACall) and call.running_kl is not None:
+            # With a frozen backbone only the index loss gets a gradient, and it is no module's output.
+            module = this.conversion.backbone
+            for name in self.name.split("."):
+                gather_before_backward(module, call.running_kl)
+                module = getattr(module, name, None)
+            gather_before_backward(module, call.running_kl)
+        return out, None
+
+    def _check(self, this: ForwardPass, q: Tensor, mask: Any, keywords: dict[str, Any]) -> None:
+        layer = self.layer
+        # MiniMax-M3 passes on what its call of the indexer returned, which is nothing.
+        check_keywords(keywords, {*this.passed_down, "block_indices"})
+        if q.shape[2] != layer.heads:
+            raise ValueError(
+                f"layer {layer.number} has {q.shape[2]} of its {layer.heads} heads here, as under tensor or "
+                "sequence parallelism, which MSA does not support: use msa_dist's context parallelism"
+            )
+        if mask is None:
+            return
+        if not isinstance(mask, MaskRequest) or (this.user_code and not mask.has_padding_of(this.packing)):
+            raise ValueError(f"layer {layer.number} was given an attention mask of the model's own making")
+        if layer.window not in (None, mask.window) and (mask.window is not None or mask.is_plain):
+            raise ValueError(
+                f"layer {layer.number} was converted with a sliding window of {layer.window}, and now has "
+                f"{mask.window}: change the config before converting"
+            )
+        if layer.window is None and mask.window is not None and this.longest > mask.window:
+            raise ValueError(
+                f"a document has {this.longest} tokens, and the model's sliding window {mask.window}; layer "
+                f"{layer.number} was converted as full attention: shorten the documents, or turn the window "
+                "off in the model's config"
+            )
+        mask.check_causal(this.packing, {layer.window})
+
+
+@dataclass(frozen=True)
+class OwnAttention(Mixer):
+    """Attention that keeps the kernels it was loaded with: it borrows keys, or has an unusual window.
+
+    A mask keeps its documents apart.
+    """
+
+    attends = True
+    unshardable = "it has layers that keep their own attention, which MSA does not compute"
+
+    def prepare(self, module: Any, loaded_with: str) -> Wrapper:
+        module.config = copy.copy(module.config)
+        set_attention(module.config, loaded_with)
+        return self.around
+
+    def around(self, module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        packing, kernels = getattr(find_pass(args, kwargs), "packing", None), attention_of(module.config)
+        if packing and not packing.one_document_a_row and kernels not in ("eager", "sdpa", "flex_attention"):
+            raise ValueError(
+                f"{self.name} cannot keep packed documents apart, since it runs on {kernels}, and not on "
+                "sdpa or flex_attention, which take a mask: put one document in each row"
+            )
+        kwargs.pop(KEYWORD, None)
+        args, kwargs = _replaced(MaskRequest, lambda mask: mask.build(kernels, packing), args, kwargs)
+        return forward(*args, **kwargs)
+
+
+class ChunkedAttention(OwnAttention):
+    """A window that stands still, and is counted from the start of the row."""
+
+    unpackable = "it has layers with chunked attention"
+
+
+class SelfMaskedAttention(OwnAttention):
+    unpackable = "it has layers that make their own attention masks"
+
+
+class Convolution(Mixer):
+    """It would read across the start of a document or a shard."""
+
+    unpackable = "it mixes tokens outside attention, by a convolution"
+
+
+class Recurrence(Mixer):
+    """Linear attention or a state-space scan. Its state would pass from one document into the next."""
+
+    unpackable = "it mixes tokens outside attention, by a recurrence"

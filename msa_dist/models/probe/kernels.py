@@ -1,0 +1,120 @@
+"""Finds the modules of a replica that compute what one of the forwards in `layers/` does."""
+
+import inspect
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from msa_dist.models.layers import attention, fused
+from msa_dist.models.probe.replica import Replica
+from msa_dist.nn import fused as compiled
+from msa_dist.nn.rope import Rope
+
+Found = tuple[Callable[..., Tensor], list[str]]  # a forward, and the children that it bypasses
+
+_MOVES_NOTHING = {"__get__", "contiguous", "numel", "reshape", "size", "transpose", "view"}
+
+
+def _same(ours: Callable[[], Any], theirs: Callable[[], Any]) -> bool:
+    try:
+        torch.testing.assert_close(ours(), theirs())
+    except Exception:  # another signature or shape is a difference too
+        return False
+    return True
+
+
+def _takes_one(module: nn.Module) -> bool:
+    return len(inspect.signature(module.forward).parameters) == 1
+
+
+def _inputs(replica: Replica, width: int) -> Tensor:
+    """Some are large, so that a clamp shows."""
+    scales = torch.tensor([0.1, 1, 10, 100])[:, None]
+    return (torch.randn(2, 4, width, generator=replica.generator) * scales).to(replica.device)
+
+
+def _computes_norm(replica: Replica, module: Any, forward: Callable[..., Tensor]) -> bool:
+    if list(module._parameters) != ["weight"] or module._modules or getattr(module.weight, "ndim", 0) != 1:
+        return False
+    x = _inputs(replica, len(module.weight)) + 1
+    return _takes_one(module) and _same(lambda: forward(module, x), lambda: module(x))
+
+
+def is_plain_norm(replica: Replica, module: nn.Module) -> bool:
+    return _computes_norm(replica, module, fused.rms_norm)
+
+
+class _Operations(TorchFunctionMode):
+    """Counts the functions that compute something."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[str] = Counter()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.counts[function.__name__] += function.__name__ not in _MOVES_NOTHING
+        return function(*args, **(kwargs or {}))
+
+
+def is_standard_attention(replica: Replica, module: Any, args: Any, kwargs: Any, rotated: int) -> bool:
+    """Whether its forward runs the operations of `standard_attention`, with that one's result.
+
+    The result alone would not do: a clamp, or a factor that grows with the position, changes nothing here.
+    """
+    rope = getattr(sys.modules[type(module).__module__], attention.ROPE_FUNCTION, None)
+    if rope is None or not rotated or not hasattr(module, "head_dim"):
+        return False
+    draw = partial(torch.randn, generator=replica.generator)
+    heads_and_tables = *draw(2, 2, 3, 5, module.head_dim), *draw(2, 2, 5, rotated)
+
+    def observe(forward: Callable[..., Any]) -> tuple[Tensor, dict[str, int]]:
+        with _Operations() as operations:
+            return forward(*args, **kwargs)[0], +operations.counts
+
+    ours = partial(attention.standard_attention, rope, attention.norm_widths(module), module)
+    return _same(
+        lambda: attention.rotate(Rope, *heads_and_tables), lambda: rope(*heads_and_tables)
+    ) and _same(lambda: observe(ours), lambda: observe(module.forward))
+
+
+def _as_offset_norm(replica: Replica, module: nn.Module) -> Found | None:
+    same = _computes_norm(replica, module, partial(fused.offset_norm, compiled.wide_norm_definition))
+    return (partial(fused.offset_norm, compiled.wide_norm), []) if same else None
+
+
+def _as_gated_mlp(replica: Replica, module: Any) -> Found | None:
+    others = [name for name, _ in module.named_children() if not name.endswith("_proj")]
+    width = getattr(module._modules.get("down_proj"), "out_features", None)
+    if width is None or len(others) != 1 or not _takes_one(module):
+        return None
+    own, x = getattr(module, others[0]).train(), _inputs(replica, width)
+    unfused = partial(fused.gated_mlp, "", lambda gate, up, _: own(gate) * up, module)
+    if not list(own.parameters()) and _same(lambda: unfused(x), lambda: module(x)):
+        for activation in compiled.ACTIVATIONS:
+            if _same(partial(compiled.activate, x, activation), lambda: own(x)):
+                return partial(fused.gated_mlp, activation, compiled.gated), others
+    return None
+
+
+def _as_lora(replica: Replica, module: Any) -> Found | None:
+    """peft's own layer around a linear one, and none of its subclasses for quantized weights."""
+    if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return None
+    x = _inputs(replica, module.in_features)
+    module.scaling = dict.fromkeys(module.scaling, 2.0)  # which rounds alike in either place
+    return (fused.lora, ["lora_B"]) if _same(lambda: fused.lora(module, x), lambda: module(x)) else None
+
+
+def fusable_modules(replica: Replica) -> Iterator[tuple[str, Found]]:
+    """Those for `fuse_layers`, by name."""
+    for name, module in replica.model.named_modules():
+        module.training = True  # so that its own dropout shows, and not an adapter's inside it
+        for recognise in (_as_gated_mlp, _as_offset_norm, _as_lora):
+            if found := recognise(replica, module):
+                yield name, found

@@ -1,0 +1,187 @@
+"""Finds the documents in a backbone's batch, and hands the layers the tokens that they should work on."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from msa_dist.models.anatomy import Anatomy
+from msa_dist.models.run.cache import cached_tokens
+from msa_dist.models.run.forward_pass import ForwardPass
+from msa_dist.models.run.keywords import batch_inputs, cache_of, text_positions
+from msa_dist.models.run.masks import MaskRequest
+from msa_dist.models.run.one_row import OneRow, unmovable
+from msa_dist.nn.call import MSACall
+from msa_dist.nn.config import MSAConfig
+from msa_dist.nn.decode import Decode
+from msa_dist.nn.packing import Packing, padding_mask
+from msa_dist.parallel import Layout
+from msa_dist.parallel.agreement import digest
+
+
+def start(this: ForwardPass, keywords: dict[str, Any]) -> OneRow | None:
+    """Fills in the pass, and rewrites the backbone's `keywords`. Returns what restores its outputs."""
+    backbone, config = this.conversion.backbone, this.conversion.settings
+    if "index_share" in this.options:
+        config = config.with_index_share(this.options["index_share"])
+        this.conversion.anatomy.check_pattern(config.pattern)
+    # As in transformers, layers that will be recomputed cannot write to a cache.
+    recomputed = getattr(backbone, "gradient_checkpointing", False)
+    recomputed = recomputed and backbone.training and torch.is_grad_enabled()
+    cache = cache_of(keywords)
+    generating = cache is not None or (bool(keywords.get("use_cache")) and not recomputed)
+    if generating and ("layout" in this.options or recomputed):
+        raise ValueError("a cache works neither with a layout nor with gradient checkpointing in training")
+    if past := cached_tokens(cache):
+        _continue_cache(this, keywords, config, past)
+        return None
+    row = _arrange(this, keywords, config.block_size, generating)
+    this.attention = _new_call(this, keywords, config, generating)
+    return row
+
+
+def _read_mask(this: ForwardPass, keywords: dict[str, Any]) -> tuple[list[MaskRequest], Any]:
+    """The masks that a multimodal model has asked for ahead of its backbone, and the padding."""
+    mask = keywords.get("attention_mask")
+    given = mask.values() if isinstance(mask, dict) else [mask]
+    requests = [request for request in given if isinstance(request, MaskRequest)]
+    return requests, None if this.made_mask else requests[0].padding if requests else mask
+
+
+def _may_skip_padding(anatomy: Anatomy, keywords: dict[str, Any]) -> bool:
+    """Whether padding may be left out of the positions, which changes nothing under RoPE alone."""
+    return keywords.get("position_ids") is None and not anatomy.unshardable and not anatomy.absolute_positions
+
+
+def _continue_cache(this: ForwardPass, keywords: dict[str, Any], config: MSAConfig, past: int) -> None:
+    if "selection" in this.options or "observer" in this.options:
+        raise ValueError("selection and observer do not work on cached tokens: pass use_cache=False")
+    inputs, (_, padding) = batch_inputs(keywords), _read_mask(this, keywords)
+    shape = len(inputs), past + inputs.shape[1]
+    real = (
+        inputs.new_ones(shape).bool() if padding is None else padding_mask(padding, shape).to(inputs.device)
+    )
+    if _may_skip_padding(this.conversion.anatomy, keywords):
+        keywords["position_ids"] = (real.cumsum(1) - 1)[:, past:]
+    this.attention = Decode(config, real, inputs.shape[1], this.options.get("dense", False))
+    this.longest = shape[1]
+
+
+def _arrange(this: ForwardPass, keywords: dict[str, Any], block_size: int, generating: bool) -> OneRow | None:
+    backbone, anatomy = this.conversion.backbone, this.conversion.anatomy
+    inputs, (requests, padding) = batch_inputs(keywords), _read_mask(this, keywords)
+    layout: Layout | None = this.options.get("layout")
+    if this.step is not None and layout is not None:
+        raise ValueError("after prepare_trainer the model shards its inputs itself: leave layout out")
+    cp = None if this.step is None else this.step.cp
+
+    packing = Packing.of(inputs, padding, text_positions(keywords), layout)
+    bounds = packing.cu_seqlens if layout is None else layout.documents.bounds
+    assert bounds is not None
+    this.tokens, this.longest = int(bounds[-1]), int(bounds.diff().max())
+    if layout is not None and layout.local_tokens == layout.total_tokens and not layout.distributed:
+        packing = replace(packing, cu_seqlens=bounds, one_document_a_row=this.longest == this.tokens)
+    this.batch = this.packing = packing
+    _check_documents(this, keywords, packing, sharded=cp is not None or packing.cu_seqlens is None)
+
+    can_cache = packing.one_document_a_row and cp is None
+    if generating and not can_cache:
+        raise ValueError("a cache needs exactly one document in each row, on one rank: pass use_cache=False")
+    by_default = keywords.get("use_cache") is None and not backbone.training and layout is None
+    keywords["use_cache"] = generating or (
+        by_default and can_cache and getattr(backbone.config, "use_cache", False)
+    )
+
+    movable = _number_positions(anatomy, keywords, packing, layout)
+    if cp is not None and not movable:
+        raise ValueError("under context parallelism this model needs position_ids, or padding at the right")
+    # The user's hooks must see the batch's own shape.
+    drops_padding = packing.real is not None and movable and not anatomy.unshardable and not this.user_code
+    row = None
+    if cp is not None or (drops_padding and not keywords["use_cache"] and not unmovable(keywords, packing)):
+        for request in requests:
+            request.check_causal(packing, {None, *anatomy.windows})
+        this.own_layout = None if cp is None else cp.layout(bounds, block_size)
+        row = OneRow(packing, this.own_layout)
+        row.rewrite(keywords)
+        this.packing = row.packing
+    if (row is not None or (padding is None and not requests)) and not anatomy.unpackable:
+        # Without a mask, transformers would wait for the device to look for documents itself.
+        keywords["attention_mask"] = inputs.new_ones(this.packing.shape, dtype=torch.bool)
+    return row
+
+
+def _number_positions(
+    anatomy: Anatomy, keywords: dict[str, Any], packing: Packing, layout: Layout | None
+) -> bool:
+    """Returns False if only the family knows them: some count the padding before a token, and some do not."""
+    if layout is not None and anatomy.unpackable:
+        keywords["position_ids"] = None  # those of a lone document, which the family counts its way
+    elif keywords.get("position_ids") is None and (
+        layout is not None or (packing.real is not None and _may_skip_padding(anatomy, keywords))
+    ):
+        keywords["position_ids"] = packing.unpack(packing.positions)
+    if packing.real is None or keywords.get("position_ids") is not None:
+        return True
+    return torch.equal(packing.real % packing.shape[1], packing.positions[0])
+
+
+def _check_documents(this: ForwardPass, keywords: dict[str, Any], packing: Packing, sharded: bool) -> None:
+    name, anatomy = this.conversion.backbone.config.model_type, this.conversion.anatomy
+    if sharded and anatomy.unshardable:
+        raise ValueError(
+            f"{name} cannot run under context parallelism, since {anatomy.unshardable}: use a degree of 1"
+        )
+    if not packing.one_document_a_row and anatomy.unpackable:
+        raise ValueError(
+            f"{name} cannot keep packed documents apart, since {anatomy.unpackable}: "
+            "put one document in each row"
+        )
+    if anatomy.windows and packing.has_gaps(wider_than=min(anatomy.windows)):
+        raise ValueError(
+            f"a document has padding between its tokens, which {name}'s sliding window would count and "
+            "MSA skips: pad at the left or the right only"
+        )
+    stated, found = keywords.get("cu_seq_lens_q"), packing.cu_seqlens
+    if stated is not None and found is not None and stated.unique().tolist() != found.tolist():
+        raise ValueError("cu_seq_lens_q and position_ids mark different documents")
+
+
+def _new_call(this: ForwardPass, keywords: dict[str, Any], config: MSAConfig, generating: bool) -> MSACall:
+    options, step, layout = this.options, this.step, this.options.get("layout", this.own_layout)
+    wanted = (step is None or step.wants_index_loss()) and (torch.is_grad_enabled() or not generating)
+    assert this.batch is not None
+    call = MSACall(
+        config,
+        cu_seqlens=this.batch.cu_seqlens if layout is None else None,
+        layout=layout,
+        dense=options.get("dense", False),
+        selection=options.get("selection"),
+        observer=options.get("observer"),
+        index_loss=options.get("index_loss", True) and wanted,
+        defer_kl="kl_scale" in options or (step is not None and step.defers_kl),
+    )
+    if layout is not None and layout.distributed:
+        call.agree_once(_describe(this, batch_inputs(keywords)))
+    return call
+
+
+def _describe(this: ForwardPass, inputs: torch.Tensor) -> dict[str, object]:
+    """What else decides the shapes and the order of the layers' transfers."""
+    conversion, backbone, device = this.conversion, this.conversion.backbone, inputs.device.type
+    # Not their shapes: FSDP's first version shows each rank its own part.
+    weights = [(name, x.dtype, x.requires_grad) for name, x in backbone.named_parameters()]
+    recomputed = [
+        n for n, layer in enumerate(conversion.layers) if getattr(layer, "gradient_checkpointing", False)
+    ]
+    keeps = conversion.recomputation is not None and conversion.recomputation.keeps_or_skips
+    return {
+        "inputs": (tuple(inputs.shape), inputs.dtype, device, inputs.requires_grad),
+        "weights": f"{sum(x[-1] for x in weights)} of {len(weights)} train, digest {digest(weights)}",
+        "attention layers": digest(conversion.anatomy.layers),
+        "autocast": torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+        "recomputed layers": backbone.training and recomputed,
+        "recomputation": conversion.recomputation,
+        "layers with hooks or patches": keeps
+        and [n for n, x in enumerate(conversion.layers) if x in this.user_code],
+    }

@@ -1,0 +1,95 @@
+"""The checkpoint function of a converted model's layers, and the results that a budget lets them keep."""
+
+import warnings
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from msa_dist.memory.budget import Result, choose
+from msa_dist.memory.recompute import CheckpointedLayers, Recomputation
+from msa_dist.memory.state import ModuleState
+from msa_dist.memory.storage import OnDevice, OnHost, Storage
+from msa_dist.models.anatomy import mlp_name
+from msa_dist.models.conversion import Conversion
+from msa_dist.models.layers.linear import linear_layers
+from msa_dist.models.run.forward_pass import ForwardPass, current_pass
+from msa_dist.models.sharded import has_sharded_weights
+from msa_dist.op.tracing import untraced
+
+
+@untraced
+def checkpoint_layer(
+    layer: nn.Module, chosen: Callable[..., Any], function: Callable[..., Any], *args: Any
+) -> Any:
+    """`chosen` is the checkpoint function that transformers was given. `recompute_layers` goes before it."""
+    this, function = current_pass.get(), partial(ModuleState(layer).call, function)
+    if this is None or not torch.is_grad_enabled():
+        return chosen(function, *args)
+    if layer in this.user_code:
+        function = partial(_on_a_copy, function)
+    if (settings := this.conversion.recomputation) is None:
+        return chosen(function, *args)
+    this.checkpoints = this.checkpoints or CheckpointedLayers(settings, _choose(this, settings, args[0]))
+    return this.checkpoints.run(function, *args, alone=layer in this.user_code)
+
+
+def _on_a_copy(function: Callable[..., Any], hidden: Tensor, *others: Any) -> Any:
+    """The user's code may write to its input, which the recomputation needs as it was."""
+    return function(hidden.clone(), *others)
+
+
+def keepable_results(conversion: Conversion, element_bytes: int) -> list[Result]:
+    anatomy = conversion.anatomy
+    here = [x for x in anatomy.layers if conversion.module(x.name) is not None]
+    results = [
+        Result.of_attention(x.number, x.heads, x.head_dim, element_bytes, bool(x.window)) for x in here
+    ]
+    # Another library's RoPE kernel may overwrite a projection's result where torch cannot see it.
+    safe = {x.name for x in here if x.tables is None or conversion.runs_kernel(conversion.module(x.name))}
+    others = (
+        conversion.module(mixer.name) for mixer in anatomy.mixers if mixer.attends and mixer.name not in safe
+    )
+    exposed = {part for module in others if module is not None for part in module.modules()}
+    for number, name, module in linear_layers(conversion):
+        # No gradient needs the result that closes a layer, so that is never computed again.
+        if module not in exposed and name.removesuffix(".base_layer") != anatomy.closing_modules[number]:
+            results.append(
+                Result.of_matmul(module, number, module.in_features, module.out_features, element_bytes)
+            )
+    return results
+
+
+def _choose(this: ForwardPass, settings: Recomputation, hidden: Tensor) -> dict[Hashable, Storage]:
+    conversion, device = this.conversion, hidden.device.type
+    if settings.input_every > 1 and has_sharded_weights(conversion.backbone):
+        raise ValueError(
+            "input_every runs layers out of turn, when ZeRO-3 or FSDP has not gathered their weights: "
+            "leave it at 1, and spread the sequence with context parallelism instead"
+        )
+    # The user's code may write to a result through `.data` or a kernel, where torch cannot see it.
+    clean = {number for number, layer in enumerate(conversion.layers) if layer not in this.user_code}
+    if settings.keeps_or_skips and len(clean) < len(conversion.layers):
+        warnings.warn(
+            "layers that hold a hook or a patched forward are recomputed in full and store their input, "
+            "whatever keep_gib, keep_host_gib and input_every say",
+            stacklevel=1,
+        )
+    keeps: dict[Hashable, Storage] = {}
+    if settings.input_every == 1 and conversion.tiled:
+        # Where a norm follows a tiled MLP, recomputation would run the tiles a third time.
+        for number, (layer, closing) in enumerate(
+            zip(conversion.layers, conversion.anatomy.closing_modules, strict=False)
+        ):
+            name = mlp_name(layer)
+            if number in clean and hasattr(layer, name) and closing.partition(".")[0] != name:
+                keeps[getattr(layer, name)] = settings.input_storage
+    if settings.keep_gib or settings.keep_host_gib:
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+        results = [x for x in keepable_results(conversion, dtype.itemsize) if x.layer in clean]
+        chosen = choose(results, hidden.shape[:-1].numel(), settings.keep_gib, settings.keep_host_gib)
+        keeps |= {result.key: OnDevice for result in chosen.on_device}
+        keeps |= {result.key: OnHost for result in chosen.on_host}
+    return keeps

@@ -1,0 +1,60 @@
+"""The private parts of transformers that a conversion relies on."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+# The methods through which transformers replaces forwards with hub kernels, at each `train()` and `eval()`,
+# and sets each layer's checkpoint function.
+SETS_KERNELS, SETS_CHECKPOINTING = "set_use_kernels", "_set_gradient_checkpointing"
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+# What a model notes about hooks and kernels that its replica does not have.
+NOTES = {"_output_capturing_hooks_installed", "_use_kernels"}
+
+
+def attention_of(config: Any) -> str:
+    """The name of its attention implementation."""
+    return config._attn_implementation
+
+
+def set_attention(config: Any, implementation: str) -> None:
+    """For this config alone. The public setter also changes a vision tower's."""
+    config._attn_implementation_internal = implementation
+
+
+def use_eager_experts(config: Any) -> None:
+    config._experts_implementation_internal = "eager"
+
+
+def default_attention(model: Any) -> str:
+    return "sdpa" if model._supports_sdpa else "eager"
+
+
+def enable_checkpointing(model: Any, function: Callable[..., Any]) -> None:
+    """The public switch also makes embeddings require gradients, which costs a frozen backbone a backward."""
+    getattr(model, SETS_CHECKPOINTING)(enable=True, gradient_checkpointing_func=function)
+
+
+def has_own_loss_function(model: nn.Module) -> bool:
+    return "_loss_function" in vars(model)
+
+
+def was_loaded(model: nn.Module) -> bool:
+    """Whether `from_pretrained` has filled it."""
+    return any("_weight_conversions" in vars(module) for module in model.modules())
+
+
+def save_under_own_names(model: Any) -> None:
+    """`save_pretrained` then neither renames nor fuses weights."""
+    model._weight_conversions = []
+
+
+def compute_buffers(model: Any, module: nn.Module) -> None:
+    """As after loading, since the meta device has no values."""
+    model._init_weights(module)
+
+
+def recorder_of(model: Any, output: str) -> Any:
+    """Which module's result the model returns under that name, or None."""
+    return (getattr(model, "_can_record_outputs", None) or {}).get(output)

@@ -1,0 +1,93 @@
+"""The private parts of torch's modules, autograd and FSDP that the model layer relies on."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# The attributes in which a module holds its forward hooks and their options.
+HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
+
+
+def input_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """The hooks that see a module's input and nothing else, including those set for all modules."""
+    return [*module._forward_pre_hooks.values(), *nn.modules.module._global_forward_pre_hooks.values()]
+
+
+def output_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """The hooks that see its output or that output's gradient."""
+    shared = nn.modules.module
+    tables = module._forward_hooks, module._backward_hooks, module._backward_pre_hooks
+    tables += shared._global_forward_hooks, shared._global_backward_hooks, shared._global_backward_pre_hooks  # type: ignore[assignment]
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def _call_with_own_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    for hook in module._forward_pre_hooks.values():
+        args, kwargs = hook(module, args, kwargs)
+    output = module.forward(*args, **kwargs)
+    for hook in module._forward_hooks.values():
+        output = output if (changed := hook(module, args, output)) is None else changed
+    return output
+
+
+def hide_from_global_hooks(module: nn.Module) -> None:
+    """From now on only the module's own hooks run. Its pre-hooks must take and return keywords."""
+    vars(module)["_compiled_call_impl"] = partial(_call_with_own_hooks, module)
+
+
+def _apply_then(module: nn.Module, callback: Callable[[Any], None], *args: Any, **kwargs: Any) -> nn.Module:
+    def on_meta() -> bool:
+        return any(x.is_meta for x in (*module.parameters(), *module.buffers()))
+
+    was_on_meta = on_meta()
+    type(module)._apply(module, *args, **kwargs)
+    if was_on_meta and not on_meta():
+        with torch.no_grad():
+            callback(module)
+    return module
+
+
+def after_to_empty(module: nn.Module, callback: Callable[[Any], None]) -> None:
+    """Calls `callback(module)` when `to_empty` takes the module off the meta device."""
+    vars(module)["_apply"] = partial(_apply_then, module, callback)
+
+
+def backward_accumulates() -> bool:
+    """Inside a backward: whether it adds to every `.grad`, which `torch.autograd.grad` does not."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def is_fsdp(module: nn.Module) -> bool:
+    """Whether either version of FSDP shards this module."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel)
+
+
+def gather_before_backward(module: Any, result: Tensor) -> None:
+    """If FSDP2 shards the module, it treats `result` as an output: its gradient gathers the weights."""
+    if hasattr(type(module), "_get_fsdp_state"):
+        module._get_fsdp_state()._register_pre_backward_hook(result)
+
+
+def weights_of_calling_ddp() -> set[int] | None:
+    """Inside the forward of a `DistributedDataParallel`: the ids of the weights that it knows."""
+    ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    if ddp is None:
+        return None
+    ignored = (weight for name, weight in ddp.module.named_parameters() if name in ddp.parameters_to_ignore)
+    return set(map(id, (*ddp._module_parameters, *ignored)))
+
+
+def in_torch_context_parallel() -> bool:
+    patching = sys.modules.get("torch.distributed.tensor.experimental._context_parallel._attention")
+    return nn.functional.scaled_dot_product_attention in getattr(patching, "_replaced_functions", ())
