@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from msa_dist.models.anatomy import Anatomy, AttentionLayer
 from msa_dist.models.conversion import Conversion, conversion_of
 from msa_dist.models.convert.imitation import new_indexer
+from msa_dist.models.overrides import package_of
 from msa_dist.models.probe.probe import Probe
 from msa_dist.models.probe.replica import isolated
 from msa_dist.models.settings import store_settings
@@ -25,7 +26,11 @@ def _lacking(backbone: nn.Module, anatomy: Anatomy, settings: MSAConfig) -> list
 
 def check_new(backbone: nn.Module, anatomy: Anatomy, settings: MSAConfig) -> None:
     """Raises if these settings need new indexers, and those would not train."""
-    if _lacking(backbone, anatomy, settings) and is_held_by_an_engine(backbone):
+    if not _lacking(backbone, anatomy, settings):
+        return
+    if any(package_of(type(module)) == "peft" for module in backbone.modules()):
+        raise ValueError("peft's adapters would not save new indexers: set index_share before you add them")
+    if is_held_by_an_engine(backbone):
         raise ValueError(
             "FSDP or DeepSpeed already holds the model, and would never reduce the gradients of new "
             "indexers: convert it first, then shard it"

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from msa_dist.models.m3 import M3Indexer
+from msa_dist.models.m3 import M3
 from msa_dist.models.overrides import Kernel
 from msa_dist.models.transformers_internals import attention_of
 from msa_dist.nn.rope import Rope
@@ -51,7 +51,7 @@ def standard_attention(
     for cache in (keywords.pop("cache", None), keywords.pop("past_key_values", None)):
         if cache is not None:
             k, v = cache.update(k, v, module.layer_idx)
-    if isinstance(getattr(module, "indexer", None), M3Indexer):
+    if module.config.model_type == M3 and module.indexer is not None:
         attention_mask = None  # it is for transformers' own indexer
     dropout = module.attention_dropout if module.training else 0.0
     attend = ALL_ATTENTION_FUNCTIONS[attention_of(module.config)]

@@ -73,6 +73,11 @@ def own_configs(model: nn.Module) -> None:
                 vars(module)[name] = copy.deepcopy(value, copies)
 
 
+def _is_indexer(name: str, module: nn.Module) -> bool:
+    """Ours, also in peft's wrapper."""
+    return name == "indexer" and any(isinstance(part, Indexer) for part in module.modules())
+
+
 def skeleton(module: nn.Module, made: dict[int, Any] | None = None) -> nn.Module:
     """The tree of modules without what has been attached to it: hooks, patched forwards, our indexers."""
     made = {} if made is None else made
@@ -88,7 +93,7 @@ def skeleton(module: nn.Module, made: dict[int, Any] | None = None) -> nn.Module
         replica._parameters, replica._buffers = dict(module._parameters), dict(module._buffers)
         for name, child in module._modules.items():
             replica._modules[name] = (
-                None if child is None or isinstance(child, Indexer) else skeleton(child, made)
+                None if child is None or _is_indexer(name, child) else skeleton(child, made)
             )
     return made[id(module)]
 
