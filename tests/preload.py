@@ -1,15 +1,22 @@
 """Runs in the server from which `tests.ranks` forks, and imports the modules that it was asked for."""
 
 import contextlib
+import functools
 import gc
 import importlib
 import os
+import sys
 
 gc.disable()
 for name in os.environ.pop("PRELOAD").split():
     # Another release may lack a module, which costs only time.
     with contextlib.suppress(ImportError):
         importlib.import_module(name)
+if "deepspeed" in sys.modules:
+    import cpuinfo
+
+    # Each rank's first engine would start another Python and wait a second for this.
+    cpuinfo.get_cpu_info = functools.partial(dict, cpuinfo.get_cpu_info())
 # A collection in a fork would walk, and so copy, all that the imports made.
 gc.freeze()
 gc.enable()
