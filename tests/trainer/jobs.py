@@ -39,7 +39,7 @@ class Job:
     cp: int | None = 2  # None leaves prepare_trainer out
     strategy: str = "allgather"
     family: str = "llama"
-    sizes: dict = field(default_factory=dict)
+    sizes: dict = field(default_factory=lambda: {"num_hidden_layers": 2})
     lora: bool = False
     frozen: bool = False
     device: str = "cpu"
@@ -66,9 +66,9 @@ def records():
 
     return [
         {
-            "prompt": words(20 + 3 * n, n),
-            "chosen": [*words(30 + 9 * n, 100 + n), END],
-            "rejected": [*words(70 - 5 * n, 200 + n), END],
+            "prompt": words(12 + n, n),
+            "chosen": [*words(27 + 4 * n, 100 + n), END],
+            "rejected": [*words(50 - 4 * n, 200 + n), END],
         }
         for n in range(RECORDS)
     ]
@@ -195,12 +195,17 @@ def weights_of(model):
         return {name: whole(p).detach().to("cpu", torch.float32, copy=True) for name, p in trained.items()}
 
 
+class EvaluatesOnce(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_evaluate = state.global_step == 1
+
+
 def run(job, folder, adjust=lambda trainer: None):
     """The second step's gradients as its update shows them, that step's log, and an evaluation before it."""
     model = model_of(job)
     before = weights_of(model)
     trainer = trainer_of(job, folder, model)
-    trainer.args.eval_strategy, trainer.args.eval_steps = "steps", 1
+    trainer.add_callback(EvaluatesOnce)
     adjust(trainer)
     trainer.train()
     after, history = weights_of(trainer.model), trainer.state.log_history

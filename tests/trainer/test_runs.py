@@ -5,6 +5,7 @@ import runpy
 from dataclasses import replace
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,9 +13,13 @@ import transformers
 import trl
 
 from msa_dist import from_pretrained, prepare_trainer
-from tests.nn.models import assert_same_tensors
+from msa_dist.nn import is_indexer_parameter
+from tests.nn.models import assert_same_tensors, tiny_config
 from tests.ranks import run_ranks
+from tests.train.vocabularies import SIZE, trained_tokenizer
 from tests.trainer.jobs import (
+    INDEX_WEIGHT,
+    RATE,
     Job,
     by_hand,
     collate,
@@ -23,12 +28,14 @@ from tests.trainer.jobs import (
     model_of,
     records,
     run,
+    text,
+    tokenizer,
     trainer_of,
     weights_of,
 )
 
 EXAMPLE = Path(__file__).parents[2] / "examples/trl_sft.py"
-ROWS = [{name: x[:50] for name, x in labelled(record).items()} for record in records()[:7]]
+ROWS = [{name: x[:40] for name, x in labelled(record).items()} for record in records()[:7]]
 WHOLE_BATCH = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
 FOUR_STEPS = {
     "max_steps": 4,
@@ -203,44 +210,87 @@ def test_sft_trains_the_indexers_unprepared(tmp_path):
     assert_same_tensors(run(job, tmp_path)["gradients"], by_hand(job)["gradients"])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("prepared", [False, True])
-def test_grpo_trains_the_indexers(prepared, tmp_path):
-    sft = trainer_of(Job("sft", cp=None), tmp_path)
-    model, before = model_of(Job()), weights_of(sft.model)
+def indexer_gradients_by_hand(micro_batches):
+    """Only the index loss reaches the indexers, whatever the policy's loss is. Returns that loss too."""
+    model, losses = model_of(Job()), []
+    for batch in micro_batches:
+        ids, mask = (torch.cat([batch[f"prompt_{x}"], batch[f"completion_{x}"]], 1) for x in ("ids", "mask"))
+        losses.append(model(ids, attention_mask=mask).kl)
+    kl = torch.stack(losses).mean()
+    indexers = {name: p for name, p in model.named_parameters() if is_indexer_parameter(name)}
+    gradients = torch.autograd.grad(INDEX_WEIGHT * kl, list(indexers.values()))
+    return dict(zip(indexers, gradients, strict=True)), kl.item()
+
+
+@pytest.mark.parametrize(("prepared", "accumulation"), [(False, 1), (True, 2)])
+def test_grpo_trains_the_indexers(prepared, accumulation, tmp_path):
+    model, micro_batches = model_of(Job()), []
+    before = weights_of(model)
     arguments = trl.GRPOConfig(
         tmp_path,
-        max_steps=2,
+        max_steps=1,
         per_device_train_batch_size=2,
+        gradient_accumulation_steps=accumulation,
         num_generations=2,
-        logging_steps=1,
         max_completion_length=8,
-        learning_rate=1e-2,
+        optim="sgd",
+        learning_rate=RATE,
+        max_grad_norm=0.0,
+        logging_steps=1,
+        save_strategy="no",
         report_to="none",
         use_cpu=True,
         bf16=False,
     )
     trainer = trl.GRPOTrainer(
         model,
-        reward_funcs=lambda completions, **_: [float(len(text)) for text in completions],
+        reward_funcs=lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids],
         args=arguments,
-        train_dataset=sft.train_dataset.from_dict({"prompt": ["<20><21><22><23>" * 12] * 4}),
-        processing_class=sft.processing_class,
+        train_dataset=datasets.Dataset.from_list(
+            [{"prompt": text(x["chosen"][:-1])} for x in records()[3:5]]
+        ),
+        processing_class=tokenizer(),
     )
+
+    def noted(batch, generate=trainer._prepare_inputs):
+        micro_batches.append(generate(batch))
+        return micro_batches[-1]
+
+    trainer._prepare_inputs = noted
     (prepare_trainer(trainer) if prepared else trainer).train()
-    after = weights_of(model)
-    assert not any(torch.equal(after[name], before[name]) for name in before if "indexer" in name)
-    assert prepared == any("kl" in entry for entry in trainer.state.log_history)
+    assert len(micro_batches) == accumulation
+    after, (expected, kl) = weights_of(model), indexer_gradients_by_hand(micro_batches)
+    assert all(gradient.any() for gradient in expected.values())
+    assert_same_tensors({name: (before[name] - after[name]) / RATE for name in expected}, expected)
+    logged = [entry["kl"] for entry in trainer.state.log_history if "kl" in entry]
+    assert logged == pytest.approx([kl] if prepared else [], rel=1e-4)
 
 
-def example(folder):
+def example(folder, *more):
     options = ["--cp", "2", "--steps", "2", "--length", "256", "--topk", "2", "--block-size", "32"]
-    return runpy.run_path(str(EXAMPLE))["main"]([*options, "--output", str(folder)])
+    return runpy.run_path(str(EXAMPLE))["main"]([*options, "--output", str(folder), *more])
+
+
+without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="each rank would take a GPU of its own")
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="each rank would take a GPU of its own")
+@without_gpu
 def test_the_example(tmp_path):
+    """Weights this small give every token the same probability."""
+    sizes = {"vocab_size": SIZE, "num_hidden_layers": 2, "initializer_range": 0.02}
+    transformers.AutoModelForCausalLM.from_config(tiny_config(**sizes)).save_pretrained(tmp_path / "dense")
+    trained_tokenizer("byte-level").save_pretrained(tmp_path / "dense")
+    log = run_ranks(2, example, tmp_path / "sparse", "--model", str(tmp_path / "dense"))[0]
+    assert log["loss"] == pytest.approx(math.log(SIZE), rel=0.02)
+    assert log["kl"] > 0
+    assert from_pretrained(tmp_path / "sparse").model.msa.topk == 2
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@without_gpu
+def test_the_example_on_its_pretrained_model(tmp_path):
     log = run_ranks(2, example, tmp_path)[0]
     assert 0 < log["loss"] < 4
     assert log["kl"] > 0

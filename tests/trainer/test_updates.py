@@ -35,27 +35,34 @@ class OwnLoss(transformers.Trainer):
         return (loss, output) if return_outputs else loss
 
 
-QUICK = {kind: Job(kind) for kind in KINDS}
+QUICK = {"trainer": Job(sizes={"num_hidden_layers": 4}), "sft": Job("sft"), "dpo": Job("dpo")}
+# With FOUR_RANKS, each trainer and each of DDP, FSDP and ZeRO runs with and without LoRA.
 TWO_RANKS = {
+    "trainer-lora": Job(lora=True, strategy="ring", arguments=RECOMPUTED),
     "sft-zero3-lora": Job("sft", "zero3", lora=True, arguments=RECOMPUTED),
+    "dpo-fsdp-lora": Job("dpo", "fsdp", lora=True),
+    "trainer-frozen": Job(engine="fsdp", frozen=True, arguments=RECOMPUTED),
+    "trainer-zero3-wide": Job(engine="zero3", sizes=WIDE),
+    "trainer-windows-only": Job(family="mistral"),
+    "trainer-hybrid": Job(cp=1, family="qwen3_next"),
+    "sft-cp1": Job("sft", cp=1),
+    "sft-padding-free": Job("sft", arguments={"padding_free": True, "max_length": None}),
+}
+MORE_ON_TWO_RANKS = {
     "trainer-own-loss": Job(subclass=OwnLoss),
     **{f"{kind}-fsdp": Job(kind, "fsdp") for kind in KINDS},
     "sft-zero2": Job("sft", "zero2"),
-    **{f"{kind}-zero3-wide": Job(kind, "zero3", sizes=WIDE) for kind in KINDS},
+    **{f"{kind}-zero3-wide": Job(kind, "zero3", sizes=WIDE) for kind in KINDS[1:]},
     "trainer-zero1": Job(engine="zero1"),
-    **{f"{kind}-cp1": Job(kind, cp=1) for kind in ("sft", "dpo")},
-    **{f"{kind}-lora": Job(kind, lora=True, strategy="ring", arguments=RECOMPUTED) for kind in KINDS},
-    **{f"{kind}-frozen": Job(kind, "fsdp", frozen=True, arguments=RECOMPUTED) for kind in ("trainer", "sft")},
+    "dpo-cp1": Job("dpo", cp=1),
+    **{f"{kind}-lora": Job(kind, lora=True, strategy="ring", arguments=RECOMPUTED) for kind in KINDS[1:]},
+    "sft-frozen": Job("sft", "fsdp", frozen=True, arguments=RECOMPUTED),
     "trainer-heads": Job(strategy="heads", family="qwen3_moe"),
-    "trainer-windows-only": Job(family="mistral"),
     "dpo-windows-only": Job("dpo", family="mistral", strategy="ring"),
     "trainer-sinks": Job(engine="fsdp", family="gpt_oss", arguments=RECOMPUTED),
-    "trainer-hybrid": Job(cp=1, family="qwen3_next"),
     "sft-scaled-logits": Job("sft", family="granite"),
     "sft-plain-loss": Job("sft", arguments={"loss_type": "nll"}),
-    "sft-padding-free": Job("sft", arguments={"padding_free": True, "max_length": None}),
     "sft-zero3-frozen": Job("sft", "zero3", sizes=WIDE, frozen=True, arguments=RECOMPUTED),
-    "dpo-fsdp-lora": Job("dpo", "fsdp", lora=True),
 }
 FOUR_RANKS = {
     "trainer": Job(),
@@ -64,13 +71,14 @@ FOUR_RANKS = {
     "dpo": Job("dpo", "zero3"),
 }
 ON_GPU = {
-    f"{kind}-{engine}": Job(kind, engine, device="cuda", arguments=RECOMPUTED)
+    f"{kind}-{engine}": Job(kind, engine, sizes={"num_hidden_layers": 4}, device="cuda", arguments=RECOMPUTED)
     for kind in KINDS
     for engine in ("ddp", "fsdp", "zero3")
 }
 LAUNCHES = {
     "quick": (2, QUICK, ()),
-    "two": (2, TWO_RANKS, [pytest.mark.slow, pytest.mark.long]),
+    "two": (2, TWO_RANKS, pytest.mark.slow),
+    "more": (2, MORE_ON_TWO_RANKS, [pytest.mark.slow, pytest.mark.long]),
     "four": (4, FOUR_RANKS, pytest.mark.slow),
     "nccl": (2, ON_GPU, pytest.mark.gpu),
 }
