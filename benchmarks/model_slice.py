@@ -2,13 +2,14 @@
 
     python -m benchmarks.model_slice --output benchmarks/results/slice.json
 
-With `--settings plain` it also measures an older release that is first on PYTHONPATH.
+It uses public names only, so it also measures another version that is first on PYTHONPATH.
 """
 
 import argparse
 import gc
 import json
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +25,12 @@ from benchmarks.clocks import elapsed_ms
 CONFIG = Path(__file__).parents[1] / "tests/plan/configs/llama-3.1-8b"
 LAYERS, VOCABULARY = 4, 16_032  # an eighth of the model's, both
 SHORT, LONG = 32_768, 131_072
-# The budgets: at the short length on what a layer keeps, and at the long one on the peak.
-KEPT_GIB_A_LAYER, PEAK_GIB = 1.6, 35.0
+# Of device memory, for the results that recomputation keeps.
+KEEP_GIB = {SHORT: 4.0, LONG: 16.0}
 PRODUCT = 16_384, 4_096, 14_336
 SETTINGS = {
     "plain": "nothing recomputed at the short length, and everything at the long one",
-    "kept": "recomputation that keeps what the budget allows",
-    "bf16": "kept, and fuse_layers",
+    "bf16": "fused, and recomputed with 4 GiB kept; at the long length 16 GiB, and four MLP tiles",
     "fp8": "bf16, and use_fp8",
     "fp8-rowwise": "the same with a scale for each row",
     "compiled-layers": "the peer of fuse_layers: plain, with torch.compile around each layer",
@@ -51,46 +51,33 @@ def random_model(**changes: Any) -> Any:
 
 
 class Slice:
-    def __init__(self, tokens: int) -> None:
+    def __init__(self, tokens: int, index_share: str) -> None:
         self.model = random_model(num_hidden_layers=LAYERS, vocab_size=VOCABULARY)
-        msa_dist.convert(self.model, index_share="FSSS").train()
+        msa_dist.convert(self.model, index_share=index_share).train()
         self.input_ids = torch.randint(VOCABULARY, (1, tokens), device="cuda")
 
     def step(self) -> None:
         self.model(self.input_ids, labels=self.input_ids, kl_scale=1.0, return_logits=False).loss.backward()
         self.model.zero_grad()
 
-    def memory(self) -> dict[str, float]:
-        """What a layer keeps is a share of all that the layers leave behind, less their output."""
+    def peak_gib(self) -> float:
         self.step()
         torch.cuda.reset_peak_memory_stats()
-        before, after = torch.cuda.memory_allocated(), []
-        with self.model.model.norm.register_forward_pre_hook(
-            lambda _, inputs: after.append(torch.cuda.memory_allocated() - inputs[0].nbytes)
-        ):
-            self.step()
-        peak = torch.cuda.max_memory_allocated()
-        return {"peak_gib": peak / 2**30, "kept_gib_a_layer": (after[0] - before) / 2**30 / LAYERS}
-
-    def spend_budget(self) -> None:
-        msa_dist.nn.recompute_layers(self.model)
-        if self.input_ids.numel() == SHORT:
-            spare = LAYERS * (KEPT_GIB_A_LAYER - self.memory()["kept_gib_a_layer"])
-        else:
-            msa_dist.nn.tile_mlp(self.model, 4)
-            spare = PEAK_GIB - self.memory()["peak_gib"]
-        msa_dist.nn.recompute_layers(self.model, keep_gib=max(spare, 0.0))
+        self.step()
+        return torch.cuda.max_memory_allocated() / 2**30
 
     def set_up(self, setting: str) -> None:
-        if setting in ("bf16", "fp8", "fp8-rowwise"):
-            msa_dist.nn.fuse_layers(self.model)
-        if setting.startswith("fp8"):
-            msa_dist.nn.use_fp8(self.model, "rowwise" if setting == "fp8-rowwise" else "tensorwise")
-        if setting not in ("plain", "compiled-layers"):
-            self.spend_budget()
-        elif setting == "compiled-layers":
+        tokens = self.input_ids.numel()
+        if setting == "compiled-layers":
             self.compile_layers()
-        elif self.input_ids.numel() == LONG:
+        elif setting != "plain":
+            msa_dist.nn.fuse_layers(self.model)
+            if setting.startswith("fp8"):
+                msa_dist.nn.use_fp8(self.model, "rowwise" if setting == "fp8-rowwise" else "tensorwise")
+            if tokens == LONG:
+                msa_dist.nn.tile_mlp(self.model, 4)
+            msa_dist.nn.recompute_layers(self.model, keep_gib=KEEP_GIB[tokens])
+        elif tokens == LONG:
             msa_dist.nn.recompute_layers(self.model)
 
     def compile_layers(self) -> None:
@@ -105,14 +92,14 @@ class Slice:
             raise RuntimeError("torch.compile made no graph of the layers")
 
 
-def measure(tokens: int, setting: str) -> dict[str, float]:
-    case = Slice(tokens)
+def measure(tokens: int, index_share: str, setting: str) -> dict[str, float]:
+    case = Slice(tokens, index_share)
     case.set_up(setting)
-    memory = case.memory()
-    ms = elapsed_ms(case.step, seconds=2)
+    peak_gib = case.peak_gib()
+    ms = elapsed_ms(case.step, seconds=4)
     named, is_indexer = case.model.named_parameters(), msa_dist.nn.is_indexer_parameter
     weights = sum(x.numel() for name, x in named if "embed" not in name and not is_indexer(name))
-    return {"ms": ms, **memory, "floor_ms": 6 * weights * tokens / product_flops_per_ms()}
+    return {"ms": ms, "peak_gib": peak_gib, "floor_ms": 6 * weights * tokens / product_flops_per_ms()}
 
 
 def main() -> None:
@@ -120,17 +107,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS), help=settings)
+    parser.add_argument("--index-share", nargs="+", default=["F", "FSSS"])
+    # The long one first: the compiler tunes its kernels for the first length that it sees.
+    parser.add_argument("--tokens", nargs="+", type=int, choices=(LONG, SHORT), default=[LONG, SHORT])
     options = parser.parse_args()
     cases: list[dict[str, Any]] = []
     results = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "cases": cases}
-    for setting in options.settings:
-        for tokens in (LONG, SHORT):  # the compiler tunes its kernels for the first length that it sees
-            case = measure(tokens, setting)
-            cases.append({"tokens": tokens, "setting": setting, **case})
-            print(cases[-1], f"{case['ms'] / case['floor_ms']:.2f} times the floor", flush=True)
-            options.output.write_text(json.dumps(results, indent=1) + "\n")
-            gc.collect()
-            torch.cuda.empty_cache()
+    for setting, tokens, index_share in product(options.settings, options.tokens, options.index_share):
+        case = measure(tokens, index_share, setting)
+        cases.append({"tokens": tokens, "index_share": index_share, "setting": setting, **case})
+        print(cases[-1], f"{case['ms'] / case['floor_ms']:.2f} times the floor", flush=True)
+        options.output.write_text(json.dumps(results, indent=1) + "\n")
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

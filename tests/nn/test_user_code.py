@@ -43,7 +43,7 @@ EDITS = {
     "unseen by torch": lambda x: [x.data.mul_(0.8), x][1],
     "centre": lambda x: x - 0.5 * x.mean(-2, keepdim=True),
     "first token": lambda x: torch.cat([2 * x[..., :1, :], x[..., 1:, :]], dim=-2),
-    "running sum": lambda x: x + 0.1 * x.cumsum(-2),
+    "running sum": lambda x: x + 0.02 * x.cumsum(-2),
 }
 
 
