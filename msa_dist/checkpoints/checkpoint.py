@@ -1,8 +1,8 @@
 """Reads checkpoints. They hold tensors by name and no pickle, so any ranks can resume from them.
 
 checkpoints/step-00000020/
-    state.json                  the format's version, `Progress`, the recipe, the run's identity, every other
-                                file's `Seal`, where each tensor's parts lie, and a checksum of itself
+    state.json                  the format's version, `Progress`, the recipe, the run's identity and sources,
+                                every other file's `Seal`, where each tensor's parts lie, and its own checksum
     rank-00003.safetensors      that rank's parts of "weights/NAME", "exp_avg/NAME" and "exp_avg_sq/NAME"
     frozen-00003.safetensors    its parts of the weights that do not train: a hard link to the last save's
     config.json, generation_config.json and the tokenizer's files
@@ -10,8 +10,7 @@ checkpoints/step-00000020/
 A part is a range of a flattened tensor, stored as "KEY@START". A folder gets its name only when it is
 complete and verified, and loses it before it is deleted.
 
-Format 2 knows the place in the data by one number. Format 1 also has whole tensors in `rank-*` files, and no
-checksums.
+Format 1 has whole tensors in `rank-*` files, and no checksums. `migrate` has the formats' other differences.
 """
 
 import contextlib
@@ -30,7 +29,7 @@ from torch import Tensor
 from msa_dist.checkpoints.tensor_file import Damaged, Seal, TensorFile, checksum
 from msa_dist.errors import UserError, explained
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 STATE = "state.json"
 WEIGHTS = "weights"
 _REMAKE_FROZEN = (
@@ -63,12 +62,11 @@ def tensor_file_name(group: str, rank: int) -> str:
 
 
 class Checkpoint:
-    """Whatever it returns has been checked. A file of tensors is opened when it is first needed.
+    """One saved step. All that it returns is verified, and a file of tensors is opened when first needed.
 
     Attributes:
         description: The contents of the config's and the tokenizer's files, by name.
-        shapes: Of the stored tensors, by "KIND/NAME".
-        first_format: The format in which the run began. It goes on reading its data and config as it did.
+        shapes: The stored tensors' shapes, by "KIND/NAME".
     """
 
     def __init__(self, folder: Path) -> None:
@@ -77,7 +75,6 @@ class Checkpoint:
         with self._blamed():
             self.state = self._read_state()
             self.progress = Progress(**self.state["progress"])
-            self.first_format: int = self.state.get("first_format", 1)
             if any(Path(name).is_absolute() or ".." in Path(name).parts for name in self.state["files"]):
                 raise Damaged(f"{STATE} names a file outside the folder")
             if self.state["format_version"] == 1:
@@ -117,7 +114,7 @@ class Checkpoint:
         del self.description[STATE]
 
     def open_all_files(self) -> None:
-        """Then the checkpoint stays readable after its run has pruned it."""
+        """Opens every file now, so that the checkpoint stays readable after its run has pruned it."""
         with self._blamed():
             for name in self.state["files"]:
                 if name.endswith(".safetensors"):
@@ -133,7 +130,7 @@ class Checkpoint:
         return self.shapes[f"{kind}/{name}"]
 
     def read_range(self, kind: str, name: str, start: int, stop: int, dtype: torch.dtype) -> Tensor:
-        """Of the flattened tensor."""
+        """Reads a range of the flattened tensor."""
         values = torch.empty(stop - start, dtype=dtype, device="cpu")
         with self._blamed():
             for file, key, begin, end in self._parts(f"{kind}/{name}"):
@@ -175,18 +172,18 @@ class Checkpoint:
 
 
 class Pruned(UserError):
-    pass
+    """A running job deleted the checkpoint while it was read."""
 
 
 def complete_checkpoints(output_dir: Path) -> list[Path]:
-    """Oldest first."""
+    """The folders of a run's checkpoints, oldest first."""
     return sorted((output_dir / "checkpoints").glob("step-" + "[0-9]" * 8))
 
 
 def newest_checkpoint(
     output_dir: Path, *, open_all_files: bool = False, known: Checkpoint | None = None
 ) -> Checkpoint | None:
-    """Also of a run that is under way. If it is the `known` one, that is not read again."""
+    """The newest checkpoint, even of a run that is under way. The `known` one is not read again."""
     while folders := complete_checkpoints(output_dir):
         if known is not None and known.folder == folders[-1]:
             return known

@@ -11,22 +11,19 @@ from typing import Any
 import torch.distributed as dist
 import xxhash
 
-from msa_dist.checkpoints.checkpoint import Checkpoint
-from msa_dist.checkpoints.description import stored_config, stored_tokenizer
 from msa_dist.checkpoints.tensor_file import Damaged, TensorFile
 from msa_dist.cluster.ranks import failing_together, from_every_rank
-from msa_dist.data import Corpus
-from msa_dist.data.cache import stamp
+from msa_dist.data import Corpus, cache
 from msa_dist.data.sources import sources_of, stages_of
 from msa_dist.data.tokenizer import vocabulary_digest
 from msa_dist.errors import UserError
 from msa_dist.models.load.weight_files import weight_files
-from msa_dist.models.m3 import M3
-from msa_dist.models.settings import checkpoint_settings
 from msa_dist.recipe.keys import Recipe
 
 BASE_WEIGHTS = "the content of model.path's weights"
-_HELD_OUT = "the share of the documents that eval.fraction holds out"
+HELD_OUT = "the share of the documents that eval.fraction holds out"
+DATA_SIZE, DATA_DIGEST = "the training data", "the content of the training data"
+ROPE = "the model's rope_parameters"
 _SPARSITY = ("topk", "block_size", "pattern", "local_blocks", "index_heads", "index_key_heads", "index_dim")
 # Of a config's keys, these change nothing that is stored, or follow from settings that may change.
 _FREE = {
@@ -38,22 +35,35 @@ _FREE = {
 def run_identity(
     recipe: Recipe, config: Any, sparsity: Mapping[str, Any], tokenizer: Any, corpus: Corpus, held_out: float
 ) -> dict[str, Any]:
-    """What the stored weights, optimizer state and place in the data have no meaning without.
+    """The settings and digests that must stay the same when a run resumes.
 
     All else may change between launches. `base_weights` adds what one rank cannot find out alone.
     """
-    identity = _model_identity(config, sparsity, vars(recipe.model.lora), tokenizer) | {
+    identity = model_identity(config, sparsity, vars(recipe.model.lora), tokenizer) | {
         "seed": recipe.seed,
         "train.optimizer": recipe.train.optimizer,
         "data.shuffle": recipe.data.shuffle,
-        _HELD_OUT: held_out,
-        "the training data": f"{len(corpus):,} documents of {corpus.tokens:,} tokens",
-        "the content of the training data": corpus.digest(),
+        HELD_OUT: held_out,
+        **data_identity(corpus),
     }
     return json.loads(json.dumps(identity))
 
 
-def _model_identity(
+def data_identity(corpus: Corpus) -> dict[str, str]:
+    return {DATA_SIZE: f"{len(corpus):,} documents of {corpus.tokens:,} tokens", DATA_DIGEST: corpus.digest()}
+
+
+def source_identity(corpus: Corpus) -> dict[str, Any]:
+    """What a later version needs to tell a change of its own reader from a change of the data."""
+    return {
+        "reader": cache.READER_VERSION,
+        "inputs": corpus.inputs,
+        "documents": len(corpus),
+        "tokens": corpus.tokens,
+    }
+
+
+def model_identity(
     config: Any, sparsity: Mapping[str, Any], lora: Mapping[str, Any], tokenizer: Any
 ) -> dict[str, Any]:
     keys = json.loads(config.to_json_string(use_diff=False))
@@ -66,36 +76,11 @@ def _model_identity(
     return identity | {"model.lora": adapters, "the tokenizer's vocabulary": vocabulary_digest(tokenizer)}
 
 
-def stored_identity(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Format 1 knows the data by its counts only."""
-    stored = checkpoint.state["identity"]
-    if checkpoint.state["format_version"] > 1:
-        return stored
-    config = stored_config(checkpoint)
-    identity = _model_identity(
-        config, checkpoint_settings(config), stored["model.lora"], stored_tokenizer(checkpoint)
-    )
-    # Loading and converting rewrote these, and the run's own are from before.
-    rewritten = ("tie_word_embeddings", *(("index_", "layer_types") if config.model_type == M3 else ()))
-    identity = {
-        key: x for key, x in identity.items() if not key.removeprefix("the model's ").startswith(rewritten)
-    }
-    kept = {key: stored[key] for key in ("seed", "train.optimizer", "data.shuffle", "the training data")}
-    return identity | kept | {_HELD_OUT: held_out_so_far(checkpoint)}
-
-
-def held_out_so_far(checkpoint: Checkpoint) -> float:
-    if checkpoint.state["format_version"] > 1:
-        return checkpoint.state["identity"][_HELD_OUT]
-    asked = checkpoint.state["recipe"]["eval"]
-    return asked["fraction"] if asked["every"] and asked["path"] is None else 0.0
-
-
 def check_same_run(output_dir: Path, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
-    """Keys that only one side has are those that a newer transformers has added to a config."""
+    """Raises if the two differ. A key that only one has is ignored: transformers adds some to configs."""
     changed = [key for key in stored if key in identity and stored[key] != identity[key]]
-    if _HELD_OUT in changed:
-        was = f"eval.fraction {stored[_HELD_OUT]}" if stored[_HELD_OUT] else "eval.every 0, or an eval.path"
+    if HELD_OUT in changed:
+        was = f"eval.fraction {stored[HELD_OUT]}" if stored[HELD_OUT] else "eval.every 0, or an eval.path"
         raise UserError(
             f"the run in {output_dir} has trained with {was}, and eval.every would now hold out documents "
             "that it has seen: restore that setting, or name other documents in eval.path"
@@ -121,7 +106,7 @@ def base_weights(path: str | None, known: Mapping[str, Any] | None = None) -> di
             files = weight_files(path)
         except (OSError, ValueError) as error:
             raise UserError(f"model.path: {error}") from None
-        own_stamp = _hashed(list(map(stamp, files)))
+        own_stamp = _hashed(list(map(cache.stamp, files)))
     joint = _hashed(sorted(set(from_every_rank(own_stamp))))  # nodes may each have a copy of the files
     if known is not None and known["stamp"] == joint:
         return dict(known)
@@ -135,7 +120,7 @@ def base_weights(path: str | None, known: Mapping[str, Any] | None = None) -> di
 
 def are_base_weights(files: list[Path], known: Mapping[str, Any]) -> bool:
     """Whether `base_weights` made `known` of these tensors. It needs no ranks."""
-    if known["stamp"] == _hashed([_hashed(list(map(stamp, files)))]):
+    if known["stamp"] == _hashed([_hashed(list(map(cache.stamp, files)))]):
         return True
     return int(known["digest"], 16) == _share_of_digest(files, 0, 1) % 2**64
 
@@ -157,7 +142,7 @@ def _share_of_digest(paths: list[Path], rank: int, ranks: int) -> int:
 
 
 def check_ranks_agree(recipe: Recipe, identity: Mapping[str, Any], step: int) -> None:
-    """Collective. Nodes that differ here would wait for one another, or train on mismatched shards."""
+    """Collective. Raises if the ranks differ in settings that would make them hang or train on other data."""
     own = {**identity, "the step to resume from": step, "eval.every": recipe.eval.every}
     for section in ("train", "warmup", "parallel", "memory", "checkpoint"):
         own |= {f"{section}.{key}": value for key, value in vars(getattr(recipe, section)).items()}

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from msa_dist.checkpoints import engine_state, identity
-from msa_dist.checkpoints.checkpoint import FORMAT_VERSION, Checkpoint, Progress, newest_checkpoint
+from msa_dist.checkpoints import engine_state, identity, migrate
+from msa_dist.checkpoints.checkpoint import Checkpoint, Progress, newest_checkpoint
 from msa_dist.checkpoints.ownership import owning
 from msa_dist.checkpoints.saver import Saver
 from msa_dist.cluster.ranks import failing_together, from_every_rank
@@ -22,7 +22,7 @@ from msa_dist.recipe.model_config import is_pretrained, load_config
 
 
 class RunFolder:
-    """Up to `identify` a rank can use it alone. All later methods are collective.
+    """A run's folder, as one rank sees it. The methods after `identify` are collective.
 
     Attributes:
         checkpoint: The one to resume from, until `restore` has loaded it.
@@ -31,14 +31,17 @@ class RunFolder:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self.path = recipe, Path(recipe.output_dir)
-        self.checkpoint = newest_checkpoint(self.path)
-        self.first_format = self.checkpoint.first_format if self.checkpoint else FORMAT_VERSION
-        self.held_out = identity.held_out_so_far(self.checkpoint) if self.checkpoint else 0.0
+        newest = newest_checkpoint(self.path)
+        self.checkpoint = migrate.upgraded(newest) if newest else None
+        self.held_out: float = (
+            self.checkpoint.state["identity"][identity.HELD_OUT] if self.checkpoint else 0.0
+        )
         self._saver: Saver | None = None
 
     def model_config(self) -> Any:
         """The transformers config of the run's model."""
-        return load_config(self._recipe.model, as_format_1=self.first_format == 1)
+        model = self._recipe.model
+        return migrate.resumed_config(self.checkpoint, model) if self.checkpoint else load_config(model)
 
     def identify(self, run: dict[str, Any], sources: Sequence[Source]) -> None:
         """Raises if the folder holds another run than that of this `run_identity`.
@@ -47,11 +50,12 @@ class RunFolder:
         """
         self._identity, self._sources = run, sources
         if self.checkpoint:
-            identity.check_same_run(self.path, identity.stored_identity(self.checkpoint), run)
+            migrate.carry_over_data(self.checkpoint, self._recipe, sources)
+            identity.check_same_run(self.path, self.checkpoint.state["identity"], run)
 
     @contextlib.contextmanager
     def owned(self) -> Iterator[None]:
-        """Settles `checkpoint`, and at the end waits for the last save."""
+        """Claims the folder and settles `checkpoint`. At the end it waits for the last save."""
         with owning(self.path) as self.check_ownership:
             if self._recipe.checkpoint.every:
                 check_shared(self.path, "output_dir")
@@ -69,7 +73,7 @@ class RunFolder:
             self.wait()
 
     def _take_first_ranks_checkpoint(self) -> None:
-        """The last owner may have saved since this rank looked, and NFS may show a node an older listing."""
+        """Takes rank 0's newest checkpoint: the last owner may have saved again, and NFS listings lag."""
         newest = None
         with failing_together():
             if dist.get_rank() == 0:
@@ -79,7 +83,7 @@ class RunFolder:
             if name is None:
                 self.checkpoint = None
             elif self.checkpoint is None or self.checkpoint.folder.name != name:
-                self.checkpoint = Checkpoint(self.path / "checkpoints" / name)
+                self.checkpoint = migrate.upgraded(Checkpoint(self.path / "checkpoints" / name))
                 self.identify(self._identity, self._sources)
 
     def _check_base(self) -> None:
@@ -96,15 +100,15 @@ class RunFolder:
 
     def start_saving(self) -> None:
         settings = {
-            "first_format": self.first_format,
             "recipe": dataclasses.asdict(self._recipe),
             "identity": self._identity,
+            "sources": {source.digest: identity.source_identity(source.corpus) for source in self._sources},
             "base": self._base,
         }
         self._saver = Saver(self._recipe, settings, self.checkpoint, self.check_ownership)
 
     def describe(self, files: Callable[[], dict[str, bytes]]) -> None:
-        """For the saves from now on."""
+        """Sets the config and tokenizer files of the saves from now on."""
         assert self._saver is not None
         self._saver.wait()
         with failing_together():
@@ -112,7 +116,7 @@ class RunFolder:
                 self._saver.description = files()
 
     def restore(self, engine: Engine, idle_step: Callable[[], object]) -> None:
-        """`idle_step` changes no weight. An optimizer makes room for its state in its first step."""
+        """Loads the checkpoint. `idle_step` changes no weight, but makes the optimizer allocate its state."""
         if self.checkpoint is None:
             return
         with failing_together():
@@ -124,7 +128,7 @@ class RunFolder:
         self.checkpoint = None
 
     def expect_a_save(self, progress: Progress, engine: Engine) -> None:
-        """Of this engine, whose frozen weights can be written from now on."""
+        """Starts writing this engine's frozen weights, ahead of its first save."""
         assert self._saver is not None
         self._saver.write_frozen_ahead(progress.step, engine_state.parts_to_save(engine))
 
@@ -133,7 +137,7 @@ class RunFolder:
         self._saver.save(progress, engine_state.parts_to_save(engine))
 
     def is_troubled(self) -> bool:
-        """On this rank alone, and without waiting. If any rank says so, all must call `raise_trouble`."""
+        """Whether this rank's save failed or its claim is lost. Then all ranks must call `raise_trouble`."""
         try:
             self.check_ownership()
         except UserError:

@@ -23,8 +23,7 @@ def main(argv: list[str]) -> None:
 
     show_log()
     check_ranges(recipe)
-    as_format_1 = RunFolder(recipe).first_format == 1
-    vocab_size = model_config.load_config(recipe.model, as_format_1=as_format_1).vocab_size
+    vocab_size = RunFolder(recipe).model_config().vocab_size
     tokenizer = load_tokenizer(model_config.tokenizer_name(recipe.model))
     sources, named = {}, all_sources(recipe)
     for name, data, eval_path, _ in named:
@@ -35,6 +34,6 @@ def main(argv: list[str]) -> None:
     if recipe.eval.path is not None:
         sources["Held out"] = replace(recipe.data, path=recipe.eval.path, sources=[])
     for name, data in sources.items():
-        corpus = load_corpus(data, tokenizer, vocab_size, as_format_1=as_format_1)
+        corpus = load_corpus(data, tokenizer, vocab_size)
         print(f"{name}: {corpus.describe()}; digest {corpus.digest()}")
     print(f"The tokens are in {cache_folder(recipe.data)}")

@@ -29,7 +29,8 @@ from msa_dist.data.tokens import tokenize_records
 from msa_dist.errors import UserError, explained
 from msa_dist.recipe.keys import DataRecipe
 
-_VERSION = 4  # raise it when the same files would give other tokens
+# Raise it when the same files would give other tokens. Runs under way are then migrated, not refused.
+READER_VERSION = 4
 _POLL_S = 0.1
 
 
@@ -42,14 +43,14 @@ def cache_folder(data: DataRecipe) -> Path:
 
 
 def stamp(file: Path) -> tuple[Any, ...]:
-    """Changes with the file's content. Unlike the time of modification, `cp -p` cannot restore the last."""
+    """A file's path, size and times. The ctime shows even a change that restores the mtime."""
     status = file.stat()
     return str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @contextlib.contextmanager
 def publish(path: Path, drafts: Path | None = None) -> Iterator[IO[bytes]]:
-    """The file appears whole, or not at all. Until then it is in `drafts`, or beside its place."""
+    """Writes a file atomically. Until it is complete it lies in `drafts`, or beside its place."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = (drafts or path.parent) / f"{uuid.uuid4().hex}.partial"
     try:
@@ -65,20 +66,26 @@ def _name(*parts: Any) -> str:
 
 
 class TokenCache:
-    def __init__(
-        self, data: DataRecipe, tokenizer: Any, vocab_size: int, *, as_format_1: bool = False
-    ) -> None:
-        self._data, self._vocab_size, self._as_format_1 = data, vocab_size, as_format_1
-        self._folder = cache_folder(data)
-        self._encoder = Encoder(tokenizer, as_format_1=as_format_1)
-        self._chats = ChatEncoder(tokenizer)
-        self._settings = _VERSION, behaviour_digest(tokenizer), data.text_key, data.join_by, as_format_1
+    """The cached tokens of files, for one tokenizer and one way to read them."""
+
+    def __init__(self, data: DataRecipe, tokenizer: Any, vocab_size: int) -> None:
+        self._data, self._vocab_size, self._folder = data, vocab_size, cache_folder(data)
+        self._encoder, self._chats = Encoder(tokenizer), ChatEncoder(tokenizer)
+        self._reading = behaviour_digest(tokenizer), data.text_key, data.join_by
+        self._settings = READER_VERSION, *self._reading, False  # existing caches have that flag in their keys
+        self._digests: dict[Path, str] = {}
 
     def find(self, file: Path) -> TokenFile | None:
-        """Without reading the file."""
+        """The file's tokens if they are in the cache. The file itself is not read."""
         with contextlib.suppress(FileNotFoundError, ValueError):
-            return TokenFile(self._result(file, self._seen(file).read_text(encoding="ascii")))
+            self._digests[file] = self._seen(file).read_text(encoding="ascii")
+            return TokenFile(self._result(file, self._digests[file]))
         return None
+
+    def inputs_digest(self, files: Sequence[Path]) -> str:
+        """A digest of all but our code that decides the documents of these files, which `find` has found."""
+        contents = [(self._digests[file], file_kind(file)) for file in files]
+        return _name(contents, self._reading, self._data.min_tokens, self._data.max_tokens)
 
     def fill(self, files: Sequence[Path], advance: Callable[[int], object], *, wait: bool = True) -> None:
         """Tokenizes the files that nobody else has claimed, and with `wait` sees the others done too.
@@ -137,10 +144,8 @@ class TokenCache:
         self, file: Path, raw: IO[bytes], size: int, advance: Callable[[int], object]
     ) -> Iterator[Any]:
         reported = raw.seek(0)
-        records = read_records(file, raw, self._data.text_key, as_format_1=self._as_format_1)
-        for tokens in tokenize_records(
-            records, self._data, self._encoder, self._chats, self._vocab_size, as_format_1=self._as_format_1
-        ):
+        records = read_records(file, raw, self._data.text_key)
+        for tokens in tokenize_records(records, self._data, self._encoder, self._chats, self._vocab_size):
             if not raw.closed and (position := raw.tell()) > reported:
                 advance(position - reported)
                 reported = position

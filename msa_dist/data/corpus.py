@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +18,8 @@ from msa_dist.parallel.layout import IGNORED_LABEL
 from msa_dist.recipe.keys import DataRecipe
 
 
-def drawn_share(count: int, fraction: float, seed: int) -> np.ndarray:
-    """Of the numbers below `count`: at least one, and not all."""
-    return np.random.default_rng(seed).permutation(count)[: min(max(round(fraction * count), 1), count - 1)]
-
-
 class RecordTable:
-    """The records of all files, numbered through."""
+    """The records of all files in one table."""
 
     def __init__(self, sources: list[Path], files: list[TokenFile]) -> None:
         self._files = files
@@ -39,6 +33,7 @@ class RecordTable:
         self._offsets = np.concatenate([[0], sizes.cumsum()])
 
     def read(self, row: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens `start` to `stop` of a record, and their labels."""
         number = self._first_rows.searchsorted(row, side="right") - 1
         file, length = self._files[number], int(self.records["length"][row])
         offset = int(self._offsets[row] - self._offsets[self._first_rows[number]])
@@ -53,13 +48,16 @@ def _is_masked(records: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Corpus:
-    """A document is a run of the tape: all the records end to end, those with one key side by side."""
+    """Tokenized documents. Each is a range of the tape: all records end to end, joined ones side by side."""
 
+    files: list[Path]
+    inputs: str  # a digest of the files' content, the tokenizer and the reading settings
     table: RecordTable
     rows: np.ndarray  # the table's rows in the order of the tape
     row_edges: np.ndarray  # where each of them starts on the tape, and where the last ends
     starts: np.ndarray  # of the documents, on the tape
     lengths: np.ndarray
+    masked: np.ndarray  # which documents have a token with no label, other than a record's first
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -69,12 +67,8 @@ class Corpus:
         return int(self.lengths.sum())
 
     def subset(self, documents: np.ndarray) -> "Corpus":
-        return replace(self, starts=self.starts[documents], lengths=self.lengths[documents])
-
-    def split(self, fraction: float, seed: int) -> tuple["Corpus", "Corpus"]:
-        """The documents to train on, and a random share of at least one to hold out."""
-        held_out = drawn_share(len(self), fraction, seed)
-        return self.subset(np.delete(np.arange(len(self)), held_out)), self.subset(held_out)
+        starts, lengths, masked = self.starts[documents], self.lengths[documents], self.masked[documents]
+        return replace(self, starts=starts, lengths=lengths, masked=masked)
 
     def read(self, document: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """Tokens `start` to `stop` of a document, and their labels, not shifted."""
@@ -91,51 +85,43 @@ class Corpus:
         return np.concatenate(ids, dtype=np.int64), np.concatenate(labels, dtype=np.int64)
 
     def _column(self, name: str) -> np.ndarray:
-        """Of the records that these documents are made of, in the order of the tape."""
+        """A column of the records that these documents are made of, in the order of the tape."""
         inside = np.zeros(len(self.row_edges), np.int8)
         inside[self.row_edges.searchsorted(self.starts)] += 1
         inside[self.row_edges.searchsorted(self.starts + self.lengths)] -= 1
         return self.table.records[name][self.rows[inside.cumsum(dtype=np.int8)[:-1] > 0]]
 
     def _sums(self, per_record: np.ndarray) -> np.ndarray:
-        """Over each document's records. Unsigned numbers wrap around."""
+        """The sum over each document's records. Unsigned numbers wrap around."""
         totals = np.concatenate([per_record.dtype.type([0]), per_record[self.rows].cumsum()])
-        first, stop = (
-            self.row_edges.searchsorted(edge) for edge in (self.starts, self.starts + self.lengths)
-        )
+        first, stop = self.row_edges.searchsorted([self.starts, self.starts + self.lengths])
         return totals[stop] - totals[first]
-
-    @cached_property
-    def masked(self) -> np.ndarray:
-        """Which documents have a token with no label, other than a record's first."""
-        return self._sums(_is_masked(self.table.records).astype(np.int64)) > 0
 
     def masked_records_over(self, length: int) -> int:
         records = self.table.records
         return int(self._sums((_is_masked(records) & (records["length"] > length)).astype(np.int64)).sum())
 
     def fingerprints(self) -> np.ndarray:
-        """Equal for documents of the same records."""
+        """A number for each document, equal for documents of the same records."""
         return self._sums(self.table.records["digest"])
 
     def record_edges(self, document: int, start: int, length: int) -> np.ndarray:
-        """In that many of a document's tokens from `start` on: 0, where records meet, and `length`."""
+        """Where records begin in a range of a document, counted from `start`, with 0 and `length`."""
         start += self.starts[document]
         first, stop = self.row_edges.searchsorted([start + 1, start + length])
         return np.concatenate([[0], self.row_edges[first:stop] - start, [length]])
 
     def closing_token(self) -> int | None:
-        """The last with a label in the first conversation, or pair of prompt and completion."""
+        """The last labelled token of the first conversation or completion, if there is any."""
         records = self.table.records
-        for row in np.flatnonzero(records["from_text"] & records["has_labels"] & (records["labelled"] > 0))[
-            :1
-        ]:
-            labels = self.table.read(row, 0, int(records["length"][row]))[1]
-            return int(labels[labels != IGNORED_LABEL][-1])
-        return None
+        rows = np.flatnonzero(records["from_text"] & records["has_labels"] & (records["labelled"] > 0))
+        if not len(rows):
+            return None
+        labels = self.table.read(rows[0], 0, int(records["length"][rows[0]]))[1]
+        return int(labels[labels != IGNORED_LABEL][-1])
 
     def digest(self) -> str:
-        """Of the documents' tokens and labels, whatever files they came from."""
+        """A digest of the documents' tokens and labels, whatever files they came from."""
         digest = xxhash.xxh3_64(self._column("digest").tobytes())
         digest.update(self.lengths.astype("<i8").tobytes())
         return digest.hexdigest()
@@ -145,11 +131,9 @@ class Corpus:
         return bool(self._column("from_text").any())
 
     def targets(self) -> int:
-        """The labelled tokens that have an earlier one in their document."""
+        """The number of labelled tokens that have an earlier one in their document."""
         firsts = self.rows[self.row_edges.searchsorted(self.starts)]
-        return int(self._column("labelled").sum()) - int(
-            self.table.records["first_is_labelled"][firsts].sum()
-        )
+        return int(self._column("labelled").sum() - self.table.records["first_is_labelled"][firsts].sum())
 
     def describe(self) -> str:
         least, median, upper, most = np.percentile(self.lengths, [0, 50, 90, 100], method="lower")
@@ -159,19 +143,16 @@ class Corpus:
         )
 
 
-def load_corpus(data: DataRecipe, tokenizer: Any, vocab_size: int, *, as_format_1: bool = False) -> Corpus:
-    """Tokenizes the files, or finds them in the cache. Ranks that call it at once share the work.
-
-    `as_format_1` is for a run that began with that format of checkpoints, and must keep its samples.
-    """
+def load_corpus(data: DataRecipe, tokenizer: Any, vocab_size: int) -> Corpus:
+    """Tokenizes the files, or finds them in the cache. Ranks that call it at once share the work."""
     if data.sources:
         raise UserError("data.sources names several corpora, and this reads one: give data.path")
     source = data.path or "the standard library"
     if data.path is None:
         files = standard_library_files()
-    elif not (files := find_files(data.path, data.include, cache_folder(data), as_format_1=as_format_1)):
+    elif not (files := find_files(data.path, data.include, cache_folder(data))):
         raise UserError("data.path names no file")
-    cache = TokenCache(data, tokenizer, vocab_size, as_format_1=as_format_1)
+    cache = TokenCache(data, tokenizer, vocab_size)
     tokenized = tokenize_files(files, cache, data.workers)
     for file, tokens in zip(files, tokenized, strict=True):
         check_vocabulary(str(file), np.array([tokens.largest]), vocab_size)
@@ -187,8 +168,10 @@ def load_corpus(data: DataRecipe, tokenizer: Any, vocab_size: int, *, as_format_
         firsts = np.flatnonzero(np.diff(keys[rows], prepend=-1))
     row_edges = np.concatenate([[0], record_lengths[rows].cumsum()])
     starts = row_edges[firsts]
-    corpus = Corpus(table, rows, row_edges, starts, np.diff(starts, append=row_edges[-1]))
-    wanted = (corpus.lengths >= data.min_tokens) & (corpus.lengths <= (data.max_tokens or np.inf))
+    lengths = np.diff(starts, append=row_edges[-1])
+    masked = np.logical_or.reduceat(_is_masked(table.records)[rows], firsts)
+    corpus = Corpus(files, cache.inputs_digest(files), table, rows, row_edges, starts, lengths, masked)
+    wanted = (lengths >= data.min_tokens) & (lengths <= (data.max_tokens or np.inf))
     if not wanted.any():
         raise UserError(
             f"data.min_tokens and data.max_tokens leave nothing of {source} ({corpus.describe()})"

@@ -7,7 +7,7 @@ own, since an answer that is cut from its prompt teaches the wrong thing.
 
 import bisect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -18,57 +18,73 @@ from msa_dist.data.corpus import Corpus
 # shuffle would leave holes in every document for a later, longer stage.
 _GROUP_SEQUENCES, _GROUP_DOCUMENTS = 256, 32
 
+Permute = Callable[[int], np.ndarray]  # gives a permutation of that many numbers
 
-class Runs(NamedTuple):
-    """Runs of documents' tokens."""
+
+class Piece(NamedTuple):
+    document: int
+    start: int
+    stop: int
+
+
+class Ranges(NamedTuple):
+    """Ranges of documents' tokens, laid end to end in a line."""
 
     documents: np.ndarray
     starts: np.ndarray
     lengths: np.ndarray
 
-    def picked(self, which: np.ndarray) -> "Runs":
-        return Runs(*(column[which] for column in self))
+    def picked(self, which: np.ndarray) -> "Ranges":
+        return Ranges(*(column[which] for column in self))
 
     def edges(self) -> np.ndarray:
         return np.concatenate([[0], self.lengths.cumsum()])
 
-    def cut_at(self, places: np.ndarray) -> tuple["Runs", np.ndarray]:
-        """At these places of the line. Also returns which run each new one is a part of."""
+    def cut_at(self, places: np.ndarray) -> tuple["Ranges", np.ndarray]:
+        """Cuts the line at these places. Also returns the index of the range that each part came from."""
         edges = self.edges()
         bounds = np.union1d(edges, places)
         parent = edges.searchsorted(bounds[:-1], side="right") - 1
         starts = self.starts[parent] + bounds[:-1] - edges[parent]
-        return Runs(self.documents[parent], starts, np.diff(bounds)), parent
+        return Ranges(self.documents[parent], starts, np.diff(bounds)), parent
+
+    def within(self, bounds: np.ndarray) -> "Ranges":
+        """The line from `bounds[0]` to `bounds[1]`, from `bounds[2]` to `bounds[3]`, and so on."""
+        parts, _ = self.cut_at(bounds)
+        parts = parts.picked(bounds.searchsorted(parts.edges()[:-1], side="right") % 2 == 1)
+        joins_the_last = (np.diff(parts.documents) == 0) & (np.diff(parts.starts) == parts.lengths[:-1])
+        firsts = np.flatnonzero(np.append(True, ~joins_the_last)[: len(parts.lengths)])
+        return parts.picked(firsts)._replace(lengths=np.add.reduceat(parts.lengths, firsts))
+
+    def bounds_of(self, parts: "Ranges") -> np.ndarray:
+        """The inverse of `within`, for a line that has every document once and whole."""
+        starts = self.edges()[np.argsort(self.documents)][parts.documents] + parts.starts
+        return np.sort(np.append(starts, starts + parts.lengths))
 
 
-class Rules(NamedTuple):
-    corpus: Corpus
-    permute: Callable[[int], np.ndarray]
-    cuts_records: bool
-    before_format_3: bool
-
-
-def _cuts_between(edges: np.ndarray, seq_len: int) -> list[int]:
-    """At edges only, unless two are more than a sequence apart."""
+def cuts_of(edges: np.ndarray, seq_len: int, whole: bool) -> np.ndarray:
+    """Where the sequences of a line begin, and where the last one ends. `whole` avoids cutting a range."""
+    if not whole:
+        return np.append(np.arange(edges[0], edges[-1], seq_len), edges[-1])
     cuts = [int(edges[0])]
     while cuts[-1] < edges[-1]:
         full = cuts[-1] + seq_len
         edge = int(edges[edges.searchsorted(full, side="right") - 1])
         cuts.append(edge if edge > cuts[-1] else full)
-    return cuts
+    return np.array(cuts)
 
 
-def _shortened(runs: Runs, seq_len: int, corpus: Corpus) -> Runs:
-    """One that is longer than a sequence is cut between its records, as far as those fit."""
-    edges, places = runs.edges(), [0]
-    for run in np.flatnonzero(runs.lengths > seq_len):
-        records = corpus.record_edges(runs.documents[run], runs.starts[run], runs.lengths[run])
-        places += _cuts_between(edges[run] + records, seq_len)
-    return runs.cut_at(np.array(places))[0]
+def _shortened(ranges: Ranges, seq_len: int, corpus: Corpus) -> Ranges:
+    """Cuts each range that is longer than a sequence, between its records as far as those fit."""
+    edges, places = ranges.edges(), [0]
+    for index in np.flatnonzero(ranges.lengths > seq_len):
+        records = corpus.record_edges(ranges.documents[index], ranges.starts[index], ranges.lengths[index])
+        places.extend(cuts_of(edges[index] + records, seq_len, whole=True))
+    return ranges.cut_at(np.array(places))[0]
 
 
 def _best_fits(lengths: np.ndarray, seq_len: int) -> np.ndarray:
-    """For each length, longest first into the fullest sequence with room, the earliest one that it joins."""
+    """Best-fit-decreasing bin packing. Returns for each item the index of the first item in its sequence."""
     rooms: list[tuple[int, int]] = []  # and the sequence, ascending
     sequence_of, sizes = np.empty(len(lengths), np.int64), lengths.tolist()
     for item in np.argsort(-lengths, kind="stable").tolist():
@@ -79,59 +95,57 @@ def _best_fits(lengths: np.ndarray, seq_len: int) -> np.ndarray:
     return earliest[numbers]
 
 
-def _fitted(runs: Runs, seq_len: int) -> tuple[Runs, np.ndarray]:
-    """The runs in a new order, and the cuts between their sequences."""
-    groups = runs.edges()[:-1] // (_GROUP_SEQUENCES * seq_len)
+def _fitted(ranges: Ranges, seq_len: int) -> tuple[Ranges, np.ndarray]:
+    """Packs the ranges uncut. Returns them in their new order, and the cuts between their sequences."""
+    groups = ranges.edges()[:-1] // (_GROUP_SEQUENCES * seq_len)
     firsts = np.flatnonzero(np.diff(groups, prepend=-1))
     sequences = [np.empty(0, np.int64)]
-    for first, lengths in zip(firsts, np.split(runs.lengths, firsts)[1:], strict=True):
+    for first, lengths in zip(firsts, np.split(ranges.lengths, firsts)[1:], strict=True):
         sequences.append(first + _best_fits(lengths, seq_len))
     order = np.argsort(sequence_of := np.concatenate(sequences), kind="stable")
-    runs = runs.picked(order)
-    return runs, runs.edges()[np.flatnonzero(np.diff(sequence_of[order], prepend=-1, append=len(order)))]
+    ranges = ranges.picked(order)
+    return ranges, ranges.edges()[np.flatnonzero(np.diff(sequence_of[order], prepend=-1, append=len(order)))]
 
 
 class Pass:
-    def __init__(self, runs: Runs, seq_len: int, whole: bool, rules: Rules) -> None:
-        is_masked = rules.corpus.masked[runs.documents] & (not rules.cuts_records)
-        plain = runs.picked(~is_masked)
-        masked, masked_cuts = _fitted(_shortened(runs.picked(is_masked), seq_len, rules.corpus), seq_len)
-        edges = plain.edges()
-        cuts = _cuts_between(edges, seq_len) if whole else [*np.arange(0, edges[-1], seq_len), edges[-1]]
-        self._runs = Runs(*map(np.concatenate, zip(masked, plain, strict=True)))
-        self._edges, self._cuts = (
-            self._runs.edges(),
-            np.append(masked_cuts[:-1], masked_cuts[-1] + np.array(cuts)),
-        )
+    """The sequences of one pass, or of what is left of it.
+
+    Attributes:
+        order: The sequences' numbers along the line, in the order in which they are given.
+    """
+
+    def __init__(
+        self, ranges: Ranges, seq_len: int, whole: bool, corpus: Corpus, permute: Permute, cuts_records: bool
+    ) -> None:
+        is_masked = corpus.masked[ranges.documents] & (not cuts_records)
+        masked, masked_cuts = _fitted(_shortened(ranges.picked(is_masked), seq_len, corpus), seq_len)
+        plain = ranges.picked(~is_masked)
+        cuts = cuts_of(plain.edges(), seq_len, whole)
+        self._line = Ranges(*map(np.concatenate, zip(masked, plain, strict=True)))
+        self._edges = self._line.edges()
+        self._cuts = np.append(masked_cuts[:-1], masked_cuts[-1] + cuts)
 
         # Each kind is spread evenly over the pass. The plain one that may be short stays last.
         shares = [np.arange(1, count) / (count - 1 or 1) for count in (len(masked_cuts), len(cuts))]
-        order, lengths = np.argsort(np.concatenate(shares), kind="stable"), runs.lengths.astype(float)
-        group = max(
-            _GROUP_SEQUENCES, math.ceil(_GROUP_DOCUMENTS * (lengths**2).sum() / lengths.sum() / seq_len)
-        )
-        group = len(order) if rules.before_format_3 else group
+        order, lengths = np.argsort(np.concatenate(shares), kind="stable"), ranges.lengths.astype(float)
+        spanned = math.ceil(_GROUP_DOCUMENTS * (lengths**2).sum() / lengths.sum() / seq_len)
+        group = max(_GROUP_SEQUENCES, spanned)
         groups = np.split(order[:-1], range(group, len(order) - 1, group))
-        self.order = np.concatenate([*(some[rules.permute(len(some))] for some in groups), order[-1:]])
+        self.order = np.concatenate([*(some[permute(len(some))] for some in groups), order[-1:]])
         self._ends = np.diff(self._cuts)[self.order].cumsum()
 
-    def sequence_at(self, offset: int) -> tuple[list[tuple[int, int, int]], int]:
-        """The sequence that holds this token, as (document, start, stop), and the offset after it."""
+    def sequence_at(self, offset: int) -> tuple[list[Piece], int]:
+        """The sequence that holds this token of the pass, and the offset after it."""
         place = self._ends.searchsorted(offset, side="right")
-        return list(self._pieces(*self._cuts[self.order[place] :][:2].tolist())), int(self._ends[place])
+        start, stop = self._cuts[self.order[place] :][:2].tolist()
+        pieces = []
+        for index in range(self._edges.searchsorted(start, side="right") - 1, self._edges.searchsorted(stop)):
+            begin, end = self._edges[index : index + 2].tolist()
+            document, shift = int(self._line.documents[index]), int(self._line.starts[index]) - begin
+            pieces.append(Piece(document, max(start, begin) + shift, min(stop, end) + shift))
+        return pieces, int(self._ends[place])
 
-    def _pieces(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        for run in range(self._edges.searchsorted(start, side="right") - 1, self._edges.searchsorted(stop)):
-            begin, end = self._edges[run : run + 2].tolist()
-            shift = int(self._runs.starts[run]) - begin
-            yield int(self._runs.documents[run]), max(start, begin) + shift, min(stop, end) + shift
-
-    def left_after(self, offset: int) -> Runs:
+    def left_after(self, offset: int) -> Ranges:
         """What the sequences before this offset have not taken."""
-        taken = np.zeros(len(self.order), bool)
-        taken[self.order[: self._ends.searchsorted(offset, side="right")]] = True
-        parts, _ = self._runs.cut_at(self._cuts)
-        parts = parts.picked(~taken[self._cuts.searchsorted(parts.edges()[:-1], side="right") - 1])
-        goes_on = (np.diff(parts.documents) == 0) & (np.diff(parts.starts) == parts.lengths[:-1])
-        firsts = np.flatnonzero(np.append(True, ~goes_on))
-        return parts.picked(firsts)._replace(lengths=np.add.reduceat(parts.lengths, firsts))
+        left = self.order[self._ends > offset]
+        return self._line.within(np.sort(np.append(self._cuts[left], self._cuts[left + 1])))

@@ -27,7 +27,7 @@ class Uncuttable(ValueError):
 
 
 def batches(sized: Iterable[tuple[int, Item]]) -> Iterator[list[Item]]:
-    """Runs of items whose sizes add up to `AT_ONCE` at most, or single larger ones."""
+    """Groups items so that their sizes add up to `AT_ONCE` at most. A larger one is a batch of its own."""
     batch: list[Item] = []
     room = AT_ONCE
     for size, item in sized:
@@ -41,10 +41,10 @@ def batches(sized: Iterable[tuple[int, Item]]) -> Iterator[list[Item]]:
 
 
 class Encoder:
-    """A run that began `as_format_1` goes on getting a second BOS token where a text has its own."""
+    """Tokenizes texts of any length."""
 
-    def __init__(self, tokenizer: Any, *, as_format_1: bool = False) -> None:
-        self._tokenizer, self._as_format_1 = tokenizer, as_format_1
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
         marked = tokenizer("a", return_special_tokens_mask=True)
         added, ids = marked["special_tokens_mask"], marked["input_ids"]
         first, last = (
@@ -69,7 +69,7 @@ class Encoder:
         return self._tokenizer(texts, **options)["input_ids"]
 
     def _pieces(self, text: str) -> Iterator[tuple[str, int]]:
-        """Each with its context, and the number of tokens that belong to the context."""
+        """Cuts a long text. Yields each piece with its context, and the number of the context's tokens."""
         start, skipped = 0, 0
         while len(text) - start > 2 * _PIECE and (cut := self._find_cut(text, start + _PIECE)):
             yield text[start : cut[0]], skipped
@@ -81,8 +81,8 @@ class Encoder:
     def _find_cut(self, text: str, earliest: int) -> tuple[int, int] | None:
         """A place that no token crosses, and the tokens in the context before it."""
         latest = min(earliest + LONGEST_PIECE, len(text) - _CONTEXT)
-        for stretch in range(earliest, latest, _PIECE):
-            for match in itertools.islice(_PLACES.finditer(text, stretch, min(stretch + _PIECE, latest)), 8):
+        for start in range(earliest, latest, _PIECE):
+            for match in itertools.islice(_PLACES.finditer(text, start, min(start + _PIECE, latest)), 8):
                 place = match.start()
                 before, across = self._plain(
                     [text[place - _CONTEXT : place + more] for more in (0, _CONTEXT)]
@@ -94,10 +94,10 @@ class Encoder:
         return None
 
     def _framed(self, body: np.ndarray) -> np.ndarray:
+        """Adds the opening and closing tokens, unless the text has them, as one from a chat template does."""
         opening, closing, end = self._opening, self._closing, self._tokenizer.eos_token_id
-        if not self._as_format_1:  # text from a chat template has these already
-            opening = [] if body[: len(opening)].tolist() == opening else opening
-            closing = [] if body[len(body) - len(closing) :].tolist() == closing else closing
+        opening = [] if body[: len(opening)].tolist() == opening else opening
+        closing = [] if body[len(body) - len(closing) :].tolist() == closing else closing
         if end is not None and [*opening, *body[-1:], *closing][-1:] != [end]:
             closing = [*closing, end]
         return np.concatenate([np.array(opening, np.int32), body, np.array(closing, np.int32)])

@@ -23,10 +23,8 @@ def standard_library_files() -> list[Path]:
     return sorted(file for file in files if left_out.isdisjoint(file.relative_to(root).parts))
 
 
-def find_files(
-    paths: str | Sequence[str], include: Sequence[str], cache: Path, *, as_format_1: bool = False
-) -> list[Path]:
-    """A run that began `as_format_1` still leaves out linked folders, and compressions not named."""
+def find_files(paths: str | Sequence[str], include: Sequence[str], cache: Path) -> list[Path]:
+    """The files of these files, folders, globs or hub datasets. `include` picks among a folder's."""
     files = []
     for name in [paths] if isinstance(paths, str) else paths:
         found = [name] if os.path.lexists(name) else _matches(name)
@@ -36,7 +34,7 @@ def find_files(
             raise UserError(f"{name}: no such file or folder")
         named: dict[Path, Path] = {}  # a `**` or a link may lead to one file twice
         for path in (Path(each).absolute() for each in found):
-            for file in _folder_files(path, include, as_format_1) if path.is_dir() else [_regular(path)]:
+            for file in _folder_files(path, include) if path.is_dir() else [_regular(path)]:
                 named.setdefault(file.parent.resolve() / file.name, file)
         files += named.values()
     return files
@@ -47,7 +45,7 @@ def _matches(pattern: str) -> list[str]:
         return sorted(glob.glob(str(part), recursive=True))  # noqa: PTH207
 
     for folder in (Path(each) for parent in Path(pattern).parents for each in found(parent)):
-        if not (folder.suffix or folder.exists()):
+        if not (folder.suffix or folder.exists()):  # a dangling link, which glob would pass over
             _regular(folder)
     return found(pattern)
 
@@ -60,7 +58,7 @@ def _regular(path: Path) -> Path:
     return path
 
 
-def _visible(folder: Path, follow: bool, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def _visible(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     if (real := folder.resolve()) in above:  # a link back up, to files that are found anyway
         return
     try:
@@ -68,21 +66,18 @@ def _visible(folder: Path, follow: bool, above: tuple[Path, ...] = ()) -> Iterat
     except OSError as error:
         raise UserError(explained(error)) from None
     for path in entries:
-        if not path.is_dir():
-            yield path
-        elif follow or not path.is_symlink():
-            yield from _visible(path, follow, (*above, real))
+        yield from _visible(path, (*above, real)) if path.is_dir() else [path]
 
 
-def _folder_files(folder: Path, include: Sequence[str], as_format_1: bool) -> list[Path]:
+def _folder_files(folder: Path, include: Sequence[str]) -> list[Path]:
     def is_wanted(file: Path) -> bool:
         name = str(file).lower()
         plain = without_compression(name)[0]
         is_copy = plain != name and file.with_suffix("").exists()  # of a file that is read uncompressed
-        names = [name] if as_format_1 or plain == name or is_copy else [name, plain, f"{plain}.gz"]
+        names = [name] if plain == name or is_copy else [name, plain, f"{plain}.gz"]
         return any(Path(each).match(pattern.lower()) for each in names for pattern in filter(None, include))
 
-    visible = sorted(_visible(folder, follow=not as_format_1))
+    visible = sorted(_visible(folder))
     # A dangling link with no suffix may have been a folder.
     files = [_regular(file) for file in visible if is_wanted(file) or not (file.suffix or file.exists())]
     if not files:

@@ -3,45 +3,42 @@
 from collections.abc import Mapping
 from typing import Any
 
-from msa_dist.data.packing import Drawn, SequenceStream, Stretch
+from msa_dist.data.packing import Drawn, Segment, SequenceStream
 
 
 class Mixture:
-    """Streams go by the digests of their corpora, so a place in one outlasts its path and its stage."""
+    """A mixture of streams, keyed by their corpora's digests so that a place outlasts a path or a stage."""
 
     def __init__(self, streams: Mapping[str, SequenceStream]) -> None:
         self._streams = streams
         self._shares: dict[str, float] = {}
         self._starts: dict[str, int] = {}  # the positions at which those shares began
 
-    def _position(self, digest: str) -> int:
-        stretches = self._streams[digest].stretches
-        return stretches[-1].end if stretches else 0
-
     @property
     def tokens_taken(self) -> int:
-        return sum(map(self._position, self._streams))
+        return sum(stream.position for stream in self._streams.values())
 
     def take(self, shares: Mapping[str, float], count: int, seq_len: int) -> list[Drawn]:
-        """Each sequence comes from the stream that is furthest behind its share."""
+        """`count` sequences, each from the stream that is furthest behind its share."""
         if shares != self._shares:
-            self._shares, self._starts = dict(shares), {digest: self._position(digest) for digest in shares}
+            self._shares = dict(shares)
+            self._starts = {digest: self._streams[digest].position for digest in shares}
 
         def ahead(digest: str) -> float:
-            return (self._position(digest) - self._starts[digest] + seq_len / 2) / shares[digest]
+            return (self._streams[digest].position - self._starts[digest] + seq_len / 2) / shares[digest]
 
         drawn = []
         for _ in range(count):
-            digest = min(sorted(shares), key=ahead)
-            (pieces,), _ = self._streams[digest].take(self._position(digest), 1, seq_len)
-            drawn.append(Drawn(self._streams[digest], pieces))
+            stream = self._streams[min(sorted(shares), key=ahead)]
+            (pieces,), _ = stream.take(stream.position, 1, seq_len)
+            drawn.append(Drawn(stream, pieces))
         return drawn
 
     def state(self) -> dict[str, Any]:
-        stretches = {digest: stream.stretches for digest, stream in self._streams.items() if stream.stretches}
-        return {"stretches": stretches, "shares": self._shares, "starts": self._starts}
+        segments = {digest: stream.segments for digest, stream in self._streams.items() if stream.segments}
+        return {"segments": segments, "shares": self._shares, "starts": self._starts}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._shares, self._starts = state["shares"], state["starts"]
-        for digest, stretches in state["stretches"].items():
-            self._streams[digest].stretches = list(map(Stretch._make, stretches))
+        for digest, segments in state["segments"].items():
+            self._streams[digest].segments = [Segment(*segment) for segment in segments]

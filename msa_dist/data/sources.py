@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from msa_dist.data.corpus import Corpus, drawn_share, load_corpus
+from msa_dist.data.corpus import Corpus, load_corpus
+from msa_dist.data.packing import SequenceStream
 from msa_dist.errors import UserError
 from msa_dist.recipe.keys import DataRecipe, ReadingRecipe, Recipe, SourceRecipe, StageRecipe
 
@@ -29,7 +30,7 @@ def _changed(data: DataRecipe, changes: ReadingRecipe | None) -> DataRecipe:
 
 
 def stages_of(recipe: Recipe) -> Sequence[StageRecipe | None]:
-    """None stands for the one sparse phase of a recipe with no stages."""
+    """The stages, or None for the one sparse phase of a recipe that has none."""
     return recipe.stages or [None]
 
 
@@ -50,11 +51,9 @@ def _one(key: str, mentions: list[Named]) -> Any:
 
 
 def all_sources(recipe: Recipe) -> list[Named]:
-    """In the order in which the run meets them, each once."""
-    left, found = (
-        [source for stage in stages_of(recipe) for source in sources_of(recipe, stage)],
-        list[Named](),
-    )
+    """The sources of all stages, each once, in the order in which the run meets them."""
+    left = [source for stage in stages_of(recipe) for source in sources_of(recipe, stage)]
+    found: list[Named] = []
     while left:
         data = left[0].data
         mentions, left = [x for x in left if x.data == data], [x for x in left if x.data != data]
@@ -68,6 +67,8 @@ def all_sources(recipe: Recipe) -> list[Named]:
 
 @dataclass(frozen=True)
 class Source:
+    """A loaded source."""
+
     name: str
     data: DataRecipe
     corpus: Corpus  # to train on
@@ -75,18 +76,27 @@ class Source:
     held_out: Corpus | None  # its own documents, or those of its eval_path
 
 
-def load_sources(
-    recipe: Recipe,
-    tokenizer: Any,
-    vocab_size: int,
-    share: float,
-    measured: bool,
-    *,
-    as_format_1: bool = False,
-) -> list[Source]:
-    """Keeps out a `share` of the documents, whether or not those are `measured`.
+def cuts_records(recipe: Recipe) -> bool:
+    """Whether even conversations are cut to fill sequences: Flash-MSA's kernels take one length only."""
+    return recipe.model.backend == "flash_msa"
 
-    One that several sources have is kept out of all of them or of none.
+
+def stream_of(recipe: Recipe, corpus: Corpus, *, held_out: bool = False) -> SequenceStream:
+    seed = recipe.seed if recipe.data.shuffle or held_out else None
+    return SequenceStream(corpus, packing=recipe.data.packing, seed=seed, cuts_records=cuts_records(recipe))
+
+
+def _drawn_share(count: int, fraction: float, seed: int) -> np.ndarray:
+    """A random share of the numbers below `count`: at least one, and not all."""
+    return np.random.default_rng(seed).permutation(count)[: min(max(round(fraction * count), 1), count - 1)]
+
+
+def load_sources(
+    recipe: Recipe, tokenizer: Any, vocab_size: int, share: float, measured: bool
+) -> list[Source]:
+    """Loads all sources, and keeps a `share` of their documents out, whether or not those are `measured`.
+
+    A document that several sources have is kept out of all of them or of none.
     """
     sources, seen, kept_out = [], np.empty(0, np.uint64), np.empty(0, np.uint64)
     named = all_sources(recipe)
@@ -98,12 +108,12 @@ def load_sources(
                 "the other holds out: name other files in eval.path"
             )
     for name, data, eval_path, _ in named:
-        corpus, held_out = load_corpus(data, tokenizer, vocab_size, as_format_1=as_format_1), None
+        corpus, held_out = load_corpus(data, tokenizer, vocab_size), None
         if share:
             marks = corpus.fingerprints() if len(named) > 1 else np.arange(len(corpus), dtype=np.uint64)
             out, new = np.flatnonzero(np.isin(marks, kept_out)), np.flatnonzero(~np.isin(marks, seen))
             if eval_path is None and len(new) > 1:
-                out = np.append(new[drawn_share(len(new), share, recipe.seed)], out)
+                out = np.append(new[_drawn_share(len(new), share, recipe.seed)], out)
             seen, kept_out = np.append(seen, marks), np.append(kept_out, marks[out])
             if len(out) == len(corpus):
                 raise UserError(
@@ -112,8 +122,6 @@ def load_sources(
             held_out = corpus.subset(out) if len(out) and measured else None
             corpus = corpus.subset(np.delete(np.arange(len(corpus)), out))
         if eval_path is not None:
-            held_out = load_corpus(
-                replace(data, path=eval_path), tokenizer, vocab_size, as_format_1=as_format_1
-            )
+            held_out = load_corpus(replace(data, path=eval_path), tokenizer, vocab_size)
         sources.append(Source(name, data, corpus, corpus.digest(), held_out))
     return sources

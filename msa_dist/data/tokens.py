@@ -29,16 +29,10 @@ class _Content(NamedTuple):
 
 
 def tokenize_records(
-    records: Iterable[Record],
-    data: DataRecipe,
-    texts: encoder.Encoder,
-    chats: ChatEncoder,
-    vocab_size: int,
-    *,
-    as_format_1: bool = False,
+    records: Iterable[Record], data: DataRecipe, texts: encoder.Encoder, chats: ChatEncoder, vocab_size: int
 ) -> Iterator[Tokens]:
-    """Those that are not empty."""
-    contents = ((record[0], *_content(record, data, chats, as_format_1)) for record in records)
+    """The tokens and labels of each record that is not empty."""
+    contents = ((record[0], *_content(record, data, chats)) for record in records)
     for batch in encoder.batches((x[1].size, x) for x in contents if x[1].size):
         try:
             encoded = iter(texts.encode([text for _, content, _ in batch for text in content.texts]))
@@ -57,7 +51,7 @@ def tokenize_records(
 
 
 def _from_texts(ids: np.ndarray, prompt: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray | None]:
-    """A token that joins the prompt's end to the completion's start has a label."""
+    """Masks the prompt's labels. A token that spans its end and the completion's start keeps its label."""
     if prompt is None:
         return ids, None
     shared = min(len(prompt), len(ids)) - 1  # without the end-of-text token
@@ -65,16 +59,14 @@ def _from_texts(ids: np.ndarray, prompt: np.ndarray | None = None) -> tuple[np.n
     return ids, np.where(np.arange(len(ids)) < masked, IGNORED_LABEL, ids)
 
 
-def _content(record: Record, data: DataRecipe, chats: ChatEncoder, as_format_1: bool) -> tuple[_Content, int]:
-    """Also returns the key that joins it to others."""
+def _content(record: Record, data: DataRecipe, chats: ChatEncoder) -> tuple[_Content, int]:
+    """What a record has to train on, and the key that joins it to others."""
     where, fields = record
     for name in (data.text_key, data.join_by, *_TOKEN_FIELDS, *dialogue.FIELDS):
         if name is not None and isinstance(fields.get(name), Repeated):
             raise UserError(f"{where} has {name!r} twice: keep one")
     if fields.get("input_ids") is not None:
         content = _Content(tokens=_given_tokens(record), from_text=False)
-    elif as_format_1 and dialogue.is_blank(fields.get(data.text_key, "absent")):
-        content = _Content()  # those runs read no other field in its place
     elif (conversation := dialogue.conversation_of(record, data.text_key)) is not None:
         try:
             content = _Content(tokens=chats.encode(conversation))

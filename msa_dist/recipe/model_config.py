@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # Configs accept these without having an attribute of the name.
 _OPTIONAL_CONFIG_KEYS = ("head_dim", "rope_theta", "partial_rotary_factor")
+_ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
 
 
 def is_pretrained(model: ModelRecipe) -> bool:
@@ -52,8 +53,8 @@ def blamed_on(key: str) -> Iterator[None]:
         raise UserError(f"{key}: {error}") from error
 
 
-def load_config(model: ModelRecipe, *, as_format_1: bool = False) -> Any:
-    """With the recipe's changes. A run that began `as_format_1` keeps a RoPE that would now be refused."""
+def load_config(model: ModelRecipe) -> Any:
+    """The transformers config, with the recipe's changes."""
     changes = dict(model.config or {})
     model_type = changes.pop("model_type", None)
     if (model.path is None) == (model_type is None):
@@ -69,9 +70,8 @@ def load_config(model: ModelRecipe, *, as_format_1: bool = False) -> Any:
         else:
             config = transformers.AutoConfig.from_pretrained(_existing(model.path), trust_remote_code=False)
             config = config.text_config if config.model_type == M3_WITH_VISION else config
-            if not as_format_1:
-                with blamed_on("model.config"):
-                    _change_rope(config, changes)
+            with blamed_on("model.config"):
+                _change_rope(config, changes)
             unknown = [key for key in changes if not hasattr(config, key)]
             config.update(changes)
     if unknown:
@@ -83,7 +83,7 @@ def load_config(model: ModelRecipe, *, as_format_1: bool = False) -> Any:
         )
     if model.rope:
         with blamed_on("model.rope"):
-            scale_rope(config, model.rope, checked=not as_format_1)
+            scale_rope(config, model.rope)
     with blamed_on("model"):
         check_settings(config)
         return without_remote_code(config)
@@ -103,6 +103,13 @@ def _change_rope(config: Any, changes: dict[str, Any]) -> None:
     merged |= {key: changes.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in changes}
     if merged:
         scale_rope(config, merged)
+
+
+def split_rope(model: ModelRecipe) -> tuple[ModelRecipe, dict[str, Any]]:
+    """The recipe without its changes to the model's own RoPE, and those changes."""
+    config = dict(model.config or {})
+    changes = {key: config.pop(key) for key in _ROPE_KEYS if key in config and model.path is not None}
+    return replace(model, config=config, rope=None), changes | ({"rope": model.rope} if model.rope else {})
 
 
 def examine(config: Any) -> Anatomy:

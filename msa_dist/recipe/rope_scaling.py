@@ -42,12 +42,11 @@ def replace_rope(config: Any, rope: Mapping[str, Any] | None) -> None:
     config.validate_rope()
 
 
-def scale_rope(config: Any, rope: Mapping[str, Any], *, checked: bool = True) -> None:
+def scale_rope(config: Any, rope: Mapping[str, Any]) -> None:
     """Merges `rope` into the config's. A `factor` is the whole one, and not one on top of the model's own."""
     before, rope = _parameters(config), _respelled(rope)
     was, kind = before["rope_type"], rope.get("rope_type", before["rope_type"])
-    if checked:
-        _check_composition(before, rope, kind, _own_factor(config))
+    _check_composition(before, rope, kind, _own_factor(config))
     original = {**before, **rope}.get("original_max_position_embeddings", config.max_position_embeddings)
     kept = before if kind == was else {key: before[key] for key in _UNSCALED if key in before}
     stretched = {"original_max_position_embeddings": original} if kind in ("yarn", "llama3") else {}

@@ -9,8 +9,8 @@ from msa_dist.checkpoints.checkpoint import Checkpoint
 from msa_dist.data import Corpus, SequenceStream, load_corpus
 from msa_dist.data.facts import FactWriter
 from msa_dist.data.mixture import Mixture
-from msa_dist.data.packing import Drawn, Stretch, read_batch
-from msa_dist.data.sources import Source, load_sources, sources_of, stages_of
+from msa_dist.data.packing import Drawn, read_batch
+from msa_dist.data.sources import Source, cuts_records, load_sources, sources_of, stages_of, stream_of
 from msa_dist.errors import UserError
 from msa_dist.integrations.deepspeed.sharding import Shard, Sharder
 from msa_dist.recipe.keys import Recipe, StageRecipe
@@ -20,17 +20,13 @@ from msa_dist.recipe.phases import Phase
 log = logging.getLogger(__name__)
 
 
-def _cuts_records(recipe: Recipe) -> bool:
-    """Flash-MSA's kernels take sequences of one length only."""
-    return recipe.model.backend == "flash_msa"
-
-
 class Data:
     """The streams of all stages.
 
     Attributes:
-        stream, held_out: The first source's; or for `held_out`, that of `eval.path`.
-        held_out_share: Of the training data's documents.
+        stream: The first source's.
+        held_out: The stream of `eval.path`, or else the first source's held-out documents.
+        held_out_share: The share of the documents that is kept out of training.
     """
 
     def __init__(
@@ -41,20 +37,19 @@ class Data:
         share: float,
         facts: FactWriter | None,
     ) -> None:
-        def stream(corpus: Corpus, seed: int | None = recipe.seed) -> SequenceStream:
-            packing = recipe.data.packing
-            return SequenceStream(corpus, packing=packing, seed=seed, cuts_records=_cuts_records(recipe))
-
         self._recipe, self.sources, self.held_out_share, self._facts = recipe, sources, share, facts
-        first, seed = sources[0].digest, recipe.seed if recipe.data.shuffle else None
-        self._streams = {x.digest: stream(x.corpus, seed) for x in sources}
-        self._measured = [(x, stream(x.held_out)) for x in sources if x.held_out and recipe.eval.every]
-        self._common = common and stream(common)
-        self.mixture, self.stream = Mixture(self._streams), self._streams[first]
+        self._streams = {source.digest: stream_of(recipe, source.corpus) for source in sources}
+        self._measured = [
+            (x, stream_of(recipe, x.held_out, held_out=True))
+            for x in sources
+            if x.held_out and recipe.eval.every
+        ]
+        self._common = common and stream_of(recipe, common, held_out=True)
+        self.mixture, self.stream = Mixture(self._streams), self._streams[sources[0].digest]
         self.held_out = self._common or next((stream for _, stream in self._measured), None)
 
     def shares(self, stage: StageRecipe | None) -> dict[str, float]:
-        """Of a stage's tokens, by the digests of its corpora."""
+        """Each source's share of a stage's tokens, by its digest."""
         named, shares = sources_of(self._recipe, stage), dict[str, float]()
         for wanted in named:
             digest = next(source.digest for source in self.sources if source.data == wanted.data)
@@ -62,19 +57,15 @@ class Data:
         return shares
 
     def go_to(self, checkpoint: Checkpoint) -> None:
-        progress = checkpoint.progress
-        if progress.data is None:  # before format 3 there was one stream, and only its position counted
-            old_length, whole = checkpoint.state["recipe"]["train"]["seq_len"], self.stream.packing == "whole"
-            self.stream.stretches = (
-                [Stretch(old_length, whole, progress.position)] if progress.position else []
-            )
-        elif progress.data["stretches"].keys() <= self._streams.keys():
-            self.mixture.restore(progress.data)
-        else:
+        """Goes on from the checkpoint's place in each source."""
+        state = checkpoint.progress.data
+        assert state is not None
+        if not state["segments"].keys() <= self._streams.keys():
             raise UserError(
                 f"the run in {self._recipe.output_dir} has trained on a source that is now changed or gone: "
                 "restore it and add a stage for the new data, or choose a new output_dir"
             )
+        self.mixture.restore(state)
 
     def take(self, phase: Phase) -> list[Drawn]:
         seed = f"{self._recipe.seed} {self.mixture.tokens_taken}"
@@ -104,16 +95,13 @@ def _weighted_mean(terms: Sequence[tuple[float, Mapping[str, float]]]) -> dict[s
 
 
 def load_streams(
-    recipe: Recipe,
-    tokenizer: Any,
-    vocab_size: int,
-    reach: int,
-    *,
-    kept_out: float = 0.0,
+    recipe: Recipe, tokenizer: Any, vocab_size: int, reach: int, *, kept_out: float = 0.0
 ) -> Data:
-    """`reach` is the most tokens that a sparse query sees.
+    """Loads a recipe's data, and warns where it does not suit the run.
 
-    A resumed run has `kept_out` a share of its documents, which stay out even if they are no longer measured.
+    Args:
+        reach: The most tokens that a sparse query sees.
+        kept_out: The share of documents that a resumed run has held out. They stay out even if not measured.
     """
     measures_own = recipe.eval.every > 0 and recipe.eval.path is None
     share, common = recipe.eval.fraction if measures_own else kept_out, None
@@ -135,7 +123,7 @@ def load_streams(
                 "no eval.path",
                 of,
             )
-    if _cuts_records(recipe) and any(source.corpus.masked.any() for source in sources):
+    if cuts_records(recipe) and any(source.corpus.masked.any() for source in sources):
         log.warning(
             "Answers will be cut from their prompts, since model.backend flash_msa needs full sequences"
         )

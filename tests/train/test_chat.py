@@ -168,7 +168,7 @@ def test_a_turn_of_weight_0_does_not_train(read, parquet):
 
 
 @pytest.mark.parametrize("blank", [None, "", " "])
-def test_a_blank_text_gives_way_to_other_fields_except_in_a_run_of_format_1(read, tmp_path, blank):
+def test_a_blank_text_gives_way_to_other_fields(read, blank):
     tokenizer, messages = byte_tokenizer(PLAIN), turns("a", "b")
     for fields, trained in [
         ({"messages": messages}, " b<turn>"),
@@ -176,8 +176,6 @@ def test_a_blank_text_gives_way_to_other_fields_except_in_a_run_of_format_1(read
         ({"prompt": "a", "completion": "b"}, "b</s>"),
     ]:
         assert read(tokenizer, {"text": blank, **fields}, {"text": "other"})[1] == [trained]
-        data = DataRecipe(str(tmp_path / "data.jsonl"), cache_dir=str(tmp_path))
-        assert len(load_corpus(data, tokenizer, 1000, as_format_1=True)) == 1
 
 
 def test_which_field_is_read(read):

@@ -53,9 +53,8 @@ def test_chat_records_fill_the_sequences_and_none_is_cut(corpus_of, packing):
     assert sum(lengths) / (512 * len(sequences)) >= 0.97
 
 
-@pytest.mark.parametrize("reason", ["before_format_3", "cuts_records"])
-def test_an_older_run_goes_on_cutting_them_as_does_one_that_needs_full_sequences(corpus_of, reason):
-    stream = SequenceStream(corpus_of([114, 244, 180] * 9), seed=0, **{reason: True})
+def test_a_run_that_needs_full_sequences_cuts_them(corpus_of):
+    stream = SequenceStream(corpus_of([114, 244, 180] * 9), seed=0, cuts_records=True)
     assert {size(pieces) for pieces in whole_pass(stream, 256)[:-1]} == {256}
 
 

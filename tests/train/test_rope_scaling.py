@@ -31,11 +31,6 @@ def test_what_would_shorten_a_scaled_models_reach_is_refused(rope, cause):
             load_config(recipe)
 
 
-def test_a_run_from_format_1_keeps_such_a_rope():
-    config = load_config(ModelRecipe(LLAMA, rope={"rope_type": "yarn", "factor": 4.0}), as_format_1=True)
-    assert config.rope_parameters == YARN | {"original_max_position_embeddings": 8192, "rope_theta": 5e5}
-
-
 @pytest.mark.parametrize("first", [YARN, {"rope_type": "linear", "factor": 4.0}], ids=["yarn", "linear"])
 def test_scaling_twice_in_a_row_is_scaling_once(tmp_path, first):
     load_config(ModelRecipe(QWEN, rope=first)).save_pretrained(tmp_path)

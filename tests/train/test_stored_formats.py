@@ -1,22 +1,49 @@
 """What a release stored opens in every later one. Add a folder for each new format, and change no old one."""
 
+import contextlib
+import json
+import logging
 import lzma
+import os
 import shutil
+import zlib
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 import msa_dist
-from msa_dist.checkpoints import checkpoint
+from msa_dist.checkpoints import checkpoint, migrate
 from msa_dist.cli import main
+from msa_dist.data import cache
+from msa_dist.data.encoder import Encoder
+from msa_dist.data.packing import read_batch
+from msa_dist.errors import UserError
 from msa_dist.nn import config
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.train.trainer import Trainer
 from tests.ranks import run_ranks
 from tests.train.runs import assert_same_metrics, read_metrics, run_each
 
-STORED = sorted(Path(__file__).with_name("stored").iterdir())
+STORED = sorted(Path(__file__).with_name("stored").glob("v*"))
 every_format = pytest.mark.parametrize("stored", STORED, ids=lambda folder: folder.name)
+
+# Runs of `stored/mid_pass/recipe.yaml`, named by their formats. Each was made by the code of that format,
+# which also wrote `samples.json`: every sequence's pieces and a checksum of its tokens, from step 1 on.
+MIXED = ["--warmup.seq_len=12", "--data.path=null"]
+MIXED += ['--data.sources=[{"path": "data", "weight": 3}, {"path": "other.jsonl"}]']
+MID_PASS = {
+    "1": ["--data.packing=whole"],
+    # Format 1 gave its texts a second BOS token, and took a RoPE that is now refused.
+    "1-mended": ["--model.tokenizer=tokenizer", '--model.rope={"rope_type": "yarn", "factor": 2.0}'],
+    "2": [],
+    "2-then-3": [],
+    "3": MIXED,
+    "4": MIXED,
+}
 
 
 def assert_stored_logits(export, stored):
@@ -46,25 +73,188 @@ def test_a_checkpoint_exports(stored, tmp_path):
     assert_stored_logits(tmp_path / "export", stored)
 
 
-@every_format
-def test_a_checkpoint_resumes(stored, tmp_path):
-    run = shutil.copytree(stored / "run", tmp_path / "run")
-    paths = [f"--output_dir={run}", f"--data.path={stored / 'data.jsonl'}", f"--data.cache_dir={tmp_path}"]
-    run_ranks(2, run_each, [[f"--config={stored / 'recipe.yaml'}", *paths]])
-    before, after = read_metrics(stored / "run"), read_metrics(run)
-    # The lines hold times, so those of the steps that ran again differ.
-    assert [old == new for old, new in zip(before, after, strict=True)] == [True, True, False, False]
-    assert_same_metrics(run, before, rtol=1e-4)
+def run_on_the_same_samples(command_lines):
+    """In data this small, the old order of a pass is today's, so the stored place can stay as it is."""
+    with mock.patch.object(migrate, "_carried_over", lambda name, stream, segments, was: segments[-1]):
+        run_each(command_lines)
 
 
-def test_a_run_from_format_1_goes_on_as_it_began(tmp_path):
-    """Also after it has saved in a later format. It leaves out the file that a new run would read."""
-    stored, data = STORED[0], tmp_path / "data"
-    run = shutil.copytree(stored / "run", tmp_path / "run")
-    data.mkdir()
-    shutil.copy(stored / "data.jsonl", data)
-    (data / "more.jsonl.xz").write_bytes(lzma.compress((stored / "data.jsonl").read_bytes()))
-    common = [f"--config={stored / 'recipe.yaml'}", f"--output_dir={run}", f"--data.cache_dir={tmp_path}"]
-    run_ranks(1, run_each, [[*common, f"--data.path={data}", f"--train.steps={steps}"] for steps in (3, 4)])
-    assert_same_metrics(run, read_metrics(stored / "run"), rtol=1e-4)
-    assert checkpoint.newest_checkpoint(run).state["format_version"] == checkpoint.FORMAT_VERSION
+def test_every_format_resumes_with_its_weights_optimizer_state_and_step(tmp_path):
+    runs = {stored: shutil.copytree(stored / "run", tmp_path / stored.name) for stored in STORED}
+    command_lines = [
+        [
+            f"--config={x}/recipe.yaml",
+            f"--data.path={x}/data.jsonl",
+            f"--data.cache_dir={tmp_path}",
+            f"--output_dir={run}",
+        ]
+        for x, run in runs.items()
+    ]
+    run_ranks(2, run_on_the_same_samples, command_lines)
+    for stored, run in runs.items():
+        before, after = read_metrics(stored / "run"), read_metrics(run)
+        # The lines hold times, so those of the steps that ran again differ.
+        assert [old == new for old, new in zip(before, after, strict=True)] == [True, True, False, False]
+        assert_same_metrics(run, before, rtol=1e-4)
+
+
+@pytest.fixture
+def mid_pass(tmp_path, monkeypatch):
+    """A copy of those runs as the working directory, with the data older than the checkpoints."""
+    folder = shutil.copytree(STORED[0].with_name("mid_pass"), tmp_path / "copy")
+    for path in folder.rglob("*"):
+        os.utime(path, (1e9, 1e9 + (path.name == "state.json")))
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def arguments(name, *more):
+    return [
+        "--config=recipe.yaml",
+        f"--output_dir={name}",
+        "--data.cache_dir=../cache",
+        *MID_PASS[name],
+        *more,
+    ]
+
+
+def resumed(name, *more):
+    """The run's data at its checkpoint, and its stored samples before and after that."""
+    trainer = Trainer(parse_recipe(arguments(name, *more)))
+    trainer.data.go_to(trainer.folder.checkpoint)
+    samples = json.loads(Path(name, "samples.json").read_text())
+    done = trainer.folder.checkpoint.progress.step * trainer.recipe.train.batch_size
+    return trainer, samples[:done], samples[done:]
+
+
+def rest_of_the_pass(stream):
+    pieces = []
+    while stream.position < stream.corpus.tokens:
+        pieces += stream.take(stream.position, 1, 16)[0][0]
+    return pieces
+
+
+def tokens_by_document(pieces, count):
+    documents, starts, stops = np.array(pieces).T
+    return np.bincount(documents, stops - starts, count)
+
+
+@pytest.mark.parametrize("name", ["3", "4"])
+def test_a_run_goes_on_with_the_samples_that_it_would_have_had(mid_pass, name):
+    trainer, _, expected = resumed(name)
+    drawn = [x for _ in range(2) for x in trainer.data.take(trainer.phases[-1])]
+    checksums = [zlib.crc32(read_batch([x])["input_ids"].numpy().tobytes()) for x in drawn]
+    assert [[list(map(list, x.pieces)), crc] for x, crc in zip(drawn, checksums, strict=True)] == expected
+
+
+@pytest.mark.parametrize("name", ["1", "2", "2-then-3"])
+def test_an_older_run_gets_every_other_token_of_its_pass_once(mid_pass, caplog, name):
+    with caplog.at_level(logging.INFO, "msa_dist"):
+        trainer, before, _ = resumed(name)
+    left = rest_of_the_pass(trainer.stream)
+    pieces = [*(piece for sample, _ in before for piece in sample), *left]
+    tokens = sorted((document, token) for document, start, stop in pieces for token in range(start, stop))
+    lengths = trainer.stream.corpus.lengths
+    assert tokens == [(document, token) for document, n in enumerate(lengths) for token in range(n)]
+    assert f"pass 1 goes on with the {len({x.document for x in left})} of 300 documents" in caplog.text
+
+
+def assert_same_documents_are_left(before, old_lengths, stream):
+    """Finished documents do not return, untouched ones come whole, and of the others what was left."""
+    done = tokens_by_document([piece for sample, _ in before for piece in sample], len(old_lengths))
+    left, lengths = tokens_by_document(rest_of_the_pass(stream), len(old_lengths)), stream.corpus.lengths
+    assert 0 < (done == old_lengths).sum() < (done > 0).sum() < len(lengths)
+    assert not left[done == old_lengths].any()
+    assert (left == lengths)[done == 0].all()
+    assert abs(left - (1 - done / old_lengths) * lengths).max() < 2
+
+
+def test_a_run_whose_tokens_were_mended_keeps_its_place(mid_pass, caplog):
+    trainer, before, _ = resumed("1-mended")
+    assert "reads the files of data into other tokens" in caplog.text
+    assert_same_documents_are_left(before, trainer.stream.corpus.lengths + 1, trainer.stream)
+
+
+def test_such_a_run_keeps_its_rope_and_its_place_through_later_saves(mid_pass):
+    with pytest.raises(UserError, match="scaled already"):
+        Trainer(parse_recipe(arguments("1-mended", "--output_dir=new")))
+    rope = json.loads(Path("1-mended/checkpoints/step-00000002/config.json").read_text())["rope_parameters"]
+    shutil.copytree("1-mended", "unbroken")
+    changes = ["--output_dir=unbroken", "--train.steps=3", "--train.steps=4"]
+    run_ranks(1, run_in, mid_pass, [arguments("1-mended", "--train.batch_size=2", x) for x in changes])
+    assert read_metrics(Path("1-mended"), "loss") == read_metrics(Path("unbroken"), "loss")
+    assert checkpoint.newest_checkpoint(Path("1-mended")).state["format_version"] == checkpoint.FORMAT_VERSION
+    main(["export", "1-mended", "export"])
+    assert msa_dist.from_pretrained("export").config.rope_parameters == rope
+    assert rope["rope_type"] == "yarn"
+
+
+def run_in(folder, command_lines):
+    with contextlib.chdir(folder):
+        run_each(command_lines)
+
+
+@pytest.fixture
+def mend_the_reader(monkeypatch):
+    """As a later version might: every text loses its first token."""
+
+    def mend(encode=Encoder.encode):
+        monkeypatch.setattr(cache, "READER_VERSION", cache.READER_VERSION + 1)
+        monkeypatch.setattr(Encoder, "encode", lambda *args: [ids[1:] for ids in encode(*args)])
+
+    return mend
+
+
+@pytest.mark.parametrize("name", ["3", "4"])
+def test_a_later_reader_keeps_the_place_too(mid_pass, mend_the_reader, name):
+    old = resumed(name)[0].stream
+    left = tokens_by_document(rest_of_the_pass(old), len(old.corpus))
+    before = [([(n, 0, done)], None) for n, done in enumerate((old.corpus.lengths - left).astype(int))]
+    mend_the_reader()
+    assert_same_documents_are_left(before, old.corpus.lengths, resumed(name)[0].stream)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "content"),
+    [
+        ("1", "data/c.jsonl.xz", lzma.compress(b'{"text": "a"}\n' * 20)),
+        ("2", "data/c.jsonl", b'{"text": null, "prompt": "a", "completion": "b"}\n' * 20),
+    ],
+    ids=["compressed file", "completions"],
+)
+def test_what_an_older_reader_passed_over_joins_the_run_with_a_warning(mid_pass, caplog, name, file, content):
+    Path(file).write_bytes(content)
+    for path in ("data", file):
+        os.utime(path, (1e9, 1e9))
+    trainer, before, _ = resumed(name)
+    done = sum(stop - start for sample, _ in before for _, start, stop in sample)
+    assert len(trainer.stream.corpus) == 320
+    assert "had 300 documents, so only the share of the pass carries over" in caplog.text
+    assert done < trainer.stream.position < 1.1 * done
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "mended"),
+    [
+        ("1", "edit", False),
+        ("1-mended", "removal", False),
+        ("1-mended", "setting", False),
+        ("2", "hidden edit", False),
+        ("3", "hidden edit", False),
+        ("3", "edit", True),
+        ("4", "hidden edit", True),
+        ("4", "setting", True),
+    ],
+)
+def test_changed_data_is_still_refused(mid_pass, mend_the_reader, name, change, mended):
+    file = Path("data/b.jsonl")
+    if mended:
+        mend_the_reader()
+    if change == "removal":
+        file.unlink()
+    elif change != "setting":
+        file.write_text(file.read_text().replace(" a b", " a", 1))
+    if change == "hidden edit":
+        os.utime(file, (1e9, 1e9))
+    with pytest.raises(UserError, match=r"another run \(the training data was 300 documents"):
+        resumed(name, *["--data.min_tokens=10"] * (change == "setting"))
