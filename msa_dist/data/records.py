@@ -1,4 +1,7 @@
-"""Reads the records of one data file."""
+"""Reads the records of one data file.
+
+A file is Parquet or JSON if its name says so, and JSON too if it starts with a record. Any other is one text.
+"""
 
 import contextlib
 import io
@@ -23,6 +26,7 @@ _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zs
 _JSON = (".jsonl", ".jsonlines", ".ndjson", ".json")
 _TABLES = (".csv", ".tsv", ".arrow", ".xlsx")
 _ARCHIVES = (".tar", ".tgz", ".tbz2", ".txz", ".zip", ".7z", ".rar")
+_UNPACK = "is an archive: unpack it, and name the folder"
 _BATCH_BYTES = 2**22
 
 
@@ -38,16 +42,13 @@ def file_kind(file: Path) -> tuple[str, str | None]:
     return Path(name).suffix.lower(), compression
 
 
-def read_records(file: Path, raw: IO[bytes], text_key: str, *, as_format_1: bool = False) -> Iterator[Record]:
-    """A record for each row of a JSON or Parquet file; any other file is one record of text.
-
-    A run that began `as_format_1` goes on telling the two apart by the name alone.
-    """
+def read_records(file: Path, raw: IO[bytes], text_key: str) -> Iterator[Record]:
+    """Yields the records of `file`, whose bytes `raw` reads."""
     kind, compression = file_kind(file)
     if kind in _TABLES:
         raise UserError(f"{file}: {kind} tables are not read; write it as JSONL or Parquet")
-    if kind in _ARCHIVES and not as_format_1:
-        raise UserError(f"{file} is an archive: unpack it, and name the folder")
+    if kind in _ARCHIVES:
+        raise UserError(f"{file} {_UNPACK}")
     try:
         stream = fsspec.compression.compr[compression](raw, mode="rb")
         if compression in ("bz2", "xz", "zstd"):
@@ -57,18 +58,7 @@ def read_records(file: Path, raw: IO[bytes], text_key: str, *, as_format_1: bool
             yield from _parquet_rows(file, stream)
             return
         text = io.TextIOWrapper(stream, encoding="utf-8-sig")
-        lines = iter(lambda: _within_limit(file, text.readline(LONGEST + 1)), "")
-        head = _first_two_lines(lines)
-        if as_format_1:
-            has_lines = kind in _JSON and kind != ".jsonlines"
-        else:
-            has_lines = kind in _JSON or _starts_with_record(head, text_key, kind)
-        if kind in _JSON and has_lines and "".join(head).lstrip().startswith("["):
-            yield from _json_array(file, _whole(file, head, text))
-        elif has_lines:
-            yield from _json_lines(file, itertools.chain(head, lines))
-        else:
-            yield from _unnamed_text(file, _whole(file, head, text), text_key, as_format_1)
+        yield from _text_records(file, text, text_key)
         text.detach()  # or it would close the caller's file
     except UserError:
         raise
@@ -79,6 +69,29 @@ def read_records(file: Path, raw: IO[bytes], text_key: str, *, as_format_1: bool
         raise UserError(f"{file} cannot be read: {error}") from None
 
 
+def _text_records(file: Path, stream: IO[str], text_key: str) -> Iterator[Record]:
+    def is_json(start: str) -> bool:
+        """The rule. Tools also write JSON as `part-00000` or `.txt`, which as text would teach its syntax."""
+        return file_kind(file)[0] in _JSON or _has_record(start, text_key)
+
+    lines, head = iter(lambda: _within_limit(file, stream.readline(LONGEST + 1)), ""), []
+    for line in lines:
+        head.append(line)
+        if not line.isspace():
+            break
+    start = "".join(head)
+    is_array = start.lstrip().startswith("[")
+    if not is_array and is_json(start):
+        yield from _json_lines(file, itertools.chain(head, lines))
+        return
+    text = _within_limit(file, start + stream.read(LONGEST + 1))
+    if is_array and is_json(text):
+        yield from _json_array(file, text)
+    else:
+        _check_is_plain(file, text, text_key)
+        yield str(file), {text_key: text, "folder": FOLDER}
+
+
 def _within_limit(file: Path, text: str) -> str:
     if len(text) > LONGEST:
         raise UserError(f"{file} has over {LONGEST:,} characters in one piece: split it into lines of JSONL")
@@ -87,58 +100,33 @@ def _within_limit(file: Path, text: str) -> str:
     return text
 
 
-def _first_two_lines(lines: Iterator[str]) -> list[str]:
-    """Of those that are not blank, with the blank ones before them."""
-    head, wanted = [], 2
-    for line in lines:
-        head.append(line)
-        if not (wanted := wanted - (not line.isspace())):
-            break
-    return head
-
-
-def _whole(file: Path, head: list[str], rest: IO[str]) -> str:
-    return _within_limit(file, "".join([*head, rest.read(LONGEST + 1)]))
-
-
-def _has_content(value: Any, text_key: str) -> bool:
-    return isinstance(value, dict) and not value.keys().isdisjoint((text_key, *CONTENT_FIELDS))
-
-
-def _starts_with_record(head: list[str], text_key: str, kind: str) -> bool:
-    """Tools write JSONL as `part-00000`, or as `.txt`. Trained on as text, it would teach JSON's syntax."""
-    lines = [line for line in head if not line.isspace()]
-    if not lines or not re.match(r'\s*\{\s*"', lines[0]):
-        return False
-    if not kind.strip(".0123456789"):
-        return True
+def _json_or_none(text: str) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
-        if _has_content(json.loads(lines[0]), text_key):
-            return True
-        return len(lines) == 2 and isinstance(json.loads(lines[1]), dict)
-    return False
+        return json.loads(text)
+    return None
 
 
-def _is_array_of_records(text: str, text_key: str) -> bool:
-    with contextlib.suppress(ValueError, RecursionError):
-        return bool(re.match(r"\s*\[\s*\{", text)) and any(
-            _has_content(x, text_key) for x in json.loads(text)
-        )
-    return False
+def _has_record(text: str, text_key: str) -> bool:
+    """Whether this is JSON of an object with a field to train on, or of an array with such an object."""
+    value, fields = _json_or_none(text), {text_key, *CONTENT_FIELDS}
+    items = value if isinstance(value, list) else [value]
+    return any(isinstance(item, dict) and fields & item.keys() for item in items)
 
 
-def _unnamed_text(file: Path, text: str, text_key: str, as_format_1: bool) -> Iterator[Record]:
-    if not as_format_1:
-        if text[257:262] == "ustar" and "\0" in text[:257]:
-            raise UserError(f"{file} is an archive: unpack it, and name the folder")
-        if _is_array_of_records(text, text_key):
-            yield from _json_array(file, text)
-            return
-    yield str(file), {text_key: text, "folder": FOLDER}
+def _check_is_plain(file: Path, text: str, text_key: str) -> None:
+    """Refuses what the rule takes for one text, but nobody means as one."""
+    if text[257:262] == "ustar" and "\0" in text[:257]:
+        raise UserError(f"{file} {_UNPACK}")
+    if start := re.match(r'\s*(\{[^\S\n]*".*)\s*(.*)', text):
+        has_no_suffix = not file_kind(file)[0].strip(".0123456789")
+        if has_no_suffix or all(isinstance(_json_or_none(line), dict) for line in start.groups()):
+            raise UserError(
+                f"{file} looks like JSONL, but its first line is no JSON object with {text_key!r}: "
+                "mend that line, or name its text's field in data.text_key"
+            )
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A repeated field's value becomes an error, which is raised only if that field is used."""
     fields: dict[str, Any] = {}
     for key, value in pairs:
         fields[key] = Repeated() if key in fields else value
@@ -146,7 +134,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class Repeated:
-    pass
+    """The value of a field that a JSON object has twice. It is an error only if that field is used."""
 
 
 def _parsed(text: str, file: Path, first_line: int, cure: str) -> Any:
@@ -188,7 +176,7 @@ def _parquet_rows(file: Path, stream: IO[bytes]) -> Iterator[Record]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object of a column all the fields that any has."""
+    """Drops null fields: Parquet gives every object of a column all the fields that any has."""
     if isinstance(value, dict):
         return {key: _without_nulls(x) for key, x in value.items() if x is not None}
     has_objects = isinstance(value, list) and value and isinstance(value[0], dict)

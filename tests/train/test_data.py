@@ -5,6 +5,7 @@ import json
 import logging
 import lzma
 import os
+import signal
 import tarfile
 from collections import Counter
 
@@ -25,13 +26,13 @@ JSONL = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text i
 
 @pytest.fixture
 def load(tmp_path):
-    def load(files, tokenizer=None, as_format_1=False, **settings):
+    def load(files, tokenizer=None, **settings):
         for name, content in files.items():
             (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / "data" / name).write_bytes(content.encode() if isinstance(content, str) else content)
         path = tmp_path / "data" / (next(iter(files)) if len(files) == 1 else "")
         data = DataRecipe(path=str(path), cache_dir=str(tmp_path / "cache"), **settings)
-        return load_corpus(data, tokenizer or load_tokenizer("bytes"), 259, as_format_1=as_format_1)
+        return load_corpus(data, tokenizer or load_tokenizer("bytes"), 259)
 
     return load
 
@@ -90,6 +91,11 @@ def test_any_compression_and_name_gives_the_clean_result(load, name):
     assert documents(load({name: SAVED_AS[name]})) == [as_tokens(text) for text in TEXTS]
 
 
+@pytest.mark.parametrize("text", ['{"version": 3}', '{\n"text": "x"}', '[{"id": 1}]', "[section]\n{}\n{}"])
+def test_a_text_that_only_resembles_records_is_text(load, text):
+    assert documents(load({"a.txt": text})) == [as_tokens(text)]
+
+
 def test_a_folder_includes_compressed_files_and_linked_folders(load, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / "elsewhere/c.txt").write_text("third")
@@ -98,7 +104,6 @@ def test_a_folder_includes_compressed_files_and_linked_folders(load, tmp_path):
     (tmp_path / "elsewhere/back").symlink_to(tmp_path / "data")
     files = {"a.txt": "first", "b.JSON.ZST": zstd(jsonl({"text": "second"}).encode())}
     assert documents(load(files)) == [as_tokens(text) for text in ("first", "second", "third")]
-    assert documents(load(files, as_format_1=True)) == [as_tokens("first")]
 
 
 def test_no_file_is_read_twice_through_a_link_or_as_a_compressed_copy(load, tmp_path):
@@ -178,10 +183,11 @@ def test_ordinary_files_give_the_clean_result(load, files):
         ("a.json", '[{"text": "x"},\n{"text"}]', ", line 2, column 8"),
         ("a.jsonl", '{"text": "x"}\n[1]', ", line 2 is a JSON list"),
         ("a.jsonl", '{"text": "x", "text": "y"}', ", line 1 has 'text' twice"),
-        ("part-00000", '{"body": "x"}', ", line 1 has neither"),
+        ("part-00000", '{"body": "x"}', " looks like JSONL.*data.text_key"),
+        ("part-00000", '{"text": "cut', " looks like JSONL.*mend that line"),
         ("a.tar.gz", gzip.compress(tar(JSONL)), " is an archive"),
         ("bundle", tar("plain"), " is an archive"),
-        ("a.jsonl.bak", '{"content": "x"}\n{"content": "y"}', ", line 1 has neither"),
+        ("a.jsonl.bak", '{"content": "x"}\n{"content": "y"}', " looks like JSONL.*data.text_key"),
         *(
             (f"a.jsonl{suffix}", compress(JSONL.encode()) + b"?" + compress(b"lost")[1:], " cannot be read")
             for suffix, compress in {".bz2": bz2.compress, ".xz": lzma.compress, ".zst": zstd}.items()
@@ -251,7 +257,6 @@ def test_text_from_a_chat_template_gets_one_bos_token(load):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
     files = {"a.jsonl": jsonl({"text": "a"}, {"text": "<begin> a <end>"})}
     assert documents(load(files, tokenizer)) == [[2, 1, 0]] * 2
-    assert documents(load(files, tokenizer, as_format_1=True)) == [[2, 1, 0], [2, 2, 1, 0, 0]]
 
 
 def test_a_record_beyond_the_limit_is_refused(load, monkeypatch):
@@ -293,6 +298,12 @@ def test_records_join_by_a_key_before_the_length_filter(load):
 def test_workers_give_the_same_documents(load):
     files = {f"{n}.txt": f"file {n}" for n in range(5)}
     assert documents(load(files, workers=2)) == [as_tokens(text) for text in files.values()]
+
+
+def test_a_killed_worker_is_a_message(load, monkeypatch):
+    monkeypatch.setattr("msa_dist.data.cache.write_tokens", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(UserError, match=r"SIGKILL.*lower data.workers"):
+        load({"a.txt": "a", "b.txt": "b"}, workers=2)
 
 
 def test_a_worker_names_a_bad_line(load):
