@@ -2,13 +2,11 @@
 
 import logging
 import multiprocessing
-import multiprocessing.connection
 import os
-import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from torch.multiprocessing import ProcessExitedException, start_processes
 from tqdm import tqdm
 
 from msa_dist.cluster.startup import launched_ranks
@@ -20,6 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def tokenize_files(files: Sequence[Path], cache: TokenCache, workers: int) -> list[TokenFile]:
+    """The tokens of each file, from the cache or made now."""
     found = [cache.find(file) for file in files]
     missing = list(dict.fromkeys(file for file, tokens in zip(files, found, strict=True) if tokens is None))
     if missing:
@@ -29,7 +28,7 @@ def tokenize_files(files: Sequence[Path], cache: TokenCache, workers: int) -> li
         hidden = launched_ranks()[0] > 0 or None
         with tqdm(total=size, unit="B", unit_scale=True, disable=hidden, leave=False) as bar:
             if min(workers, len(missing)) > 1:
-                _in_processes(missing, cache, min(workers, len(missing)), bar.update)
+                _in_processes(missing, cache, min(workers, len(missing)), bar)
             cache.fill(missing, bar.update)
     results = []
     for file, tokens in zip(files, found, strict=True):
@@ -39,50 +38,30 @@ def tokenize_files(files: Sequence[Path], cache: TokenCache, workers: int) -> li
     return results
 
 
-def _in_processes(
-    files: list[Path], cache: TokenCache, workers: int, advance: Callable[[int], object]
-) -> None:
-    """What a worker leaves undone, because it died or another job has the claim, is the caller's."""
+def _in_processes(files: list[Path], cache: TokenCache, workers: int, bar: tqdm) -> None:
+    """Tokenizes the files in forked workers, but for those that another job has claimed."""
     context = multiprocessing.get_context("fork")
+    bytes_done, errors = context.RawArray("q", workers), context.SimpleQueue()
 
-    def work(pipe: multiprocessing.connection.Connection) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
+    def work(worker: int) -> None:
+        def advance(count: int) -> None:
+            bytes_done[worker] += count
+
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads did not survive the fork
-        unsent = 0
-
-        def tell(count: int) -> None:
-            nonlocal unsent
-            if (unsent := unsent + count) >= 2**16:
-                pipe.send(unsent)
-                unsent = 0
-
         try:
-            cache.fill(files, tell, wait=False)
+            cache.fill(files, advance, wait=False)
         except UserError as error:
-            pipe.send(str(error))
+            errors.put(error)
 
-    processes = []
-    readers: list[Any] = []
+    pool = start_processes(work, nprocs=workers, join=False, start_method="fork")
     try:
-        for _ in range(workers):
-            reader, writer = context.Pipe(duplex=False)
-            process = context.Process(target=work, args=(writer,))
-            process.start()
-            writer.close()
-            processes.append(process)
-            readers.append(reader)
-        while readers:
-            ready: list[Any] = multiprocessing.connection.wait(readers)
-            for reader in ready:
-                try:
-                    message = reader.recv()
-                except EOFError:
-                    readers.remove(reader)
-                    continue
-                if isinstance(message, str):
-                    raise UserError(message)
-                advance(message)
+        while errors.empty() and not pool.join(timeout=0.1):
+            bar.update(sum(bytes_done) - bar.n)
+    except ProcessExitedException as error:
+        raise UserError(f"tokenizing {error}: if memory ran out, lower data.workers") from None
     finally:
-        for process in processes:
+        for process in pool.processes:
             process.kill()
             process.join()
+    if not errors.empty():
+        raise errors.get()
