@@ -1,7 +1,9 @@
 """The private parts of torch's modules, autograd and FSDP that the model layer relies on."""
 
 import sys
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,26 +11,61 @@ import torch
 from torch import Tensor, nn
 
 # The attributes in which a module holds its forward hooks and their options.
-HOOK_TABLES = (
+_HOOK_TABLES = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
     "_forward_hooks",
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
+_GLOBAL_TABLES = [
+    getattr(nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+]
+
+
+def read_state(module: nn.Module) -> tuple[Any, ...]:
+    """Its mode, the forward that was put on it, and copies of its forward hooks."""
+    own = vars(module)
+    hooked = own["_forward_hooks"] or own["_forward_pre_hooks"]
+    return (
+        own["training"],
+        own.get("forward"),
+        [own[name].copy() for name in _HOOK_TABLES] if hooked else None,
+    )
+
+
+@contextmanager
+def in_state(module: nn.Module, state: tuple[Any, ...]) -> Iterator[None]:
+    """Puts the module back as `read_state` found it, for the length of the block."""
+    own, (training, forward, hooks) = vars(module), state
+    present = {name: own.pop(name) for name in ("training", "forward", *_HOOK_TABLES) if name in own}
+    own.update(
+        zip(_HOOK_TABLES, hooks or [OrderedDict() for _ in _HOOK_TABLES], strict=True), training=training
+    )
+    own.update({} if forward is None else {"forward": forward})
+    try:
+        yield
+    finally:
+        own.pop("forward", None)
+        own.update(present)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of it runs any, including those that are set for all modules."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks or any(_GLOBAL_TABLES))
 
 
 def input_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    """The hooks that see a module's input and nothing else, including those set for all modules."""
-    return [*module._forward_pre_hooks.values(), *nn.modules.module._global_forward_pre_hooks.values()]
+    """The hooks that see a module's input and nothing else."""
+    return [*module._forward_pre_hooks.values(), *_GLOBAL_TABLES[0].values()]
 
 
 def output_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """The hooks that see its output or that output's gradient."""
-    shared = nn.modules.module
-    tables = module._forward_hooks, module._backward_hooks, module._backward_pre_hooks
-    tables += shared._global_forward_hooks, shared._global_backward_hooks, shared._global_backward_pre_hooks  # type: ignore[assignment]
-    return [hook for table in tables if table for hook in table.values()]
+    tables = module._forward_hooks, module._backward_hooks, module._backward_pre_hooks, *_GLOBAL_TABLES[1:]
+    return [hook for table in tables for hook in table.values()]
 
 
 def _call_with_own_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -79,11 +116,11 @@ def gather_before_backward(module: Any, result: Tensor) -> None:
         module._get_fsdp_state()._register_pre_backward_hook(result)
 
 
-def weights_of_calling_ddp() -> set[int] | None:
-    """Inside the forward of a `DistributedDataParallel`: the ids of the weights that it knows."""
+def weights_of_calling_ddp() -> set[int]:
+    """The ids of the weights known to the `DistributedDataParallel` whose forward is running, if any."""
     ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
     if ddp is None:
-        return None
+        return set()
     ignored = (weight for name, weight in ddp.module.named_parameters() if name in ddp.parameters_to_ignore)
     return set(map(id, (*ddp._module_parameters, *ignored)))
 

@@ -156,7 +156,7 @@ class CheckpointedLayers:
         segment = object() if input_from is None else input_from.checkpoint.segment
         checkpoint = Checkpoint(self._keeps, segment if settings.input_every > 1 else None, settings.offload)
         layer = _LayerCall(function, others, checkpoint, settings.input_storage)
-        layer.input_from, layer.previous = input_from, self._last and weakref.ref(self._last)
+        layer.input_from, layer.previous = input_from, None if self._last is None else weakref.ref(self._last)
         self._last, self._last_output, self._count = layer, None, self._count + 1
         output = layer.forward(hidden)
         if self._count % settings.input_every and not alone:

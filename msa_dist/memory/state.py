@@ -1,12 +1,13 @@
 """What a recomputation must find as the forward left it, besides its inputs."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 
-from msa_dist.torch_internals import HOOK_TABLES
+from msa_dist.torch_internals import in_state, read_state
 
 
 class RandomState:
@@ -31,27 +32,12 @@ class ModuleState:
     """
 
     def __init__(self, root: nn.Module) -> None:
-        self._saved = [
-            (attributes, name, value.copy() if name in HOOK_TABLES else value)
-            for attributes in map(vars, root.modules())
-            for name in ("training", "forward", *HOOK_TABLES)
-            for value in [attributes.get(name)]
-        ]
+        self._saved = [(module, read_state(module)) for module in root.modules()]
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Runs it in that state."""
-        changed = [(own, name, value) for own, name, value in self._saved if own.get(name) != value]
-        present = [(own, name, own.get(name)) for own, name, _ in changed]
-        _assign(changed)
-        try:
+        with ExitStack() as stack:
+            for module, state in self._saved:
+                if read_state(module) != state:
+                    stack.enter_context(in_state(module, state))
             return function(*args)
-        finally:
-            _assign(present)
-
-
-def _assign(entries: list[tuple[dict[str, Any], str, Any]]) -> None:
-    for attributes, name, value in entries:
-        if value is None:
-            attributes.pop(name, None)
-        else:
-            attributes[name] = value

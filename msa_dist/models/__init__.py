@@ -7,5 +7,5 @@ probe/          runs a replica of the model to find its `Anatomy`
 mixers.py       the kinds of layer: how each runs, packs and shards
 run/            one call: `causal_lm.py`, then `backbone.py`, which starts the `ForwardPass`
 layers/         exact or faster forwards for single modules
-conversion.py   the one owner of a converted model's changes
+conversion.py   the one owner of a converted model's changes, each an entry of an `overrides.Override`
 """

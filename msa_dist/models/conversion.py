@@ -7,16 +7,8 @@ from torch import nn
 
 from msa_dist.memory.recompute import Recomputation
 from msa_dist.models.anatomy import Anatomy
-from msa_dist.models.overrides import (
-    Change,
-    Kernel,
-    Override,
-    Wrapper,
-    is_patched,
-    override_of,
-    package_of,
-    runs_user_code,
-)
+from msa_dist.models.overrides import Change, Override, Replacement, Wrapper, override_of
+from msa_dist.models.user_code import is_patched, package_of, runs_user_code
 from msa_dist.nn.config import MSAConfig
 
 ATTRIBUTE = "msa_conversion"
@@ -27,8 +19,8 @@ class Conversion:
 
     Attributes:
         recomputation, tiled, fused: What `recompute_layers`, `tile_mlp` and `fuse_layers` have set.
-        new_indexers: The attention modules whose indexer was made from their weights, and not loaded.
-        stale_indexers: Those among them whose other weights have been loaded since.
+        new_indexers: By attention module, a sample of each indexer that was made and not loaded.
+        stale_indexers: Those that were still untrained when other weights were loaded under them.
         unchecked_indexers: Those whose indexer was made on the meta device, and has yet to run.
     """
 
@@ -37,7 +29,7 @@ class Conversion:
         self.anatomy = anatomy
         self.recomputation: Recomputation | None = None
         self.tiled = self.fused = False
-        self.new_indexers: set[str] = set()
+        self.new_indexers: dict[str, list[float] | None] = {}
         self.stale_indexers: set[str] = set()
         self.unchecked_indexers: set[str] = set()
         vars(backbone)[ATTRIBUTE] = self
@@ -76,7 +68,7 @@ class Conversion:
         override.wrappers = dict(sorted({**override.wrappers, change: wrapper}.items()))
         override.keywords = keywords or override.keywords
 
-    def use_kernel(self, module: nn.Module, kernel: Kernel) -> bool:
+    def use_kernel(self, module: nn.Module, kernel: Replacement) -> bool:
         """Returns whether it now runs. It does not under a patched forward, or beside the user's hooks."""
         if is_patched(module):
             return False
@@ -85,9 +77,7 @@ class Conversion:
 
     def runs_kernel(self, module: nn.Module) -> bool:
         override = override_of(module)
-        if override is None or override.kernel is None or override.found is not None:
-            return False
-        return override.kernel.stands_for(module)
+        return override is not None and override.usable_kernel() is not None
 
 
 def _overridden(module: nn.Module) -> Override:

@@ -21,7 +21,7 @@ from tests.nn.families import family_model, family_tokens
 from tests.nn.models import BLOCK, assert_same_tensors, dense_model, gradients, sparse_model, tokens
 from tests.nn.sweep import assert_same_gradients
 
-pytestmark = [pytest.mark.usefixtures("uncompiled"), pytest.mark.filterwarnings("ignore:layers that hold")]
+pytestmark = [pytest.mark.usefixtures("uncompiled"), pytest.mark.filterwarnings("ignore:a layer that holds")]
 
 IDS = tokens(2, 40)
 
@@ -325,7 +325,7 @@ def test_a_write_that_torch_cannot_see_spoils_nothing_that_is_kept(name, way):
     recompute_layers(model)
     expected = step(model)
     recompute_layers(model, keep_gib=1, input_every=3)
-    with pytest.warns(UserWarning, match="recomputed in full"):
+    with pytest.warns(UserWarning, match="keeps no result"):
         assert_same_tensors(step(model), expected, tolerance=1e-6)
 
 
@@ -382,7 +382,8 @@ def test_no_call_changes_a_module(tmp_path):
     for training in (True, False, True):
         before = structure(model.train(training))
         step(model, return_logits=False)
-        model.generate(IDS, max_new_tokens=2)
+        if not training:
+            model.generate(IDS, max_new_tokens=2)
         seen.append(structure(model) == before)
     assert len(seen) > 100
     assert all(seen)

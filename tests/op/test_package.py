@@ -1,6 +1,7 @@
 """What the package needs, what it loads, and how much memory the op holds."""
 
 import ast
+import graphlib
 import importlib.util
 import subprocess
 import sys
@@ -100,19 +101,28 @@ def test_peak_memory_is_linear_in_the_length(dense):
 
 
 # From the top down: a part may import only those at its own depth or below.
-DEPTHS = {
-    "__main__": 0,
-    "cli": 0,
-    "doctor": 1,
-    "evaluate": 1,
-    "plan": 1,
-    "tune": 1,
-    "train": 2,
-    "__init__": 3,
-}
-DEPTHS |= {"integrations": 4, "nn": 5, "op": 6, "parallel": 7, "kernels": 8, "reference": 8}
-# A released import path, which hands on names from above without using them.
-FACADE = "msa_dist.nn.__init__"
+ORDER = [
+    "__main__ cli",
+    "doctor evaluate plan tune",
+    *[
+        "train",
+        "checkpoints",
+        "engines",
+        "experts",
+        "data",
+        "recipe",
+        "cluster",
+        "__init__",
+        "integrations",
+        "models",
+        "nn",
+        "memory",
+        "op",
+    ],
+    *["parallel", "kernels"],
+    "reference errors exports scope torch_internals",
+]
+DEPTHS = {part: depth for depth, parts in enumerate(ORDER) for part in parts.split()}
 
 
 def depth(module):
@@ -138,8 +148,22 @@ def test_imports_point_one_way():
     for path in PACKAGE.rglob("*.py"):
         module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
         ours = [name for name in imports_of(path) if name.split(".")[0] == "msa_dist"]
-        upward += [(module, name) for name in ours if depth(name) < depth(module) and module != FACADE]
+        upward += [(module, name) for name in ours if depth(name) < depth(module)]
     assert upward == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside functions count too."""
+    paths = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    graph = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports_of(path)} - {module}
+        for module, path in paths.items()
+    }
+    assert "msa_dist.models.overrides" in graph["msa_dist.models.conversion"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises with the circle
 
 
 def test_kernels_know_nothing_of_other_ranks():

@@ -178,7 +178,7 @@ def test_a_trainer_that_trains_no_indexer_says_so(tmp_path):
     model = model_of(Job())
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("indexer" not in name)
-    with pytest.warns(UserWarning, match="modules_to_save"):
+    with pytest.warns(UserWarning, match="no indexer requires gradients"):
         trainer_of(Job(cp=1, arguments={"max_steps": 1}), tmp_path, model).train()
 
 

@@ -46,7 +46,7 @@ def prepare_trainer(
 def _context_parallel(trainer: Any, cp: int, strategy: str, head_degree: int) -> ContextParallel:
     group = Mesh.current(cp=cp).cp_group(trainer.args.ddp_timeout) if dist.is_initialized() else None
     ranks = ContextParallel(group, strategy=strategy, head_degree=head_degree)
-    if (index_heads := conversion_of(trainer.model).settings.index_heads) % ranks.head_degree:
+    if (index_heads := conversion_of(trainer.model).settings.index_heads or 1) % ranks.head_degree:
         raise ValueError(
             f"{ranks.head_degree} ranks cannot split the model's {index_heads} index heads: "
             "use the allgather or ring strategy, with a head_degree that divides them"

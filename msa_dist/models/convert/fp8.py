@@ -6,7 +6,7 @@ from torch import nn
 
 from msa_dist.models.conversion import conversion_of
 from msa_dist.models.layers.linear import linear_kernel, linear_layers
-from msa_dist.models.overrides import is_patched
+from msa_dist.models.user_code import is_patched
 
 FP8_SCALINGS = ("tensorwise", "rowwise")
 # A router's narrow matmul gains nothing from FP8, and its rounding would change the experts.

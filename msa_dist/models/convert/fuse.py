@@ -3,7 +3,7 @@
 from torch import nn
 
 from msa_dist.models.conversion import conversion_of
-from msa_dist.models.overrides import Kernel
+from msa_dist.models.layers.kernel import Kernel
 from msa_dist.nn.fused import FusedRope
 
 

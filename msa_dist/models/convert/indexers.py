@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from msa_dist.models.anatomy import Anatomy, AttentionLayer
 from msa_dist.models.conversion import Conversion, conversion_of
 from msa_dist.models.convert.imitation import new_indexer
-from msa_dist.models.overrides import package_of
 from msa_dist.models.probe.probe import Probe
 from msa_dist.models.probe.replica import isolated
 from msa_dist.models.settings import store_settings
 from msa_dist.models.sharded import assign, gathered, is_held_by_an_engine
+from msa_dist.models.user_code import package_of
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.indexer import Indexer, is_indexer_parameter
 from msa_dist.torch_internals import after_to_empty
@@ -54,7 +54,7 @@ def apply_settings(conversion: Conversion, settings: MSAConfig, probe: Probe | N
     for layer in _lacking(backbone, anatomy, settings):
         probe, attention = probe or isolated(lambda: Probe(backbone)), conversion.module(layer.name)
         attention.indexer = new_indexer(probe, backbone, layer, settings).train(attention.training)
-        conversion.new_indexers.add(layer.name)
+        conversion.new_indexers[layer.name] = _sample(attention.indexer)
         if attention.indexer.q_proj.weight.is_meta:
             conversion.unchecked_indexers.add(layer.name)
             after_to_empty(attention.indexer, _mark_unset)
@@ -78,7 +78,7 @@ def reset(conversion: Conversion) -> None:
         attention = conversion.module(layer.name)
         if attention.indexer is None:
             continue
-        new = new_indexer(probe, backbone, layer, conversion.settings)
+        new: Any = new_indexer(probe, backbone, layer, conversion.settings)
         if new.q_proj.weight.is_meta:
             raise ValueError(f"{layer.name} is still on the meta device: load the model's weights first")
         # peft keeps the original beside the copy that it trains.
@@ -88,7 +88,7 @@ def reset(conversion: Conversion) -> None:
             with gathered(new.parameters()):
                 for name, weight in indexer.named_parameters():
                     assign(weight, new.get_parameter(name))
-        conversion.new_indexers.add(layer.name)
+        conversion.new_indexers[layer.name] = _sample(attention.indexer)
     conversion.stale_indexers = set()
 
 
@@ -98,10 +98,19 @@ def watch_loading(conversion: Conversion) -> None:
 
 def _note_loading(backbone: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
     conversion = conversion_of(backbone)
-    for name in list(conversion.new_indexers):
-        keys = [key for key in state if key.startswith(f"{prefix}{name}.")]
+    for name, sample in list(conversion.new_indexers.items()):
+        keys = [key for key in state if key.startswith(f"{prefix}{name}.") and "lora_" not in key]
         if any(map(is_indexer_parameter, keys)):
-            conversion.new_indexers.discard(name)
+            del conversion.new_indexers[name]
             conversion.stale_indexers.discard(name)
-        elif any("lora_" not in key for key in keys):
-            conversion.stale_indexers.add(name)
+        elif keys and (indexer := conversion.module(f"{name}.indexer")) is not None:
+            now = _sample(indexer)
+            if sample is None or now is None or now == sample:
+                conversion.stale_indexers.add(name)
+
+
+def _sample(indexer: Any) -> list[float] | None:
+    """A few weights, which training changes and a cast does not. None if they cannot be read here."""
+    weight = indexer.q_proj.weight
+    readable = type(weight) is nn.Parameter and weight.dim() == 2 and not weight.is_meta
+    return weight[0, :16].bfloat16().tolist() if readable else None

@@ -18,8 +18,9 @@ from msa_dist.models.conversion import Conversion, find_conversion, keeping_over
 from msa_dist.models.convert import indexers
 from msa_dist.models.layers.attention import attention_kernel
 from msa_dist.models.layers.fused import rms_norm
+from msa_dist.models.layers.kernel import Definition, Kernel
 from msa_dist.models.layers.rotary import make_exact
-from msa_dist.models.overrides import Change, Definition, Kernel, is_patched
+from msa_dist.models.overrides import Change
 from msa_dist.models.probe.probe import Probe
 from msa_dist.models.probe.replica import isolated, own_configs
 from msa_dist.models.run.attention import IMPLEMENTATION
@@ -28,6 +29,7 @@ from msa_dist.models.run.causal_lm import around_head, around_model
 from msa_dist.models.run.checkpointing import checkpoint_layer
 from msa_dist.models.run.keywords import CACHE_NAMES, LOSS_KEYWORDS, PASS_KEYWORDS
 from msa_dist.models.settings import resolve_settings
+from msa_dist.models.user_code import is_patched
 from msa_dist.nn.config import IndexShare
 from msa_dist.nn.rope import Rope
 

@@ -12,9 +12,10 @@ from msa_dist.memory.tiles import in_tiles, treats_tokens_apart
 from msa_dist.models.anatomy import mlp_name
 from msa_dist.models.conversion import Conversion, conversion_of
 from msa_dist.models.layers.linear import linear_kernel, linear_layers
-from msa_dist.models.overrides import Change, code_inside
+from msa_dist.models.overrides import Change
 from msa_dist.models.run.forward_pass import current_pass
 from msa_dist.models.transformers_internals import enable_checkpointing
+from msa_dist.models.user_code import code_inside
 from msa_dist.nn.linear import PlainMatmuls
 from msa_dist.op.tracing import untraced
 

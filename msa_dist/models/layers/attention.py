@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from msa_dist.models.layers.kernel import Kernel
 from msa_dist.models.m3 import M3
-from msa_dist.models.overrides import Kernel
 from msa_dist.models.transformers_internals import attention_of
 from msa_dist.nn.rope import Rope
 

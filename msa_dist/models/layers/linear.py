@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from msa_dist.memory.kept import kept_result
 from msa_dist.models.conversion import Conversion
-from msa_dist.models.overrides import Kernel
+from msa_dist.models.layers.kernel import Kernel
 from msa_dist.nn.linear import Matmuls, PlainMatmuls, is_plain_linear, linear
 from msa_dist.op.tracing import untraced
 

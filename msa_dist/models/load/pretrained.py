@@ -11,6 +11,7 @@ import torch
 
 from msa_dist.models.adapters import read_adapter, stored_model
 from msa_dist.models.anatomy import Anatomy
+from msa_dist.models.conversion import find_conversion
 from msa_dist.models.convert.convert import check_weights, convert, reconfigure, require_transformers
 from msa_dist.models.load.placeholders import Skipped, hide_from_loading, leave_meta
 from msa_dist.models.load.weight_files import adapter_file, has_model_weights, hub_options, weight_files
@@ -222,6 +223,8 @@ def load_whole(
             f"{name_or_folder} lacks {len(missing)} of the model's weights, such as {missing[0]}"
         )
     check_weights(model)
+    if (conversion := find_conversion(model)) is not None:
+        conversion.new_indexers.clear()  # they were loaded
     return model
 
 

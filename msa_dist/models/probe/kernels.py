@@ -77,6 +77,7 @@ def is_standard_attention(replica: Replica, module: Any, args: Any, kwargs: Any,
         with _Operations() as operations:
             return forward(*args, **kwargs)[0], +operations.counts
 
+    module.training = True  # so that a dropout shows
     ours = partial(attention.standard_attention, rope, attention.norm_widths(module), module)
     return _same(
         lambda: attention.rotate(Rope, *heads_and_tables), lambda: rope(*heads_and_tables)

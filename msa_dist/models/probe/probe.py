@@ -294,7 +294,9 @@ class Probe:
     def _is_standard(self, request: Request, rotated: int) -> bool:
         args, kwargs = _split(self._arguments[request.module])
         with attending(Request.as_the_op_does):
-            return kernels.is_standard_attention(self.replica, request.module, args, kwargs, rotated)
+            standard = kernels.is_standard_attention(self.replica, request.module, args, kwargs, rotated)
+        request.module.training = False
+        return standard
 
     def _request_of(
         self, module: nn.Module, weights: Mapping[str, Tensor], arguments: Mapping[Place, Any]

@@ -1,6 +1,6 @@
 """Stands around a backbone's forward: starts the pass's attention, and ends it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -119,7 +119,7 @@ def _refuse_unsupported(conversion: Conversion, keywords: dict[str, Any]) -> Non
 
 
 def _refuse_unready_indexers(conversion: Conversion) -> None:
-    def weights(names: set[str]) -> list[torch.Tensor]:
+    def weights(names: Iterable[str]) -> list[torch.Tensor]:
         indexers = (conversion.module(f"{name}.indexer") for name in names)
         return [weight for indexer in indexers if indexer is not None for weight in indexer.parameters()]
 
@@ -130,8 +130,8 @@ def _refuse_unready_indexers(conversion: Conversion) -> None:
             "call msa_dist.nn.reset_indexers(model), or load trained ones"
         )
     conversion.unchecked_indexers = set()
-    known = weights_of_calling_ddp() or set()
-    in_ddp = id(next(conversion.layers.parameters(), None)) in known
+    known = weights_of_calling_ddp()
+    in_ddp = known and id(next(conversion.layers.parameters(), None)) in known
     if in_ddp and any(x.requires_grad and id(x) not in known for x in weights(conversion.new_indexers)):
         raise RuntimeError(
             "DistributedDataParallel took the model before it had these indexers, and would never reduce "

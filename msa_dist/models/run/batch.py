@@ -182,6 +182,5 @@ def _describe(this: ForwardPass, inputs: torch.Tensor) -> dict[str, object]:
         "autocast": torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
         "recomputed layers": backbone.training and recomputed,
         "recomputation": conversion.recomputation,
-        "layers with hooks or patches": keeps
-        and [n for n, x in enumerate(conversion.layers) if x in this.user_code],
+        "hooked or patched": keeps and digest([x in this.user_code for x in conversion.layers.modules()]),
     }

@@ -17,6 +17,7 @@ from msa_dist.models.conversion import Conversion
 from msa_dist.models.layers.linear import linear_layers
 from msa_dist.models.run.forward_pass import ForwardPass, current_pass
 from msa_dist.models.sharded import has_sharded_weights
+from msa_dist.models.user_code import is_hooked, is_patched
 from msa_dist.op.tracing import untraced
 
 
@@ -62,6 +63,12 @@ def keepable_results(conversion: Conversion, element_bytes: int) -> list[Result]
     return results
 
 
+def _exposes_results(this: ForwardPass, layer: nn.Module) -> bool:
+    """Whether the user's code runs inside the layer. A hook on the layer itself sees only its ends."""
+    only_hooked = is_hooked(layer) and not is_patched(layer) and this.user_code.isdisjoint(layer.children())
+    return layer in this.user_code and not only_hooked
+
+
 def _choose(this: ForwardPass, settings: Recomputation, hidden: Tensor) -> dict[Hashable, Storage]:
     conversion, device = this.conversion, hidden.device.type
     if settings.input_every > 1 and has_sharded_weights(conversion.backbone):
@@ -70,11 +77,14 @@ def _choose(this: ForwardPass, settings: Recomputation, hidden: Tensor) -> dict[
             "leave it at 1, and spread the sequence with context parallelism instead"
         )
     # The user's code may write to a result through `.data` or a kernel, where torch cannot see it.
-    clean = {number for number, layer in enumerate(conversion.layers) if layer not in this.user_code}
-    if settings.keeps_or_skips and len(clean) < len(conversion.layers):
+    clean = {number for number, layer in enumerate(conversion.layers) if not _exposes_results(this, layer)}
+    attentions = {
+        x.number for x in conversion.anatomy.layers if conversion.module(x.name) not in this.user_code
+    }
+    if settings.keeps_or_skips and not this.user_code.isdisjoint(conversion.layers):
         warnings.warn(
-            "layers that hold a hook or a patched forward are recomputed in full and store their input, "
-            "whatever keep_gib, keep_host_gib and input_every say",
+            "a layer that holds a hook or a patched forward stores its input, whatever input_every says, and "
+            "keeps no result that this code could change",
             stacklevel=1,
         )
     keeps: dict[Hashable, Storage] = {}
@@ -88,7 +98,8 @@ def _choose(this: ForwardPass, settings: Recomputation, hidden: Tensor) -> dict[
                 keeps[getattr(layer, name)] = settings.input_storage
     if settings.keep_gib or settings.keep_host_gib:
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-        results = [x for x in keepable_results(conversion, dtype.itemsize) if x.layer in clean]
+        results = keepable_results(conversion, dtype.itemsize)
+        results = [x for x in results if x.layer in (attentions if x.is_attention else clean)]
         chosen = choose(results, hidden.shape[:-1].numel(), settings.keep_gib, settings.keep_host_gib)
         keeps |= {result.key: OnDevice for result in chosen.on_device}
         keeps |= {result.key: OnHost for result in chosen.on_host}
