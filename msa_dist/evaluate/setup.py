@@ -21,8 +21,7 @@ from msa_dist.evaluate.options import SetupOptions
 from msa_dist.evaluate.runner import Document, Runner
 from msa_dist.parallel import ContextParallel
 from msa_dist.recipe import model_config
-from msa_dist.recipe.keys import ModelRecipe
-from msa_dist.train.checks import MOST_SEED
+from msa_dist.recipe.keys import MOST_SEED, ModelRecipe
 
 FORMAT_VERSION = 1
 
