@@ -33,20 +33,17 @@ class PipelineStage(torch.nn.Module):
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         shard = next(self._shards)
         with self.balance.counting(shard) as inputs:
-            return self._forward(shard, inputs, hidden)
-
-    def _forward(self, shard: Shard, inputs: dict[str, Any], hidden: torch.Tensor) -> torch.Tensor:
-        inputs |= {"dense": self._dense, "kl_scale": shard.kl_scale, "use_cache": False}
-        if not self.first:
-            inputs |= {"input_ids": None, "inputs_embeds": hidden}
-        if self.last:
-            output = self.model(**inputs, return_logits=False)
-            self._losses.append((shard, output.lm_loss.detach(), output.kl))
-            return poisoned_unless_finite(shard.scale_loss(output.lm_loss))
-        del inputs["shift_labels"], inputs["num_items_in_batch"]
-        output = self.model.model(**inputs)
-        self._losses.append((shard, None, output.kl))
-        return output.last_hidden_state
+            inputs |= {"dense": self._dense, "kl_scale": shard.kl_scale, "use_cache": False}
+            if not self.first:
+                inputs |= {"input_ids": None, "inputs_embeds": hidden}
+            if self.last:
+                output = self.model(**inputs, return_logits=False)
+                self._losses.append((shard, output.lm_loss.detach(), output.kl))
+                return poisoned_unless_finite(shard.scale_loss(output.lm_loss))
+            del inputs["shift_labels"], inputs["num_items_in_batch"]
+            output = self.model.model(**inputs)
+            self._losses.append((shard, None, output.kl))
+            return output.last_hidden_state
 
     def summed_losses(self) -> torch.Tensor:
         """This rank's share of the loss and the KL. Call it after the backward, which fills in the KL."""

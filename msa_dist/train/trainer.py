@@ -43,6 +43,7 @@ from msa_dist.integrations.deepspeed.sharding import Sharder
 from msa_dist.integrations.deepspeed.startup import start_deepspeed
 from msa_dist.models.layers.rotary import change_rope
 from msa_dist.models.load.placeholders import inside
+from msa_dist.models.sharded import full_shape
 from msa_dist.parallel.mesh import destroy_groups
 from msa_dist.recipe import model_config
 from msa_dist.recipe.keys import Recipe
@@ -223,7 +224,7 @@ class Trainer:
         log.info(
             "Model: %s, %.1fM parameters in %s on %s, layers %s, top %d of blocks of %d",
             self.config.model_type,
-            sum(getattr(weight, "ds_numel", weight.numel()) for weight in self.model.parameters()) / 1e6,
+            sum(full_shape(weight).numel() for weight in self.model.parameters()) / 1e6,
             str(self.dtype).removeprefix("torch."),
             self.device.type,
             self.settings.pattern,

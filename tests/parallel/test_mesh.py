@@ -78,16 +78,26 @@ def test_groups_have_the_right_ranks_and_are_made_once():
 
 
 def groups_in_each_step(command_lines):
-    counts, step = [], Trainer._step
+    counts, destroyed, step, destroy = [], {}, Trainer._step, dist.destroy_process_group
 
     def counted(*arguments):
         counts[-1].append(live_groups())
         return step(*arguments)
 
-    with mock.patch.object(Trainer, "_step", counted):
+    def noted(group):
+        destroyed[group] = group._get_sequence_number_for_group()
+        destroy(group)
+
+    with (
+        mock.patch.object(Trainer, "_step", counted),
+        mock.patch.object(dist, "destroy_process_group", noted),
+    ):
         for arguments in command_lines:
             counts.append([])
             run_each([arguments])
+    # Gloo would go on serving a destroyed group, and NCCL would not.
+    assert any(destroyed.values())
+    assert {group: group._get_sequence_number_for_group() for group in destroyed} == destroyed
     return counts
 
 
