@@ -47,6 +47,17 @@ def watch_peft() -> None:
     nn.modules.module.register_module_module_registration_hook(on_child)
 
 
+def load_whole_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers' `load_adapter`, whose older versions leave an adapter's whole modules unread."""
+    report = type(model).load_adapter(model, *args, **kwargs)
+    if any(".indexer.modules_to_save." in name for name in getattr(report, "missing_keys", ())):
+        raise ValueError(
+            "transformers did not load the adapter's indexers: use peft.PeftModel.from_pretrained or "
+            "msa_dist.from_pretrained"
+        )
+    return report
+
+
 def leave_indexers(config: Any) -> Any:
     """Marks a peft config as final, for a caller that trains and saves the indexers itself. Returns it."""
     config.auto_mapping = {**(config.auto_mapping or {}), _KEY: None}

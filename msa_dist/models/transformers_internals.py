@@ -53,8 +53,3 @@ def save_under_own_names(model: Any) -> None:
 def compute_buffers(model: Any, module: nn.Module) -> None:
     """As after loading, since the meta device has no values."""
     model._init_weights(module)
-
-
-def recorder_of(model: Any, output: str) -> Any:
-    """Which module's result the model returns under that name, or None."""
-    return (getattr(model, "_can_record_outputs", None) or {}).get(output)

@@ -10,6 +10,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 import trl
 from datasets import Dataset
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -19,6 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from msa_dist import convert, from_pretrained, prepare_trainer
 from msa_dist.nn import is_indexer_parameter, reconfigure
 from tests.nn.models import BLOCK, M3, TOPK, dense_model, perturb, sparse_model, tiny_config, tokens
+from tests.nn.sweep import unless_refused
 from tests.trainer.jobs import tokenizer
 
 # Adapters of `base`, by the version that wrote them. `dense` was trained on the unconverted base.
@@ -210,8 +212,10 @@ def test_transformers_own_adapter_methods(fresh, saved, tmp_path):
     assert sum(map(is_indexer_parameter, trainable(model))) == 4
     assert_comes_back(trained(model), tmp_path)
     model = fresh()
-    model.load_adapter(str(saved[0]))
-    assert torch.equal(logits(model), saved[1])
+    if unless_refused(lambda: model.load_adapter(str(saved[0])), "did not load the adapter's indexers"):
+        assert torch.equal(logits(model), saved[1])
+    else:
+        assert not transformers.__version__.startswith("5.27")
 
 
 def test_merging_gives_an_export(saved, tmp_path):

@@ -12,7 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from msa_dist.models import m3
 from msa_dist.models import transformers_internals as internals
-from msa_dist.models.adapters import watch_peft
+from msa_dist.models.adapters import load_whole_adapter, watch_peft
 from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.conversion import Conversion, find_conversion, keeping_overrides
 from msa_dist.models.convert import indexers
@@ -108,6 +108,7 @@ def _outlast_transformers_switches(conversion: Conversion, model: Any) -> None:
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and find_conversion(module) is conversion:
             vars(module)[internals.SETS_KERNELS] = partial(keeping_overrides, module, internals.SETS_KERNELS)
+            vars(module)["load_adapter"] = partial(load_whole_adapter, module)
             vars(module)[internals.SETS_CHECKPOINTING] = partial(_set_checkpointing, conversion, module)
     _wrap_checkpoint_functions(conversion)
 
