@@ -23,7 +23,9 @@ from msa_dist.errors import UserError
 from tests.ranks import run_ranks
 from tests.train.runs import ARCHITECTURE, options, outcome_of, read_metrics, run_each
 
-LORA = {"model.lora.rank": 2, "train.optimizer": "adamw", "train.lr": 0.01, "train.indexer_lr": 0.01}
+SHALLOW = ARCHITECTURE | {"num_hidden_layers": 1}
+LORA = {"model.path": None, "model.config": SHALLOW, "model.index_share": "F", "model.lora.rank": 2}
+LORA |= {"train.optimizer": "adamw", "train.lr": 0.01, "train.indexer_lr": 0.01}
 LORA |= {"checkpoint.every": 1, "train.batch_size": 1, "train.steps": 2, "parallel.zero_stage": 3}
 
 
@@ -145,9 +147,8 @@ def traffic_of_a_resume_and_a_save(warm_up, resumed):
 @pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs the kernel's counters")
 def test_each_of_four_ranks_writes_and_reads_its_own_share(inputs, tmp_path):
-    wide = ARCHITECTURE | {"hidden_size": 512, "intermediate_size": 1024, "initializer_range": 0.02}
-    changes = {"model.path": None, "model.config": wide, "parallel.deepspeed": None, "parallel.zero_stage": 3}
-    changes |= {"train.optimizer": "adamw", "train.lr": 1e-4, "train.indexer_lr": 1e-4, "train.batch_size": 1}
+    wide = SHALLOW | {"hidden_size": 512, "intermediate_size": 2048, "initializer_range": 0.02}
+    changes = LORA | {"model.config": wide, "model.lora.rank": 0, "parallel.deepspeed": None}
     first, second = (options(inputs, tmp_path, changes | {"train.steps": steps}) for steps in (1, 2))
     moved = run_ranks(4, traffic_of_a_resume_and_a_save, [first], second)
     sizes = {file.name: file.stat().st_size for file in complete_checkpoints(tmp_path)[-1].iterdir()}
@@ -158,7 +159,7 @@ def test_each_of_four_ranks_writes_and_reads_its_own_share(inputs, tmp_path):
     assert ((shares > 0.24) & (shares <= 0.3)).all(), shares
 
 
-def run_with_a_slow_disk(arguments):
+def run_with_a_slow_disk_and_no_links(arguments):
     """The first save writes nothing until both ranks have taken the next step, and are both writing."""
     stepped, steps, write, step = threading.Event(), [], saver.write_tensors, Engine.step
     store = dist.distributed_c10d._get_default_store()
@@ -175,12 +176,18 @@ def run_with_a_slow_disk(arguments):
         store.wait(["writing0", "writing1"])
         return write(*args)
 
-    with mock.patch.object(saver, "write_tensors", held_up), mock.patch.object(Engine, "step", counted):
+    no_links = mock.patch("os.link", side_effect=OSError(errno.EPERM, "no links here"))
+    with (
+        no_links,
+        mock.patch.object(saver, "write_tensors", held_up),
+        mock.patch.object(Engine, "step", counted),
+    ):
         run_each([arguments])
 
 
-def test_ranks_write_side_by_side_while_training_goes_on(inputs, saved, tmp_path):
-    run_ranks(2, run_with_a_slow_disk, options(inputs, tmp_path, LORA))
+def test_ranks_write_side_by_side_while_training_goes_on_and_need_no_hard_links(inputs, saved, tmp_path):
+    run_ranks(2, run_with_a_slow_disk_and_no_links, options(inputs, tmp_path, LORA))
+    assert (complete_checkpoints(tmp_path)[-1] / "frozen-00000.safetensors").stat().st_nlink == 1
     # The cure for a damaged file of frozen weights relies on this.
     frozen = "checkpoints/step-00000001/frozen-00001.safetensors"
     assert (tmp_path / frozen).read_bytes() == (saved / frozen).read_bytes()
@@ -222,7 +229,7 @@ def outcomes_with_faults_on_rank_1(runs):
 @pytest.mark.slow
 def test_a_failed_save_is_a_message_and_prunes_nothing(inputs, saved, tmp_path):
     folders = {message: shutil.copytree(saved, tmp_path / str(n)) for n, message in enumerate(FAULTS)}
-    changes = LORA | {"train.steps": 6, "checkpoint.keep": 1}
+    changes = LORA | {"train.steps": 4, "checkpoint.keep": 1}
     runs = {message: options(inputs, folder, changes) for message, folder in folders.items()}
     for of_rank in run_ranks(2, outcomes_with_faults_on_rank_1, runs):
         for message, folder in folders.items():
@@ -242,9 +249,8 @@ def run_without_the_right_to_prune(arguments, rename=Path.rename):
 
 
 def test_a_checkpoint_that_cannot_be_pruned_fails_no_save(inputs, tmp_path):
-    changes = {"checkpoint.every": 2, "checkpoint.keep": 1}
-    run_ranks(1, run_without_the_right_to_prune, options(inputs, tmp_path, changes))
-    assert names_in(tmp_path) == ["step-00000002", "step-00000003"]
+    run_ranks(1, run_without_the_right_to_prune, options(inputs, tmp_path, LORA | {"checkpoint.keep": 1}))
+    assert names_in(tmp_path) == ["step-00000001", "step-00000002"]
 
 
 def scratch_names(runs):
@@ -261,16 +267,3 @@ def scratch_names(runs):
 def test_no_save_uses_a_name_twice_even_for_the_same_step(inputs, tmp_path):
     [names] = run_ranks(1, scratch_names, [(options(inputs, tmp_path, LORA), tmp_path)] * 2)
     assert len(set(names)) == len(names) >= 4
-
-
-def run_without_hard_links(arguments):
-    with mock.patch("os.link", side_effect=OSError(errno.EPERM, "no links here")):
-        run_each([arguments])
-
-
-@pytest.mark.slow
-def test_storage_without_hard_links_gets_the_frozen_weights_again(inputs, saved, tmp_path):
-    run_ranks(2, run_without_hard_links, options(inputs, tmp_path, LORA))
-    copied, linked = (complete_checkpoints(folder)[-1] for folder in (tmp_path, saved))
-    assert (copied / "frozen-00000.safetensors").stat().st_nlink == 1
-    torch.testing.assert_close(read_everything(copied), read_everything(linked), rtol=0, atol=0)

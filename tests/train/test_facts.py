@@ -3,7 +3,6 @@
 import json
 import random
 import re
-import shutil
 
 import numpy as np
 import pytest
@@ -21,7 +20,8 @@ from msa_dist.recipe.keys import DataRecipe
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train.trainer import Trainer
 from tests.ranks import run_ranks
-from tests.train.runs import ARCHITECTURE, SPARSITY, assert_same_metrics, options, read_metrics, run_each
+from tests.train.runs import ARCHITECTURE, SPARSITY, assert_same_metrics, options, read_metrics
+from tests.train.test_resume import run_and_resume
 
 TEXT = 10**6  # tokens from here on are the document's own
 
@@ -101,22 +101,15 @@ def test_conversations_and_held_out_text_get_none_and_a_later_pass_gets_others(
     assert largest["eval_loss/books"] == 8
 
 
-def run_and_resume(whole, resumed):
-    run_each([whole])
-    if torch.distributed.get_rank() == 0:
-        folders = (parse_recipe(arguments).output_dir for arguments in (whole, resumed))
-        shutil.copytree(*folders, ignore=shutil.ignore_patterns("step-00000003"))
-    torch.distributed.barrier()
-    run_each([resumed])
-
-
 @pytest.mark.slow
 def test_sharded_and_resumed_runs_train_on_one_processs_facts(inputs, books, tmp_path):
     whole, resumed = (
-        with_facts(inputs, books, tmp_path / name, {"checkpoint.every": 1, "parallel.cp": cp})
+        with_facts(
+            inputs, books, tmp_path / name, {"checkpoint.every": 1, "train.steps": 2, "parallel.cp": cp}
+        )
         for name, cp in (("whole", 2), ("resumed", 1))
     )
-    run_ranks(2, run_and_resume, whole, resumed)
+    run_ranks(2, run_and_resume, [(whole, resumed)])
     assert_same_metrics(tmp_path / "resumed", read_metrics(tmp_path / "whole"))
 
     trainer = Trainer(parse_recipe(with_facts(inputs, books, tmp_path / "plain")))

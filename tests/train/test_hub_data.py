@@ -11,6 +11,8 @@ import urllib.parse
 
 import pytest
 
+from msa_dist.data import load_corpus, load_tokenizer
+from msa_dist.recipe.keys import DataRecipe
 from tests.train.test_data import jsonl, parquet
 
 COMMIT = "a" * 40
@@ -82,7 +84,7 @@ for name in sys.argv[1:]:
 
 
 @pytest.mark.slow
-def test_a_dataset_by_name_and_again_without_the_hub(tmp_path):
+def test_a_dataset_by_name_and_again_without_the_hub(tmp_path, monkeypatch):
     def lengths(*names):
         """A process of its own, since the clients read their settings when they are imported."""
         environment = {name: x for name, x in os.environ.items() if not name.startswith("HF_")}
@@ -109,4 +111,6 @@ def test_a_dataset_by_name_and_again_without_the_hub(tmp_path):
     assert found == ["[4, 4, 6]", "[9]", "[9]"]
     assert "has no split test, only train" in no_split
     assert "owner/other: no such file or folder, nor a dataset" in no_dataset
-    assert lengths("owner/texts") == found[:1]
+    monkeypatch.setattr("msa_dist.data.hub._download", lambda *_: pytest.fail("it asked the hub again"))
+    again = DataRecipe(path="owner/texts", cache_dir=str(tmp_path / "datasets"))
+    assert load_corpus(again, load_tokenizer("bytes"), 259).lengths.tolist() == [4, 4, 6]

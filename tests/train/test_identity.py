@@ -61,19 +61,22 @@ def write_variants(inputs, folder):
         ("the tokenizer's vocabulary", {"model.tokenizer": folder / "tokenizer"}),
         ("eval.every would now hold out", MEASURED),
     ]
-    harmless = [
-        saved("elsewhere", max_shard_size="20KB"),
-        {"data.path": folder / "parts", "data.cache_dir": folder / "cache"},
-        {"eval.every": 1, "eval.path": folder / "ids.jsonl"},
-        {"model.config": {"num_hidden_layers": 3}, "model.index_dim": 16, "model.lora.alpha": 3},
-    ]
+    harmless = saved("elsewhere", max_shard_size="20KB") | {"model.config": {"num_hidden_layers": 3}}
+    harmless |= {"data.path": folder / "parts", "data.cache_dir": folder / "cache", "model.index_dim": 16}
+    harmless |= {
+        "eval.every": 1,
+        "eval.path": folder / "ids.jsonl",
+        "eval.sequences": 1,
+        "model.lora.alpha": 3,
+    }
     return refused, harmless
 
 
 def resume_copies(inputs, folder, first, variants):
-    assert outcome_of(options(inputs, folder / "unbroken", BRIEF | first)) == "finished"
-    assert outcome_of(options(inputs, folder / "first", BRIEF | first | {"train.steps": 1})) == "finished"
-    copies = [shutil.copytree(folder / "first", folder / f"copy{n}") for n in range(len(variants))]
+    """The outcome of each variant, resumed after the first step of the run with the `first` settings."""
+    unbroken, later = folder / "unbroken", shutil.ignore_patterns("step-00000002")
+    assert outcome_of(options(inputs, unbroken, BRIEF | first | {"checkpoint.every": 1})) == "finished"
+    copies = [shutil.copytree(unbroken, folder / f"copy{n}", ignore=later) for n in range(len(variants))]
     return [
         outcome_of(options(inputs, x, BRIEF | changes)) for x, changes in zip(copies, variants, strict=True)
     ]
@@ -81,11 +84,11 @@ def resume_copies(inputs, folder, first, variants):
 
 def test_only_content_decides(inputs, tmp_path):
     refused, harmless = write_variants(inputs, tmp_path)
-    [found] = run_ranks(1, resume_copies, inputs, tmp_path, {}, [*harmless, *(x for _, x in refused)])
-    assert found[: len(harmless)] == ["finished"] * len(harmless)
-    for number in range(len(harmless)):
-        assert read_metrics(tmp_path / f"copy{number}", "loss") == read_metrics(tmp_path / "unbroken", "loss")
-    for (expected, _), message in zip(refused, found[len(harmless) :], strict=True):
+    [found] = run_ranks(1, resume_copies, inputs, tmp_path, {}, [harmless, *(x for _, x in refused)])
+    assert found[0] == "finished"
+    assert read_metrics(tmp_path / "copy0", "loss") == read_metrics(tmp_path / "unbroken", "loss")
+    assert read_metrics(tmp_path / "copy0")[1]["eval_loss"] > 0  # so this line is the resumed run's
+    for (expected, _), message in zip(refused, found[1:], strict=True):
         assert expected in message
 
 
@@ -94,6 +97,7 @@ def test_held_out_documents_stay_out_when_they_are_no_longer_measured(inputs, tm
     [(unmeasured, other_share)] = run_ranks(1, resume_copies, inputs, tmp_path, MEASURED, variants)
     assert unmeasured == "finished"
     assert read_metrics(tmp_path / "copy0", "loss") == read_metrics(tmp_path / "unbroken", "loss")
+    assert "eval_loss" not in read_metrics(tmp_path / "copy0")[1]
     assert "eval.fraction 0.2" in other_share
 
 

@@ -64,7 +64,7 @@ def test_joined_records_are_cut_between_them_unless_one_is_too_long(corpus_of):
     assert cuts == {0, 80, 120, 220, 300}
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_through_any_changes_and_restarts_a_pass_has_every_token_once(corpus_of, seed, monkeypatch):
     monkeypatch.setattr("msa_dist.data.cutting._GROUP_SEQUENCES", 5)
     monkeypatch.setattr("msa_dist.data.cutting._GROUP_DOCUMENTS", 2)

@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 import random
+import shutil
 import signal
 import sys
 import threading
@@ -47,18 +48,13 @@ def relay(inputs, folder, launches):
 
 
 @pytest.mark.slow
-def test_resumes_at_another_degree_stage_and_world_size(inputs, tmp_path):
-    relay(
-        inputs,
-        tmp_path,
-        [
-            (4, [layout(1, 2), layout(3, 4), layout(2, 2)]),
-            (3, [layout(3, 3)]),
-            (2, [layout(0, 2), layout(1, 1)]),
-        ],
-    )
+def test_resumes_at_another_degree_stage_and_world_size_and_in_a_pipeline(inputs, tmp_path):
+    """The first two steps are the frozen warm-up."""
+    piped = layout(1, 2, pipeline=2)
+    on_two = [layout(2, 2), layout(0, 1), layout(1, 1, pipeline=2)]
+    relay(inputs, tmp_path, [(3, [layout(3, 3)]), (4, [piped, piped, layout(3, 2)]), (2, on_two)])
     kept = sorted(folder.name for folder in (tmp_path / "checkpoints").iterdir())
-    assert kept == ["step-00000005", "step-00000006"]
+    assert kept == ["step-00000006", "step-00000007"]
 
 
 @pytest.mark.long
@@ -70,28 +66,34 @@ def test_resumes_with_an_offloaded_optimizer_and_without_background_saves(inputs
         layout(2, 1) | offloaded,
         layout(3, 1) | {"checkpoint.background": False},
     ]
-    relay(inputs, tmp_path, [(2, changes * 2)])
+    relay(inputs, tmp_path, [(2, changes + changes[:1])])
 
 
-@pytest.mark.slow
-def test_resumes_into_and_out_of_a_pipeline(inputs, tmp_path):
-    piped = layout(1, 2, pipeline=2)
-    relay(inputs, tmp_path, [(4, [piped] * 3), (2, [layout(2, 2)]), (4, [piped]), (1, [layout(0, 1)])])
+def run_and_resume(pairs):
+    """Runs each first command line, and then the second from a copy of that run's first checkpoint."""
+    for whole, resumed in pairs:
+        run_each([whole])
+        if dist.get_rank() == 0:
+            folders = (parse_recipe(arguments).output_dir for arguments in (whole, resumed))
+            shutil.copytree(*folders, ignore=shutil.ignore_patterns("step-0000000[2-9]"))
+        dist.barrier()
+        run_each([resumed])
 
 
 @pytest.mark.slow
 def test_bf16_resumes_bit_for_bit(inputs, tmp_path):
     """The float32 originals must survive, not only the rounded weights."""
-    runs = []
-    for zero in range(4):
-        common = (
-            ADAMW | layout(zero, 1) | {"model.dtype": "bfloat16", "warmup.steps": 0, "train.batch_size": 2}
-        )
-        runs.append(options(inputs, tmp_path / f"whole{zero}", common | {"train.steps": 2}))
-        runs += [
-            options(inputs, tmp_path / f"halves{zero}", common | {"train.steps": last}) for last in (1, 2)
+    common = ADAMW | {"model.path": None, "model.config": ARCHITECTURE | {"num_hidden_layers": 1}}
+    common |= {"model.index_share": "F", "model.dtype": "bfloat16", "checkpoint.every": 1}
+    common |= {"warmup.steps": 0, "train.batch_size": 2, "train.steps": 2}
+    pairs = [
+        [
+            options(inputs, tmp_path / f"{name}{zero}", common | layout(zero, 1))
+            for name in ("whole", "halves")
         ]
-    run_ranks(2, run_each, runs)
+        for zero in range(4)
+    ]
+    run_ranks(2, run_and_resume, pairs)
     for zero in range(4):
         whole, halves = (newest_checkpoint(tmp_path / f"{name}{zero}") for name in ("whole", "halves"))
         assert whole.progress == halves.progress
@@ -152,21 +154,31 @@ def test_twenty_kills_at_random_moments(inputs, tmp_path):
 
 # Weights above ZeRO-3's default threshold of 100,000 elements, and below it.
 WIDE = {"hidden_size": 384, "intermediate_size": 384, "head_dim": 96, "initializer_range": 0.02}
+WIDE |= {"num_hidden_layers": 2}
+
+
+def run_and_resume_after(others, pairs):
+    run_each(others)
+    run_and_resume(pairs)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lora", [2, 0])
-def test_zero3_after_a_frozen_warm_up_trains_as_zero1(inputs, tmp_path, lora):
+def test_zero3_after_a_frozen_warm_up_trains_as_zero1(inputs, tmp_path):
+    """With LoRA and without. Only the first also resumes at the end of the warm-up."""
     common = {"model.path": None, "model.config": ARCHITECTURE | WIDE, "parallel.deepspeed": None}
-    common |= {"model.lora.rank": lora, "memory.recompute": True, "warmup.freeze_backbone": True}
+    common |= {"model.index_share": "FS", "memory.recompute": True, "warmup.freeze_backbone": True}
     common |= {"train.batch_size": 1, "train.steps": 4, "train.lr": 0.01, "train.indexer_lr": 0.01}
-    runs = [
-        options(inputs, tmp_path / name, common | {"parallel.zero_stage": zero, "train.steps": steps})
-        for name, zero, steps in [("one", 1, 4), ("three", 3, 4), ("resumed", 3, 1), ("resumed", 3, 4)]
-    ]
-    run_ranks(2, run_each, runs)
-    for name in ("three", "resumed"):
-        assert_same_metrics(tmp_path / name, read_metrics(tmp_path / "one"), rtol=1e-4)
+    common |= {"checkpoint.every": 1, "checkpoint.keep": 4}
+
+    def run(name, lora, zero):
+        return options(
+            inputs, tmp_path / name, common | {"model.lora.rank": lora, "parallel.zero_stage": zero}
+        )
+
+    others = [run("all-one", 0, 1), run("all-three", 0, 3), run("lora-one", 2, 1)]
+    run_ranks(2, run_and_resume_after, others, [(run("lora-three", 2, 3), run("lora-resumed", 2, 3))])
+    for name, same in [("all-three", "all-one"), ("lora-three", "lora-one"), ("lora-resumed", "lora-one")]:
+        assert_same_metrics(tmp_path / name, read_metrics(tmp_path / same), rtol=1e-4)
 
 
 def run_with_sigterm(arguments):

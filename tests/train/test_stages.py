@@ -119,23 +119,28 @@ def run_and_resume(whole, resumed, changed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "engine",
-    [{"parallel.zero_stage": 3}, pytest.param({"parallel.pipeline": 2}, marks=pytest.mark.long)],
+    ("engine", "stops"),
+    [
+        ({"parallel.zero_stage": 3}, [4, 5]),
+        pytest.param({"parallel.pipeline": 2}, [3], marks=pytest.mark.long),
+    ],
     ids=["zero3", "pipeline"],
 )
-def test_three_stages_are_the_plain_training_and_resume_at_their_edges(inputs, books, tmp_path, engine):
+def test_three_stages_are_the_plain_training_and_resume_at_their_edges(
+    inputs, books, tmp_path, engine, stops
+):
     def run(name, **changes):
         return curriculum(inputs, books, tmp_path / name, engine, **changes)
 
     changed = [run("rope-6", last={"rope": YARN}), run("data-5", last={"data": {"min_tokens": 1}})]
     changed[1] = [x.replace(str(books), str(inputs / "data.jsonl")) for x in changed[1]]
-    refusals = run_ranks(2, run_and_resume, run("whole"), [run(f"after-{n}") for n in (3, 4, 5)], changed)[0]
+    refusals = run_ranks(2, run_and_resume, run("whole"), [run(f"after-{n}") for n in stops], changed)[0]
     assert "step 6 trained with the RoPE" in refusals[0]
     assert "a source that is now changed or gone" in refusals[1]
 
     lines = read_metrics(tmp_path / "whole")
     assert [line["phase"] for line in lines] == ["warmup", *(f"stage {n}" for n in (1, 1, 2, 2, 3, 3))]
-    for step in (3, 4, 5):
+    for step in stops:
         assert_same_metrics(tmp_path / f"after-{step}", lines)
     trainer, model, expected = plainly(curriculum(inputs, books, tmp_path / "plain"))
     for key in ("loss", "kl", "grad_norm"):

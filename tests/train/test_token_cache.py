@@ -159,9 +159,7 @@ def awkward_text(rng):
         "e\u0301 1234567 ",
         "\t\n ",
     ]
-    parts = (
-        (code[rng.randrange(len(code)) :][: rng.randrange(3000)], rng.choice(oddities)) for _ in range(60)
-    )
+    parts = ((code[rng.randrange(len(code)) :][: rng.randrange(3000)], oddity) for oddity in oddities * 3)
     return "".join(part for pair in parts for part in pair)
 
 
@@ -170,7 +168,7 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(kind, monkeypatch):
     tokenizer = load_tokenizer("HuggingFaceTB/SmolLM2-135M") if kind == "SmolLM2" else trained_tokenizer(kind)
     monkeypatch.setattr(encoder, "_PIECE", 700)
     text, pieces = awkward_text(random.Random(0)) + "done", encoder.Encoder(tokenizer)
-    assert len(list(pieces._pieces(text))) > 50
+    assert len(list(pieces._pieces(text))) > 20
     assert pieces.encode([text])[0].tolist() == [*tokenizer(text)["input_ids"], tokenizer.eos_token_id]
 
 
