@@ -34,7 +34,7 @@ from msa_dist.recipe.paths import expanded
 
 log = logging.getLogger(__name__)
 
-_READER_OF_FORMAT = {1: 1, 2: 2, 3: 4}
+_READER_OF_FORMAT = {2: 2, 3: 4}  # a run that began in format 1 kept reader 1
 _UNKNOWN = "unknown"  # the digest of format 1's data
 _READING_KEYS = ("include", "text_key", "join_by", "min_tokens", "max_tokens")
 
@@ -49,12 +49,8 @@ def upgraded(checkpoint: Checkpoint) -> Checkpoint:
     recipe, first = state["recipe"], state["identity"][identity.DATA_DIGEST]
     in_warmup = progress.step <= recipe["warmup"]["steps"]
     seq_len = (in_warmup and recipe["warmup"]["seq_len"]) or recipe["train"]["seq_len"]
-    data = progress.data or {
-        "stretches": {first: [[0, False, progress.position]]},
-        "shares": {},
-        "starts": {},
-    }
-    data["segments"] = data.pop("stretches")
+    data = progress.data or {"shares": {}, "starts": {}}
+    data["segments"] = data.pop("stretches", {first: [[0, False, progress.position]]})
     for segment in data["segments"].get(first, ()):
         if not segment[0]:  # only the position was stored
             segment[:2] = seq_len, recipe["data"]["packing"] == "whole"
@@ -62,7 +58,8 @@ def upgraded(checkpoint: Checkpoint) -> Checkpoint:
 
     began = state.get("first_format", 1)
     documents, tokens = map(int, re.findall(r"\d+", state["identity"][identity.DATA_SIZE].replace(",", "")))
-    state["sources"] = {digest: {"reader": _READER_OF_FORMAT[began]} for digest in (first, *data["segments"])}
+    reader = 1 if began == 1 else _READER_OF_FORMAT[state["format_version"]]
+    state["sources"] = {digest: {"reader": reader} for digest in (first, *data["segments"])}
     state["sources"][first] |= {"documents": documents, "tokens": tokens, "old_order": began < 3}
     return checkpoint
 

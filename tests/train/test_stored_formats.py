@@ -179,13 +179,14 @@ def test_such_a_run_keeps_its_rope_and_its_place_through_later_saves(mid_pass):
     with pytest.raises(UserError, match="scaled already"):
         Trainer(parse_recipe(arguments("1-mended", "--output_dir=new")))
     rope = json.loads(Path("1-mended/checkpoints/step-00000002/config.json").read_text())["rope_parameters"]
+    main(["export", "1-mended", "before"])
     shutil.copytree("1-mended", "unbroken")
     changes = ["--output_dir=unbroken", "--train.steps=3", "--train.steps=4"]
     run_ranks(1, run_in, mid_pass, [arguments("1-mended", "--train.batch_size=2", x) for x in changes])
     assert read_metrics(Path("1-mended"), "loss") == read_metrics(Path("unbroken"), "loss")
     assert checkpoint.newest_checkpoint(Path("1-mended")).state["format_version"] == checkpoint.FORMAT_VERSION
-    main(["export", "1-mended", "export"])
-    assert msa_dist.from_pretrained("export").config.rope_parameters == rope
+    main(["export", "1-mended", "after"])
+    assert [msa_dist.from_pretrained(x).config.rope_parameters for x in ("before", "after")] == [rope, rope]
     assert rope["rope_type"] == "yarn"
 
 
