@@ -36,18 +36,19 @@ def describe(
     has_text: bool,
     closing_tokens: Sequence[int | None] = (),
 ) -> dict[str, bytes]:
-    """The files' contents by name. `has_text` says whether the tokenizer made any of the run's tokens.
+    """The contents of a model's config and tokenizer files, by name.
 
-    Generation will also stop at those `closing_tokens` of the data's answers that are special.
+    Args:
+        has_text: Whether the tokenizer made any of the run's tokens.
+        closing_tokens: The last tokens of the data's answers. Generation will stop at the special ones.
     """
     config, generation = copy.deepcopy(model.config), copy.deepcopy(model.generation_config)
     config.architectures = [type(model).__name__]
     if tokenizer_is_known(recipe, has_text=has_text):
         _take_special_tokens(config, generation, tokenizer, recipe)
     ends, added = _listed(generation.eos_token_id), tokenizer.added_tokens_decoder
-    if more := sorted(
-        token for token in added.keys() & set(closing_tokens) - set(ends) if added[token].special
-    ):
+    special = {token for token in closing_tokens if token in added and added[token].special}
+    if more := sorted(special - set(ends)):
         generation.eos_token_id = [*ends, *more]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -72,7 +73,7 @@ def _is_the_bases_vocabulary(tokenizer: Any, recipe: ModelRecipe) -> bool:
 
 
 def _take_special_tokens(config: Any, generation: Any, tokenizer: Any, recipe: ModelRecipe) -> None:
-    """Documents end with the tokenizer's token, so generation must stop there."""
+    """Gives both configs the tokenizer's special tokens: generation must stop where documents end."""
     asked = recipe.config or {}
     ends = _listed(generation.eos_token_id) if is_pretrained(recipe) else []
     if not _is_the_bases_vocabulary(tokenizer, recipe):
@@ -95,7 +96,7 @@ def _behaviour(tokenizer: Any) -> tuple[Any, ...]:
 
 
 def _save_tokenizer(tokenizer: Any, folder: Path, config: Any) -> None:
-    """transformers chooses a tokenizer's class by the config beside it too, so load it again to be sure."""
+    """Saves the tokenizer and checks that it loads again: the config beside it can change its class."""
 
     def comes_back() -> bool:
         with contextlib.suppress(UserError):
@@ -135,9 +136,8 @@ def write_description(files: Mapping[str, bytes], folder: Path) -> None:
 def stored_config(checkpoint: Checkpoint) -> Any:
     try:
         with _unpacked({CONFIG: checkpoint.description[CONFIG]}) as folder:
-            config = without_remote_code(
-                transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            )
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = without_remote_code(config)
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"the {CONFIG} of {checkpoint.folder} cannot be used: {error}") from None
     # Format 1 kept a base's flag even where the base had a head of its own.
@@ -147,7 +147,7 @@ def stored_config(checkpoint: Checkpoint) -> Any:
 
 
 def has_own_head(checkpoint: Checkpoint, config: Any) -> bool:
-    """Though the config would tie it to the embeddings."""
+    """Whether a head is stored, though the config would tie it to the embeddings."""
     pairs = head_and_embeddings(config).items()
     return any(all(f"{WEIGHTS}/{name}" in checkpoint.shapes for name in pair) for pair in pairs)
 

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def owning(output_dir: Path) -> Iterator[Callable[[], None]]:
-    """Collective; rank 0 holds the claim. Gives a function that raises there once the claim is lost."""
+    """Collective. Rank 0 claims the folder. Yields a function that raises there once the claim is lost."""
     own = claim.Claim(output_dir / ".claims")
 
     def check() -> None:
@@ -47,10 +47,6 @@ def _take(own: claim.Claim, output_dir: Path) -> None:
                 f"{output_dir} is in use by another job ({own.rival}): stop it, or choose a new output_dir"
             )
         if not told:
-            log.info(
-                "Waiting up to %.0f s to see whether the last job in %s still runs",
-                claim.SILENCE_S,
-                output_dir,
-            )
+            log.info("Waiting up to %.0f s to see if the job in %s still runs", claim.SILENCE_S, output_dir)
             told = True
         time.sleep(claim.HEARTBEAT_S / 4)

@@ -43,11 +43,11 @@ _FROZEN, _CHANGING = "frozen", "rank"
 
 
 class Saver:
-    """All ranks make one, and call its methods together.
+    """Writes a run's checkpoints. All ranks make one, and call its methods together.
 
     Args:
         settings: What every `state.json` of this launch holds besides the save's own entries.
-        resumed: Its frozen weights need not be written again.
+        resumed: The checkpoint that the run resumes from. Its frozen weights need not be written again.
         check_ownership: Raises if another job has taken the folder over.
 
     Attributes:
@@ -77,11 +77,11 @@ class Saver:
 
     @property
     def has_failed(self) -> bool:
-        """On this rank. `wait` then raises on all."""
+        """Whether the last save failed on this rank. `wait` then raises on all."""
         return self._error is not None
 
     def write_frozen_ahead(self, step: int, parts: Sequence[Part]) -> None:
-        """Not collective. The first save then need not write them, and cannot hold up the second."""
+        """Starts writing the frozen weights, so that the first save is as quick as others. Not collective."""
         entries = [_entry(part) for part in parts if part.role == "frozen"]
         folder = self._root / f"{_SCRATCH}-{_FROZEN}-{step}-{self._token}"
         path = folder / tensor_file_name(_FROZEN, self._rank)
@@ -98,7 +98,7 @@ class Saver:
             self._ahead.start()
 
     def save(self, progress: Progress, parts: Sequence[Part]) -> None:
-        """Returns when the engine may change its state again. Its frozen weights must stay until `wait`."""
+        """Starts a save. On return the engine may change all but its frozen weights, which need `wait`."""
         self.wait()
         background = self._recipe.checkpoint.background
         _synchronize()
@@ -110,7 +110,7 @@ class Saver:
             self.wait()
 
     def wait(self) -> None:
-        """Until the last save is complete."""
+        """Waits until the last save is complete."""
         if self._thread is None:
             return
         self._thread.join()
@@ -120,7 +120,7 @@ class Saver:
                 raise error
 
     def finish_own_files(self) -> None:
-        """For a rank that is about to leave by itself."""
+        """Waits for this rank's files alone, before it leaves without the others."""
         if self._thread is not None:
             self._thread.join()
 
@@ -182,7 +182,7 @@ class Saver:
         return {key: x[:2] for key, x in stored.items()} == {x.key: x[1:3] for x in entries}
 
     def _link_frozen(self, path: Path, entries: Sequence[Entry]) -> Seal | None:
-        """None if they must be written."""
+        """Hard-links the last file of frozen weights. Returns None if they must be written again."""
         if self._frozen_file is None or not self._holds(entries):
             return None
         source, seal = self._frozen_file
@@ -252,7 +252,7 @@ class Saver:
 
 
 def _synchronize() -> None:
-    """The threads read on streams of their own."""
+    """Waits for the GPU, since the threads read on streams of their own."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
@@ -281,7 +281,7 @@ def _entry(part: Part) -> Entry:
 
 
 def _index(parts_by_rank: Sequence[Sequence[Any]]) -> dict[str, Any]:
-    """A tensor's "parts" are runs of `[first rank, ranks, elements on each]`, a few at any world size."""
+    """Where each tensor lies, as runs of `[first rank, ranks, elements on each]`: few at any world size."""
     tensors: dict[str, Any] = {}
     places = defaultdict(list)
     for rank, parts in enumerate(parts_by_rank):

@@ -2,6 +2,8 @@
 
 Claims are numbered files, and only one process can create the next. The holder rewrites its file as a
 heartbeat, so a rival tells a dead holder from a live one without comparing two machines' clocks.
+
+`filelock.SoftFileLease` would expire under a process that is only stopped, and hold in a copy of the folder.
 """
 
 import contextlib
@@ -21,13 +23,13 @@ SILENCE_S = 45.0  # after which a holder on another machine counts as dead
 
 
 def _machine() -> list[str]:
-    """Equal for two processes that mean the same by a process id."""
+    """Names this machine and its PID namespace."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii").strip()
     return [socket.gethostname(), boot, str(Path("/proc/self/ns/pid").readlink())]
 
 
 def _started(pid: int) -> float | None:
-    """Seconds after the boot, or None if no such process runs."""
+    """When a process started, in seconds after the boot, or None if no such process runs."""
     with contextlib.suppress(psutil.NoSuchProcess):
         if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
             return process.create_time() - psutil.boot_time()
@@ -35,7 +37,7 @@ def _started(pid: int) -> float | None:
 
 
 class Claim:
-    """On the work that `folder` stands for. `rival` describes a holder that is known to be alive."""
+    """A claim on the work that `folder` stands for. `rival` describes a holder that is known to be alive."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -45,7 +47,7 @@ class Claim:
         self.rival: str | None = None
 
     def attempt(self) -> bool:
-        """Never waits. A silent holder is overruled once attempts have watched it for `SILENCE_S`."""
+        """Tries to take the claim, without waiting. A holder seen silent for `SILENCE_S` is overruled."""
         self._folder.mkdir(parents=True, exist_ok=True)
         while True:
             try:

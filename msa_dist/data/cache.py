@@ -61,6 +61,10 @@ def publish(path: Path, drafts: Path | None = None) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+def changed_while_read(file: Path) -> UserError:
+    return UserError(f"{file} changed while it was read: wait until it is complete")
+
+
 def _name(*parts: Any) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
@@ -134,9 +138,7 @@ class TokenCache:
                 with publish(result, drafts=claims) as target:
                     write_tokens(target, self._tokens(file, raw, size, advance))
                     if self._seen(file) != seen:
-                        raise UserError(
-                            f"{file} changed while it was read: wait until it is complete"
-                        ) from None
+                        raise changed_while_read(file) from None
         with publish(seen, drafts=claims) as target:
             target.write(digest.encode())
 

@@ -55,7 +55,7 @@ class _Rendering:
             raise ValueError(f"the tokenizer's chat template fails on it: {error}") from None
 
     def _length_if_prefix(self, messages: list[Message], prompting: bool = False) -> int | None:
-        """None where the template writes a turn otherwise once others follow it."""
+        """The length of these messages' text, or None if the template rewrites it once others follow."""
         if messages and self.text.startswith(text := self._render(messages, prompting)):
             return len(text)
         return None
@@ -73,17 +73,14 @@ class _Rendering:
         after = after if end is None else []  # a template may refuse a tool's answer without its call
         marked = self._render([*before, {"role": "assistant", "content": _MARKER}, *after])
         head, found, tail = marked.partition(_MARKER)
-        if (
-            not found
-            or _MARKER in tail
-            or not all(_is_written(x, tail) for x in after if x["role"] == "tool")
-        ):
+        keeps_results = all(_is_written(x, tail) for x in after if x["role"] == "tool")
+        if not found or _MARKER in tail or not keeps_results:
             raise ValueError(f"where message {turn + 1} begins and ends in the chat template is not clear")
         start = _shared_start(head, self.text) if start is None else start
         return start, end or len(self.text) - _shared_start(tail[::-1], self.text[start:][::-1])
 
     def check_written(self, turn: int, text: str) -> None:
-        """Templates pass over what they do not know."""
+        """Raises if the message is missing from `text`: templates skip what they do not know."""
         message = self._messages[turn]
         names = [call.get("function", call)["name"] for call in message.get("tool_calls") or ()]
         if names and (not all(name in text for name in names) or self._ignores_calls(turn)):
@@ -98,7 +95,7 @@ class _Rendering:
             )
 
     def _ignores_calls(self, turn: int) -> bool:
-        """A function's name may stand in the turn's words too."""
+        """Whether the text is the same without the calls, whose names may be in the turn's words too."""
         messages = list(self._messages)
         messages[turn] = {key: value for key, value in messages[turn].items() if key != "tool_calls"}
         try:
@@ -107,7 +104,7 @@ class _Rendering:
             return False
 
     def _end_of_calls(self, before: list[Message], calls: Any, after: list[Message]) -> int | None:
-        """A turn of the calls alone has no reasoning to drop, and the same text after it."""
+        """Where a turn with calls ends, found from one of the calls alone, with no reasoning to drop."""
         plain = [*before, {"role": "assistant", "content": "", "tool_calls": calls}]
         whole, so_far = self._render([*plain, *after]), self._render(plain)
         if whole.startswith(so_far) and self.text.endswith(whole[len(so_far) :]):
@@ -116,7 +113,7 @@ class _Rendering:
 
 
 def _is_written(message: Message, text: str) -> bool:
-    """By the longest word of its content, since a template may trim and escape that, and drop reasoning."""
+    """Whether `text` has the message's longest word. A template may trim, escape and drop reasoning."""
     content = message["content"]
     if isinstance(content, list):
         if str(content) in text:
@@ -129,10 +126,8 @@ class ChatEncoder:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._is_special = {token: added.special for token, added in tokenizer.added_tokens_decoder.items()}
-        self._options = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {
-            "tools",
-            "documents",
-        }
+        parameters = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._options = parameters.keys() - {"tools", "documents"}
 
     def encode(self, conversation: Conversation) -> tuple[np.ndarray, np.ndarray]:
         """The ids and the labels. Raises a ValueError that says what is wrong with the record."""

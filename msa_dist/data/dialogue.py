@@ -11,12 +11,12 @@ FIELDS = ("messages", "prompt", "completion", *_VARIABLES)
 
 
 def is_blank(text: Any) -> bool:
-    """As a table fills a column that only other rows use."""
+    """Whether a field is null or blank, as a table fills a column that only other rows use."""
     return text is None or (isinstance(text, str) and not text.strip())
 
 
 def conversation_of(record: Record, text_key: str) -> Conversation | None:
-    """None for a record of text. One that has both is text, unless `text_key` names the messages."""
+    """The record's conversation, or None. With both, it is text unless `text_key` names the messages."""
     where, fields = record
     text, completion = fields.get(text_key), fields.get("completion")
     prompt: Any
@@ -75,7 +75,7 @@ def _is_call(call: Any) -> bool:
 
 
 def _content(where: str, content: str | list[Any]) -> str | list[Any]:
-    """Parts of text are joined, since most templates would print or drop a list."""
+    """A message's content, with its parts of text joined, since most templates would print or drop a list."""
     if isinstance(content, str):
         return content
     kinds = {part.get("type") if isinstance(part, dict) else None for part in content}
@@ -93,7 +93,7 @@ def _is_message(value: Any) -> bool:
 
 
 def _present(value: Any) -> Any:
-    """Templates take a field that is null for one that is given."""
+    """Drops null fields, which templates would take as given."""
     return {key: x for key, x in value.items() if x is not None} if isinstance(value, dict) else value
 
 

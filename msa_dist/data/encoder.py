@@ -23,7 +23,7 @@ _PLACES = re.compile(r"(?<=\S)(?=\s)|(?<=\n)(?=\S)")
 
 
 class Uncuttable(ValueError):
-    pass
+    """A text has too long a run without white space."""
 
 
 def batches(sized: Iterable[tuple[int, Item]]) -> Iterator[list[Item]]:
@@ -47,10 +47,8 @@ class Encoder:
         self._tokenizer = tokenizer
         marked = tokenizer("a", return_special_tokens_mask=True)
         added, ids = marked["special_tokens_mask"], marked["input_ids"]
-        first, last = (
-            (added.index(0), len(ids) - added[::-1].index(0)) if 0 in added else (len(ids), len(ids))
-        )
-        self._opening, self._closing = ids[:first], ids[last:]
+        own = [place for place, is_added in enumerate(added) if not is_added] or [len(ids)]
+        self._opening, self._closing = ids[: own[0]], ids[own[-1] + 1 :]
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Each text's tokens as the tokenizer gives them, closed by the end-of-text token."""

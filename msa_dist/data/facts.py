@@ -37,9 +37,8 @@ _Line = tuple[float, list[int], list[int]]  # its depth in the document from 0 t
 
 
 def _word(random: Random) -> str:
-    return "".join(
-        random.choice("bdfgklmnprstvz") + random.choice("aeiou") for _ in range(random.randint(2, 3))
-    )
+    syllables = random.randint(2, 3)
+    return "".join(random.choice("bdfgklmnprstvz") + random.choice("aeiou") for _ in range(syllables))
 
 
 def _value(random: Random) -> str:
@@ -51,14 +50,14 @@ def _size(lines: list[_Line]) -> int:
 
 
 class FactWriter:
-    """`share` of a document's tokens become facts and questions. Only the answers among them have labels."""
+    """Turns a `share` of a document's tokens into facts and questions. Only the answers have labels."""
 
     def __init__(self, tokenizer: Any, share: float, vocab_size: int) -> None:
         self._tokenizer, self._share, self._vocab_size = tokenizer, share, vocab_size
 
     @cached_property
     def least_length(self) -> int:
-        """Of a document with room for two facts of the usual size. Shorter ones fall far below the share."""
+        """The length of a document with room for two usual facts. Shorter ones fall far below the share."""
         random = Random(0)
         return math.ceil(2 * fmean(_size(self._problem(random)) for _ in range(64)) / self._share)
 
@@ -73,16 +72,11 @@ class FactWriter:
         distance = random.random()
         first = random.uniform(0, 1 - distance)
         depths = [first, *sorted(random.uniform(first, first + distance) for _ in values[1:])]
-        return [
-            *(
-                (depth, ids, [IGNORED_LABEL] * len(ids))
-                for depth, ids in zip(depths, statements, strict=True)
-            ),
-            (first + distance, answered, [IGNORED_LABEL] * len(asked) + answered[len(asked) :]),
-        ]
+        lines = [(at, ids, [IGNORED_LABEL] * len(ids)) for at, ids in zip(depths, statements, strict=True)]
+        return [*lines, (first + distance, answered, [IGNORED_LABEL] * len(asked) + answered[len(asked) :])]
 
     def write(self, ids: np.ndarray, labels: np.ndarray, seed: str) -> tuple[np.ndarray, np.ndarray]:
-        """The length stays, since one stretch of the text gives way; so do the first and the last token."""
+        """The document with facts in place of one span of its text. Its length and both ends stay."""
         random, lines, taken = Random(seed), list[_Line](), 0
         while True:
             problem = self._problem(random)

@@ -1,5 +1,6 @@
 """Datasets on the Hugging Face hub, named `OWNER/NAME[:SUBSET[:SPLIT]]`."""
 
+import functools
 import json
 import re
 from pathlib import Path
@@ -12,13 +13,13 @@ from msa_dist.errors import UserError
 
 
 def is_dataset_name(name: str) -> bool:
-    """`data/books` is a mistyped path if there is a folder `data`."""
+    """Whether this can name a hub dataset. `data/books` is a mistyped path if there is a folder `data`."""
     shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:[^:]*){0,2}", name, re.ASCII)
     return shaped is not None and not Path(name.partition("/")[0]).exists()
 
 
 def dataset_files(name: str, cache: Path) -> list[Path]:
-    """Downloads them once. Later calls give the same revision, and need no network."""
+    """Downloads a dataset's files once. Later calls give the same revision, and need no network."""
     listing = cache / f"hub-{xxhash.xxh3_128_hexdigest(name.encode())}.json"
     if listing.exists():
         files = list(map(Path, json.loads(listing.read_bytes())))
@@ -48,11 +49,5 @@ def _download(repository: str, subset: str, split: str) -> list[Path]:
             f"name one as {repository}:{subset}:SPLIT"
         )
     places: Any = map(huggingface_hub.HfFileSystem().resolve_path, splits[split or "train"])
-    return [
-        Path(
-            huggingface_hub.hf_hub_download(
-                x.repo_id, x.path_in_repo, repo_type="dataset", revision=x.revision
-            )
-        )
-        for x in places
-    ]
+    download = functools.partial(huggingface_hub.hf_hub_download, repo_type="dataset")
+    return [Path(download(x.repo_id, x.path_in_repo, revision=x.revision)) for x in places]

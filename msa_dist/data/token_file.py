@@ -20,23 +20,15 @@ from msa_dist.errors import UserError
 from msa_dist.parallel.layout import IGNORED_LABEL
 
 BY_FOLDER = 1  # a key that stands for the folder in which the file is found
-RECORD = np.dtype(
-    [
-        *[
-            ("length", "<u4"),
-            ("from_text", "?"),
-            ("has_labels", "?"),
-            ("first_is_labelled", "?"),
-            ("labelled", "<u4"),
-        ],
-        *[("key", "<u8"), ("digest", "<u8")],
-    ]
-)
+_FLAGS = [("from_text", "?"), ("has_labels", "?"), ("first_is_labelled", "?")]
+RECORD = np.dtype([("length", "<u4"), *_FLAGS, ("labelled", "<u4"), ("key", "<u8"), ("digest", "<u8")])
 _ROW, _FOOTER = struct.Struct("<I???IQQ"), struct.Struct("<QQQ")
 _BLOCK = 2**14
 
 
 class Tokens(NamedTuple):
+    """A tokenized record. `labels` is None where they equal the ids."""
+
     ids: np.ndarray
     labels: np.ndarray | None
     key: int
@@ -47,12 +39,17 @@ def join_key(value: str) -> int:
     return xxhash.xxh3_64_intdigest(ascii(value).encode())
 
 
+def _checksums(data: bytes | memoryview) -> bytes:
+    blocks = (data[start : start + _BLOCK] for start in range(0, len(data), _BLOCK))
+    return array.array("Q", map(xxhash.xxh3_64_intdigest, blocks)).tobytes()
+
+
 def write_tokens(file: IO[bytes], records: Iterable[Tokens]) -> None:
-    sums, rows, pending, size, largest = array.array("Q"), bytearray(), bytearray(), 0, 0
+    sums, rows, pending, size, largest = bytearray(), bytearray(), bytearray(), 0, 0
 
     def flush(count: int) -> None:
         with memoryview(pending)[:count] as view:
-            sums.extend(xxhash.xxh3_64_intdigest(view[at : at + _BLOCK]) for at in range(0, count, _BLOCK))
+            sums.extend(_checksums(view))
             file.write(view)
         del pending[:count]
 
@@ -71,11 +68,11 @@ def write_tokens(file: IO[bytes], records: Iterable[Tokens]) -> None:
         flush(len(pending) - len(pending) % _BLOCK)
     flush(len(pending))
     rows += _FOOTER.pack(size, len(rows) // _ROW.size, largest)
-    file.write(sums.tobytes() + rows + xxhash.xxh3_64_digest(rows))
+    file.write(sums + rows + xxhash.xxh3_64_digest(rows))
 
 
 class TokenFile:
-    """Raises ValueError if the table of records is damaged. No file stays open."""
+    """Reads a token file, without keeping it open. Raises ValueError if its table of records is damaged."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -95,28 +92,26 @@ class TokenFile:
         self._records: np.ndarray | None = np.frombuffer(rest, RECORD, count)
 
     def take_records(self) -> np.ndarray:
-        """Once: the caller keeps what it needs of them."""
+        """Hands over the table of records, once, so that memory holds one copy."""
         records, self._records = self._records, None
         assert records is not None
         return records
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Of the body's numbers."""
+        """Reads and verifies a range of the body's numbers."""
         first, last = 4 * start // _BLOCK, -(-4 * stop // _BLOCK)
+        begin, end = first * _BLOCK, min(last * _BLOCK, self._body)
         try:
             with self.path.open("rb", buffering=0) as file:
-                data = os.pread(
-                    file.fileno(), min(last * _BLOCK, self._body) - first * _BLOCK, first * _BLOCK
-                )
+                data = os.pread(file.fileno(), end - begin, begin)
                 sums = os.pread(file.fileno(), 8 * (last - first), self._body + 8 * first)
         except FileNotFoundError:
             raise UserError(
                 f"{self.path} was removed from the token cache: run the same command again"
             ) from None
-        found = (xxhash.xxh3_64_intdigest(data[at : at + _BLOCK]) for at in range(0, len(data), _BLOCK))
-        if array.array("Q", found).tobytes() != sums or not sums:
+        if _checksums(data) != sums or not sums:
             self.path.unlink(missing_ok=True)
             raise UserError(
                 f"{self.path} in the token cache was damaged: run the same command to make it anew"
             )
-        return np.frombuffer(data, "<i4")[start - first * _BLOCK // 4 :][: stop - start]
+        return np.frombuffer(data, "<i4")[start - begin // 4 :][: stop - start]

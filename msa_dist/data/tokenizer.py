@@ -16,7 +16,7 @@ _BYTE_TOKENS = 259
 
 
 def load_tokenizer(name: str) -> Any:
-    """`name` is a hub name, a folder, or "bytes": 259 tokens, with nothing to download."""
+    """Loads a tokenizer by its hub name or folder, or "bytes": 259 tokens, with nothing to download."""
     if name == "bytes":
         return transformers.ByT5Tokenizer(extra_ids=0)
     try:
@@ -38,7 +38,7 @@ def takes_bytes(tokenizer: Any) -> bool:
 
 
 def exportable(tokenizer: Any) -> Any:
-    """ "bytes" as a tokenizer.json, which loads beside any family's config and in any server."""
+    """The tokenizer to save. "bytes" becomes a tokenizer.json, which loads beside any config and anywhere."""
     if not takes_bytes(tokenizer) or len(tokenizer) != _BYTE_TOKENS:
         return tokenizer
     special = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -53,7 +53,7 @@ def exportable(tokenizer: Any) -> Any:
 
 
 def vocabulary_digest(tokenizer: Any) -> str:
-    """What the token numbers mean. How text is cut into them shows in the digest of the data."""
+    """A digest of what the token ids mean. How text is cut into them shows in the digest of the data."""
     tokenizer = exportable(tokenizer)
     return xxhash.xxh3_64_hexdigest(
         ascii((sorted(tokenizer.get_vocab().items()), tokenizer.eos_token_id)).encode()
@@ -61,7 +61,7 @@ def vocabulary_digest(tokenizer: Any) -> str:
 
 
 def behaviour_digest(tokenizer: Any) -> str:
-    """Equal only for tokenizers that give the same tokens."""
+    """A digest that is equal only for tokenizers that give the same tokens."""
     rules: Any = sorted(tokenizer.get_vocab().items())
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         rules = json.loads(backend.to_str()) | {"truncation": None, "padding": None}  # which calls change

@@ -10,7 +10,7 @@ from torch.multiprocessing import ProcessExitedException, start_processes
 from tqdm import tqdm
 
 from msa_dist.cluster.startup import launched_ranks
-from msa_dist.data.cache import TokenCache
+from msa_dist.data.cache import TokenCache, changed_while_read
 from msa_dist.data.token_file import TokenFile
 from msa_dist.errors import UserError
 
@@ -33,7 +33,7 @@ def tokenize_files(files: Sequence[Path], cache: TokenCache, workers: int) -> li
     results = []
     for file, tokens in zip(files, found, strict=True):
         if (tokens := tokens or cache.find(file)) is None:
-            raise UserError(f"{file} changed while it was read: wait until it is complete")
+            raise changed_while_read(file)
         results.append(tokens)
     return results
 

@@ -34,7 +34,7 @@ def is_pretrained(model: ModelRecipe) -> bool:
 
 
 def tokenizer_is_known(model: ModelRecipe, *, has_text: bool) -> bool:
-    """Not for a new model on token ids alone, which any tokenizer may have made."""
+    """Whether the run's tokenizer is known. Any may have made the token ids that a new model trains on."""
     return has_text or model.tokenizer is not None or is_pretrained(model)
 
 
@@ -44,7 +44,7 @@ def tokenizer_name(model: ModelRecipe) -> str:
 
 @contextlib.contextmanager
 def blamed_on(key: str) -> Iterator[None]:
-    """Configs validate themselves with exceptions of many unrelated kinds."""
+    """Turns any exception into a UserError about `key`: configs raise many unrelated kinds."""
     try:
         yield
     except UserError:
@@ -96,7 +96,7 @@ def _existing(path: str) -> str:
 
 
 def _change_rope(config: Any, changes: dict[str, Any]) -> None:
-    """Takes RoPE's keys out of `changes`: set as plain attributes, they would drop the base or do nothing."""
+    """Applies and removes RoPE's keys in `changes`. As plain attributes they'd drop the base or be lost."""
     if "rope_parameters" in changes or changes.get("rope_scaling", {}) is None:
         replace_rope(config, changes.pop("rope_parameters", None))
     merged = dict(changes.pop("rope_scaling", None) or {})
@@ -124,7 +124,7 @@ def examine(config: Any) -> Anatomy:
 
 
 def without_remote_code(config: Any) -> Any:
-    """Only transformers' own classes are ever built, so a folder's code is neither run nor exported."""
+    """Removes the config's links to a folder's own code, which is neither run nor exported."""
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(
             f"transformers has no causal language model of type {config.model_type!r}, "
@@ -140,7 +140,7 @@ def head_and_embeddings(config: Any) -> dict[str, str]:
 
 
 def _learns_positions(config: Any) -> bool:
-    """Some families' tables have two rows to spare."""
+    """Whether the model has learned position embeddings. Some families' tables have two rows to spare."""
     model = weightless_model(config)
     tables = {module for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     tables.discard(model.get_input_embeddings())

@@ -1,4 +1,4 @@
-"""Stretches a model's RoPE to longer sequences."""
+"""Scales a model's RoPE to longer sequences."""
 
 import math
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ def _parameters(config: Any) -> dict[str, Any]:
 
 
 def _respelled(rope: Mapping[str, Any]) -> dict[str, Any]:
-    """Older configs say `type`."""
+    """Renames `type`, as older configs have it, to `rope_type`."""
     return {"rope_type" if key == "type" else key: value for key, value in rope.items()}
 
 
@@ -49,20 +49,20 @@ def scale_rope(config: Any, rope: Mapping[str, Any]) -> None:
     _check_composition(before, rope, kind, _own_factor(config))
     original = {**before, **rope}.get("original_max_position_embeddings", config.max_position_embeddings)
     kept = before if kind == was else {key: before[key] for key in _UNSCALED if key in before}
-    stretched = {"original_max_position_embeddings": original} if kind in ("yarn", "llama3") else {}
+    anchor = {"original_max_position_embeddings": original} if kind in ("yarn", "llama3") else {}
     if "factor" in rope:
         reach = original * rope["factor"]
         if kind == was and before.get("factor"):
             # Llama 3.1 reaches 16 times its original length with a factor of 8.
             grown = config.max_position_embeddings * rope["factor"] / before["factor"]
-            reach = max(reach, grown) if stretched else grown
+            reach = max(reach, grown) if anchor else grown
         config.max_position_embeddings = round(reach)
-    config.rope_parameters = {**kept, **stretched, **rope}
+    config.rope_parameters = {**kept, **anchor, **rope}
     config.validate_rope()
 
 
 def _own_factor(config: Any) -> float:
-    """LongRoPE's configs leave it to follow from the two lengths."""
+    """The config's scaling factor. LongRoPE's follows from the two lengths."""
     parameters, reach = config.rope_parameters, config.max_position_embeddings
     if parameters["rope_type"] == "default":
         return 1

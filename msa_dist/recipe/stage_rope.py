@@ -22,7 +22,7 @@ def rope_settings(config: Any) -> RopeSettings:
 
 
 def rope_of_phases(model: ModelRecipe, config: Any, phases: Sequence[Phase]) -> dict[Phase, RopeSettings]:
-    """Each stage's `rope` is merged into what the stage before has left."""
+    """The RoPE settings of each phase. A stage's `rope` is merged into those of the stage before."""
     settings, current, rebased = {}, copy.deepcopy(config), False
     for before, phase in zip([None, *phases], phases, strict=False):
         if phase.stage and phase.stage.rope and not (before and before.dense):  # the warm-up has merged it
@@ -38,7 +38,7 @@ def rope_of_phases(model: ModelRecipe, config: Any, phases: Sequence[Phase]) -> 
 
 
 def check_same_rope(stored_config: Any, step: int, ropes: dict[Phase, RopeSettings]) -> None:
-    """Of the stage in which a checkpoint was saved."""
+    """Raises if the recipe has changed the RoPE of the stage in which a checkpoint was saved."""
     for rope in (rope for phase, rope in ropes.items() if step in phase.steps):
         was, now = (
             json.dumps(x.get("rope_parameters"), sort_keys=True) for x in (rope_settings(stored_config), rope)
