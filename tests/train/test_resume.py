@@ -8,12 +8,14 @@ import shutil
 import signal
 import sys
 import threading
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from msa_dist.checkpoints.checkpoint import newest_checkpoint
+from msa_dist.engines.engine import Engine
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train.trainer import Trainer
 from tests.ranks import run_ranks
@@ -104,8 +106,8 @@ def test_bf16_resumes_bit_for_bit(inputs, tmp_path):
             assert torch.equal(whole.read(kind, name), halves.read(kind, name)), f"ZeRO-{zero} {kind}"
 
 
-def run_until_killed(arguments, victim, forwards, during_save, countdown):
-    """After so many forward passes, SIGKILL comes at the countdown-th file operation or function call."""
+def run_until_killed(arguments, victim, steps, during_save, countdown):
+    """After so many steps, SIGKILL comes at the countdown-th file operation or function call."""
     gc.freeze()
     trainer, passes, events = Trainer(parse_recipe(arguments)), itertools.count(), itertools.count()
 
@@ -118,20 +120,21 @@ def run_until_killed(arguments, victim, forwards, during_save, countdown):
         if in_the_background and event in ("open", "os.rename", "os.remove", "os.link", "os.mkdir"):
             tick()
 
-    def arm(module, _):
-        if isinstance(module, torch.nn.Embedding) and next(passes) == forwards:
+    def arming(*args, step=Engine.step, **kwargs):
+        if dist.get_rank() == victim and next(passes) == steps:
             sys.addaudithook(audit) if during_save else sys.setprofile(tick)
+        return step(*args, **kwargs)
 
-    if dist.get_rank() == victim:
-        torch.nn.modules.module.register_module_forward_pre_hook(arm)
-    trainer.run()
+    with mock.patch.object(Engine, "step", arming):
+        trainer.run()
 
 
 @pytest.mark.slow
 @pytest.mark.long
 def test_twenty_kills_at_random_moments(inputs, tmp_path):
     common = ADAMW | {"train.steps": 40, "train.batch_size": 1, "train.schedule": "cosine", "warmup.steps": 4}
-    common |= layout(3, 2) | {"model.lora.rank": 2}
+    common |= layout(3, 2) | {"model.lora.rank": 2, "model.path": None, "model.index_share": "F"}
+    common |= {"model.config": ARCHITECTURE | {"num_hidden_layers": 1}}
     killed = options(inputs, tmp_path / "killed", common | {"checkpoint.every": 1, "checkpoint.keep": 1})
     rng, torn_saves, steps = random.Random(0), 0, set()
     for attempt in range(40):
@@ -181,24 +184,18 @@ def test_zero3_after_a_frozen_warm_up_trains_as_zero1(inputs, tmp_path):
         assert_same_metrics(tmp_path / name, read_metrics(tmp_path / same), rtol=1e-4)
 
 
-def run_with_sigterm(arguments):
-    def terminate(*_):
-        hook.remove()
-        os.kill(os.getpid(), signal.SIGTERM)
+def run_with_sigterm_in_a_step(arguments, step=Engine.step):
+    def terminated(*args, **kwargs):
+        if dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(*args, **kwargs)
 
-    if dist.get_rank() == 1:
-        hook = torch.nn.modules.module.register_module_forward_pre_hook(terminate)
-    return Trainer(parse_recipe(arguments)).run()
-
-
-@pytest.fixture(scope="module")
-def terminated(inputs, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("terminated")
-    return folder, run_ranks(2, run_with_sigterm, options(inputs, folder, {"checkpoint.every": 0}))
+    with mock.patch.object(Engine, "step", terminated):
+        return Trainer(parse_recipe(arguments)).run()
 
 
-def test_sigterm_to_one_rank_saves_and_stops_all(terminated):
-    folder, finished = terminated
-    assert finished == [False, False]
-    assert newest_checkpoint(folder).progress.step == 1
-    assert read_metrics(folder, "step") == [1]
+def test_sigterm_to_one_rank_saves_and_stops_all(inputs, tmp_path):
+    arguments = options(inputs, tmp_path, {"checkpoint.every": 0, "train.batch_size": 1})
+    assert run_ranks(2, run_with_sigterm_in_a_step, arguments) == [False, False]
+    assert newest_checkpoint(tmp_path).progress.step == 1
+    assert read_metrics(tmp_path, "step") == [1]
