@@ -47,7 +47,7 @@ def describe(
     if tokenizer_is_known(recipe, has_text=has_text):
         _take_special_tokens(config, generation, tokenizer, recipe)
     ends, added = _listed(generation.eos_token_id), tokenizer.added_tokens_decoder
-    special = {token for token in closing_tokens if token in added and added[token].special}
+    special = {token for token in added if token in closing_tokens and added[token].special}
     if more := sorted(special - set(ends)):
         generation.eos_token_id = [*ends, *more]
     with tempfile.TemporaryDirectory() as scratch:
