@@ -18,6 +18,8 @@ if not torch.cuda.is_available():
     os.environ["OMP_NUM_THREADS"] = "1"
     # Inductor's pool of compilers would start a Python that imports torch again.
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    # Without vector instructions it skips their trial builds, and most of the C++ headers.
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
     importlib.import_module("tests.interpreter")
 
 
@@ -37,6 +39,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("slow_to_interpret") and "interpreter" in item.name:
             item.add_marker(pytest.mark.slow)
+    # Workers take whole files in this order. Those with no slow test go last, so that all finish together.
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)
 
 
 def pytest_runtest_setup(item):

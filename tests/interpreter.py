@@ -73,7 +73,7 @@ def _sort_with_whole_arrays():
 
 
 # These reach into Triton, so another release runs as it is.
-if triton.__version__.startswith("3.6."):
+if triton.knobs.runtime.interpret and triton.__version__.startswith("3.6."):
     _patch_language_once_a_launch()
     _skip_unread_overflow_checks()
     _remember_numpy_types()

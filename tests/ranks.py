@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 
 ROOT = Path(__file__).parents[1]
+MSA_DIST = ROOT / "msa_dist/__main__.py"
 # What the server imports, if the tests have imported the key.
 SLOW_IMPORTS = {
     "torch": ["torch", "torch._dynamo", "pytest"],

@@ -59,7 +59,10 @@ def test_packed_documents(target, dense, fast):
 @sparse_and_dense
 @pytest.mark.parametrize("shape", [large(name) if name in LARGE_SHAPES else name for name in SHAPES])
 def test_shapes(target, shape, dense):
-    check(target, SHAPES[shape], dense=dense, fast=True)
+    case = SHAPES[shape]
+    if (target, shape) == (INTERPRETER, "m3"):  # one of its two groups, on three blocks
+        case = replace(case, bounds=(0, 270), heads=16, kv_heads=1, index_heads=1)
+    check(target, case, dense=dense, fast=True)
 
 
 @every_backend

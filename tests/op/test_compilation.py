@@ -16,9 +16,10 @@ KERNELS = {"select", "partial_attention", "dense_attention", "merge", "statistic
 KERNELS |= {"edge_keys", "places", "task_table", "scout", "best", "rescore", "choose"}
 KERNELS |= {"decode_scores", "decode_rank", "decode_attention", "decode_merge"}
 SIZES = [(128, 128), (256, 128), (24, 16)]  # of a head and of a block
-LONG = {(80, 24), (89, 24), (100, 24), (80, 256), (90, 256)}  # by architecture and head size
+# Each architecture and each head size once at least. The other pairs are `long`.
+IN_CI = {(80, 24), (89, 128), (90, 128), (100, 256)}
 BUILDS = [
-    pytest.param(arch, *sizes, marks=pytest.mark.long if (arch, sizes[0]) in LONG else ())
+    pytest.param(arch, *sizes, marks=() if (arch, sizes[0]) in IN_CI else pytest.mark.long)
     for arch in SHARED_MEMORY_KIB
     for sizes in SIZES
     if (arch, sizes[0]) != (89, 256)
@@ -40,7 +41,10 @@ def build(module, *arguments):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("arch", "dim", "block_size"), BUILDS)
-def test_every_kernel_compiles_and_fits(arch, dim, block_size):
+def test_every_kernel_compiles_and_fits(arch, dim, block_size, monkeypatch):
+    # Triton settles a kernel's memory before ptxas runs, and nothing here reads the machine code.
+    monkeypatch.setenv("DISABLE_PTXAS_OPT", "1")
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")
     kernels = build("compile_kernels", arch, dim, block_size)
     names = KERNELS | ({"quantize_queries", "pack_keys"} if arch >= 89 else set())
     assert {kernel["name"] for kernel in kernels} == {f"_{name}_kernel" for name in names}

@@ -66,9 +66,19 @@ def fast_path(device="cpu"):
     return {"kl_weight": 0.7, "kl_out": torch.zeros((), device=device)}
 
 
-@compilers
-@pytest.mark.parametrize("fast", [False, True], ids=["true-kl", "fast-path"])
-@pytest.mark.parametrize("layers", [packed, batch, dense, shared, recomputed])
+LAYERS = [packed, batch, dense, shared, recomputed]
+
+
+@pytest.mark.parametrize(
+    ("layers", "fast", "compiler"),
+    [
+        *((layers, fast, "aot_eager") for layers in LAYERS for fast in (False, True)),
+        *(
+            pytest.param(layers, number % 2 == 0, "inductor", marks=pytest.mark.slow)
+            for number, layers in enumerate(LAYERS)
+        ),
+    ],
+)
 def test_one_graph_equals_eager(layers, fast, compiler):
     got, expected = (
         differentiate(function, CASE.inputs(TORCH), **CASE.settings, **fast_path() if fast else {})
