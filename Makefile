@@ -4,19 +4,23 @@ VENV ?= .venv
 # The release that CI tests. `make demo TORCH=torch` takes the newest.
 TORCH ?= torch==2.13.0
 JOBS ?= 2
+# CI names uv's, which is several times as fast.
+INSTALL ?= pip install
 
 BIN := $(VENV)/bin
+IN_VENV := VIRTUAL_ENV='$(abspath $(VENV))' PATH='$(abspath $(BIN))':"$$PATH"
 PYTEST := $(BIN)/python -m pytest -ra
 # Tests in one file share their launches of ranks.
-WORKERS := --numprocesses $(JOBS) --dist loadfile
+WORKERS := --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 # Those that lean hardest on torch, Triton and transformers.
 DEPENDENT_TESTS := $(addprefix tests/, \
-	op/test_compilation.py op/test_deterministic.py op/test_selection.py op/test_torch_compile.py \
-	parallel/test_agreement.py nn/test_conversion.py nn/test_generation.py nn/test_trainers.py \
-	nn/test_fusion.py nn/test_recomputation.py \
-	train/test_export.py train/test_export_fidelity.py train/test_own_scripts.py)
+	op/test_deterministic.py op/test_selection.py op/test_torch_compile.py parallel/test_agreement.py \
+	nn/test_conversion.py nn/test_generation.py nn/test_trainers.py nn/test_fusion.py nn/test_index_loss.py \
+	train/test_export.py train/test_own_scripts.py train/test_stored_formats.py trainer/test_updates.py)
+# More of them, for which CI has no time on the oldest releases.
+MORE ?= tests/nn/test_recomputation.py tests/train/test_export_fidelity.py
 
-.PHONY: demo test test-slow test-long test-gpu test-install test-oldest test-newest test-dependent lint format
+.PHONY: demo test test-slow test-ci test-long test-gpu test-install test-oldest test-newest test-dependent lint format
 
 demo: $(VENV)/train.installed
 	OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --standalone --local-addr 127.0.0.1 \
@@ -28,6 +32,10 @@ test: $(VENV)/dev.installed
 test-slow: $(VENV)/dev.installed
 	$(PYTEST) $(WORKERS) -m "slow and not long and not gpu"
 
+# `test` and `test-slow` in one run, whose workers make their imports and share their launches once.
+test-ci: $(VENV)/dev.installed
+	$(PYTEST) $(WORKERS) -m "not long and not gpu" --durations 25
+
 test-long: $(VENV)/dev.installed
 	$(PYTEST) $(WORKERS) -m "long and not gpu"
 
@@ -35,16 +43,16 @@ test-gpu: $(VENV)/dev.installed
 	$(PYTEST) -m gpu
 
 test-install:
-	PYTHON=$(PYTHON) TORCH='$(TORCH)' .ci/test-install
+	PYTHON=$(PYTHON) TORCH='$(TORCH)' INSTALL='$(INSTALL)' .ci/test-install
 
 test-oldest:
-	$(MAKE) test-dependent VENV=.venv-oldest TORCH=torch==2.11.0 PINS=transformers==5.17.0
+	$(MAKE) test-dependent VENV=.venv-oldest TORCH=torch==2.11.0 PINS=transformers==5.17.0 JOBS=0
 
 test-newest:
 	$(MAKE) test-dependent VENV=.venv-newest TORCH=torch
 
 test-dependent: $(VENV)/dev.installed
-	$(PYTEST) $(WORKERS) -m "not slow and not gpu" $(DEPENDENT_TESTS)
+	$(PYTEST) $(WORKERS) -m "not slow and not gpu" $(DEPENDENT_TESTS) $(MORE)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
@@ -57,11 +65,11 @@ format: $(VENV)/dev.installed
 
 $(VENV)/torch.installed:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install '$(TORCH)'
+	$(IN_VENV) $(INSTALL) '$(TORCH)'
 # A CUDA build of torch brings its own Triton. A CPU build gets the one that the kernels were measured with.
-	$(BIN)/pip show --quiet triton 2> /dev/null || $(BIN)/pip install triton==3.6.0
+	$(BIN)/pip show --quiet triton 2> /dev/null || $(IN_VENV) $(INSTALL) triton==3.6.0
 	touch $@
 
 $(VENV)/%.installed: $(VENV)/torch.installed pyproject.toml
-	$(BIN)/pip install $(PINS) --editable '.[$*]'
+	$(IN_VENV) $(INSTALL) $(PINS) --editable '.[$*]'
 	touch $@
