@@ -18,7 +18,7 @@ from cutlass import cute
 from cutlass.base_dsl.typing import get_c_pointers
 
 from msa_dist.kernels.backend import SelectionRule
-from msa_dist.kernels.cute import CuteBackend, launch, pipeline
+from msa_dist.kernels.cute import CuteBackend, launch
 from msa_dist.kernels.geometry import Documents
 from msa_dist.kernels.triton import TritonBackend, query_sums, shared_tiles
 from tests.op.compile_kernels import AbsentGpu, step
@@ -40,25 +40,22 @@ def name_of(shape):
     return type(shape).__module__.rpartition(".")[2]
 
 
-def needs(entry, shape, arguments):
-    with (
-        TemporaryDirectory() as folder,
-        mock.patch.object(pipeline, "launch_grid", wraps=pipeline.launch_grid) as grid,
-    ):
+def needs(kernel, shape, arguments):
+    with TemporaryDirectory() as folder:
         keep, compile_ = f" --keep-ptx --keep-cubin --dump-dir {folder}", cute.compile
         with mock.patch.object(
             cute, "compile", lambda *args, options: compile_(*args, options=options + keep)
         ):
-            launch.compile_kernel(entry, shape, arguments)
+            launch.compile_kernel(kernel, shape, arguments)
         (ptx,), (cubin,) = (Path(folder).glob(f"*.{kind}") for kind in ("ptx", "cubin"))
         dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin]
         ptx, sass = ptx.read_text(), subprocess.check_output(dump, text=True)
-    *_, readers, shared_bytes, _ = grid.call_args.args
+    readers = shape.readers
     loader, reader = (int(re.search(rf"setmaxnreg\.{way}\S+\s+(\d+)", ptx)[1]) for way in ("dec", "inc"))
     return {
         "name": name_of(shape),
         "shape": repr(shape),
-        "shared": shared_bytes,
+        "shared": shape.shared_bytes,
         "spare_registers": int(re.search(r"REG:(\d+)", sass)[1]) * (1 + readers) - loader - readers * reader,
         "added_waits": sass.count("WARPGROUP.DEPBAR") - ptx.count("wgmma.wait_group"),
     }
@@ -67,9 +64,9 @@ def needs(entry, shape, arguments):
 def compile_instead_of_launching():
     compiled = {}
 
-    def build(entry, shape, programs, arguments):
+    def build(kernel, shape, programs, arguments):
         if shape not in compiled:
-            compiled[shape] = needs(entry, shape, arguments)
+            compiled[shape] = needs(kernel, shape, arguments)
             assert_packed_as_the_dsl_would(arguments)
 
     triton.runtime.driver.set_active(AbsentGpu(90))

@@ -7,7 +7,7 @@ import torch
 
 from msa_dist import Selection, msa_attention
 from msa_dist.kernels.triton import TritonBackend, passes
-from msa_dist.kernels.triton.gradients import QueryGrads, recompute
+from msa_dist.kernels.triton.gradients import recompute
 from msa_dist.kernels.triton.query_sums import QuerySums
 from msa_dist.kernels.triton.sparse_forward import partial_attention
 from msa_dist.reference import reference_attention, reference_select
@@ -18,13 +18,12 @@ pytestmark = pytest.mark.parametrize("target", [HALF, GPU_TARGETS[1], *OTHER_CUT
 CASE = Case((0, 70, 140), heads=6, kv_heads=2, topk=4)
 
 
-def add_scaled(launch, heads, block_size, q, keys, statistics, scale, grads, teacher):
+def add_scaled(launch, problem, keys, side, teacher):
     """Stands in for the Hopper kernel, and rounds each addition as its atomics do."""
-    terms = torch.zeros(len(launch.tasks.rows), heads.group, q.data.shape[2])
-    recompute(
-        launch, heads, block_size, q, keys, statistics, scale, QueryGrads(grads.dout, None, terms), teacher
-    )
-    sums, factors = (x.unflatten(1, (-1, heads.group)) for x in (grads.dq.data, statistics[..., 3:]))
+    group, scale = problem.heads.group, problem.scale
+    terms = torch.zeros(len(launch.tasks.rows), group, problem.dim)
+    recompute(launch, problem, keys, side._replace(dq=None, partial_dq=terms), teacher)
+    sums, factors = (x.unflatten(1, (-1, group)) for x in (side.dq.data, side.statistics[..., 3:]))
     for head, _, first, edges, place in launch.tasks.table.tolist():
         rows = launch.tasks.rows[first : first + edges].long()
         sums[rows, head] += (terms[place : place + edges] / scale * factors[rows, head]).half()

@@ -130,9 +130,8 @@ def test_the_merge_goes_on_from_a_tiles_result():
     scores = (q @ k[:, 0].T * case.dim**-0.5).masked_fill(~seen.tril()[:, None], -torch.inf)
     begun = scores.softmax(-1) @ v[:, 0], scores.logsumexp(-1)
     stream = [Keys(k, v, plan.work.queries.start_per_head(1), 0, range(1))]
-    out, _ = passes.sparse_forward(
-        passes.Kernel(partial_attention), plan.sharing.rest, q, stream, case.dim**-0.5, begun
-    )
+    kernel, problem = passes.Kernel(partial_attention), passes.problem_of(plan.work, q, case.dim**-0.5)
+    out, _ = passes.sparse_forward(kernel, plan.sharing.rest, problem, stream, begun)
     assert seen.any()
     assert_output_is_the_references(out, case, inputs, indices)
 

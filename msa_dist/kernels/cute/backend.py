@@ -9,7 +9,7 @@ from msa_dist.kernels.cute import backward, forward, index_loss, select, shared_
 from msa_dist.kernels.cute_coverage import cute_objection, shares_tiles
 from msa_dist.kernels.geometry import compute_capability
 from msa_dist.kernels.triton import TritonBackend, passes
-from msa_dist.kernels.triton.passes import Kernel, TaskPlan
+from msa_dist.kernels.triton.passes import Kernel, Result, TaskPlan
 from msa_dist.kernels.triton.shared_tiles import SharingPlan
 
 
@@ -39,16 +39,15 @@ class CuteBackend(TritonBackend):
             return SharingPlan(work, work.indices, shared_forward.tile_queries(group))
         return super().plan(work)
 
-    def forward(
-        self, plan: TaskPlan, q: Tensor, stream: Iterable[Keys], scale: float
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, plan: TaskPlan, q: Tensor, stream: Iterable[Keys], scale: float) -> Result:
         if not isinstance(plan, SharingPlan) or q.shape[2] not in shared_forward.HEAD_SIZES:
             return super().forward(plan, q, stream, scale)
         kernel, _ = self.attention_kernels(plan.work, q)
         with torch.cuda.device_of(q):
+            problem = passes.problem_of(plan.work, q, scale)
             begun = q.new_empty(q.shape), passes.empty_lse(q)
-            stream = passes.after(lambda keys: shared_forward.attend(plan, q, keys, scale, *begun), stream)
-            return passes.sparse_forward(kernel, plan.sharing.rest, q, stream, scale, begun)
+            stream = passes.after(lambda keys: shared_forward.attend(plan, problem, *begun, keys), stream)
+            return passes.sparse_forward(kernel, plan.sharing.rest, problem, stream, begun)
 
     def select_kernel(self, block_size: int, dim: int, topk: int) -> Kernel:
         if self._covers(topk=topk, block_size=block_size, index_dim=dim):

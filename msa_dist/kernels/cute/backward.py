@@ -4,20 +4,19 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
-from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Float16, Float32, Int32, Int64, cute
 from torch import Tensor
 
-from msa_dist.kernels.backend import Heads, Keys
+from msa_dist.kernels.backend import Keys
 from msa_dist.kernels.cute import feed, launch, mma, pipeline, ptx
 from msa_dist.kernels.cute import gradient_tiles as tiles
 from msa_dist.kernels.cute.feed import Inputs
 from msa_dist.kernels.cute.gradient_tiles import KeyGradTargets, Reader, Tile
-from msa_dist.kernels.cute.launch import Strided, TaskList
+from msa_dist.kernels.cute.launch import Strided, TaskList, strided
 from msa_dist.kernels.cute.mma import ROWS
 from msa_dist.kernels.cute.pipeline import BLOCK
-from msa_dist.kernels.triton.access import LOG2_E, PROBABILITY_SCALE, Launch, Rows, aligned
-from msa_dist.kernels.triton.gradients import QueryGrads
+from msa_dist.kernels.triton.access import LOG2_E, PROBABILITY_SCALE, Launch, Problem, aligned
+from msa_dist.kernels.triton.gradients import QuerySide
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,10 @@ class Shape(tiles.Shape):
     @property
     def teacher_columns(self) -> int:
         return -(-self.tile_edges // 8) * 8
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.head_sums + self.teacher_columns * mma.SLAB_BYTES
 
 
 class Outputs(NamedTuple):
@@ -208,50 +211,20 @@ def backward_kernel(
         _compute(shape, tasks, outputs, Reader(memory, warp_group - 1, thread), scale, window)
 
 
-@cute.jit
-def _entry(shape: cutlass.Constexpr, programs: Int32, stream: CUstream, arguments: tuple) -> None:
-    shared_bytes = shape.head_sums + shape.teacher_columns * mma.SLAB_BYTES
-    pipeline.launch_grid(backward_kernel(shape, *arguments), programs, shape.readers, shared_bytes, stream)
-
-
-def recompute(
-    work: Launch,
-    heads: Heads,
-    block_size: int,
-    q: Rows,
-    keys: Keys,
-    statistics: Tensor,
-    scale: float,
-    grads: QueryGrads,
-    teacher: Tensor | None,
-) -> None:
-    dq = grads.partial_dq if grads.dq is None else grads.dq.data
+def recompute(work: Launch, problem: Problem, keys: Keys, side: QuerySide, teacher: Tensor | None) -> None:
+    q, dq = problem.q.data, side.partial_dq if side.dq is None else side.dq.data
     assert keys.grads is not None
+    assert side.dout is not None
     assert dq is not None
     shape = Shape(
-        launch.DTYPES[q.data.dtype], q.data.shape[2], heads.group, heads.index_heads, heads.kv,
+        launch.DTYPES[q.dtype], *problem.sizes,
         ordered=work.previous is not None, terms=0 if teacher is None else teacher.shape[1],
-        adds_dq=grads.dq and launch.DTYPES[dq.dtype], windowed=work.window is not None,
+        adds_dq=side.dq and launch.DTYPES[dq.dtype], windowed=problem.window is not None,
     )  # fmt: skip
-    turns = tiles.new_turns(shape, work)
+    key_grads = tiles.key_grad_targets(shape, work, keys.grads.start, keys.grads.dk, keys.grads.dv)
     if teacher is not None and shape.terms > 1:
         teacher[:, 1:].zero_()
-    k, v, start, grad_start = (
-        aligned(keys.k),
-        aligned(keys.v),
-        keys.start.contiguous(),
-        keys.grads.start.contiguous(),
-    )
-    inputs = Inputs(
-        launch.strided(k, v),
-        launch.address(start),
-        launch.strided(q.data, grads.dout.data),
-        None,
-        launch.address(statistics),
-    )
-    key_grads = KeyGradTargets(
-        launch.strided(keys.grads.dk, keys.grads.dv),
-        *map(launch.address, (grad_start, *(turns or (None, None)))),
-    )
-    outputs = Outputs(launch.strided(dq)[0], key_grads, launch.address(teacher))
-    launch.run_tasks(_entry, shape, work, inputs, outputs, float(scale), work.window or 0)
+    blocks, queries = strided(aligned(keys.k), aligned(keys.v)), strided(q, side.dout.data)
+    inputs = Inputs(blocks, keys.start.contiguous(), queries, statistics=side.statistics)
+    outputs = Outputs(strided(dq)[0], key_grads, launch.or_null(teacher))
+    launch.run_tasks(backward_kernel, shape, work, inputs, outputs, float(problem.scale), problem.window or 0)

@@ -29,10 +29,10 @@ class Shape:
     """What a kernel is compiled for, and where that puts things in shared memory."""
 
     dtype: Any
-    dim: int
     group: int
     index_heads: int
     kv_heads: int
+    dim: int
 
     tile_readers: ClassVar[int]  # how many of the `readers` read each tile
     key_tensors: ClassVar[int]
@@ -104,6 +104,10 @@ class Shape:
     @property
     def queries(self) -> Pipeline:
         return Pipeline(self.keys.end, self.stage_bytes, self.stages[1], barriers=64)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.queries.end
 
 
 class Inputs(NamedTuple):
@@ -208,15 +212,8 @@ def _copy_keys(shape: Shape, memory: Int32, inputs: Inputs, taken: Int32, task: 
     target = shape.keys.wait_empty(memory, taken)
     # Unrolled further, the copies' addresses would not fit in the loader's registers.
     for number, (tensor, source) in enumerate(zip(inputs.keys, sources, strict=True)):
-        copy_block(
-            target + number * shape.block_bytes,
-            source,
-            tensor.row_bytes,
-            task.length,
-            thread,
-            2 * shape.dim,
-            unroll=2,
-        )
+        place = target + number * shape.block_bytes
+        copy_block(place, source, tensor.row_bytes, task.length, thread, 2 * shape.dim, unroll=2)
     ptx.arrive_when_copied(shape.keys.full(memory, taken))
     _announce(shape, memory, taken, task, thread)
 

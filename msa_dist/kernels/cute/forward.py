@@ -6,16 +6,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
-from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
-from torch import Tensor
 
-from msa_dist.kernels.backend import Heads
+from msa_dist.kernels.backend import Keys
 from msa_dist.kernels.cute import feed, launch, mma, pipeline, ptx
 from msa_dist.kernels.cute.feed import Inputs, Task
-from msa_dist.kernels.cute.launch import TaskList
+from msa_dist.kernels.cute.launch import TaskList, strided
 from msa_dist.kernels.cute.pipeline import BLOCK
-from msa_dist.kernels.triton.access import LOG2_E, Launch, Rows
+from msa_dist.kernels.triton.access import LOG2_E, Launch, Problem, aligned
 from msa_dist.kernels.triton.merge import Partials
 
 
@@ -135,25 +133,8 @@ def forward_kernel(
         _compute(shape, memory, tasks, outputs, scale, warp_group - 1, mma.lane_of(thread))
 
 
-@cute.jit
-def _entry(shape: cutlass.Constexpr, programs: Int32, stream: CUstream, arguments: tuple) -> None:
-    pipeline.launch_grid(
-        forward_kernel(shape, *arguments), programs, shape.readers, shape.queries.end, stream
-    )
-
-
-def partial_attention(
-    work: Launch,
-    heads: Heads,
-    block_size: int,
-    q: Rows,
-    k: Rows,
-    v: Rows,
-    key_start: Tensor,
-    scale: float,
-    partials: Partials,
-) -> None:
-    shape = Shape(launch.DTYPES[q.data.dtype], q.data.shape[2], heads.group, heads.index_heads, heads.kv)
-    inputs = Inputs(launch.strided(k.data, v.data), launch.address(key_start), launch.strided(q.data))
-    outputs = Outputs(launch.address(partials.values), launch.address(partials.lse))
-    launch.run_tasks(_entry, shape, work, inputs, outputs, scale * LOG2_E.value)
+def partial_attention(work: Launch, problem: Problem, keys: Keys, partials: Partials) -> None:
+    q = problem.q.data
+    inputs = Inputs(strided(aligned(keys.k), aligned(keys.v)), keys.start.contiguous(), strided(q))
+    shape, outputs = Shape(launch.DTYPES[q.dtype], *problem.sizes), Outputs(partials.values, partials.lse)
+    launch.run_tasks(forward_kernel, shape, work, inputs, outputs, problem.scale * LOG2_E.value)

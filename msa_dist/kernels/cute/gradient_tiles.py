@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
+from torch import Tensor
 
 from msa_dist.kernels.cute import feed, mma, ptx
 from msa_dist.kernels.cute.feed import STATISTIC_BYTES, Task
-from msa_dist.kernels.cute.launch import Strided, TaskList
+from msa_dist.kernels.cute.launch import Strided, TaskList, strided
 from msa_dist.kernels.cute.mma import ROWS, SLAB_BYTES
 from msa_dist.kernels.cute.pipeline import BLOCK, Pipeline
-from msa_dist.kernels.triton.access import Launch, Turns
+from msa_dist.kernels.triton.access import Launch
 
 LSE, DELTA, ROW, FACTOR = range(4)
 POSITION = FACTOR  # under a window, where dQ needs no factor
@@ -48,12 +49,16 @@ class Shape(feed.Shape):
     def d_scores(self) -> Pipeline:
         return Pipeline(self.queries.end, _D_SCORES_BYTES, self.d_scores_buffers, barriers=448)
 
+    @property
+    def shared_bytes(self) -> int:
+        return self.d_scores.end
+
 
 class KeyGradTargets(NamedTuple):
     tensors: tuple[Strided, ...]
     start: Int64
     previous: Int64  # and `done`: the `Turns`
-    done: Int64
+    done: Int64  # [tasks, splits]
 
 
 class Reader(NamedTuple):
@@ -80,9 +85,9 @@ class Tile(NamedTuple):
     keys: Int32
 
 
-def new_turns(shape: Shape, work: Launch) -> Turns | None:
-    """With `done` as `[tasks, splits]`."""
-    return work._replace(programs=work.programs * shape.splits).new_turns()
+def key_grad_targets(shape: Shape, work: Launch, start: Tensor, *tensors: Tensor) -> KeyGradTargets:
+    turns = work._replace(programs=work.programs * shape.splits).new_turns()
+    return KeyGradTargets(strided(*tensors), start.contiguous(), *(turns or (0, 0)))
 
 
 @cute.jit

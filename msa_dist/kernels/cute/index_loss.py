@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
-from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Float32, Int32, Int64, cute
 from torch import Tensor
 
@@ -15,7 +14,7 @@ from msa_dist.kernels.cute import feed, launch, mma, pipeline, ptx
 from msa_dist.kernels.cute import gradient_tiles as tiles
 from msa_dist.kernels.cute.feed import Inputs
 from msa_dist.kernels.cute.gradient_tiles import KeyGradTargets, Reader, Tile
-from msa_dist.kernels.cute.launch import TaskList
+from msa_dist.kernels.cute.launch import TaskList, strided
 from msa_dist.kernels.triton.access import LN_2, LOG2_E, PROBABILITY_SCALE, Launch, aligned
 
 _WARPS = 8
@@ -126,13 +125,6 @@ def index_loss_kernel(
         _compute(shape, tasks, outputs, Reader(memory, warp_group - 1, thread), scale)
 
 
-@cute.jit
-def _entry(shape: cutlass.Constexpr, programs: Int32, stream: CUstream, arguments: tuple) -> None:
-    pipeline.launch_grid(
-        index_loss_kernel(shape, *arguments), programs, shape.readers, shape.d_scores.end, stream
-    )
-
-
 def learn(work: Launch, index: IndexLoss, statistics: Tensor, teacher: Tensor, partial_dq: Tensor) -> None:
     assert index.grads is not None
     index_q, index_k = aligned(index.index_q), aligned(index.index_k)
@@ -141,20 +133,13 @@ def learn(work: Launch, index: IndexLoss, statistics: Tensor, teacher: Tensor, p
         teacher = teacher.sum(1)
     _, heads, dim = index_q.shape
     shape = Shape(
-        BFloat16, dim, 1, heads, index_k.shape[1], ordered=work.previous is not None, measures=measures
+        BFloat16, 1, heads, index_k.shape[1], dim, ordered=work.previous is not None, measures=measures
     )
-    turns = tiles.new_turns(shape, work)
-    start = launch.address(index.keys.start_per_head(shape.kv_heads))
+    start = index.keys.start_per_head(shape.kv_heads)
+    key_grads = tiles.key_grad_targets(shape, work, start, index.grads.d_index_k)
     divergences = statistics.new_zeros(work.programs, _WARPS) if measures else None
-    inputs = Inputs(
-        launch.strided(index_k), start, launch.strided(index_q), *map(launch.address, (teacher, statistics))
-    )
-    key_grads = KeyGradTargets(
-        launch.strided(index.grads.d_index_k), start, *map(launch.address, turns or (None, None))
-    )
-    outputs = Outputs(
-        launch.address(index.grads.weight), launch.address(partial_dq), key_grads, launch.address(divergences)
-    )
-    launch.run_tasks(_entry, shape, work, inputs, outputs, float(index.scale))
+    inputs = Inputs(strided(index_k), start, strided(index_q), teacher, statistics)
+    outputs = Outputs(index.grads.weight, partial_dq, key_grads, launch.or_null(divergences))
+    launch.run_tasks(index_loss_kernel, shape, work, inputs, outputs, float(index.scale))
     if index.divergence is not None and divergences is not None:
         index.divergence.add_(divergences.sum())

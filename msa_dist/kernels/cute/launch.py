@@ -1,6 +1,7 @@
 """Hands torch tensors to CuTe kernels as addresses and strides, so that no size is a compile key.
 
-A kernel's arguments are nested tuples of Python ints and floats, which it sees as Int64 and Float32.
+A kernel's arguments are nested tuples. It sees ints and the addresses of tensors as Int64, and floats as
+Float32. None is no argument.
 """
 
 import ctypes
@@ -12,9 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings.driver import CUstream
-from cutlass import BFloat16, Float8E4M3FN, Float16, Float32, Int32, Int64, cute
+from cutlass import BFloat16, Constexpr, Float8E4M3FN, Float16, Float32, Int32, Int64, cute
 from torch import Tensor
 
+from msa_dist.kernels.cute.ptx import WARP_GROUP
 from msa_dist.kernels.triton.access import Launch
 
 DTYPES = {
@@ -23,10 +25,11 @@ DTYPES = {
     torch.float16: Float16,
     torch.float8_e4m3fn: Float8E4M3FN,
 }
+_compiled: dict[tuple[int, Any], Callable[..., None]] = {}
 
 
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def or_null(tensor: Tensor | None) -> Tensor | int:
+    return 0 if tensor is None else tensor
 
 
 class Strided(NamedTuple):
@@ -41,8 +44,7 @@ class Strided(NamedTuple):
 
 
 def strided(*tensors: Tensor) -> tuple[Strided, ...]:
-    """The caller keeps the tensors alive until their kernel is queued."""
-    return tuple(Strided(x.data_ptr(), x.stride(0) * x.itemsize, x.stride(1) * x.itemsize) for x in tensors)
+    return tuple(Strided(x, x.stride(0) * x.itemsize, x.stride(1) * x.itemsize) for x in tensors)
 
 
 class TaskList(NamedTuple):
@@ -60,6 +62,8 @@ class TaskList(NamedTuple):
 def _typed(value: Any) -> Any:
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)(map(_typed, value))
+    if isinstance(value, Tensor):
+        return Int64(value.data_ptr())
     return value if value is None else Float32(value) if isinstance(value, float) else Int64(value)
 
 
@@ -70,6 +74,8 @@ def _flatten(values: tuple[Any, ...], into: list[int]) -> list[int]:
             into.append(value)
         elif isinstance(value, tuple):
             _flatten(value, into)
+        elif isinstance(value, Tensor):
+            into.append(value.data_ptr())
         elif value is not None:
             into += struct.unpack("i", struct.pack("f", value))
     return into
@@ -86,25 +92,29 @@ class _Packed:
         return list(map(ctypes.c_void_p, range(start, start + 8 * count, 8)))
 
 
-def compile_kernel(entry: Callable[..., None], shape: Any, arguments: tuple[Any, ...]) -> Callable[..., None]:
-    return cute.compile(entry, shape, Int32(1), CUstream(0), _typed(arguments), options="--gpu-arch sm_90a")
+@cute.jit
+def _entry(kernel: Constexpr, shape: Constexpr, programs: Int32, stream: CUstream, arguments: tuple) -> None:
+    """A program is one loading warp group and `shape.readers` computing ones, alone on its multiprocessor."""
+    block = ((1 + shape.readers) * WARP_GROUP, 1, 1)
+    kernel(shape, *arguments).launch(
+        grid=(programs, 1, 1), block=block, smem=shape.shared_bytes, stream=stream, min_blocks_per_mp=1
+    )
 
 
-@cache
-def _compiled_kernels(device: int) -> dict[Any, Callable[..., None]]:
-    return {}
+def compile_kernel(kernel: Any, shape: Any, arguments: tuple[Any, ...]) -> Callable[..., None]:
+    examples = Int32(1), CUstream(0), _typed(arguments)
+    return cute.compile(_entry, kernel, shape, *examples, options="--gpu-arch sm_90a")
 
 
-def run(entry: Callable[..., None], shape: Any, programs: int, arguments: tuple[Any, ...]) -> None:
-    """Queues `entry(shape, programs, stream, arguments)` on torch's stream, compiling once a `shape`."""
+def run(kernel: Any, shape: Any, programs: int, arguments: tuple[Any, ...]) -> None:
+    """Queues `kernel(shape, *arguments)` on torch's stream, compiling once for a device and a `shape`."""
     if programs == 0:
         return
     device = torch.cuda.current_device()
-    compiled = _compiled_kernels(device)
-    if shape not in compiled:
-        compiled[shape] = compile_kernel(entry, shape, arguments)
+    if (device, shape) not in _compiled:
+        _compiled[device, shape] = compile_kernel(kernel, shape, arguments)
     stream = CUstream(torch.cuda.current_stream(device).cuda_stream)
-    compiled[shape](Int32(programs), stream, _Packed(arguments))
+    _compiled[device, shape](Int32(programs), stream, _Packed(arguments))
 
 
 @cache
@@ -112,11 +122,11 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def run_tasks(entry: Callable[..., None], shape: Any, work: Launch, *arguments: Any) -> None:
+def run_tasks(kernel: Any, shape: Any, work: Launch, *arguments: Any) -> None:
     """On a persistent grid, with a `TaskList` in front of the arguments."""
     counter = work.tasks.table.new_zeros(shape.splits)
-    table, rows, bounds, blocks = map(address, work.tasks)
-    begin, end, base = (bounds + 8 * segment for segment in (work.begin, work.end, work.base))
-    tasks = TaskList(table, rows, blocks, begin, end, base, address(counter))
+    table, rows, bounds, blocks = work.tasks
+    begin, end, base = (bounds.data_ptr() + 8 * segment for segment in (work.begin, work.end, work.base))
+    tasks = TaskList(table, rows, blocks, begin, end, base, counter)
     at_once = min(work.programs, multiprocessors(counter.device) // shape.splits)
-    run(entry, shape, at_once * shape.splits, (tasks, *arguments))
+    run(kernel, shape, at_once * shape.splits, (tasks, *arguments))

@@ -49,12 +49,6 @@ class Pipeline(NamedTuple):
         ptx.arrive(self.full(memory, use) + 8, lane.leads_warp & when)
 
 
-def launch_grid(kernel: Any, programs: Int32, readers: int, shared_bytes: int, stream: Any) -> None:
-    """A program is one loading warp group and `readers` computing ones, alone on its multiprocessor."""
-    block = ((1 + readers) * ptx.WARP_GROUP, 1, 1)
-    kernel.launch(grid=(programs, 1, 1), block=block, smem=shared_bytes, stream=stream, min_blocks_per_mp=1)
-
-
 def enter() -> tuple[Int32, Int32, Int32]:
     """The address of shared memory, this thread's warp group, and its number within that."""
     thread = cute.arch.thread_idx()[0]
@@ -73,9 +67,8 @@ def copy_block(
     unroll: cutlass.Constexpr = 16,
 ) -> None:
     """A warp group copies a block's rows of `width` bytes. Those from `length` on, if given, become zeros."""
-    pieces = (
-        16 if cutlass.const_expr(width > 256) else width // 16
-    )  # so a step is whole periods of the swizzle
+    # A step must be whole periods of the swizzle.
+    pieces = 16 if cutlass.const_expr(width > 256) else width // 16
     step = ptx.WARP_GROUP // pieces
     row, piece = ptx.divide(thread, pieces)
     target += mma.swizzled(row, piece, BLOCK)

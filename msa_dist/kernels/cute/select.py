@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import cutlass
 import torch
-from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, cute
 from torch import Tensor
 
@@ -52,6 +51,10 @@ class Shape:
     def keys(self) -> Pipeline:
         stages = 6 if self.row_bytes <= 256 else 3
         return Pipeline(1024, BLOCK * max(self.row_bytes, mma.SLAB_BYTES), stages, barriers=0)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.keys.end
 
 
 class Arguments(NamedTuple):
@@ -223,11 +226,6 @@ def select_kernel(shape: cutlass.Constexpr, arguments: Arguments) -> None:
         _compute(shape, memory, arguments, warp_group - 1, mma.lane_of(thread))
 
 
-@cute.jit
-def _entry(shape: cutlass.Constexpr, programs: Int32, stream: CUstream, arguments: Arguments) -> None:
-    pipeline.launch_grid(select_kernel(shape, arguments), programs, shape.readers, shape.keys.end, stream)
-
-
 def program_table(queries: Placement, group: int, readers: int) -> Tensor:
     """Longest first: a document's first token and block, then `readers` of its tiles, the latest first.
 
@@ -256,7 +254,6 @@ def select(inputs: SelectionInputs, queries: Placement, local_blocks: int, indic
     _, heads, topk = indices.shape
     shape = Shape(launch.DTYPES[index_q.dtype], index_q.shape[2], heads, index_k.shape[1], topk, local_blocks)
     table = queries.derived(program_table, heads // shape.key_heads, shape.readers)
-    arguments = Arguments(
-        *launch.strided(index_q, index_k), *map(launch.address, (block_scales, table, indices))
-    )
-    launch.run(_entry, shape, len(table) * shape.key_heads, arguments)
+    q_rows, k_rows = launch.strided(index_q, index_k)
+    arguments = Arguments(q_rows, k_rows, launch.or_null(block_scales), table, indices)
+    launch.run(select_kernel, shape, len(table) * shape.key_heads, (arguments,))

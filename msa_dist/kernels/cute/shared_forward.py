@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
-from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, cute
 from torch import Tensor
 
 from msa_dist.kernels.backend import Keys
-from msa_dist.kernels.cute import launch, mma, pipeline, ptx
+from msa_dist.kernels.cute import feed, launch, mma, pipeline, ptx
 from msa_dist.kernels.cute.launch import Strided
 from msa_dist.kernels.cute.mma import ROWS
 from msa_dist.kernels.cute.pipeline import BLOCK, Pipeline
-from msa_dist.kernels.triton.access import LN_2, LOG2_E, aligned
+from msa_dist.kernels.triton.access import LN_2, LOG2_E, Problem, aligned
 from msa_dist.kernels.triton.shared_tiles import HEADER, OWN_BLOCK, SharingPlan
 
 _READERS = 3
@@ -28,27 +27,20 @@ def tile_queries(group: int) -> int:
 
 
 @dataclass(frozen=True)
-class Shape:
-    dtype: Any
-    dim: int
-    group: int
-    index_heads: int
-    kv_heads: int
+class Shape(feed.Shape):
     list_size: int
 
-    @property
-    def reader_queries(self) -> int:
-        return ROWS // self.group
+    tile_readers = _READERS
 
     @property
-    def blocks(self) -> Pipeline:
+    def keys(self) -> Pipeline:
         """K and V in turn."""
-        return Pipeline(1024, 2 * BLOCK * self.dim, 5, barriers=0)
+        return Pipeline(1024, self.block_bytes, 5, barriers=0)
 
     @property
     def queries(self) -> Pipeline:
         """A stage for each warp group."""
-        return Pipeline(self.blocks.end, 2 * ROWS * self.dim, _READERS, barriers=128)
+        return Pipeline(self.keys.end, self.tile_bytes, _READERS, barriers=128)
 
 
 class Arguments(NamedTuple):
@@ -93,12 +85,9 @@ def _read_tile(shape: Shape, arguments: Arguments, number: Int32) -> _Tile:
 def _place(shape: Shape, tile: _Tile, reader: Int32, row: Int32) -> tuple[Int32, Int32, Boolean]:
     """The query within the tile and the head of a warp group's row, and whether it has any."""
     query, member = ptx.divide(row, shape.group)
-    in_tile = reader * shape.reader_queries + query
-    return (
-        in_tile,
-        tile.head * shape.group + member,
-        (query < shape.reader_queries) & (in_tile < tile.queries),
-    )
+    in_tile = reader * shape.tile_edges + query
+    head = tile.head * shape.group + member
+    return in_tile, head, (query < shape.tile_edges) & (in_tile < tile.queries)
 
 
 def _copy_queries(
@@ -121,9 +110,9 @@ def _copy_block(
     first_row = ptx.load(ptx.element(arguments.key_start, ptx.load(pair) * shape.kv_heads + head))
     length = ptx.choose(ptx.load(pair, 4) & OWN_BLOCK != 0, tile.offset + tile.queries, BLOCK)
     for number, tensor in enumerate((arguments.k, arguments.v)):
-        target, source = shape.blocks.wait_empty(memory, use + number), tensor.address(first_row, head)
+        target, source = shape.keys.wait_empty(memory, use + number), tensor.address(first_row, head)
         pipeline.copy_block(target, source, tensor.row_bytes, length, thread, 2 * shape.dim)
-        ptx.arrive_when_copied(shape.blocks.full(memory, use + number))
+        ptx.arrive_when_copied(shape.keys.full(memory, use + number))
 
 
 @cute.jit
@@ -204,27 +193,27 @@ def _attend(
     for step in cutlass.range(tile.blocks, unroll=1):
         mask, use = cute.arch.make_warp_uniform(next_mask), block_use + 2 * step
         next_mask = ptx.load(ptx.element(tile.pairs, cutlass.min(step + 1, tile.blocks - 1), 8), 4)
-        takers = mask >> reader * shape.reader_queries & ((1 << shape.reader_queries) - 1)
-        keys, last = shape.blocks.wait_full(memory, use), step == tile.blocks - 1
+        takers = mask >> reader * shape.tile_edges & ((1 << shape.tile_edges) - 1)
+        keys, last = shape.keys.wait_full(memory, use), step == tile.blocks - 1
         if takers != 0:
             scores = mma.accumulator(BLOCK)
             q = mma.shared(shape.dtype, queries, ROWS, shape.dim)
             mma.start_product(scores, q, mma.shared(shape.dtype, keys, BLOCK, shape.dim))
             mma.finish_products()
-            shape.blocks.release(memory, use, lane)
+            shape.keys.release(memory, use, lane)
             shape.queries.release(memory, query_use, lane, last)
             if mask & OWN_BLOCK != 0:
                 _mask_future(shape, tile, reader, lane, scores)
             weights = _weigh(shape, _Softmax(out, peaks, totals), scores, takers, lane, arguments.scale)
-            values = shape.blocks.wait_full(memory, use + 1)
+            values = shape.keys.wait_full(memory, use + 1)
             v = mma.shared(shape.dtype, values, BLOCK, shape.dim, transposed=True)
             mma.start_product(out, weights, v, accumulate=True)
             mma.finish_products()
         else:
-            shape.blocks.release(memory, use, lane)
+            shape.keys.release(memory, use, lane)
             shape.queries.release(memory, query_use, lane, last)
-            shape.blocks.wait_full(memory, use + 1)
-        shape.blocks.release(memory, use + 1, lane)
+            shape.keys.wait_full(memory, use + 1)
+        shape.keys.release(memory, use + 1, lane)
     _store(shape, arguments, tile, reader, lane, _Softmax(out, peaks, totals))
 
 
@@ -246,7 +235,7 @@ def _compute(
 def shared_forward_kernel(shape: cutlass.Constexpr, arguments: Arguments) -> None:
     memory, warp_group, thread = pipeline.enter()
     if (warp_group | thread) == 0:
-        shape.blocks.init(memory, ptx.WARP_GROUP, 4 * _READERS)
+        shape.keys.init(memory, ptx.WARP_GROUP, 4 * _READERS)
         shape.queries.init(memory, ptx.WARP_GROUP, 4)
     cute.arch.sync_threads()
     if warp_group == 0:
@@ -257,22 +246,15 @@ def shared_forward_kernel(shape: cutlass.Constexpr, arguments: Arguments) -> Non
         _compute(shape, memory, arguments, warp_group - 1, mma.lane_of(thread))
 
 
-@cute.jit
-def _entry(shape: cutlass.Constexpr, programs: Int32, stream: CUstream, arguments: Arguments) -> None:
-    kernel = shared_forward_kernel(shape, arguments)
-    pipeline.launch_grid(kernel, programs, _READERS, shape.queries.end, stream)
-
-
-def attend(plan: SharingPlan, q: Tensor, keys: Keys, scale: float, out: Tensor, lse: Tensor) -> None:
+def attend(plan: SharingPlan, problem: Problem, out: Tensor, lse: Tensor, keys: Keys) -> None:
     """Writes the rows that took a shared block."""
-    heads, (_, head_tiles, list_size) = plan.work.heads, plan.sharing.lists.shape
-    shape = Shape(launch.DTYPES[q.dtype], q.shape[2], heads.group, heads.index_heads, heads.kv, list_size)
-    served, start = heads.served_by(keys.kv_heads), keys.start.contiguous()
-    inputs = [aligned(x) for x in (q, keys.k, keys.v)]
-    q_rows, k_rows, v_rows = launch.strided(*inputs)
+    q, (_, head_tiles, list_size) = problem.q.data, plan.sharing.lists.shape
+    shape = Shape(launch.DTYPES[q.dtype], *problem.sizes, list_size)
+    served = problem.heads.served_by(keys.kv_heads)
+    q_rows, k_rows, v_rows = launch.strided(q, aligned(keys.k), aligned(keys.v))
     arguments = Arguments(
-        launch.address(plan.sharing.lists), head_tiles, served.start * head_tiles, served.stop * head_tiles,
-        q_rows, k_rows, v_rows, launch.address(start), launch.address(out), launch.address(lse),
-        scale * LOG2_E.value,
+        plan.sharing.lists, head_tiles, served.start * head_tiles, served.stop * head_tiles,
+        q_rows, k_rows, v_rows, keys.start.contiguous(), out, lse, problem.scale * LOG2_E.value,
     )  # fmt: skip
-    launch.run(_entry, shape, min(len(served) * head_tiles, launch.multiprocessors(q.device)), arguments)
+    programs = min(len(served) * head_tiles, launch.multiprocessors(q.device))
+    launch.run(shared_forward_kernel, shape, programs, (arguments,))

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from msa_dist.kernels.backend import Heads
 from msa_dist.kernels.triton.tuning import INTERPRETED
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -42,6 +43,25 @@ def rows_of(tensor: Tensor) -> Rows:
     return Rows(tensor, tensor.stride(0), tensor.stride(1))
 
 
+class Problem(NamedTuple):
+    """What all the attention kernels of one forward or backward share."""
+
+    q: Rows
+    heads: Heads
+    block_size: int
+    scale: float
+    window: int | None = None  # a backward's statistics then hold each query's position
+
+    @property
+    def dim(self) -> int:
+        return self.q.data.shape[2]
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """The kernels' `group`, `index_heads`, `kv_heads` and `dim`."""
+        return self.heads.group, self.heads.index_heads, self.heads.kv, self.dim
+
+
 class Tasks(NamedTuple):
     table: Tensor  # [tasks, 5]: index head, block, first entry of `rows`, edges, first place in scratch
     rows: Tensor  # each edge's query row
@@ -68,7 +88,6 @@ class Launch(NamedTuple):
     end: int
     base: int  # the segment whose first edge lies at the start of scratch
     previous: Tensor | None = None  # of `Turns`, if sums must be the same from run to run
-    window: int | None = None  # the statistics then hold each query's position
 
     def new_turns(self) -> Turns | None:
         return None if self.previous is None else Turns(self.previous, self.previous.new_zeros(self.programs))

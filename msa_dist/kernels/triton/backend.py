@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import CachedTokens, IndexLoss, Keys, SelectionRule, Upstream, Work
+from msa_dist.kernels.backend import IndexLoss, Keys, SelectionRule, Upstream, Work
 from msa_dist.kernels.geometry import Placement, compute_capability
 from msa_dist.kernels.triton import passes, tuning
 from msa_dist.kernels.triton.candidates import select_scouted, unscouted
@@ -15,7 +15,7 @@ from msa_dist.kernels.triton.decode_select import select_from_cache
 from msa_dist.kernels.triton.dense_plan import DensePlan
 from msa_dist.kernels.triton.gradients import recompute
 from msa_dist.kernels.triton.index_loss import learn
-from msa_dist.kernels.triton.passes import Kernel, TaskPlan
+from msa_dist.kernels.triton.passes import Kernel, Result, TaskPlan
 from msa_dist.kernels.triton.select import select
 from msa_dist.kernels.triton.select_inputs import prepare_inputs
 from msa_dist.kernels.triton.sparse_forward import partial_attention
@@ -64,15 +64,14 @@ class TritonBackend:
     def plan(self, work: Work) -> TaskPlan:
         return DensePlan(work) if work.indices is None else SparsePlan(work, work.indices)
 
-    def forward(
-        self, plan: TaskPlan, q: Tensor, stream: Iterable[Keys], scale: float
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, plan: TaskPlan, q: Tensor, stream: Iterable[Keys], scale: float) -> Result:
         # Also for a dense plan, so that a backend refuses a shape now rather than in the backward.
         kernel, _ = self.attention_kernels(plan.work, q)
         with torch.cuda.device_of(q):
+            problem = passes.problem_of(plan.work, q, scale)
             if isinstance(plan, DensePlan):
-                return passes.dense_forward(plan, q, stream, scale)
-            return passes.sparse_forward(kernel, plan, q, stream, scale)
+                return passes.dense_forward(plan, problem, stream)
+            return passes.sparse_forward(kernel, plan, problem, stream)
 
     def backward(
         self,
@@ -89,26 +88,11 @@ class TritonBackend:
             Kernel(learn) if index is None else self.index_kernel(plan.work, index),
         )
         with torch.cuda.device_of(q):
-            return passes.backward(kernels, plan, q, lse, stream, scale, upstream, index)
+            problem = passes.problem_of(plan.work, q, scale)
+            return passes.backward(kernels, plan, problem, lse, stream, upstream, index)
 
-    def decode_select(
-        self, index_q: Tensor, index_k: Tensor, tokens: CachedTokens, rule: SelectionRule
-    ) -> Tensor:
-        with torch.cuda.device_of(index_q):
-            return select_from_cache(index_q, index_k, tokens, rule)
-
-    def decode_attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        indices: Tensor | None,
-        tokens: CachedTokens,
-        scale: float,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
-        with torch.cuda.device_of(q):
-            return attend_to_cache(q, k, v, indices, tokens, scale, sinks)
+    decode_select = staticmethod(select_from_cache)
+    decode_attend = staticmethod(attend_to_cache)
 
     def select_kernel(self, block_size: int, dim: int, topk: int) -> Kernel:
         return Kernel(select)

@@ -227,13 +227,14 @@ def attend_to_cache(
     partials = scratch(tokens, "partials", batch * new * heads * splits * width, torch.float32)
     arrivals, out = scratch(tokens, "arrivals", units, torch.int32), q.new_empty(q.shape)
     sinks = None if sinks is None else sinks.contiguous()
-    _decode_attention_kernel[(units, splits)](
-        q.contiguous(), *cache_arguments(k), *cache_arguments(v), indices, tokens.positions.contiguous(),
-        tokens.slots, sinks, partials, arrivals, out, scale * LOG2_E.value, new, length, each,
-        group, index_heads, kv_heads, dim, topk, width, **tiles,
-    )  # fmt: skip
-    if indices is None:
-        _decode_merge_kernel[(batch * new * heads,)](
-            partials, out, sinks, splits, heads, dim, width, tiles["DIM"], PROGRAMS, _MERGED_AT_ONCE
-        )
+    with torch.cuda.device_of(q):
+        _decode_attention_kernel[(units, splits)](
+            q.contiguous(), *cache_arguments(k), *cache_arguments(v), indices,
+            tokens.positions.contiguous(), tokens.slots, sinks, partials, arrivals, out, scale * LOG2_E.value,
+            new, length, each, group, index_heads, kv_heads, dim, topk, width, **tiles,
+        )  # fmt: skip
+        if indices is None:
+            _decode_merge_kernel[(batch * new * heads,)](
+                partials, out, sinks, splits, heads, dim, width, tiles["DIM"], PROGRAMS, _MERGED_AT_ONCE
+            )
     return out

@@ -162,16 +162,17 @@ def select_from_cache(index_q: Tensor, index_k: Tensor, tokens: CachedTokens, ru
 
     positions = tokens.positions.contiguous()
     scores = scratch(tokens, "scores", batch * new * heads * blocks, torch.float32)
+    indices = positions.new_empty((batch, new, heads, rule.topk))
     units = batch * key_heads * ceil_div(new * (heads // key_heads), _ROWS)
     splits, each = share_out(blocks, units)
-    _decode_scores_kernel[(units, splits)](
-        index_q.contiguous(), *cache_arguments(index_k), positions, tokens.slots, scores, new, length, each,
-        heads, key_heads, dim, rule.local_blocks, rule.fp8,
-        **_score_tiles(tokens.block_size, dim, index_k.itemsize, rule.fp8, tokens.slots is not None),
-    )  # fmt: skip
-    indices = positions.new_empty((batch, new, heads, rule.topk))
-    _decode_rank_kernel[(batch * new * heads,)](
-        scores, positions, indices, length, heads, rule.topk, rule.local_blocks,
-        BLOCK=tokens.block_size, RANKED=_RANKED_AT_ONCE, COLUMNS=_COLUMNS, num_warps=8,
-    )  # fmt: skip
+    with torch.cuda.device_of(index_q):
+        _decode_scores_kernel[(units, splits)](
+            index_q.contiguous(), *cache_arguments(index_k), positions, tokens.slots, scores,
+            new, length, each, heads, key_heads, dim, rule.local_blocks, rule.fp8,
+            **_score_tiles(tokens.block_size, dim, index_k.itemsize, rule.fp8, tokens.slots is not None),
+        )  # fmt: skip
+        _decode_rank_kernel[(batch * new * heads,)](
+            scores, positions, indices, length, heads, rule.topk, rule.local_blocks,
+            BLOCK=tokens.block_size, RANKED=_RANKED_AT_ONCE, COLUMNS=_COLUMNS, num_warps=8,
+        )  # fmt: skip
     return indices

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from msa_dist.kernels.backend import Heads
+from msa_dist.kernels.backend import Keys
 from msa_dist.kernels.geometry import ceil_div
 from msa_dist.kernels.triton import tuning
-from msa_dist.kernels.triton.access import LN_2, LOG2_E, Rows, load_tile, store_tile
+from msa_dist.kernels.triton.access import LN_2, LOG2_E, Problem, load_tile, rows_of, store_tile
 from msa_dist.kernels.triton.dense_plan import Visits
 
 
@@ -121,26 +121,15 @@ def _dense_attention_kernel(
 
 
 def dense_attention(
-    visits: Visits,
-    heads: Heads,
-    selecting_heads: range,
-    block_size: int,
-    q: Rows,
-    k: Rows,
-    v: Rows | None,
-    key_start: Tensor,
-    scale: float,
-    out: Rows | None,
-    lse: Tensor,
-    accumulate: bool,
-    window: int | None = None,
+    visits: Visits, problem: Problem, keys: Keys, out: Tensor | None, lse: Tensor, accumulate: bool
 ) -> None:
-    """With `accumulate` it continues from `out` and `lse`. Without `v` it finds only the log-sum-exp."""
-    dim, pairs = q.data.shape[2], block_size * heads.group
-    tiles = tuning.dense_forward(block_size, dim, pairs)
-    _dense_attention_kernel[(len(visits.table) * ceil_div(pairs, tiles.rows), len(selecting_heads))](
-        visits.table, selecting_heads.start, window, q, k, v, key_start[visits.blocks].contiguous(),
-        out, lse, scale, heads.group, heads.index_heads, heads.kv, dim, accumulate,
-        BLOCK=block_size, ROWS=tiles.rows, KEYS=tiles.keys, DIM=tuning.padded(dim),
+    """With `accumulate` it continues from `out` and `lse`. Without `out` it finds only the log-sum-exp."""
+    pairs, served = problem.block_size * problem.heads.group, problem.heads.served_by(keys.kv_heads)
+    tiles = tuning.dense_forward(problem.block_size, problem.dim, pairs)
+    v, out_rows = (None, None) if out is None else (rows_of(keys.v), rows_of(out))
+    _dense_attention_kernel[(len(visits.table) * ceil_div(pairs, tiles.rows), len(served))](
+        visits.table, served.start, problem.window, problem.q, rows_of(keys.k), v,
+        keys.start[visits.blocks].contiguous(), out_rows, lse, problem.scale, *problem.sizes, accumulate,
+        BLOCK=problem.block_size, ROWS=tiles.rows, KEYS=tiles.keys, DIM=tuning.padded(problem.dim),
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

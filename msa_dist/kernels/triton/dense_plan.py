@@ -153,8 +153,4 @@ class DensePlan:
             torch.tensor([[bound, 0] for bound in accumulate(sizes, initial=0)], device="cpu"), queries.device
         )
         uploaded = Tasks(table, self._rows, bounds, queries.table)
-        window = self.work.window
-        return (
-            Launch(uploaded, size, number, number + 1, number, window=window)
-            for number, size in enumerate(sizes)
-        )
+        return (Launch(uploaded, size, number, number + 1, number) for number, size in enumerate(sizes))

@@ -6,13 +6,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from msa_dist.kernels.backend import Heads, Keys
+from msa_dist.kernels.backend import Keys
 from msa_dist.kernels.geometry import ceil_div, power_of_two
 from msa_dist.kernels.triton import tuning
 from msa_dist.kernels.triton.access import (
     LOG2_E,
     PROBABILITY_SCALE,
     Launch,
+    Problem,
     Rows,
     add_tile,
     end_turn,
@@ -27,12 +28,13 @@ from msa_dist.kernels.triton.access import (
 from msa_dist.kernels.triton.statistics import load_statistics
 
 
-class QueryGrads(NamedTuple):
-    """The query side of the backward. One of `dq` and `partial_dq` is given."""
+class QuerySide(NamedTuple):
+    """What a backward reads and writes for its queries. `dout` comes with one of `dq` and `partial_dq`."""
 
-    dout: Rows
-    dq: Rows | None  # added to atomically: float32, or for a kernel that `adds_scaled`, `QuerySums.scaled`
-    partial_dq: Tensor | None  # [edges, group, dim], to be merged
+    statistics: Tensor
+    dout: Rows | None = None
+    dq: Rows | None = None  # added to atomically: float32, or `QuerySums.scaled` if the kernel `adds_scaled`
+    partial_dq: Tensor | None = None  # [edges, group, dim], to be merged
 
 
 @triton.jit(do_not_specialize=["begin", "end", "base", "first_key", "window"])
@@ -156,31 +158,19 @@ def teacher_terms(block_size: int, dim: int, group: int) -> int:
     return ceil_div(group, _heads_per_tile(tuning.backward(block_size, dim), group))
 
 
-def recompute(
-    launch: Launch,
-    heads: Heads,
-    block_size: int,
-    q: Rows,
-    keys: Keys,
-    statistics: Tensor,
-    scale: float,
-    grads: QueryGrads | None,
-    teacher: Tensor | None,
-) -> None:
-    """Adds to the gradients if `grads` is given, and writes `[edges, terms, block]` if `teacher` is."""
-    dim = q.data.shape[2]
-    tiles = tuning.backward(block_size, dim)
+def recompute(launch: Launch, problem: Problem, keys: Keys, side: QuerySide, teacher: Tensor | None) -> None:
+    """Adds to the gradients if `side.dout` is given, and writes `[edges, terms, block]` if `teacher` is."""
+    tiles = tuning.backward(problem.block_size, problem.dim)
     key_grads: tuple[Rows | Tensor | None, ...] = (None, None, None)
-    if grads is not None:
+    if side.dout is not None:
         assert keys.grads is not None
         assert keys.grads.dk.stride(2) == keys.grads.dv.stride(2) == 1
         key_grads = rows_of(keys.grads.dk), rows_of(keys.grads.dv), keys.grads.start.contiguous()
-    for first_key in range(0, block_size, tiles.keys):
+    for first_key in range(0, problem.block_size, tiles.keys):
         _gradients_kernel[(launch.programs,)](
-            launch.tasks, launch.begin, launch.end, launch.base, launch.new_turns(), first_key, launch.window,
-            q, rows_of(keys.k), rows_of(keys.v), keys.start.contiguous(), statistics,
-            *(grads or (None, None, None)), *key_grads, teacher, scale,
-            heads.group, heads.index_heads, heads.kv, dim,
-            BLOCK=block_size, ROWS=tiles.rows, HEADS=_heads_per_tile(tiles, heads.group), KEYS=tiles.keys,
-            DIM=tuning.padded(dim), num_warps=tiles.warps, num_stages=tiles.stages,
+            launch.tasks, launch.begin, launch.end, launch.base, launch.new_turns(), first_key,
+            problem.window, problem.q, rows_of(keys.k), rows_of(keys.v), keys.start.contiguous(),
+            *side, *key_grads, teacher, problem.scale, *problem.sizes,
+            BLOCK=problem.block_size, ROWS=tiles.rows, HEADS=_heads_per_tile(tiles, problem.heads.group),
+            KEYS=tiles.keys, DIM=tuning.padded(problem.dim), num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip

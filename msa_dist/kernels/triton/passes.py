@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import Heads, IndexLoss, Keys, Upstream
+from msa_dist.kernels.backend import Heads, IndexLoss, Keys, Upstream, Work
 from msa_dist.kernels.geometry import pays_for_rectangles
 from msa_dist.kernels.triton import cudnn, scratch
-from msa_dist.kernels.triton.access import Launch, rows_of
+from msa_dist.kernels.triton.access import Launch, Problem, rows_of
 from msa_dist.kernels.triton.dense_forward import dense_attention
 from msa_dist.kernels.triton.dense_plan import DensePlan
-from msa_dist.kernels.triton.gradients import QueryGrads, teacher_terms
+from msa_dist.kernels.triton.gradients import QuerySide, teacher_terms
 from msa_dist.kernels.triton.merge import Partials, Totals, merge_partials
 from msa_dist.kernels.triton.query_sums import QuerySums
 from msa_dist.kernels.triton.sparse_forward import partial_attention
@@ -21,6 +21,7 @@ from msa_dist.kernels.triton.sparse_plan import Merge, SparsePlan
 from msa_dist.kernels.triton.statistics import pack_statistics
 
 TaskPlan = SparsePlan | DensePlan
+Result = tuple[Tensor, Tensor]  # an output and its log-sum-exp
 
 
 class Kernel(NamedTuple):
@@ -33,6 +34,10 @@ class Kernel(NamedTuple):
 
 def empty_lse(q: Tensor) -> Tensor:
     return q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
+
+
+def problem_of(work: Work, q: Tensor, scale: float) -> Problem:
+    return Problem(rows_of(q), work.heads, work.queries.documents.block_size, scale, work.window)
 
 
 def _totals(plan: SparsePlan, capacity: int, values: Tensor, lse: Tensor | None = None) -> Totals:
@@ -49,16 +54,10 @@ def after(prepare: Callable[[Keys], None], stream: Iterable[Keys]) -> Iterator[K
 
 
 def sparse_forward(
-    kernel: Kernel,
-    plan: SparsePlan,
-    q: Tensor,
-    stream: Iterable[Keys],
-    scale: float,
-    begun: tuple[Tensor, Tensor] | None = None,
-) -> tuple[Tensor, Tensor]:
-    """`begun` are the output and log-sum-exp to go on from. Each head's are ready when its keys arrive."""
-    work, queries = plan.work, rows_of(q)
-    group, size, dim = work.heads.group, work.queries.documents.block_size, q.shape[2]
+    kernel: Kernel, plan: SparsePlan, problem: Problem, stream: Iterable[Keys], begun: Result | None = None
+) -> Result:
+    """`begun` is the result to go on from. Each head's is ready when its keys arrive."""
+    q, group, dim = problem.q.data, problem.heads.group, problem.dim
     out, lse = begun or (q.new_empty(q.shape), empty_lse(q))
     capacity = plan.capacity(group * dim * q.itemsize)
     partials = Partials(q.new_empty(capacity, group, dim), lse.new_empty(capacity, group), kernel.interleaved)
@@ -68,8 +67,7 @@ def sparse_forward(
             merge_partials(plan, step, partials, totals)
         else:
             keys, launch = step
-            k, v, start = rows_of(keys.k), rows_of(keys.v), keys.start.contiguous()
-            kernel.run(launch, work.heads, size, queries, k, v, start, scale, partials)
+            kernel.run(launch, problem, keys, partials)
     return out, lse
 
 
@@ -84,38 +82,31 @@ def _beside_cudnn(plan: DensePlan, q: Tensor) -> DensePlan | None:
     )
 
 
-def dense_forward(plan: DensePlan, q: Tensor, stream: Iterable[Keys], scale: float) -> tuple[Tensor, Tensor]:
-    work, queries, size = plan.work, rows_of(q), plan.work.queries.documents.block_size
+def dense_forward(plan: DensePlan, problem: Problem, stream: Iterable[Keys]) -> Result:
+    q = problem.q.data
     rest = _beside_cudnn(plan, q)
-    accumulate = work.parts > 1 or rest is not None
+    accumulate = plan.work.parts > 1 or rest is not None
     out, lse = q.new_zeros(q.shape, dtype=torch.float32 if accumulate else q.dtype), empty_lse(q)
-    if rest is not None:
-        plan, stream = rest, after(partial(cudnn.forward, rest, queries.data, scale, out, lse), stream)
     for keys in stream:
-        dense_attention(
-            plan.visits(keys.part), work.heads, work.heads.served_by(keys.kv_heads), size, queries,
-            rows_of(keys.k), rows_of(keys.v), keys.start, scale, rows_of(out), lse, accumulate, work.window,
-        )  # fmt: skip
+        if rest is not None:
+            cudnn.forward(rest, q, problem.scale, out, lse, keys)
+        dense_attention((rest or plan).visits(keys.part), problem, keys, out, lse, accumulate)
     return out.to(q.dtype), lse
 
 
 def _student_lse(plan: TaskPlan, index: IndexLoss) -> Tensor:
     """The forward without values, in one launch, since all index keys are at hand."""
     index_heads, key_heads = plan.work.heads.index_heads, index.index_k.shape[1]
-    heads, size = Heads(index_heads, key_heads, index_heads), index.keys.documents.block_size
-    q, k, start = rows_of(index.index_q), rows_of(index.index_k), index.keys.start_per_head(key_heads)
+    heads = Heads(index_heads, key_heads, index_heads)
+    problem = Problem(rows_of(index.index_q), heads, index.keys.documents.block_size, index.scale)
+    keys = Keys(index.index_k, index.index_k, index.keys.start_per_head(key_heads), 0, range(key_heads))
     lse = empty_lse(index.index_q)
     if isinstance(plan, SparsePlan):
         partials = Partials(None, lse.new_empty(max(1, plan.edges), 1))
-        partial_attention(
-            plan.launch(0, plan.segments, 0), heads, size, q, k, None, start, index.scale, partials
-        )
+        partial_attention(plan.launch(0, plan.segments, 0), problem, keys, partials)
         merge_partials(plan, plan.merge(0, plan.segments), partials, Totals(None, lse))
     else:
-        visits = plan.visits(None)
-        dense_attention(
-            visits, heads, range(index_heads), size, q, k, None, start, index.scale, None, lse, False
-        )
+        dense_attention(plan.visits(None), problem, keys, None, lse, accumulate=False)
     return lse
 
 
@@ -151,16 +142,15 @@ def _adds_dq(plan: SparsePlan, dtype: torch.dtype) -> bool:
 def backward(
     kernels: tuple[Kernel, Kernel],
     plan: TaskPlan,
-    q: Tensor,
+    problem: Problem,
     lse: Tensor,
     stream: Iterable[Keys],
-    scale: float,
     upstream: Upstream | None,
     index: IndexLoss | None,
 ) -> Tensor | None:
     """`kernels` are for attention's gradients and for the index loss."""
-    work, queries, (kernel, index_kernel) = plan.work, rows_of(q), kernels
-    group, size, dim = work.heads.group, work.queries.documents.block_size, q.shape[2]
+    work, q, (kernel, index_kernel) = plan.work, problem.q.data, kernels
+    group, size, dim = work.heads.group, problem.block_size, problem.dim
     terms = teacher_terms(size, dim, group)
     has_partials = isinstance(plan, SparsePlan) and not (kernel.adds_scaled and _adds_dq(plan, q.dtype))
     edge_width = scratch.backward_width(
@@ -174,27 +164,26 @@ def backward(
         student = _Student(index_kernel, plan, index, teacher)
         sums += student.sums
 
-    dq = grads = query_sums = None
+    dq = query_sums = None
     if upstream is None:
-        statistics = pack_statistics(lse)
+        side = QuerySide(pack_statistics(lse))
     else:
         out, dout = rows_of(upstream.out), rows_of(upstream.dout)
         statistics = pack_statistics(lse, out, dout, None if work.window is None else work.queries.position)
         if isinstance(plan, DensePlan):
             dq = q.new_zeros(q.shape, dtype=torch.float32)
-            grads = QueryGrads(dout, rows_of(dq), None)
+            side = QuerySide(statistics, dout, rows_of(dq))
             if (rest := _beside_cudnn(plan, q)) is not None:
-                inputs = queries.data, lse, scale, Upstream(out.data, dout.data)
-                plan, stream = (
-                    rest,
-                    after(partial(cudnn.backward, rest, *inputs, dq, kernel.interleaved), stream),
-                )
+                inputs = problem.q.data, lse, problem.scale, Upstream(out.data, dout.data)
+                stream = after(partial(cudnn.backward, rest, *inputs, dq, kernel.interleaved), stream)
+                plan = rest
         elif has_partials:
-            dq, grads = q.new_empty(q.shape), QueryGrads(dout, None, q.new_empty(capacity, group, dim))
-            sums.append((Partials(grads.partial_dq, None, kernel.interleaved), _totals(plan, capacity, dq)))
+            dq = q.new_empty(q.shape)
+            side = QuerySide(statistics, dout, partial_dq=q.new_empty(capacity, group, dim))
+            sums.append((Partials(side.partial_dq, None, kernel.interleaved), _totals(plan, capacity, dq)))
         else:
             query_sums = QuerySums(work, q, statistics)
-            grads = QueryGrads(dout, rows_of(query_sums.scaled), None)
+            side = QuerySide(statistics, dout, rows_of(query_sums.scaled))
             stream = after(query_sums.choose_factors, stream)
 
     for step in plan.steps(stream, capacity, ordered=torch.are_deterministic_algorithms_enabled()):
@@ -204,14 +193,12 @@ def backward(
                 merge_partials(plan, step, partials, totals)
         else:
             keys, launch = step
-            kernel.run(
-                launch, work.heads, size, queries, keys, statistics, scale, grads, student and student.teacher
-            )
+            kernel.run(launch, problem, keys, side, student and student.teacher)
             if student is not None:
                 student.learn(launch)
 
     if query_sums is not None:
-        return query_sums.finish(scale, kernel.interleaved)
+        return query_sums.finish(problem.scale, kernel.interleaved)
     if dq is not None and kernel.interleaved and isinstance(plan, DensePlan):
         grid = dq.unflatten(2, (-1, 4, 4, 2)).transpose(3, 4)
         return grid.to(q.dtype, memory_format=torch.contiguous_format).flatten(2)

@@ -2,19 +2,19 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from msa_dist.kernels.backend import Heads
+from msa_dist.kernels.backend import Keys
 from msa_dist.kernels.triton import tuning
 from msa_dist.kernels.triton.access import (
     LOG2_E,
     Launch,
-    Rows,
+    Problem,
     last_visible_key,
     load_tile,
     log2,
     read_block,
     read_task,
+    rows_of,
     tile_mask,
 )
 from msa_dist.kernels.triton.merge import Partials
@@ -74,24 +74,13 @@ def _partial_attention_kernel(
             tl.store(targets, out, tile_mask(live, dim, DIM))
 
 
-def partial_attention(
-    launch: Launch,
-    heads: Heads,
-    block_size: int,
-    q: Rows,
-    k: Rows,
-    v: Rows | None,
-    key_start: Tensor,
-    scale: float,
-    partials: Partials,
-) -> None:
-    """Without `v` it finds only the log-sum-exps."""
-    dim = q.data.shape[2]
-    tiles = tuning.forward(block_size, dim)
+def partial_attention(launch: Launch, problem: Problem, keys: Keys, partials: Partials) -> None:
+    """Without `partials.values` it finds only the log-sum-exps."""
+    tiles = tuning.forward(problem.block_size, problem.dim)
+    k, v = rows_of(keys.k), None if partials.values is None else rows_of(keys.v)
     _partial_attention_kernel[(launch.programs,)](
         launch.tasks, launch.begin, launch.end, launch.base,
-        q, k, v, key_start, partials.values, partials.lse, scale,
-        heads.group, heads.index_heads, heads.kv, dim,
-        BLOCK=block_size, ROWS=tiles.rows, DIM=tuning.padded(dim),
+        problem.q, k, v, keys.start.contiguous(), partials.values, partials.lse, problem.scale,
+        *problem.sizes, BLOCK=problem.block_size, ROWS=tiles.rows, DIM=tuning.padded(problem.dim),
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
