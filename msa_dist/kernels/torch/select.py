@@ -61,11 +61,8 @@ def select(
     columns = (queries.start, documents.block_length, documents.block_place, documents.block_start)
     table = torch.stack([*columns, is_scouted(documents, rule)], dim=1)
     for row, length, place, token, scouted in table[choosing].tolist():
-        rows, first_local, first_token = (
-            slice(row, row + length),
-            place + 1 - local_blocks,
-            token - place * size,
-        )
+        rows, first_token = slice(row, row + length), token - place * size
+        first_local = place + 1 - local_blocks
         earlier = packed_keys[:, first_token : first_token + first_local * size]
         scores = _block_scores(scored[rows], earlier, size)
         if scouted:

@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import Work
+from msa_dist.kernels.backend import Work, accumulator_dtype
 from msa_dist.kernels.geometry import upload
 
 # A tile's scores stay in a core's cache at these sizes.
@@ -16,17 +15,41 @@ _TILE_QUERIES = 512
 _DENSE_TILE_KEYS = 256
 
 
-@dataclass(frozen=True)
 class Tile:
-    head: int
-    rows: Tensor  # distinct query rows, each of which sees at least one key
-    blocks: Tensor  # ascending, so only the last can be short
-    key_position: Tensor
+    """Reads and writes its rows of query-side and key-side tensors, in float32 or wider."""
 
-    def key_rows(self, start: Tensor, block_size: int) -> Tensor:
-        """The tile's keys in a buffer whose blocks begin at `start[block]`."""
-        rows = start[self.blocks, None] + torch.arange(block_size, device=start.device)
-        return rows.flatten()[: len(self.key_position)]
+    def __init__(self, work: Work, head: int, rows: Tensor, blocks: Tensor, key_position: Tensor) -> None:
+        """Each of the distinct query `rows` sees some key. `blocks` ascend, so only the last can be short."""
+        self._head, self._index_heads, self._rows = head, work.heads.index_heads, rows
+        self._blocks, self._block_size = blocks, work.queries.documents.block_size
+        age = (work.queries.position[rows, None] - key_position)[:, None]
+        self.unseen = age < 0 if work.window is None else (age < 0) | (age >= work.window)
+
+    def _of_head(self, tensor: Tensor) -> Tensor:
+        return tensor.unflatten(1, (self._index_heads, -1))[:, self._head]
+
+    def queries(self, tensor: Tensor) -> Tensor:
+        return self._of_head(tensor).index_select(0, self._rows).to(accumulator_dtype(tensor.dtype))
+
+    def set_queries(self, tensor: Tensor, values: Tensor) -> None:
+        self._of_head(tensor).index_copy_(0, self._rows, values)
+
+    def add_to_queries(self, tensor: Tensor, values: Tensor) -> None:
+        self.set_queries(tensor, self.queries(tensor).add_(values))
+
+    def _locate_keys(self, tensor: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
+        """The tile's head of a buffer whose blocks begin at `start`, and its keys' rows there."""
+        head = self._head // (self._index_heads // start.shape[1])
+        rows = start[self._blocks, head, None] + torch.arange(self._block_size, device=start.device)
+        return tensor[:, head], rows.flatten()[: self.unseen.shape[-1]]
+
+    def keys(self, tensor: Tensor, start: Tensor) -> Tensor:
+        source, rows = self._locate_keys(tensor, start)
+        return source.index_select(0, rows).to(accumulator_dtype(tensor.dtype))
+
+    def add_to_keys(self, tensor: Tensor, start: Tensor, weights: Tensor, queries: Tensor) -> None:
+        target, rows = self._locate_keys(tensor, start)
+        target.index_copy_(0, rows, target[rows].addmm_(weights.flatten(0, 1).T, queries.flatten(0, 1)))
 
 
 class TilePlan:
@@ -80,4 +103,4 @@ class TilePlan:
                 )
                 keys = [upload(x, queries.device) for x in (torch.tensor(blocks, device="cpu"), key_position)]
                 for some_rows in rows.split(_TILE_QUERIES):
-                    yield Tile(head, some_rows, *keys)
+                    yield Tile(self.work, head, some_rows, *keys)
