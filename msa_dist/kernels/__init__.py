@@ -24,7 +24,9 @@ def load_backend(name: str, device: Device) -> Backend:
             "or pass backend='torch' for the slow blockwise backend"
         )
     if name == "flash_msa":
-        return cast(Backend, importlib.import_module("msa_dist.kernels.flash_msa"))
+        from msa_dist.kernels.flash_msa import FlashMsaBackend
+
+        return cast(Backend, FlashMsaBackend(load_backend("auto", device)))
     has_cute = importlib.util.find_spec("cutlass") is not None
     if name == "cute" and not has_cute:
         raise ImportError("backend='cute' needs CuTe DSL: install msa-dist's 'cute' extra")
