@@ -13,8 +13,7 @@ from msa_dist.kernels.cute import launch, mma, pipeline, ptx
 from msa_dist.kernels.cute.launch import Strided
 from msa_dist.kernels.cute.pipeline import BLOCK, REGISTERS, Pipeline
 from msa_dist.kernels.geometry import Placement, concatenated_ranges, exclusive_cumsum, upload
-from msa_dist.kernels.triton.select import EMPTY_SLOT, LOWEST_SCORE
-from msa_dist.kernels.triton.select_inputs import SelectionInputs
+from msa_dist.kernels.triton.select import EMPTY_SLOT, LOWEST_SCORE, SelectionInputs
 
 _SPARE_REGISTERS = 16  # for addresses, counters and the ranking
 

@@ -117,19 +117,28 @@ def tile_mask(live, dim: tl.constexpr, DIM: tl.constexpr):
     return mask
 
 
+@triton.constexpr_function
+def tile_width(dim, bits):
+    """Triton's tiles are powers of two, and a matrix product takes at least 16 columns and 32 bytes."""
+    return max(1 << (dim - 1).bit_length(), 16, 256 // bits)
+
+
 @triton.jit
-def load_tile(tensor, rows, heads, live, dim: tl.constexpr, DIM: tl.constexpr):
+def load_tile(tensor, rows, heads, live, dim: tl.constexpr):
+    """Zeros fill the rows that are not `live`, and the columns from `dim` to `tile_width`."""
+    DIM: tl.constexpr = tile_width(dim, tensor.data.dtype.element_ty.primitive_bitwidth)
     return tl.load(addresses(tensor, rows, heads, DIM), tile_mask(live, dim, DIM), other=0.0)
 
 
 @triton.jit
-def store_tile(tensor, rows, heads, live, tile, dim: tl.constexpr, DIM: tl.constexpr):
-    tl.store(addresses(tensor, rows, heads, DIM), tile, tile_mask(live, dim, DIM))
+def store_tile(tensor, rows, heads, live, tile, dim: tl.constexpr):
+    tl.store(addresses(tensor, rows, heads, tile.shape[1]), tile, tile_mask(live, dim, tile.shape[1]))
 
 
 @triton.jit
-def add_tile(tensor, rows, heads, live, tile, dim: tl.constexpr, DIM: tl.constexpr):
-    tl.atomic_add(addresses(tensor, rows, heads, DIM), tile, tile_mask(live, dim, DIM), sem="relaxed")
+def add_tile(tensor, rows, heads, live, tile, dim: tl.constexpr):
+    targets = addresses(tensor, rows, heads, tile.shape[1])
+    tl.atomic_add(targets, tile, tile_mask(live, dim, tile.shape[1]), sem="relaxed")
 
 
 @triton.jit
@@ -140,10 +149,9 @@ def deinterleaved(tile):
 
 
 @triton.jit
-def store_partial(
-    partial, rows, live, tile, first_key, dim: tl.constexpr, DIM: tl.constexpr, SPLIT: tl.constexpr
-):
+def store_partial(partial, rows, live, tile, first_key, dim: tl.constexpr, SPLIT: tl.constexpr):
     """If a block's keys are `SPLIT` over several launches, the later ones add to the first."""
+    DIM: tl.constexpr = tile.shape[1]
     targets = partial + (rows * dim)[:, None] + tl.arange(0, DIM)[None, :]
     if SPLIT:
         tile += tl.load(targets, tile_mask(live & (first_key > 0), dim, DIM), other=0.0)

@@ -16,8 +16,7 @@ from msa_dist.kernels.triton.dense_plan import DensePlan
 from msa_dist.kernels.triton.gradients import recompute
 from msa_dist.kernels.triton.index_loss import learn
 from msa_dist.kernels.triton.passes import Kernel, Result, TaskPlan
-from msa_dist.kernels.triton.select import select
-from msa_dist.kernels.triton.select_inputs import prepare_inputs
+from msa_dist.kernels.triton.select import prepare_inputs, select
 from msa_dist.kernels.triton.sparse_forward import partial_attention
 from msa_dist.kernels.triton.sparse_plan import SparsePlan
 

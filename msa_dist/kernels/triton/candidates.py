@@ -16,9 +16,8 @@ from msa_dist.kernels.backend import SelectionRule
 from msa_dist.kernels.geometry import Placement, ceil_div, exclusive_cumsum, power_of_two, upload
 from msa_dist.kernels.neighbours import MAX_BLOCKS, NEIGHBOURS, is_scouted, scouts
 from msa_dist.kernels.triton import tuning
-from msa_dist.kernels.triton.access import addresses, load_tile, rows_of
-from msa_dist.kernels.triton.select import LOWEST_SCORE
-from msa_dist.kernels.triton.select_inputs import SelectionInputs, quantize_queries
+from msa_dist.kernels.triton.access import addresses, load_tile, rows_of, tile_width
+from msa_dist.kernels.triton.select import LOWEST_SCORE, SelectionInputs, load_keys, quantize_queries
 
 # The scouts' ranks, or the queries' scores, that are in memory at once.
 SCORES_AT_ONCE = 1 << 27
@@ -28,11 +27,6 @@ _RANKS_AT_ONCE = 2048
 _RUN = tl.constexpr(NEIGHBOURS)
 _MAX_BLOCKS = tl.constexpr(MAX_BLOCKS)
 _NO_RANK = tl.constexpr(-(1 << 31))
-
-
-@triton.jit
-def _load_keys(keys, dim: tl.constexpr, DIM: tl.constexpr):
-    return tl.load(keys) if dim == DIM else tl.load(keys, (tl.arange(0, DIM) < dim)[None, :], other=0.0)
 
 
 @triton.jit
@@ -58,25 +52,22 @@ def _scout_kernel(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     SPAN: tl.constexpr,
-    DIM: tl.constexpr,
 ):
     group: tl.constexpr = heads // key_heads
     pairs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)  # of a run and an index head
     first, key_head = tl.program_id(1) * SPAN, tl.program_id(2)
     run, head, live = pairs // group, key_head * group + pairs % group, pairs < runs * group
     ends = tl.load(first_local + run // (BLOCK // _RUN), live, other=0)
-    q = load_tile(ahead, run, head, live, dim, DIM)
+    q = load_tile(ahead, run, head, live, dim)
 
     blocks = first + tl.arange(0, SPAN)[None, :]
     scores = tl.zeros([ROWS, SPAN], tl.float32)
-    keys = addresses(index_k, first_token + first * BLOCK + tl.arange(0, BLOCK), key_head, DIM)
+    keys = addresses(index_k, first_token + first * BLOCK + tl.arange(0, BLOCK), key_head, q.shape[1])
     for block in range(first, tl.minimum(first + SPAN, tl.max(ends))):
         scale = 1.0
         if block_scales is not None:
             scale = tl.load(block_scales + (first_block + block) * key_heads + key_head)
-        scores = tl.where(
-            blocks == block, _block_score(q, _load_keys(keys, dim, DIM), scale)[:, None], scores
-        )
+        scores = tl.where(blocks == block, _block_score(q, load_keys(keys, dim), scale)[:, None], scores)
         keys += BLOCK * index_k.row_stride
 
     # As integers, negative floats are in reverse order. Among equal scores the lower block ranks higher.
@@ -128,9 +119,9 @@ def _rescore_kernel(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     ENTRIES: tl.constexpr,
-    DIM: tl.constexpr,
 ):
     """An entry is one candidate of a run and an index head. Sorted, they are dealt out in equal shares."""
+    DIM: tl.constexpr = tile_width(dim, index_k.data.dtype.element_ty.primitive_bitwidth)
     begin = tl.program_id(0) * ENTRIES
     stop = tl.minimum(begin + ENTRIES, entries)
     while begin < stop:
@@ -138,7 +129,7 @@ def _rescore_kernel(
         end = tl.minimum(tl.load(key_ends + key), stop)
         block, key_head = key // key_heads, key % key_heads
         key_rows = first_token + block * BLOCK + tl.arange(0, BLOCK)
-        k = _load_keys(addresses(index_k, key_rows, key_head, DIM), dim, DIM)
+        k = load_keys(addresses(index_k, key_rows, key_head, DIM), dim)
         scale = 1.0
         if block_scales is not None:
             scale = tl.load(block_scales + first_block * key_heads + key)
@@ -146,7 +137,7 @@ def _rescore_kernel(
             place, member = first + tl.arange(0, ROWS) // _RUN, tl.arange(0, ROWS) % _RUN
             entry = tl.load(order + place, place < end, other=0).to(tl.int32)
             row, head = entry // (candidates * heads) * _RUN + member, entry // candidates % heads
-            q = load_tile(index_q, row, head, (place < end) & (row < tokens), dim, DIM)
+            q = load_tile(index_q, row, head, (place < end) & (row < tokens), dim)
             tl.store(scores + entry * _RUN + member, _block_score(q, k, scale), place < end)
         begin = end
 
@@ -229,8 +220,7 @@ def _find_candidates(ahead: Tensor, keys: SelectionInputs, chunk: _Chunk, size: 
     _scout_kernel[ceil_div(runs * heads // key_heads, tiles.rows), spans, key_heads](
         rows_of(ahead), rows_of(keys.index_k), keys.block_scales, chunk.first_local, ranks,
         runs, spans, chunk.first_token, chunk.first_block, heads, key_heads, dim,
-        BLOCK=size, ROWS=tiles.rows, SPAN=_BLOCKS_A_PROGRAM, DIM=keys.tile_width,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        BLOCK=size, ROWS=tiles.rows, SPAN=_BLOCKS_A_PROGRAM, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     blocks = ranks.new_empty(runs, heads, count)
     _best_kernel[(runs * heads,)](ranks, blocks, spans, count, SPAN=_BLOCKS_A_PROGRAM, TILE=_RANKS_AT_ONCE)
@@ -251,8 +241,7 @@ def _score_candidates(
     _rescore_kernel[(ceil_div(len(order), share),)](
         rows_of(index_q), rows_of(keys.index_k), keys.block_scales, sorted_keys, key_ends, order, scores,
         len(order), tokens, chunk.first_token, chunk.first_block, heads, key_heads, blocks.shape[2], dim,
-        BLOCK=size, ROWS=tiles.rows, ENTRIES=share, DIM=keys.tile_width,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        BLOCK=size, ROWS=tiles.rows, ENTRIES=share, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return scores
 
@@ -272,6 +261,5 @@ def select_scouted(
         _choose_kernel[(len(ahead) * heads,)](
             _score_candidates(own, keys, chunk, size, blocks), blocks, chunk.first_local, rows, indices,
             len(rows), heads, rule.candidates, rule.topk, rule.local_blocks, BLOCK=size,
-            CANDIDATES=power_of_two(rule.candidates),
-            LOCAL=power_of_two(rule.local_blocks),
+            CANDIDATES=power_of_two(rule.candidates), LOCAL=power_of_two(rule.local_blocks),
         )  # fmt: skip

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from msa_dist.kernels.backend import Keys, Upstream
 from msa_dist.kernels.geometry import ceil_div
-from msa_dist.kernels.triton import tuning
 from msa_dist.kernels.triton.access import deinterleaved, load_tile, rows_of, store_tile
 from msa_dist.kernels.triton.dense_plan import DensePlan
 from msa_dist.kernels.triton.rectangles import Rectangle
@@ -56,20 +55,11 @@ def _locate(rows, count, heads: tl.constexpr, ROWS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count", "height", "first_head"], do_not_specialize_on_alignment=["rows"])
 def _take_kernel(
-    whole,
-    piece,
-    rows,
-    count,
-    height,
-    first_head,
-    heads: tl.constexpr,
-    dim: tl.constexpr,
-    ROWS: tl.constexpr,
-    DIM: tl.constexpr,
+    whole, piece, rows, count, height, first_head, heads: tl.constexpr, dim: tl.constexpr, ROWS: tl.constexpr
 ):
     places, members, sources, live = _locate(rows, count, heads, ROWS)
-    tile = load_tile(whole, sources, first_head + members, live, dim, DIM)
-    store_tile(piece, places, members, places < height, tile, dim, DIM)
+    tile = load_tile(whole, sources, first_head + members, live, dim)
+    store_tile(piece, places, members, places < height, tile, dim)
 
 
 @triton.jit(do_not_specialize=["count", "height", "first_head"], do_not_specialize_on_alignment=["rows"])
@@ -87,28 +77,25 @@ def _add_kernel(
     dim: tl.constexpr,
     interleaved: tl.constexpr,
     ROWS: tl.constexpr,
-    DIM: tl.constexpr,
 ):
     places, members, targets, live = _locate(rows, count, heads, ROWS)
-    total = load_tile(whole, targets, first_head + members, live, dim, DIM)
-    term = load_tile(piece, places, members, live, dim, DIM).to(tl.float32)
+    total = load_tile(whole, targets, first_head + members, live, dim)
+    term = load_tile(piece, places, members, live, dim).to(tl.float32)
     if interleaved:
         term = deinterleaved(term)  # which is its own inverse
     if lse is None:
         total += term
     else:
         lse += targets.to(tl.int64) * all_heads + first_head + members
-        old, new = (
-            tl.load(lse, live, other=0.0),
-            tl.load(piece_lse + members * height + places, live, other=0.0),
-        )
+        old = tl.load(lse, live, other=0.0)
+        new = tl.load(piece_lse + members * height + places, live, other=0.0)
         peak = tl.maximum(old, new)
         old_weight, new_weight = tl.exp(old - peak), tl.exp(new - peak)
         both = old_weight + new_weight
         total = total * (old_weight / both)[:, None] + term * (new_weight / both)[:, None]
         tl.debug_barrier()  # several warps read each log-sum-exp, and one overwrites it
         tl.store(lse, peak + tl.log(both), live)
-    store_tile(whole, targets, first_head + members, live, total, dim, DIM)
+    store_tile(whole, targets, first_head + members, live, total, dim)
 
 
 class _Side:
@@ -124,7 +111,7 @@ class _Side:
         dim = whole.shape[2]
         piece = whole.new_empty(self._height, self._count, dim)
         _take_kernel[(ceil_div(self._height * self._count, _ROWS),)](
-            rows_of(whole), rows_of(piece), *self._place, self._count, dim, ROWS=_ROWS, DIM=tuning.padded(dim)
+            rows_of(whole), rows_of(piece), *self._place, self._count, dim, ROWS=_ROWS
         )
         return piece[None].transpose(1, 2)
 
@@ -143,7 +130,7 @@ class _Side:
         dim = whole.shape[2]
         _add_kernel[(ceil_div(len(self._rows) * self._count, _ROWS),)](
             rows_of(whole), rows_of(piece[0].transpose(0, 1)), *(lses or (None, None)), *self._place,
-            whole.shape[1], self._count, dim, interleaved, ROWS=_ROWS, DIM=tuning.padded(dim),
+            whole.shape[1], self._count, dim, interleaved, ROWS=_ROWS,
         )  # fmt: skip
 
 

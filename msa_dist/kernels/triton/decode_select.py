@@ -21,7 +21,7 @@ from msa_dist.kernels.triton.decode_access import (
     share_out,
     stages,
 )
-from msa_dist.kernels.triton.select_inputs import fp8_scale
+from msa_dist.kernels.triton.select import fp8_scale
 
 _SCORES_AT_ONCE = 2**26
 # Mostly unused, but with this many a warp holds whole rows of scores, and memory still bounds the loop.

@@ -12,14 +12,12 @@ from msa_dist.kernels.triton.dense_plan import Visits
 
 
 @triton.jit
-def _attend(
-    scores, v, key_rows, kv_head, live, scale, peak, total, out, dim: tl.constexpr, DIM: tl.constexpr
-):
+def _attend(scores, v, key_rows, kv_head, live, scale, peak, total, out, dim: tl.constexpr):
     new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
     weights = tl.exp2(scores * scale - new_peak[:, None])
     rescale = tl.exp2(peak - new_peak)
     if v is not None:
-        v_tile = load_tile(v, key_rows, kv_head, live, dim, DIM)
+        v_tile = load_tile(v, key_rows, kv_head, live, dim)
         out = tl.dot(weights.to(v_tile.dtype), v_tile, out * rescale[:, None])
     return new_peak, total * rescale + tl.sum(weights, axis=1), out
 
@@ -49,7 +47,6 @@ def _dense_attention_kernel(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    DIM: tl.constexpr,
 ):
     tiles: tl.constexpr = (BLOCK * group + ROWS - 1) // ROWS
     key_tiles: tl.constexpr = BLOCK // KEYS
@@ -64,17 +61,17 @@ def _dense_attention_kernel(
     live = pairs < length * group
     rows = tl.load(entry) + pairs // group
     query_heads = head * group + pairs % group
-    q_tile = load_tile(q, rows, query_heads, live, dim, DIM)
+    q_tile = load_tile(q, rows, query_heads, live, dim)
     lse += rows.to(tl.int64) * (index_heads * group) + query_heads
     scale *= LOG2_E
 
     # Finite under a window, which can hide all of a row's first tile.
     peak = tl.full([ROWS], -float("inf") if window is None else -1e30, tl.float32)
     total = tl.full([ROWS], 1.0, tl.float32)
-    out_tile = tl.zeros([ROWS, DIM], tl.float32)
+    out_tile = tl.zeros(q_tile.shape, tl.float32)
     if accumulate:
         peak = tl.load(lse, live, other=0.0) * LOG2_E
-        out_tile = load_tile(out, rows, query_heads, live, dim, DIM)
+        out_tile = load_tile(out, rows, query_heads, live, dim)
 
     keys = tl.arange(0, KEYS)
     every_key = tl.full([KEYS], True, tl.int1)
@@ -88,36 +85,36 @@ def _dense_attention_kernel(
         first_tile = tl.maximum(first_tile, own_tile - tl.maximum(window - 1 - last_token, 0) // KEYS)
         for old_tile in tl.range(fading, first_tile, num_stages=1):
             old_rows = _key_rows(key_start + kv_head, old_tile, kv_heads, key_tiles, KEYS)
-            old_scores = tl.dot(q_tile, tl.trans(load_tile(k, old_rows, kv_head, every_key, dim, DIM)))
+            old_scores = tl.dot(q_tile, tl.trans(load_tile(k, old_rows, kv_head, every_key, dim)))
             seen = ((old_tile - own_tile) * KEYS + keys)[None, :] >= oldest[:, None]
             old_scores = tl.where(seen, old_scores, -float("inf"))
             peak, total, out_tile = _attend(
-                old_scores, v, old_rows, kv_head, every_key, scale, peak, total, out_tile, dim, DIM
+                old_scores, v, old_rows, kv_head, every_key, scale, peak, total, out_tile, dim
             )
 
     for tile in range(first_tile, own_tile):
         key_rows = _key_rows(key_start + kv_head, tile, kv_heads, key_tiles, KEYS)
-        scores = tl.dot(q_tile, tl.trans(load_tile(k, key_rows, kv_head, every_key, dim, DIM)))
+        scores = tl.dot(q_tile, tl.trans(load_tile(k, key_rows, kv_head, every_key, dim)))
         peak, total, out_tile = _attend(
-            scores, v, key_rows, kv_head, every_key, scale, peak, total, out_tile, dim, DIM
+            scores, v, key_rows, kv_head, every_key, scale, peak, total, out_tile, dim
         )
 
     own_keys = tl.load(entry + 4) * (last_token + 1)
     for first_key in tl.range(0, own_keys, KEYS, num_stages=1):
         offsets = first_key + keys
         own_rows = tl.load(key_start + own * kv_heads + kv_head) + offsets
-        own_scores = tl.dot(q_tile, tl.trans(load_tile(k, own_rows, kv_head, offsets < length, dim, DIM)))
+        own_scores = tl.dot(q_tile, tl.trans(load_tile(k, own_rows, kv_head, offsets < length, dim)))
         visible = offsets[None, :] <= (pairs // group)[:, None]
         if window is not None:
             visible &= offsets[None, :] >= oldest[:, None]
         own_scores = tl.where(visible, own_scores, -float("inf"))
         peak, total, out_tile = _attend(
-            own_scores, v, own_rows, kv_head, offsets < length, scale, peak, total, out_tile, dim, DIM
+            own_scores, v, own_rows, kv_head, offsets < length, scale, peak, total, out_tile, dim
         )
 
     tl.store(lse, (peak + tl.log2(total)) * LN_2, live)
     if v is not None:
-        store_tile(out, rows, query_heads, live, out_tile * (1 / total)[:, None], dim, DIM)
+        store_tile(out, rows, query_heads, live, out_tile * (1 / total)[:, None], dim)
 
 
 def dense_attention(
@@ -130,6 +127,6 @@ def dense_attention(
     _dense_attention_kernel[(len(visits.table) * ceil_div(pairs, tiles.rows), len(served))](
         visits.table, served.start, problem.window, problem.q, rows_of(keys.k), v,
         keys.start[visits.blocks].contiguous(), out_rows, lse, problem.scale, *problem.sizes, accumulate,
-        BLOCK=problem.block_size, ROWS=tiles.rows, KEYS=tiles.keys, DIM=tuning.padded(problem.dim),
+        BLOCK=problem.block_size, ROWS=tiles.rows, KEYS=tiles.keys,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

@@ -67,7 +67,6 @@ def _gradients_kernel(
     ROWS: tl.constexpr,
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
-    DIM: tl.constexpr,
 ):
     EDGES: tl.constexpr = ROWS // HEADS
     head_tiles: tl.constexpr = (group + HEADS - 1) // HEADS
@@ -83,11 +82,11 @@ def _gradients_kernel(
         first_key = 0
     keys = first_key + tl.arange(0, KEYS)
     key_rows = tl.load(key_start + block * kv_heads + kv_head) + keys
-    k_tile = load_tile(k, key_rows, kv_head, keys < length, dim, DIM)
+    k_tile = load_tile(k, key_rows, kv_head, keys < length, dim)
     if dout is not None:
-        v_tile = load_tile(v, key_rows, kv_head, keys < length, dim, DIM)
-        dk_tile = tl.zeros([KEYS, DIM], tl.float32)
-        dv_tile = tl.zeros([KEYS, DIM], tl.float32)
+        v_tile = load_tile(v, key_rows, kv_head, keys < length, dim)
+        dk_tile = tl.zeros(k_tile.shape, tl.float32)
+        dv_tile = tl.zeros(k_tile.shape, tl.float32)
     if partial_dq is not None:
         partial_dq += place * group * dim
     if teacher is not None:
@@ -104,12 +103,12 @@ def _gradients_kernel(
         rows = tl.load(edge_rows + edge, live, other=0)
         query_heads = head * group + member
         lse, delta, row, position = load_statistics(statistics, rows, query_heads, live, index_heads * group)
-        q_tile = load_tile(q, rows, query_heads, live, dim, DIM)
+        q_tile = load_tile(q, rows, query_heads, live, dim)
 
         # Scores are [KEYS, ROWS], so that they feed the dK and dV products straight from registers.
         scores = tl.dot(k_tile, tl.trans(q_tile))
         if dout is not None:
-            dout_tile = load_tile(dout, rows, query_heads, live, dim, DIM)
+            dout_tile = load_tile(dout, rows, query_heads, live, dim)
         if diagonal:
             visible = keys[:, None] <= last_visible_key(row, own_start, length)[None, :]
             scores = tl.where(visible, scores, -float("inf"))
@@ -135,17 +134,15 @@ def _gradients_kernel(
             dq_tile = tl.trans(tl.dot(tl.trans(k_tile), d_scores)) * scale
             dk_tile = tl.dot(d_scores, q_tile, dk_tile)
             if partial_dq is None:
-                add_tile(dq, rows, query_heads, live, dq_tile, dim, DIM)
+                add_tile(dq, rows, query_heads, live, dq_tile, dim)
             else:
-                store_partial(
-                    partial_dq, edge * group + member, live, dq_tile, first_key, dim, DIM, KEYS < BLOCK
-                )
+                store_partial(partial_dq, edge * group + member, live, dq_tile, first_key, dim, KEYS < BLOCK)
 
     if dout is not None:
         grad_rows = tl.load(grad_start + block * kv_heads + kv_head) + keys
         wait_turn(turns, tasks, begin)
-        add_tile(dk, grad_rows, kv_head, keys < length, dk_tile * scale, dim, DIM)
-        add_tile(dv, grad_rows, kv_head, keys < length, dv_tile, dim, DIM)
+        add_tile(dk, grad_rows, kv_head, keys < length, dk_tile * scale, dim)
+        add_tile(dv, grad_rows, kv_head, keys < length, dv_tile, dim)
         end_turn(turns)
 
 
@@ -172,5 +169,5 @@ def recompute(launch: Launch, problem: Problem, keys: Keys, side: QuerySide, tea
             problem.window, problem.q, rows_of(keys.k), rows_of(keys.v), keys.start.contiguous(),
             *side, *key_grads, teacher, problem.scale, *problem.sizes,
             BLOCK=problem.block_size, ROWS=tiles.rows, HEADS=_heads_per_tile(tiles, problem.heads.group),
-            KEYS=tiles.keys, DIM=tuning.padded(problem.dim), num_warps=tiles.warps, num_stages=tiles.stages,
+            KEYS=tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip

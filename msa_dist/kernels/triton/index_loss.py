@@ -51,7 +51,6 @@ def _index_loss_kernel(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    DIM: tl.constexpr,
 ):
     head, block, edge_rows, edges, place = read_task(tasks, begin, end, base)
     if edges == 0:
@@ -62,12 +61,12 @@ def _index_loss_kernel(
         first_key = 0
     keys = first_key + tl.arange(0, KEYS)
     key_rows = tl.load(key_blocks + 3 * block) + keys
-    k_tile = load_tile(index_k, key_rows, key_head, keys < length, dim, DIM)
+    k_tile = load_tile(index_k, key_rows, key_head, keys < length, dim)
     teacher += place * terms * BLOCK
     divergence = tl.zeros([KEYS], tl.float32)
     if weight is not None:
         grad_scale = tl.load(weight) * scale / PROBABILITY_SCALE
-        dk_tile = tl.zeros([KEYS, DIM], tl.float32)
+        dk_tile = tl.zeros(k_tile.shape, tl.float32)
     if partial_dq is not None:
         partial_dq += place * dim
 
@@ -75,7 +74,7 @@ def _index_loss_kernel(
         edge = first + tl.arange(0, ROWS)
         live = edge < edges
         rows = tl.load(edge_rows + edge, live, other=0)
-        q_tile = load_tile(index_q, rows, head, live, dim, DIM)
+        q_tile = load_tile(index_q, rows, head, live, dim)
         lse, _delta, row, _position = load_statistics(statistics, rows, head, live, heads)
         scores = tl.dot(k_tile, tl.trans(q_tile))  # [KEYS, ROWS]
         if diagonal:
@@ -96,15 +95,15 @@ def _index_loss_kernel(
             dk_tile = tl.dot(d_scores, q_tile, dk_tile)
             dq_tile = tl.trans(tl.dot(tl.trans(k_tile), d_scores)) * grad_scale
             if partial_dq is None:
-                add_tile(d_index_q, rows, head, live, dq_tile, dim, DIM)
+                add_tile(d_index_q, rows, head, live, dq_tile, dim)
             else:
-                store_partial(partial_dq, edge, live, dq_tile, first_key, dim, DIM, KEYS < BLOCK)
+                store_partial(partial_dq, edge, live, dq_tile, first_key, dim, KEYS < BLOCK)
 
     if divergences is not None:
         tl.store(divergences + tl.program_id(0), tl.sum(divergence) * LN_2)
     if weight is not None:
         wait_turn(turns, tasks, begin)
-        add_tile(d_index_k, key_rows, key_head, keys < length, dk_tile * grad_scale, dim, DIM)
+        add_tile(d_index_k, key_rows, key_head, keys < length, dk_tile * grad_scale, dim)
         end_turn(turns)
 
 
@@ -126,7 +125,7 @@ def learn(
             rows_of(index.index_q), rows_of(index.index_k), index.keys.table, statistics, teacher,
             divergences, *outputs, partial_dq, index.scale,
             heads, index.index_k.shape[1], terms, dim,
-            BLOCK=block_size, ROWS=tiles.rows, KEYS=tiles.keys, DIM=tuning.padded(dim),
+            BLOCK=block_size, ROWS=tiles.rows, KEYS=tiles.keys,
             num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
         if index.divergence is not None and divergences is not None:

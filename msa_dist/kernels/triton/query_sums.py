@@ -36,13 +36,12 @@ def _magnitudes_kernel(
     kv_heads: tl.constexpr,
     dim: tl.constexpr,
     BLOCK: tl.constexpr,
-    DIM: tl.constexpr,
 ):
     block, head, keys = tl.program_id(0), first_head + tl.program_id(1), tl.arange(0, BLOCK)
     rows, live = tl.load(key_start + block * kv_heads + head) + keys, keys < tl.load(blocks + 3 * block + 1)
     magnitudes += 2 * (block * kv_heads + head)
-    tl.store(magnitudes, tl.max(tl.abs(load_tile(k, rows, head, live, dim, DIM))))
-    tl.store(magnitudes + 1, tl.max(tl.abs(load_tile(v, rows, head, live, dim, DIM))))
+    tl.store(magnitudes, tl.max(tl.abs(load_tile(k, rows, head, live, dim))))
+    tl.store(magnitudes + 1, tl.max(tl.abs(load_tile(v, rows, head, live, dim))))
 
 
 @triton.jit
@@ -119,7 +118,7 @@ class QuerySums:
         served, dim = heads.served_by(keys.kv_heads), keys.k.shape[2]
         _magnitudes_kernel[len(self._magnitudes), len(keys.kv_heads)](
             rows_of(keys.k), rows_of(keys.v), keys.start.contiguous(), queries.table, self._magnitudes,
-            keys.kv_heads.start, heads.kv, dim, BLOCK=queries.documents.block_size, DIM=tuning.padded(dim),
+            keys.kv_heads.start, heads.kv, dim, BLOCK=queries.documents.block_size,
         )  # fmt: skip
         _factors_kernel[ceil_div(rows, _ROWS), len(served)](
             self._indices, queries.first_block, self._magnitudes, self._statistics, rows, served.start,

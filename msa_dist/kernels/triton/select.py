@@ -1,18 +1,106 @@
 """Scores every earlier block for a tile of queries, keeping the best in registers."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from msa_dist.kernels.backend import FP8_EXPONENT, FP8_MAX_SHIFT
 from msa_dist.kernels.geometry import Placement, ceil_div, power_of_two, upload
 from msa_dist.kernels.triton import tuning
-from msa_dist.kernels.triton.access import addresses, load_tile, rows_of
-from msa_dist.kernels.triton.select_inputs import SelectionInputs
+from msa_dist.kernels.triton.access import addresses, aligned, load_tile, rows_of, store_tile
 
 # Marks an unused slot. It sorts after every block and is the first to be replaced.
 EMPTY_SLOT = tl.constexpr(1 << 30)
 LOWEST_SCORE = tl.constexpr(-3.4e38)
+_QUERY_ROWS = 32
+
+
+@triton.jit
+def fp8_scale(magnitude, exponent: tl.constexpr = FP8_EXPONENT, most: tl.constexpr = FP8_MAX_SHIFT):
+    shift = exponent + 126 - (magnitude.to(tl.int32, bitcast=True) >> 23)
+    return ((tl.minimum(tl.maximum(shift, -most), most) + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _quantize_queries_kernel(
+    source, target, pairs, heads: tl.constexpr, dim: tl.constexpr, ROWS: tl.constexpr
+):
+    pair = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    tile = load_tile(source, pair // heads, pair % heads, pair < pairs, dim).to(tl.float32)
+    tile *= fp8_scale(tl.max(tl.abs(tile), axis=1))[:, None]
+    store_tile(target, pair // heads, pair % heads, pair < pairs, tile, dim)
+
+
+@triton.jit
+def _pack_keys_kernel(
+    source,
+    target,
+    blocks,
+    packed_start,
+    inverse_scales,
+    heads: tl.constexpr,
+    dim: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    block, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    keys = tl.arange(0, BLOCK)
+    live = keys < tl.load(blocks + 3 * block + 1)
+    tile = load_tile(source, tl.load(blocks + 3 * block) + keys, head, live, dim)
+    if inverse_scales is not None:
+        tile = tile.to(tl.float32)
+        scale = fp8_scale(tl.max(tl.abs(tile)))
+        tile *= scale
+        tl.store(inverse_scales + tl.program_id(0), 1 / scale)
+    store_tile(target, tl.load(packed_start + block) + keys, head, live, tile, dim)
+
+
+def quantize_queries(index_q: Tensor) -> Tensor:
+    rows, heads, dim = index_q.shape
+    quantized = index_q.new_empty(index_q.shape, dtype=torch.float8_e4m3fn)
+    _quantize_queries_kernel[(ceil_div(rows * heads, _QUERY_ROWS),)](
+        rows_of(index_q), rows_of(quantized), rows * heads, heads, dim, ROWS=_QUERY_ROWS
+    )
+    return quantized
+
+
+def _pack_keys(index_k: Tensor, keys: Placement, fp8: bool) -> tuple[Tensor, Tensor | None]:
+    """Returns the keys in packed order and, with `fp8`, `[blocks, heads]` factors that undo their scales."""
+    documents, (_, heads, dim) = keys.documents, index_k.shape
+    packed = index_k.new_empty((documents.tokens, heads, dim), dtype=torch.float8_e4m3fn if fp8 else None)
+    inverse_scales = index_k.new_empty((documents.blocks, heads), dtype=torch.float32) if fp8 else None
+    _pack_keys_kernel[(documents.blocks * heads,)](
+        rows_of(index_k), rows_of(packed), keys.table, upload(documents.block_start, keys.device),
+        inverse_scales, heads, dim, BLOCK=documents.block_size,
+    )  # fmt: skip
+    return packed, inverse_scales
+
+
+class SelectionInputs(NamedTuple):
+    index_q: Tensor
+    index_k: Tensor  # in packed order, so that the inner loop walks it with no table in between
+    block_scales: Tensor | None  # [blocks, key heads], in FP8
+
+
+def prepare_inputs(index_q: Tensor, index_k: Tensor, keys: Placement, fp8: bool) -> SelectionInputs:
+    """Packs the keys, and in FP8 scales keys and queries as `SelectionRule` describes."""
+    block_scales = None
+    if fp8:
+        if tuning.architecture() < 89:
+            raise ValueError("fp8=True needs a GPU of compute capability 8.9 or later; leave it False")
+        index_q = quantize_queries(index_q)
+    if fp8 or not torch.equal(keys.start, keys.documents.block_start):
+        index_k, block_scales = _pack_keys(index_k, keys, fp8)
+    return SelectionInputs(aligned(index_q), aligned(index_k), block_scales)
+
+
+@triton.jit
+def load_keys(keys, dim: tl.constexpr):
+    """A whole block, from its `addresses`."""
+    DIM: tl.constexpr = keys.shape[1]
+    return tl.load(keys) if dim == DIM else tl.load(keys, (tl.arange(0, DIM) < dim)[None, :], other=0.0)
 
 
 @triton.jit
@@ -29,7 +117,6 @@ def _select_kernel(
     local_blocks: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    DIM: tl.constexpr,
     SLOTS: tl.constexpr,
 ):
     group: tl.constexpr = heads // key_heads
@@ -46,18 +133,18 @@ def _select_kernel(
     live = pairs < length * group
     rows = tl.load(entry) + pairs // group
     query_heads = key_head * group + pairs % group
-    q = load_tile(index_q, rows, query_heads, live, dim, DIM)
+    q = load_tile(index_q, rows, query_heads, live, dim)
 
     # The first slots hold the local blocks. They, and the slots past topk, can never be the lowest.
     slots = tl.arange(0, SLOTS)[None, :] + tl.zeros([ROWS, SLOTS], tl.int32)
     best_blocks = tl.where((slots < local_blocks) & (slots <= place), place - slots, EMPTY_SLOT + slots)
     best_scores = tl.where((slots < local_blocks) | (slots >= topk), float("inf"), -float("inf"))
 
-    keys = addresses(index_k, tl.load(entry + 3) + tl.arange(0, BLOCK), key_head, DIM)
+    keys = addresses(index_k, tl.load(entry + 3) + tl.arange(0, BLOCK), key_head, q.shape[1])
     if block_scales is not None:
         block_scales += tl.load(entry + 4) * key_heads + key_head
     for block in range(place + 1 - local_blocks):
-        k = tl.load(keys) if dim == DIM else tl.load(keys, (tl.arange(0, DIM) < dim)[None, :], other=0.0)
+        k = load_keys(keys, dim)
         keys += BLOCK * index_k.row_stride
         score = tl.max(tl.dot(q, tl.trans(k)), axis=1)
         if block_scales is not None:
@@ -93,7 +180,6 @@ def select(inputs: SelectionInputs, queries: Placement, local_blocks: int, indic
     tiles = tuning.select(size, dim, pairs)
     _select_kernel[(len(held) * key_heads * ceil_div(pairs, tiles.rows),)](
         rows_of(index_q), rows_of(index_k), block_scales, query_blocks, indices,
-        heads, key_heads, dim, topk, local_blocks,
-        BLOCK=size, ROWS=tiles.rows, DIM=inputs.tile_width,
+        heads, key_heads, dim, topk, local_blocks, BLOCK=size, ROWS=tiles.rows,
         SLOTS=max(2, power_of_two(topk)), num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

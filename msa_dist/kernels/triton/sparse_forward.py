@@ -15,7 +15,7 @@ from msa_dist.kernels.triton.access import (
     read_block,
     read_task,
     rows_of,
-    tile_mask,
+    store_partial,
 )
 from msa_dist.kernels.triton.merge import Partials
 
@@ -39,7 +39,6 @@ def _partial_attention_kernel(
     dim: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    DIM: tl.constexpr,
 ):
     head, block, edge_rows, edges, place = read_task(tasks, begin, end, base)
     if edges == 0:
@@ -48,9 +47,9 @@ def _partial_attention_kernel(
     kv_head = head // (index_heads // kv_heads)
     keys = tl.arange(0, BLOCK)
     key_rows = tl.load(key_start + block * kv_heads + kv_head) + keys
-    k_tile = load_tile(k, key_rows, kv_head, keys < length, dim, DIM)
+    k_tile = load_tile(k, key_rows, kv_head, keys < length, dim)
     if partial_out is not None:
-        v_tile = load_tile(v, key_rows, kv_head, keys < length, dim, DIM)
+        v_tile = load_tile(v, key_rows, kv_head, keys < length, dim)
         partial_out += place * group * dim
     partial_lse += place * group
     scale *= LOG2_E
@@ -59,7 +58,7 @@ def _partial_attention_kernel(
         pairs = first + tl.arange(0, ROWS)  # of an edge and a query head
         live = pairs < edges * group
         rows = tl.load(edge_rows + pairs // group, live, other=0)
-        q_tile = load_tile(q, rows, head * group + pairs % group, live, dim, DIM)
+        q_tile = load_tile(q, rows, head * group + pairs % group, live, dim)
         scores = tl.dot(q_tile, tl.trans(k_tile))  # [ROWS, BLOCK]
         if diagonal:
             visible = keys[None, :] <= last_visible_key(rows, own_start, length)[:, None]
@@ -70,8 +69,7 @@ def _partial_attention_kernel(
         tl.store(partial_lse + pairs, peak + log2(total), live)
         if partial_out is not None:
             out = tl.dot(weights.to(v_tile.dtype), v_tile) * (1 / total)[:, None]
-            targets = partial_out + pairs[:, None] * dim + tl.arange(0, DIM)[None, :]
-            tl.store(targets, out, tile_mask(live, dim, DIM))
+            store_partial(partial_out, pairs, live, out, 0, dim, False)
 
 
 def partial_attention(launch: Launch, problem: Problem, keys: Keys, partials: Partials) -> None:
@@ -81,6 +79,6 @@ def partial_attention(launch: Launch, problem: Problem, keys: Keys, partials: Pa
     _partial_attention_kernel[(launch.programs,)](
         launch.tasks, launch.begin, launch.end, launch.base,
         problem.q, k, v, keys.start.contiguous(), partials.values, partials.lse, problem.scale,
-        *problem.sizes, BLOCK=problem.block_size, ROWS=tiles.rows, DIM=tuning.padded(problem.dim),
+        *problem.sizes, BLOCK=problem.block_size, ROWS=tiles.rows,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

@@ -10,7 +10,6 @@ import triton.language as tl
 from torch import Tensor
 
 from msa_dist.kernels.geometry import ceil_div
-from msa_dist.kernels.triton import tuning
 from msa_dist.kernels.triton.access import LOG2_E, Rows, load_tile
 
 _ROWS = 32
@@ -18,24 +17,15 @@ _ROWS = 32
 
 @triton.jit(do_not_specialize=["pairs"])
 def _statistics_kernel(
-    lse,
-    out,
-    dout,
-    positions,
-    statistics,
-    pairs,
-    heads: tl.constexpr,
-    dim: tl.constexpr,
-    ROWS: tl.constexpr,
-    DIM: tl.constexpr,
+    lse, out, dout, positions, statistics, pairs, heads: tl.constexpr, dim: tl.constexpr, ROWS: tl.constexpr
 ):
     pair = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live = pair < pairs
     rows = pair // heads
     delta, size = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
     if dout is not None:
-        out_tile = load_tile(out, rows, pair % heads, live, dim, DIM).to(tl.float32)
-        dout_tile = load_tile(dout, rows, pair % heads, live, dim, DIM).to(tl.float32)
+        out_tile = load_tile(out, rows, pair % heads, live, dim).to(tl.float32)
+        dout_tile = load_tile(dout, rows, pair % heads, live, dim).to(tl.float32)
         delta, size = tl.sum(out_tile * dout_tile, axis=1), tl.sum(tl.abs(dout_tile), axis=1)
     if positions is not None:
         size = tl.load(positions + rows, live).to(tl.int32).to(tl.float32, bitcast=True)
@@ -53,16 +43,7 @@ def pack_statistics(
     statistics = lse.new_empty((*lse.shape, 4), dtype=torch.float32)
     dim = 1 if out is None else out.data.shape[2]
     _statistics_kernel[(ceil_div(lse.numel(), _ROWS),)](
-        lse,
-        out,
-        dout,
-        positions,
-        statistics,
-        lse.numel(),
-        lse.shape[1],
-        dim,
-        ROWS=_ROWS,
-        DIM=tuning.padded(dim),
+        lse, out, dout, positions, statistics, lse.numel(), lse.shape[1], dim, ROWS=_ROWS
     )
     return statistics
 
