@@ -57,9 +57,8 @@ class CuteBackend(TritonBackend):
     def attention_kernels(self, work: Work, q: Tensor) -> tuple[Kernel, Kernel]:
         block_size = work.queries.documents.block_size
         if self._covers(group=work.heads.group, block_size=block_size, head_dim=q.shape[2]):
-            return Kernel(forward.partial_attention, interleaved=True), Kernel(
-                backward.recompute, interleaved=True, adds_scaled=True
-            )
+            gradients = Kernel(backward.recompute, interleaved=True, adds_scaled=True)
+            return Kernel(forward.partial_attention, interleaved=True), gradients
         return super().attention_kernels(work, q)
 
     def index_kernel(self, work: Work, index: IndexLoss) -> Kernel:

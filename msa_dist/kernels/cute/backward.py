@@ -146,10 +146,8 @@ def _differentiate(
     mma.finish_products()
     d_scores = mma.packed([probabilities[n] * (d_probabilities[n] - delta[n]) for n in entries], dtype)
 
-    weights, sums = (
-        mma.registers(dtype, mma.packed(probabilities, dtype)),
-        mma.accumulator(shape.teacher_columns),
-    )
+    weights = mma.registers(dtype, mma.packed(probabilities, dtype))
+    sums = mma.accumulator(shape.teacher_columns)
     if shape.terms:
         mma.start_product(
             sums, weights, mma.shared(dtype, reader.memory + shape.head_sums, shape.teacher_columns, ROWS)

@@ -81,10 +81,8 @@ class DensePlan:
         if number not in self._parts:
             queries, block_part = self.work.queries, self.work.block_part
             blocks = (block_part >= 0 if number is None else block_part == number).nonzero().flatten()
-            first, own = (
-                torch.searchsorted(blocks, self._first_seen),
-                torch.searchsorted(blocks, queries.held),
-            )
+            first = torch.searchsorted(blocks, self._first_seen)
+            own = torch.searchsorted(blocks, queries.held)
             stop = torch.searchsorted(blocks, queries.held, right=True)
             rectangles, first = (
                 cut_rectangles(self.work, first, own) if self._cuts_rectangles else ([], first)
@@ -139,18 +137,14 @@ class DensePlan:
 
     def _launches(self, part: Part, tasks: Tensor, sizes: list[int]) -> Iterator[Launch]:
         queries, (head, piece, entry) = self.work.queries, tasks.unbind(1)
-        block, in_rectangles = (
-            part.blocks[entry],
-            torch.searchsorted(part.first, entry.contiguous(), right=True),
-        )
+        block = part.blocks[entry]
+        in_rectangles = torch.searchsorted(part.first, entry.contiguous(), right=True)
         end = self._reader_end[block].minimum(self._held_bounds[in_rectangles])
         first = self._first_reader[block].maximum(self._piece_start[piece])
         edges = (end.minimum(self._piece_start[piece] + self._piece) - first).clamp(min=0)
         counts = torch.tensor(sizes, device="cpu")
         place = concatenated_ranges(torch.zeros_like(counts), counts, len(tasks)) * self._piece
         table = upload(torch.stack([head, block, first, edges, place], dim=1), queries.device)
-        bounds = upload(
-            torch.tensor([[bound, 0] for bound in accumulate(sizes, initial=0)], device="cpu"), queries.device
-        )
-        uploaded = Tasks(table, self._rows, bounds, queries.table)
+        bounds = torch.tensor([[bound, 0] for bound in accumulate(sizes, initial=0)], device="cpu")
+        uploaded = Tasks(table, self._rows, upload(bounds, queries.device), queries.table)
         return (Launch(uploaded, size, number, number + 1, number) for number, size in enumerate(sizes))

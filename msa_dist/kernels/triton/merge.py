@@ -121,15 +121,9 @@ def _merge_kernel(
             merged *= earlier_weight[:, None]
             # Shared tiles leave a row few edges, and registers for all slots would keep few rows in flight.
             for slot in range(tl.max(tl.where(present, slots + 1, 0))):
+                one = tl.full([1, 1], slot, tl.int32)
                 _, here, source = _find_partials(
-                    places,
-                    live,
-                    members,
-                    tl.full([1, 1], slot, tl.int32),
-                    first_place,
-                    end_place,
-                    group,
-                    topk,
+                    places, live, members, one, first_place, end_place, group, topk
                 )
                 weight = tl.exp2(tl.load(partial_lse + source, here, other=-float("inf")) - peak[:, None])
                 merged += _sum_partials(partial_values, here, source, weight, dim, DIM)

@@ -77,9 +77,8 @@ def _beside_cudnn(plan: DensePlan, q: Tensor) -> DensePlan | None:
     if work.has_index_loss:
         return None
     longest, group = int(work.queries.documents.lengths.max()), work.heads.query // work.heads.kv
-    return (
-        plan.with_rectangles if pays_for_rectangles(longest, group, q.shape[2]) and cudnn.takes(q) else None
-    )
+    takes_part = pays_for_rectangles(longest, group, q.shape[2]) and cudnn.takes(q)
+    return plan.with_rectangles if takes_part else None
 
 
 def dense_forward(plan: DensePlan, problem: Problem, stream: Iterable[Keys]) -> Result:

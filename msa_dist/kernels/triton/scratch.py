@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from msa_dist.kernels.backend import Heads
-from msa_dist.kernels.geometry import power_of_two
+from msa_dist.kernels.geometry import ceil_div, power_of_two
 from msa_dist.kernels.triton import tuning
 
 _HALF, _FLOAT, _INDEX = 2, 4, 4
@@ -16,8 +16,8 @@ _PARTIALS_FOR_A_KEY = 4
 
 def chunk_rows(rows: int, visible_blocks: int, block_size: int, group: int, topk: int) -> int:
     """Longer chunks make longer tasks; shorter ones need less scratch and keep their queries in cache."""
-    chunks = -(-rows // max(1, tuning.chunk_edges(visible_blocks, group) // topk))
-    return max(-(-rows // chunks), block_size)
+    chunks = ceil_div(rows, max(1, tuning.chunk_edges(visible_blocks, group) // topk))
+    return max(ceil_div(rows, chunks), block_size)
 
 
 def sparse_capacity(edges: int, largest_segment: int, edge_bytes: int, in_parts: bool) -> int:
@@ -77,22 +77,13 @@ class Footprint(NamedTuple):
         """With the dQ that it returns."""
         heads, teacher = self.heads, self.block_size * _HALF * (self.index_dim > 0)
         statistics = self.rows * _STATISTICS * (heads.query + heads.index_heads)
-        dq, blocks = (
-            self.rows * heads.query * self.head_dim * makes_dq,
-            self.document_tokens // self.block_size,
-        )
+        dq = self.rows * heads.query * self.head_dim * makes_dq
+        blocks = self.document_tokens // self.block_size
         if not self.topk:
-            edges = self.rows * heads.index_heads * blocks // 2
-            return (
-                statistics
-                + dq * _FLOAT
-                + min(edges * teacher, tuning.SCRATCH_BYTES)
-                + self._rectangle * makes_dq
-            )
-        has_partials = not self.may_sum_dq or not sums_pay(
-            self._edges, heads, self.document_tokens, self.in_parts
-        )
-        partial = heads.group * self.head_dim * _HALF * has_partials
+            teachers = min(self.rows * heads.index_heads * blocks // 2 * teacher, tuning.SCRATCH_BYTES)
+            return statistics + dq * _FLOAT + teachers + self._rectangle * makes_dq
+        sums_dq = self.may_sum_dq and sums_pay(self._edges, heads, self.document_tokens, self.in_parts)
+        partial = heads.group * self.head_dim * _HALF * (not sums_dq)
         chunk = min(chunk_rows(self.rows, blocks, self.block_size, heads.group, self.topk), self.rows)
         edge_bytes = backward_width(partial, self.block_size * _HALF, sparse=True)
         capacity = sparse_capacity(self._edges, chunk * self.topk, edge_bytes, self.in_parts)
