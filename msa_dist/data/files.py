@@ -1,13 +1,19 @@
-"""Finds the files that a recipe's paths stand for."""
+"""Finds the files that a recipe's paths stand for, on this machine or on the Hugging Face hub."""
 
+import functools
 import glob
+import json
 import logging
 import os
+import re
 import sysconfig
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from msa_dist.data import hub
+import xxhash
+
+from msa_dist.data.cache import publish
 from msa_dist.data.records import without_compression
 from msa_dist.errors import UserError, explained
 
@@ -28,8 +34,8 @@ def find_files(paths: str | Sequence[str], include: Sequence[str], cache: Path) 
     files = []
     for name in [paths] if isinstance(paths, str) else paths:
         found = [name] if os.path.lexists(name) else _matches(name)
-        if not found and hub.is_dataset_name(name):
-            files += hub.dataset_files(name, cache)
+        if not found and _is_dataset_name(name):
+            files += _dataset_files(name, cache)
         elif not found:
             raise UserError(f"{name}: no such file or folder")
         named: dict[Path, Path] = {}  # a `**` or a link may lead to one file twice
@@ -86,3 +92,44 @@ def _folder_files(folder: Path, include: Sequence[str]) -> list[Path]:
         examples = ", ".join({file.suffix: file.name for file in others}.values())
         log.warning("%s: data.include leaves out %d file(s), such as %.200s", folder, len(others), examples)
     return files
+
+
+def _is_dataset_name(name: str) -> bool:
+    """Whether this can be `OWNER/NAME[:SUBSET[:SPLIT]]`. With a folder `OWNER` it is a mistyped path."""
+    shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:[^:]*){0,2}", name, re.ASCII)
+    return shaped is not None and not Path(name.partition("/")[0]).exists()
+
+
+def _dataset_files(name: str, cache: Path) -> list[Path]:
+    """Downloads a dataset's files once. Later calls give the same revision, and need no network."""
+    listing = cache / f"hub-{xxhash.xxh3_128_hexdigest(name.encode())}.json"
+    if listing.exists():
+        files = list(map(Path, json.loads(listing.read_bytes())))
+        if all(map(Path.is_file, files)):
+            return files
+    try:
+        files = _download(*[*name.split(":"), "", ""][:3])
+    except UserError:
+        raise
+    except Exception as error:  # of the network, the hub and two libraries
+        raise UserError(
+            f"{name}: no such file or folder, nor a dataset that the hub gives ({error})"
+        ) from None
+    with publish(listing) as file:
+        file.write(json.dumps(list(map(str, files))).encode())
+    return files
+
+
+def _download(repository: str, subset: str, split: str) -> list[Path]:
+    import datasets
+    import huggingface_hub
+
+    splits = datasets.load_dataset_builder(repository, subset or None).config.data_files
+    if (split or "train") not in splits:
+        raise UserError(
+            f"{repository} has no split {split or 'train'}, only {', '.join(map(str, splits))}: "
+            f"name one as {repository}:{subset}:SPLIT"
+        )
+    places: Any = map(huggingface_hub.HfFileSystem().resolve_path, splits[split or "train"])
+    download = functools.partial(huggingface_hub.hf_hub_download, repo_type="dataset")
+    return [Path(download(x.repo_id, x.path_in_repo, revision=x.revision)) for x in places]

@@ -27,6 +27,7 @@ _JSON = (".jsonl", ".jsonlines", ".ndjson", ".json")
 _TABLES = (".csv", ".tsv", ".arrow", ".xlsx")
 _ARCHIVES = (".tar", ".tgz", ".tbz2", ".txz", ".zip", ".7z", ".rar")
 _UNPACK = "is an archive: unpack it, and name the folder"
+_JSON_CURE = "each line must be one JSON object, or the whole file one array of them"
 _BATCH_BYTES = 2**22
 
 
@@ -86,7 +87,8 @@ def _text_records(file: Path, stream: IO[str], text_key: str) -> Iterator[Record
         return
     text = _within_limit(file, start + stream.read(LONGEST + 1))
     if is_array and is_json(text):
-        yield from _json_array(file, text)
+        for number, value in enumerate(_parsed(text, file), start=1):
+            yield _record(f"{file}, record {number}", value)
     else:
         _check_is_plain(file, text, text_key)
         yield str(file), {text_key: text, "folder": FOLDER}
@@ -137,31 +139,24 @@ class Repeated:
     """The value of a field that a JSON object has twice. It is an error only if that field is used."""
 
 
-def _parsed(text: str, file: Path, first_line: int, cure: str) -> Any:
+def _parsed(text: str, file: Path, first_line: int = 1) -> Any:
     try:
         return json.loads(text.rstrip("\n"), object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         where = f"{file}, line {first_line + error.lineno - 1}, column {error.colno}"
-        raise UserError(f"{where}: {error.msg}; {cure}") from None
+        raise UserError(f"{where}: {error.msg}; {_JSON_CURE}") from None
 
 
 def _json_lines(file: Path, lines: Iterable[str]) -> Iterator[Record]:
-    cure = "each line must be one JSON object, or the whole file one array of them"
     for number, line in enumerate(lines, start=1):
         # Files that were joined with `cat` keep their byte-order marks.
         if (line := line.removeprefix("\ufeff")).strip():
-            yield _record(f"{file}, line {number}", _parsed(line, file, number, cure), cure)
+            yield _record(f"{file}, line {number}", _parsed(line, file, number))
 
 
-def _json_array(file: Path, text: str) -> Iterator[Record]:
-    cure = "the file must be one array of JSON objects, or have one object in each line"
-    for number, value in enumerate(_parsed(text, file, 1, cure), start=1):
-        yield _record(f"{file}, record {number}", value, cure)
-
-
-def _record(where: str, value: Any, cure: str) -> Record:
+def _record(where: str, value: Any) -> Record:
     if not isinstance(value, dict):
-        raise UserError(f"{where} is a JSON {type(value).__name__}; {cure}")
+        raise UserError(f"{where} is a JSON {type(value).__name__}; {_JSON_CURE}")
     return where, value
 
 

@@ -35,76 +35,20 @@ class Tokens(NamedTuple):
     from_text: bool
 
 
-def join_key(value: str) -> int:
-    return xxhash.xxh3_64_intdigest(ascii(value).encode())
+class Body(NamedTuple):
+    """The body of a token file, which is opened for each read."""
 
-
-def _checksums(data: bytes | memoryview) -> bytes:
-    blocks = (data[start : start + _BLOCK] for start in range(0, len(data), _BLOCK))
-    return array.array("Q", map(xxhash.xxh3_64_intdigest, blocks)).tobytes()
-
-
-def write_tokens(file: IO[bytes], records: Iterable[Tokens]) -> None:
-    sums, rows, pending, size, largest = bytearray(), bytearray(), bytearray(), 0, 0
-
-    def flush(count: int) -> None:
-        with memoryview(pending)[:count] as view:
-            sums.extend(_checksums(view))
-            file.write(view)
-        del pending[:count]
-
-    for record in records:
-        ids = np.ascontiguousarray(record.ids, "<i4")
-        labels = ids if record.labels is None else np.ascontiguousarray(record.labels, "<i4")
-        digest = xxhash.xxh3_64(ids.data)
-        digest.update(labels.data)
-        labelled = labels != IGNORED_LABEL
-        flags = record.from_text, labels is not ids, labelled[0]
-        rows += _ROW.pack(len(ids), *flags, labelled.sum(), record.key, digest.intdigest())
-        largest = max(largest, int(ids.max()), int(labels.max()))
-        for column in (ids,) if labels is ids else (ids, labels):
-            pending += column.data
-            size += column.nbytes
-        flush(len(pending) - len(pending) % _BLOCK)
-    flush(len(pending))
-    rows += _FOOTER.pack(size, len(rows) // _ROW.size, largest)
-    file.write(sums + rows + xxhash.xxh3_64_digest(rows))
-
-
-class TokenFile:
-    """Reads a token file, without keeping it open. Raises ValueError if its table of records is damaged."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with path.open("rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            if size < _FOOTER.size + 8:
-                raise ValueError(path)
-            file.seek(-_FOOTER.size - 8, os.SEEK_END)
-            self._body, count, self.largest = _FOOTER.unpack(file.read(_FOOTER.size))
-            table = self._body + -(-self._body // _BLOCK) * 8
-            if table + count * _ROW.size + _FOOTER.size + 8 != size:
-                raise ValueError(path)
-            file.seek(table)
-            rest = file.read()
-        if xxhash.xxh3_64_digest(rest[:-8]) != rest[-8:]:
-            raise ValueError(path)
-        self._records: np.ndarray | None = np.frombuffer(rest, RECORD, count)
-
-    def take_records(self) -> np.ndarray:
-        """Hands over the table of records, once, so that memory holds one copy."""
-        records, self._records = self._records, None
-        assert records is not None
-        return records
+    path: Path
+    nbytes: int
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Reads and verifies a range of the body's numbers."""
+        """Reads and verifies a range of its numbers."""
         first, last = 4 * start // _BLOCK, -(-4 * stop // _BLOCK)
-        begin, end = first * _BLOCK, min(last * _BLOCK, self._body)
+        begin, end = first * _BLOCK, min(last * _BLOCK, self.nbytes)
         try:
             with self.path.open("rb", buffering=0) as file:
                 data = os.pread(file.fileno(), end - begin, begin)
-                sums = os.pread(file.fileno(), 8 * (last - first), self._body + 8 * first)
+                sums = os.pread(file.fileno(), 8 * (last - first), self.nbytes + 8 * first)
         except FileNotFoundError:
             raise UserError(
                 f"{self.path} was removed from the token cache: run the same command again"
@@ -115,3 +59,56 @@ class TokenFile:
                 f"{self.path} in the token cache was damaged: run the same command to make it anew"
             )
         return np.frombuffer(data, "<i4")[start - begin // 4 :][: stop - start]
+
+
+class Table(NamedTuple):
+    body: Body
+    records: np.ndarray
+    largest: int  # of the tokens and labels
+
+
+def join_key(value: str) -> int:
+    return xxhash.xxh3_64_intdigest(ascii(value).encode())
+
+
+def _checksums(data: bytes | memoryview) -> bytes:
+    blocks = (data[start : start + _BLOCK] for start in range(0, len(data), _BLOCK))
+    return array.array("Q", map(xxhash.xxh3_64_intdigest, blocks)).tobytes()
+
+
+def write_tokens(file: IO[bytes], records: Iterable[Tokens]) -> None:
+    sums, table, unsummed, largest = bytearray(), bytearray(), bytearray(), 0
+    for record in records:
+        ids = np.ascontiguousarray(record.ids, "<i4")
+        labels = ids if record.labels is None else np.ascontiguousarray(record.labels, "<i4")
+        digest = xxhash.xxh3_64(ids.data)
+        digest.update(labels.data)
+        labelled = labels != IGNORED_LABEL
+        flags = record.from_text, labels is not ids, labelled[0]
+        table += _ROW.pack(len(ids), *flags, labelled.sum(), record.key, digest.intdigest())
+        largest = max(largest, int(ids.max()), int(labels.max()))
+        for column in (ids,) if labels is ids else (ids, labels):
+            file.write(column.data)
+            unsummed += column.data
+        in_whole_blocks = len(unsummed) // _BLOCK * _BLOCK
+        sums += _checksums(memoryview(unsummed)[:in_whole_blocks])
+        unsummed = unsummed[in_whole_blocks:]
+    table += _FOOTER.pack(file.tell(), len(table) // _ROW.size, largest)
+    file.write(sums + _checksums(bytes(unsummed)) + table + xxhash.xxh3_64_digest(table))
+
+
+def read_table(path: Path) -> Table:
+    """Reads a token file's table of records. Raises ValueError if that is damaged."""
+    with path.open("rb") as file:
+        if (size := file.seek(0, os.SEEK_END)) < _FOOTER.size + 8:
+            raise ValueError(path)
+        file.seek(-_FOOTER.size - 8, os.SEEK_END)
+        body, count, largest = _FOOTER.unpack(file.read(_FOOTER.size))
+        start = body + -(-body // _BLOCK) * 8
+        if start + count * _ROW.size + _FOOTER.size + 8 != size:
+            raise ValueError(path)
+        file.seek(start)
+        rest = file.read()
+    if xxhash.xxh3_64_digest(rest[:-8]) != rest[-8:]:
+        raise ValueError(path)
+    return Table(Body(path, body), np.frombuffer(rest, RECORD, count), largest)

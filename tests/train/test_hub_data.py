@@ -111,6 +111,6 @@ def test_a_dataset_by_name_and_again_without_the_hub(tmp_path, monkeypatch):
     assert found == ["[4, 4, 6]", "[9]", "[9]"]
     assert "has no split test, only train" in no_split
     assert "owner/other: no such file or folder, nor a dataset" in no_dataset
-    monkeypatch.setattr("msa_dist.data.hub._download", lambda *_: pytest.fail("it asked the hub again"))
+    monkeypatch.setattr("msa_dist.data.files._download", lambda *_: pytest.fail("it asked the hub again"))
     again = DataRecipe(path="owner/texts", cache_dir=str(tmp_path / "datasets"))
     assert load_corpus(again, load_tokenizer("bytes"), 259).lengths.tolist() == [4, 4, 6]
