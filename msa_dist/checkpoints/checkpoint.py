@@ -64,12 +64,15 @@ def tensor_file_name(group: str, rank: int) -> str:
 class Checkpoint:
     """One saved step. All that it returns is verified, and a file of tensors is opened when first needed.
 
+    Args:
+        open_all_files: Open them at once, so that the checkpoint stays readable after its run has pruned it.
+
     Attributes:
         description: The contents of the config's and the tokenizer's files, by name.
         shapes: The stored tensors' shapes, by "KIND/NAME".
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, open_all_files: bool = False) -> None:
         self.folder = folder
         self._opened: dict[str, TensorFile] = {}
         with self._blamed():
@@ -81,6 +84,9 @@ class Checkpoint:
                 self._open_format_1()
             else:
                 self._open()
+            for name in self.state["files"]:
+                if open_all_files and name.endswith(".safetensors"):
+                    self._file(name)
 
     def _read_state(self) -> dict[str, Any]:
         content = (self.folder / STATE).read_bytes()
@@ -112,13 +118,6 @@ class Checkpoint:
         others = (path for path in self.folder.rglob("*") if path.is_file() and path.suffix != ".safetensors")
         self.description = {str(path.relative_to(self.folder)): path.read_bytes() for path in others}
         del self.description[STATE]
-
-    def open_all_files(self) -> None:
-        """Opens every file now, so that the checkpoint stays readable after its run has pruned it."""
-        with self._blamed():
-            for name in self.state["files"]:
-                if name.endswith(".safetensors"):
-                    self._file(name)
 
     def read(self, kind: str, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         shape = self.shape(kind, name)
@@ -180,18 +179,11 @@ def complete_checkpoints(output_dir: Path) -> list[Path]:
     return sorted((output_dir / "checkpoints").glob("step-" + "[0-9]" * 8))
 
 
-def newest_checkpoint(
-    output_dir: Path, *, open_all_files: bool = False, known: Checkpoint | None = None
-) -> Checkpoint | None:
-    """The newest checkpoint, even of a run that is under way. The `known` one is not read again."""
+def newest_checkpoint(output_dir: Path, *, open_all_files: bool = False) -> Checkpoint | None:
+    """The newest checkpoint, even of a run that is under way."""
     while folders := complete_checkpoints(output_dir):
-        if known is not None and known.folder == folders[-1]:
-            return known
         try:
-            checkpoint = Checkpoint(folders[-1])
-            if open_all_files:
-                checkpoint.open_all_files()
-            return checkpoint
+            return Checkpoint(folders[-1], open_all_files=open_all_files)
         except Pruned:
             if complete_checkpoints(output_dir) == folders:
                 raise

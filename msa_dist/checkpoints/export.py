@@ -94,9 +94,7 @@ def _open(source: Path) -> Checkpoint:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # two for each rank of the run
     if (source / STATE).exists():
-        checkpoint = Checkpoint(source)
-        checkpoint.open_all_files()
-        return checkpoint
+        return Checkpoint(source, open_all_files=True)
     if (newest := newest_checkpoint(source, open_all_files=True)) is None:
         raise UserError(f"{source} holds no checkpoint: train with --checkpoint.every above 0")
     return newest

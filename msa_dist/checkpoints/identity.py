@@ -106,8 +106,10 @@ def base_weights(path: str | None, known: Mapping[str, Any] | None = None) -> di
             files = weight_files(path)
         except (OSError, ValueError) as error:
             raise UserError(f"model.path: {error}") from None
-        own_stamp = _hashed(list(map(cache.stamp, files)))
-    joint = _hashed(sorted(set(from_every_rank(own_stamp))))  # nodes may each have a copy of the files
+        own_stamp = cache.digest_of(list(map(cache.stamp, files)))
+    joint = cache.digest_of(
+        sorted(set(from_every_rank(own_stamp)))
+    )  # nodes may each have a copy of the files
     if known is not None and known["stamp"] == joint:
         return dict(known)
     with failing_together():
@@ -120,13 +122,9 @@ def base_weights(path: str | None, known: Mapping[str, Any] | None = None) -> di
 
 def are_base_weights(files: list[Path], known: Mapping[str, Any]) -> bool:
     """Whether `base_weights` made `known` of these tensors. It needs no ranks."""
-    if known["stamp"] == _hashed([_hashed(list(map(cache.stamp, files)))]):
+    if known["stamp"] == cache.digest_of([cache.digest_of(list(map(cache.stamp, files)))]):
         return True
     return int(known["digest"], 16) == _share_of_digest(files, 0, 1) % 2**64
-
-
-def _hashed(value: object) -> str:
-    return xxhash.xxh3_128_hexdigest(repr(value).encode())
 
 
 def _share_of_digest(paths: list[Path], rank: int, ranks: int) -> int:

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,9 +11,9 @@ from typing import Any
 import torch.distributed as dist
 
 from msa_dist.checkpoints import engine_state, identity, migrate
-from msa_dist.checkpoints.checkpoint import Checkpoint, Progress, newest_checkpoint
-from msa_dist.checkpoints.ownership import owning
+from msa_dist.checkpoints.checkpoint import Checkpoint, complete_checkpoints, newest_checkpoint
 from msa_dist.checkpoints.saver import Saver
+from msa_dist.cluster import claim
 from msa_dist.cluster.ranks import failing_together, from_every_rank
 from msa_dist.cluster.shared_storage import check_shared
 from msa_dist.data.sources import Source
@@ -20,6 +22,8 @@ from msa_dist.errors import UserError
 from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.model_config import is_pretrained, load_config
 
+log = logging.getLogger(__name__)
+
 
 class RunFolder:
     """A run's folder, as one rank sees it. The methods after `identify` are collective.
@@ -27,6 +31,7 @@ class RunFolder:
     Attributes:
         checkpoint: The one to resume from, until `restore` has loaded it.
         held_out: The share of the documents that the run has kept out of training so far.
+        saver: Writes the checkpoints while the folder is `owned`.
     """
 
     def __init__(self, recipe: Recipe) -> None:
@@ -36,7 +41,6 @@ class RunFolder:
         self.held_out: float = (
             self.checkpoint.state["identity"][identity.HELD_OUT] if self.checkpoint else 0.0
         )
-        self._saver: Saver | None = None
 
     def model_config(self) -> Any:
         """The transformers config of the run's model."""
@@ -56,64 +60,55 @@ class RunFolder:
     @contextlib.contextmanager
     def owned(self) -> Iterator[None]:
         """Claims the folder and settles `checkpoint`. At the end it waits for the last save."""
-        with owning(self.path) as self.check_ownership:
+        own = claim.Claim(self.path / ".claims")
+        with contextlib.ExitStack() as held:
+            with failing_together():
+                if dist.get_rank() == 0:
+                    _take(own, self.path)
+                    held.callback(own.release)
             if self._recipe.checkpoint.every:
                 check_shared(self.path, "output_dir")
             self._take_first_ranks_checkpoint()
             step = self.checkpoint.progress.step if self.checkpoint else 0
             digests = [source.digest for source in self._sources]
             identity.check_ranks_agree(self._recipe, self._identity | {"the sources": digests}, step)
-            self._check_base()
+            settings = {
+                "recipe": dataclasses.asdict(self._recipe),
+                "identity": self._identity,
+                "sources": {x.digest: identity.source_identity(x.corpus) for x in self._sources},
+                "base": self._checked_base(),
+            }
+            self.saver = Saver(self._recipe, settings, self.checkpoint, own)
             try:
                 yield
             except UserError:  # perhaps on this rank alone, so no collective may follow
-                if self._saver is not None:
-                    self._saver.finish_own_files()
+                self.saver.finish_own_files()
                 raise
-            self.wait()
+            self.saver.wait()
 
     def _take_first_ranks_checkpoint(self) -> None:
         """Takes rank 0's newest checkpoint: the last owner may have saved again, and NFS listings lag."""
-        newest = None
+        names = from_every_rank([folder.name for folder in complete_checkpoints(self.path)[-1:]])[0]
         with failing_together():
-            if dist.get_rank() == 0:
-                newest = newest_checkpoint(self.path, known=self.checkpoint)
-        name = from_every_rank(newest and newest.folder.name)[0]
-        with failing_together():
-            if name is None:
+            if not names:
                 self.checkpoint = None
-            elif self.checkpoint is None or self.checkpoint.folder.name != name:
-                self.checkpoint = migrate.upgraded(Checkpoint(self.path / "checkpoints" / name))
+            elif self.checkpoint is None or self.checkpoint.folder.name != names[0]:
+                self.checkpoint = migrate.upgraded(Checkpoint(self.path / "checkpoints" / names[0]))
                 self.identify(self._identity, self._sources)
 
-    def _check_base(self) -> None:
+    def _checked_base(self) -> dict[str, Any]:
+        """The `base_weights` of the recipe's model. Raises if the run began with others."""
         model, state = self._recipe.model, self.checkpoint.state if self.checkpoint else {}
         known = state.get("base")
-        self._base = identity.base_weights(model.path if is_pretrained(model) else None, known)
+        base = identity.base_weights(model.path if is_pretrained(model) else None, known)
         if state and known is None:  # format 1 knows only where the base was
             was = state["recipe"]["model"]["path"]
             if was not in (None, model.path) and all(from_every_rank(any(Path(was).glob("*.safetensors")))):
                 known = identity.base_weights(was)
         if known is not None:
-            was, now = ({identity.BASE_WEIGHTS: base["digest"]} for base in (known, self._base))
+            was, now = ({identity.BASE_WEIGHTS: x["digest"]} for x in (known, base))
             identity.check_same_run(self.path, was, now)
-
-    def start_saving(self) -> None:
-        settings = {
-            "recipe": dataclasses.asdict(self._recipe),
-            "identity": self._identity,
-            "sources": {source.digest: identity.source_identity(source.corpus) for source in self._sources},
-            "base": self._base,
-        }
-        self._saver = Saver(self._recipe, settings, self.checkpoint, self.check_ownership)
-
-    def describe(self, files: Callable[[], dict[str, bytes]]) -> None:
-        """Sets the config and tokenizer files of the saves from now on."""
-        assert self._saver is not None
-        self._saver.wait()
-        with failing_together():
-            if dist.get_rank() == 0:
-                self._saver.description = files()
+        return base
 
     def restore(self, engine: Engine, idle_step: Callable[[], object]) -> None:
         """Loads the checkpoint. `idle_step` changes no weight, but makes the optimizer allocate its state."""
@@ -127,28 +122,20 @@ class RunFolder:
             engine_state.load_moments(engine, self.checkpoint)
         self.checkpoint = None
 
-    def expect_a_save(self, progress: Progress, engine: Engine) -> None:
-        """Starts writing this engine's frozen weights, ahead of its first save."""
-        assert self._saver is not None
-        self._saver.write_frozen_ahead(progress.step, engine_state.parts_to_save(engine))
 
-    def save(self, progress: Progress, engine: Engine) -> None:
-        assert self._saver is not None
-        self._saver.save(progress, engine_state.parts_to_save(engine))
-
-    def is_troubled(self) -> bool:
-        """Whether this rank's save failed or its claim is lost. Then all ranks must call `raise_trouble`."""
-        try:
-            self.check_ownership()
-        except UserError:
-            return True
-        return self._saver is not None and self._saver.has_failed
-
-    def raise_trouble(self) -> None:
-        self.wait()
-        with failing_together():
-            self.check_ownership()
-
-    def wait(self) -> None:
-        if self._saver is not None:
-            self._saver.wait()
+def _take(own: claim.Claim, output_dir: Path) -> None:
+    """Claims the folder for this job. It waits only to learn whether an earlier holder is dead."""
+    try:
+        output_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"output_dir cannot be made: {error}") from None
+    told = False
+    while not own.attempt():
+        if own.rival:
+            raise UserError(
+                f"{output_dir} is in use by another job ({own.rival}): stop it, or choose a new output_dir"
+            )
+        if not told:
+            log.info("Waiting up to %.0f s to see if the job in %s still runs", claim.SILENCE_S, output_dir)
+            told = True
+        time.sleep(claim.HEARTBEAT_S / 4)

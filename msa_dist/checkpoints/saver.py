@@ -30,9 +30,11 @@ from msa_dist.checkpoints.checkpoint import (
     sealed_state,
     tensor_file_name,
 )
-from msa_dist.checkpoints.engine_state import Part
+from msa_dist.checkpoints.engine_state import Part, parts_to_save
 from msa_dist.checkpoints.tensor_file import Damaged, Entry, Seal, TensorFile, checksum, write_tensors
+from msa_dist.cluster import claim
 from msa_dist.cluster.ranks import POLL_S, failing_together, shared_store, shared_token
+from msa_dist.engines.engine import Engine
 from msa_dist.errors import UserError, explained
 from msa_dist.recipe.keys import Recipe
 
@@ -48,22 +50,14 @@ class Saver:
     Args:
         settings: What every `state.json` of this launch holds besides the save's own entries.
         resumed: The checkpoint that the run resumes from. Its frozen weights need not be written again.
-        check_ownership: Raises if another job has taken the folder over.
-
-    Attributes:
-        description: The other files' contents, needed on rank 0 only.
+        own: The claim on the run's folder, which rank 0 holds.
     """
 
     def __init__(
-        self,
-        recipe: Recipe,
-        settings: Mapping[str, Any],
-        resumed: Checkpoint | None,
-        check_ownership: Callable[[], None],
+        self, recipe: Recipe, settings: Mapping[str, Any], resumed: Checkpoint | None, own: claim.Claim
     ) -> None:
-        self._recipe, self._settings = recipe, settings
-        self.description: Mapping[str, bytes] = {}
-        self._check_ownership = check_ownership
+        self._recipe, self._settings, self._claim = recipe, settings, own
+        self._description: Mapping[str, bytes] = {}
         self._root, self._rank = Path(recipe.output_dir, "checkpoints"), dist.get_rank()
         self._token = shared_token()
         self._thread: threading.Thread | None = None
@@ -75,14 +69,16 @@ class Saver:
         if self._rank == 0:
             self._remove_scratch()
 
-    @property
-    def has_failed(self) -> bool:
-        """Whether the last save failed on this rank. `wait` then raises on all."""
-        return self._error is not None
+    def describe(self, files: Callable[[], dict[str, bytes]]) -> None:
+        """Sets the config and tokenizer files of the saves from now on."""
+        self.wait()
+        with failing_together():
+            if self._rank == 0:
+                self._description = files()
 
-    def write_frozen_ahead(self, step: int, parts: Sequence[Part]) -> None:
+    def write_frozen_ahead(self, step: int, engine: Engine) -> None:
         """Starts writing the frozen weights, so that the first save is as quick as others. Not collective."""
-        entries = [_entry(part) for part in parts if part.role == "frozen"]
+        entries = [_entry(part) for part in parts_to_save(engine) if part.role == "frozen"]
         folder = self._root / f"{_SCRATCH}-{_FROZEN}-{step}-{self._token}"
         path = folder / tensor_file_name(_FROZEN, self._rank)
 
@@ -97,10 +93,10 @@ class Saver:
             self._ahead = threading.Thread(target=write, daemon=True)
             self._ahead.start()
 
-    def save(self, progress: Progress, parts: Sequence[Part]) -> None:
+    def save(self, progress: Progress, engine: Engine) -> None:
         """Starts a save. On return the engine may change all but its frozen weights, which need `wait`."""
         self.wait()
-        background = self._recipe.checkpoint.background
+        parts, background = parts_to_save(engine), self._recipe.checkpoint.background
         _synchronize()
         if background:
             parts = [part if part.role == "frozen" else _on_the_host(part) for part in parts]
@@ -118,6 +114,22 @@ class Saver:
         with failing_together():
             if error is not None:
                 raise error
+
+    def is_troubled(self) -> bool:
+        """Whether this rank's save failed or its claim is lost. Then all ranks must call `raise_trouble`."""
+        return self._error is not None or (self._rank == 0 and self._claim.is_lost())
+
+    def raise_trouble(self) -> None:
+        self.wait()
+        with failing_together():
+            self._check_claim()
+
+    def _check_claim(self) -> None:
+        if self._rank == 0 and self._claim.is_lost():
+            raise UserError(
+                f"another job has taken over {self._recipe.output_dir}, since this one was silent for "
+                f"{claim.SILENCE_S:.0f} s: leave the run to that job"
+            )
 
     def finish_own_files(self) -> None:
         """Waits for this rank's files alone, before it leaves without the others."""
@@ -150,12 +162,10 @@ class Saver:
         if self._ahead is not None:
             self._ahead.join()
         scratch.mkdir(parents=True, exist_ok=True)
-        groups: dict[str, list[Part]] = defaultdict(list)
-        for part in parts:
-            groups[_FROZEN if part.role == "frozen" else _CHANGING].append(part)
         seals = {}
-        for group, members in groups.items():
-            path, entries = scratch / tensor_file_name(group, self._rank), list(map(_entry, members))
+        for group in dict.fromkeys(map(_group, parts)):
+            path = scratch / tensor_file_name(group, self._rank)
+            entries = [_entry(part) for part in parts if _group(part) == group]
             seal = self._link_frozen(path, entries) if group == _FROZEN else None
             if seal is None:
                 seal = write_tensors(path, entries)
@@ -163,11 +173,7 @@ class Saver:
             seals[path.name] = seal
             if group == _FROZEN:
                 self._frozen_file = folder / path.name, seal
-        places = [
-            (f"{part.kind}/{part.name}", part.shape, group, part.start, part.stop)
-            for group, members in groups.items()
-            for part in members
-        ]
+        places = [(f"{x.kind}/{x.name}", x.shape, _group(x), x.start, x.stop) for x in parts]
         return {"files": seals, "parts": places}
 
     def _holds(self, entries: Sequence[Entry]) -> bool:
@@ -212,7 +218,7 @@ class Saver:
 
     def _commit(self, scratch: Path, folder: Path, progress: Progress, reports: list[dict[str, Any]]) -> None:
         seals = {name: Seal(*seal) for report in reports for name, seal in report["files"].items()}
-        for name, content in self.description.items():
+        for name, content in self._description.items():
             _write_file(scratch / name, content)
             seals[name] = Seal(len(content), checksum(content))
         state = {
@@ -234,7 +240,7 @@ class Saver:
             if size != seal.size:
                 raise Damaged(f"{name} has {size:,} of its {seal.size:,} bytes")
         _flush(scratch)
-        self._check_ownership()
+        self._check_claim()
         scratch.rename(folder)
         _flush(self._root)
         log.info("Saved %s", folder)
@@ -263,6 +269,10 @@ def _cause(error: Exception) -> str:
     if isinstance(error, OSError):
         return explained(error)
     return str(error) if isinstance(error, UserError) else repr(error)
+
+
+def _group(part: Part) -> str:
+    return _FROZEN if part.role == "frozen" else _CHANGING
 
 
 def _on_the_host(part: Part) -> Part:

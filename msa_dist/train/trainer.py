@@ -215,8 +215,7 @@ class Trainer:
                 self.config, self.dtype, recipe.model, inside(elsewhere), zero3=zero3
             )
             self.model.generation_config = description.stored_generation(checkpoint)
-        self.folder.start_saving()
-        self.folder.describe(self._describe)
+        self.folder.saver.describe(self._describe)
         if recipe.model.lora.rank:
             model.add_lora(self.model, recipe.model.lora)
         model.tune_layers(self.model, recipe)
@@ -260,12 +259,12 @@ class Trainer:
                 metrics, longest_shard = self._step(step, phase, sharder)
             if self._is_due(self.recipe.eval.every, step):
                 metrics |= self.data.measure(phase, partial(self._evaluate, phase, sharder))
-            own = [peak_memory_gib(self.device), self._terminated, self.folder.is_troubled()]
+            own = [peak_memory_gib(self.device), self._terminated, self.folder.saver.is_troubled()]
             worst = torch.tensor(own, device=self.device)
             dist.all_reduce(worst, op=dist.ReduceOp.MAX)
             metrics["peak_memory_gib"], terminated, troubled = worst.tolist()
             if troubled:
-                self.folder.raise_trouble()
+                self.folder.saver.raise_trouble()
             budget.note_step(metrics["peak_memory_gib"], longest_shard)
             if self.reporter:
                 self.reporter.report(metrics)
@@ -296,7 +295,7 @@ class Trainer:
             log.warning("Some ranks will idle: %d groups share %d sequences", phase.groups, phase.batch_size)
         if phase in self.ropes:
             change_rope(self.model, self.ropes[phase])
-            self.folder.describe(self._describe)
+            self.folder.saver.describe(self._describe)
         if self._cp_group is not None and self._cp_group.size() != phase.cp:
             destroy_groups([self._cp_group])
         self._cp_group = mesh_of(self.recipe, phase.cp).cp_group(parallel.timeout_s)
@@ -313,14 +312,14 @@ class Trainer:
             lambda: self.engine.step(sharder.shard([None]), dense=phase.dense, lr=0.0, indexer_lr=0.0),
         )
         if self.engine.frozen != phase.frozen:
-            self.folder.wait()  # a save may still be reading the frozen weights
+            self.folder.saver.wait()  # a save may still be reading the frozen weights
             self.engine.close()
             del self.engine
             gc.collect()
             self.engine = self._new_engine(phase.frozen)
         steps, every = range(self.progress.step + 1, phase.steps.stop), self.recipe.checkpoint.every
         if any(self._is_due(every, step) for step in (*steps[:every], steps[-1])):
-            self.folder.expect_a_save(self.progress, self.engine)
+            self.folder.saver.write_frozen_ahead(self.progress.step, self.engine)
         return sharder
 
     def _step(self, step: int, phase: Phase, sharder: Sharder) -> tuple[dict[str, Any], int]:
@@ -369,7 +368,7 @@ class Trainer:
         started = time.perf_counter()
         if self.reporter:
             self.reporter.flush()
-        self.folder.save(self.progress, self.engine)
+        self.folder.saver.save(self.progress, self.engine)
         log.info(
             "Saving step %d held training up for %.1f s", self.progress.step, time.perf_counter() - started
         )
