@@ -23,7 +23,7 @@ from msa_dist.checkpoints.checkpoint import FORMAT_VERSION, STATE, Checkpoint
 from msa_dist.checkpoints.description import stored_config, stored_tokenizer
 from msa_dist.data import cache
 from msa_dist.data.cutting import cuts_of
-from msa_dist.data.packing import Segment, SequenceStream
+from msa_dist.data.packing import Period, SequenceStream
 from msa_dist.data.sources import Source, stream_of
 from msa_dist.errors import UserError
 from msa_dist.models.m3 import M3
@@ -51,9 +51,9 @@ def upgraded(checkpoint: Checkpoint) -> Checkpoint:
     seq_len = (in_warmup and recipe["warmup"]["seq_len"]) or recipe["train"]["seq_len"]
     data = progress.data or {"shares": {}, "starts": {}}
     data["segments"] = data.pop("stretches", {first: [[0, False, progress.position]]})
-    for segment in data["segments"].get(first, ()):
-        if not segment[0]:  # only the position was stored
-            segment[:2] = seq_len, recipe["data"]["packing"] == "whole"
+    for period in data["segments"].get(first, ()):
+        if not period[0]:  # only the position was stored
+            period[:2] = seq_len, recipe["data"]["packing"] == "whole"
     checkpoint.progress = replace(progress, data=data)
 
     began = state.get("first_format", 1)
@@ -118,11 +118,11 @@ def carry_over_data(checkpoint: Checkpoint, recipe: Recipe, sources: Sequence[So
         for table in data.values():
             if digest in table:
                 table[source.digest] = table.pop(digest)
-        if segments := [Segment(*x) for x in data["segments"].get(source.digest, ())]:
-            moved = _carried_over(source.name, stream_of(recipe, source.corpus), segments, was)
+        if periods := [Period(*x) for x in data["segments"].get(source.digest, ())]:
+            moved = _carried_over(recipe, source, periods, was)
             data["segments"][source.digest] = [moved]
             if source.digest in data["starts"]:
-                data["starts"][source.digest] += moved.end - segments[-1].end
+                data["starts"][source.digest] += moved.end - periods[-1].end
 
 
 def _has_same_files(checkpoint: Checkpoint, recipe: Recipe, digest: str, source: Source) -> bool:
@@ -165,21 +165,21 @@ def _looks_untouched(checkpoint: Checkpoint, recipe: Recipe, source: Source) -> 
     return all(was == now for was, now in pairs) and newest <= (checkpoint.folder / STATE).stat().st_mtime
 
 
-def _carried_over(name: str, stream: SequenceStream, segments: list[Segment], was: dict[str, Any]) -> Segment:
-    """One segment in place of the stored ones, which leaves of the current pass what they left."""
-    corpus = stream.corpus
+def _carried_over(recipe: Recipe, source: Source, periods: list[Period], was: dict[str, Any]) -> Period:
+    """One period in place of the stored ones, which leaves of the current pass what they left."""
+    name, corpus = source.name, source.corpus
     tokens = was.get("tokens", corpus.tokens)
-    number, offset = divmod(segments[-1].end, tokens)
-    line = stream.documents_of_pass(number)[0]
+    number, offset = divmod(periods[-1].end, tokens)
+    line = stream_of(recipe, corpus).documents_of_pass(number)[0]
     if not offset or was.get("documents", len(corpus)) != len(corpus):
         bounds = np.array([offset * corpus.tokens // tokens, corpus.tokens])
     else:
-        old = stream.over(replace(corpus, lengths=_estimated_lengths(corpus.lengths, tokens)))
+        old = stream_of(recipe, replace(corpus, lengths=_estimated_lengths(corpus.lengths, tokens)))
         old_line = old.documents_of_pass(number)[0]
         if was.get("old_order"):
-            bounds = _left_in_old_order(old, number, offset, segments[-1])
+            bounds = _left_in_old_order(old, number, offset, periods[-1])
         else:
-            bounds = old_line.bounds_of(old.left_of_pass(number, segments)[0])
+            bounds = old_line.bounds_of(old.left_of_pass(number, periods)[0])
         bounds = np.interp(bounds, old_line.edges(), line.edges()).round().astype(np.int64)
     left = line.within(bounds)
     log.info(
@@ -192,7 +192,7 @@ def _carried_over(name: str, stream: SequenceStream, segments: list[Segment], wa
             "some wait for the next pass, and held-out ones are drawn anew",
             *(name, was["documents"]),
         )
-    return Segment.leaving(bounds, end=(number + 1) * corpus.tokens - int(left.lengths.sum()))
+    return Period.leaving(bounds, end=(number + 1) * corpus.tokens - int(left.lengths.sum()))
 
 
 def _estimated_lengths(lengths: np.ndarray, total: int) -> np.ndarray:
@@ -202,7 +202,7 @@ def _estimated_lengths(lengths: np.ndarray, total: int) -> np.ndarray:
     return lengths + np.diff((shares * (lost / shares[-1])).round().astype(np.int64))
 
 
-def _left_in_old_order(stream: SequenceStream, number: int, offset: int, last: Segment) -> np.ndarray:
+def _left_in_old_order(stream: SequenceStream, number: int, offset: int, last: Period) -> np.ndarray:
     """The bounds of what follows `offset`, if a pass's sequences but the last are shuffled at once."""
     line, permute = stream.documents_of_pass(number)
     cuts = cuts_of(line.edges(), last.seq_len, last.whole)

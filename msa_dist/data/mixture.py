@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from msa_dist.data.packing import Drawn, Segment, SequenceStream
+from msa_dist.data.packing import Drawn, Period, SequenceStream
 
 
 class Mixture:
@@ -35,10 +35,11 @@ class Mixture:
         return drawn
 
     def state(self) -> dict[str, Any]:
-        segments = {digest: stream.segments for digest, stream in self._streams.items() if stream.segments}
-        return {"segments": segments, "shares": self._shares, "starts": self._starts}
+        """The place in each stream, under the keys of the checkpoints' format."""
+        periods = {digest: stream.periods for digest, stream in self._streams.items() if stream.periods}
+        return {"segments": periods, "shares": self._shares, "starts": self._starts}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._shares, self._starts = state["shares"], state["starts"]
-        for digest, segments in state["segments"].items():
-            self._streams[digest].segments = [Segment(*segment) for segment in segments]
+        for digest, periods in state["segments"].items():
+            self._streams[digest].periods = [Period(*period) for period in periods]

@@ -20,10 +20,10 @@ from msa_dist.data.facts import FactWriter
 Pieces = Sequence[Piece]  # one sequence
 
 
-class Segment(NamedTuple):
+class Period(NamedTuple):
     """A part of a pass, up to the position `end`, whose sequences had one length and packing.
 
-    A migrated run's first segment instead lists what it has `left` of the pass.
+    A migrated run's first period instead lists what it has `left` of the pass.
     """
 
     seq_len: int
@@ -32,7 +32,7 @@ class Segment(NamedTuple):
     left: str = ""
 
     @classmethod
-    def leaving(cls, bounds: np.ndarray, end: int) -> "Segment":
+    def leaving(cls, bounds: np.ndarray, end: int) -> "Period":
         """`bounds` are as `Ranges.within` takes them."""
         steps = np.diff(bounds, prepend=0).astype("<i8")
         return cls(0, False, end, base64.b64encode(zlib.compress(steps.tobytes())).decode())
@@ -50,24 +50,20 @@ class SequenceStream:
         cuts_records: Fill the sequences even with records that have masked labels.
 
     Attributes:
-        segments: What `take` has given in this pass, which it needs to go on with another length.
+        periods: What `take` has given in this pass, which it needs to go on with another length.
     """
 
     def __init__(
         self, corpus: Corpus, *, packing: str = "split", seed: int | None = None, cuts_records: bool = False
     ) -> None:
         self.corpus, self.packing, self.seed = corpus, packing, seed
-        self.segments: list[Segment] = []
+        self.periods: list[Period] = []
         self._tokens, self._whole, self._cuts_records = corpus.tokens, packing == "whole", cuts_records
         self._latest: dict[tuple[Any, ...], Pass] = {}
 
     @property
     def position(self) -> int:
-        return self.segments[-1].end if self.segments else 0
-
-    def over(self, corpus: Corpus) -> "SequenceStream":
-        """A stream with these settings over another corpus."""
-        return SequenceStream(corpus, packing=self.packing, seed=self.seed, cuts_records=self._cuts_records)
+        return self.periods[-1].end if self.periods else 0
 
     def documents_of_pass(self, number: int) -> tuple[Ranges, Permute]:
         """The documents in this pass's order, and the generator that goes on to shuffle its sequences."""
@@ -76,19 +72,19 @@ class SequenceStream:
         documents = permute(len(self.corpus))
         return Ranges(documents, np.zeros_like(documents), self.corpus.lengths[documents]), permute
 
-    def left_of_pass(self, number: int, segments: Sequence[Segment]) -> tuple[Ranges, Permute]:
-        """As `documents_of_pass`, without what the segments have taken."""
+    def left_of_pass(self, number: int, periods: Sequence[Period]) -> tuple[Ranges, Permute]:
+        """As `documents_of_pass`, without what the periods have taken."""
         (left, permute), start = self.documents_of_pass(number), number * self._tokens
-        for segment in segments:
-            if segment.left:
-                left = left.within(segment.bounds_left())
+        for period in periods:
+            if period.left:
+                left = left.within(period.bounds_left())
             else:
-                cut = Pass(left, segment.seq_len, segment.whole, self.corpus, permute, self._cuts_records)
-                left = cut.left_after(segment.end - start)
-            start = segment.end
+                cut = Pass(left, period.seq_len, period.whole, self.corpus, permute, self._cuts_records)
+                left = cut.left_after(period.end - start)
+            start = period.end
         return left, permute
 
-    def _pass(self, number: int, seq_len: int, earlier: Sequence[Segment] = ()) -> Pass:
+    def _pass(self, number: int, seq_len: int, earlier: Sequence[Period] = ()) -> Pass:
         if (key := (number, seq_len, *earlier)) not in self._latest:
             left, permute = self.left_of_pass(number, earlier)
             self._latest = {key: Pass(left, seq_len, self._whole, self.corpus, permute, self._cuts_records)}
@@ -99,18 +95,18 @@ class SequenceStream:
 
         From any other position than the last one returned, all before it counts as having had this length.
         """
-        earlier = self.segments if position == self.position else []
-        earlier = [segment for segment in earlier if segment != Segment(seq_len, self._whole, position)]
+        earlier = self.periods if position == self.position else []
+        earlier = [period for period in earlier if period != Period(seq_len, self._whole, position)]
         sequences: list[Pieces] = []
         for _ in range(count):
             number = position // self._tokens
-            earlier = [segment for segment in earlier if segment.end > number * self._tokens]
+            earlier = [period for period in earlier if period.end > number * self._tokens]
             start = earlier[-1].end if earlier else number * self._tokens
             pieces, offset = self._pass(number, seq_len, earlier).sequence_at(position - start)
             sequences.append(pieces)
             position = start + offset
         if count:
-            self.segments = [*earlier, Segment(seq_len, self._whole, position)]
+            self.periods = [*earlier, Period(seq_len, self._whole, position)]
         return sequences, position
 
     def sample(self, most: int, seq_len: int) -> list[Pieces]:

@@ -75,7 +75,7 @@ def test_a_checkpoint_exports(stored, tmp_path):
 
 def run_on_the_same_samples(command_lines):
     """In data this small, the old order of a pass is today's, so the stored place can stay as it is."""
-    with mock.patch.object(migrate, "_carried_over", lambda name, stream, segments, was: segments[-1]):
+    with mock.patch.object(migrate, "_carried_over", lambda recipe, source, periods, was: periods[-1]):
         run_each(command_lines)
 
 
