@@ -21,7 +21,11 @@ log = logging.getLogger(__name__)
 
 
 class Data:
-    """The streams of all stages.
+    """The streams of all stages. Loading them warns where the data does not suit the run.
+
+    Args:
+        reach: The most tokens that a sparse query sees.
+        kept_out: The share of documents that a resumed run has held out. They stay out even if not measured.
 
     Attributes:
         stream: The first source's.
@@ -30,23 +34,46 @@ class Data:
     """
 
     def __init__(
-        self,
-        recipe: Recipe,
-        sources: list[Source],
-        common: Corpus | None,
-        share: float,
-        facts: FactWriter | None,
+        self, recipe: Recipe, tokenizer: Any, vocab_size: int, reach: int, *, kept_out: float = 0.0
     ) -> None:
-        self._recipe, self.sources, self.held_out_share, self._facts = recipe, sources, share, facts
-        self._streams = {source.digest: stream_of(recipe, source.corpus) for source in sources}
-        self._measured = [
-            (x, stream_of(recipe, x.held_out, held_out=True))
-            for x in sources
-            if x.held_out and recipe.eval.every
-        ]
-        self._common = common and stream_of(recipe, common, held_out=True)
-        self.mixture, self.stream = Mixture(self._streams), self._streams[sources[0].digest]
+        self._recipe = recipe
+        measures_own = recipe.eval.every > 0 and recipe.eval.path is None
+        share = recipe.eval.fraction if measures_own else kept_out
+        self.sources = load_sources(recipe, tokenizer, vocab_size, share, measures_own)
+        held_out = [(x, stream_of(recipe, x.held_out, held_out=True)) for x in self.sources if x.held_out]
+        self.held_out_share = share if held_out else kept_out
+        self._measured, self._common = held_out if recipe.eval.every else [], None
+        if recipe.eval.path is not None:
+            common = load_corpus(
+                replace(recipe.data, path=recipe.eval.path, sources=[]), tokenizer, vocab_size
+            )
+            self._common = stream_of(recipe, common, held_out=True)
+            log.info("Held out: %s", common.describe())
+        _log_sources(self.sources, measures_own)
+        self._facts = _fact_writer(recipe, self.sources, tokenizer, vocab_size)
+        self._streams = {source.digest: stream_of(recipe, source.corpus) for source in self.sources}
+        self.mixture, self.stream = Mixture(self._streams), self._streams[self.sources[0].digest]
         self.held_out = self._common or next((stream for _, stream in self._measured), None)
+        self._warn(reach)
+
+    def _warn(self, reach: int) -> None:
+        recipe, concatenates = self._recipe, self._recipe.data.packing == "concatenate"
+        if cuts_records(recipe) and any(source.corpus.masked.any() for source in self.sources):
+            log.warning(
+                "Answers will be cut from their prompts, since model.backend flash_msa needs full sequences"
+            )
+        for number, stage in enumerate(stages_of(recipe)):
+            corpora = [source.corpus for source in self.sources if source.digest in self.shares(stage)]
+            seq_len = (stage and stage.seq_len) or recipe.train.seq_len
+            _warn_of_lengths(corpora, seq_len, concatenates, reach)
+            if (
+                number == 0
+                and recipe.warmup.steps
+                and (shorter := recipe.warmup.seq_len or seq_len) < seq_len
+            ):
+                _warn_of_cut_records(corpora, shorter, "warmup.seq_len")
+            if self._facts is not None:
+                _warn_of_few_facts(corpora, seq_len, concatenates, self._facts.least_length)
 
     def shares(self, stage: StageRecipe | None) -> dict[str, float]:
         """Each source's share of a stage's tokens, by its digest."""
@@ -94,24 +121,7 @@ def _weighted_mean(terms: Sequence[tuple[float, Mapping[str, float]]]) -> dict[s
     return {key: sum(weight / total * results[key] for weight, results in terms) for key in keys}
 
 
-def load_streams(
-    recipe: Recipe, tokenizer: Any, vocab_size: int, reach: int, *, kept_out: float = 0.0
-) -> Data:
-    """Loads a recipe's data, and warns where it does not suit the run.
-
-    Args:
-        reach: The most tokens that a sparse query sees.
-        kept_out: The share of documents that a resumed run has held out. They stay out even if not measured.
-    """
-    measures_own = recipe.eval.every > 0 and recipe.eval.path is None
-    share, common = recipe.eval.fraction if measures_own else kept_out, None
-    sources = load_sources(recipe, tokenizer, vocab_size, share, measures_own)
-    if measures_own and all(source.held_out is None for source in sources):
-        share = kept_out
-    if recipe.eval.path is not None:
-        others = replace(recipe.data, path=recipe.eval.path, sources=[])
-        common = load_corpus(others, tokenizer, vocab_size)
-        log.info("Held out: %s", common.describe())
+def _log_sources(sources: list[Source], measures_own: bool) -> None:
     for source in sources:
         of = f" of {source.name}" if len(sources) > 1 else ""
         log.info("Data%s: %s", of, source.corpus.describe())
@@ -123,21 +133,6 @@ def load_streams(
                 "no eval.path",
                 of,
             )
-    if cuts_records(recipe) and any(source.corpus.masked.any() for source in sources):
-        log.warning(
-            "Answers will be cut from their prompts, since model.backend flash_msa needs full sequences"
-        )
-    facts = _fact_writer(recipe, sources, tokenizer, vocab_size)
-    data = Data(recipe, sources, common, share, facts)
-    for number, stage in enumerate(stages_of(recipe)):
-        corpora = [source.corpus for source in sources if source.digest in data.shares(stage)]
-        seq_len = (stage and stage.seq_len) or recipe.train.seq_len
-        _warn_of_lengths(corpora, seq_len, recipe.data.packing == "concatenate", reach)
-        if number == 0 and recipe.warmup.steps and (shorter := recipe.warmup.seq_len or seq_len) < seq_len:
-            _warn_of_cut_records(corpora, shorter, "warmup.seq_len")
-        if facts is not None:
-            _warn_of_few_facts(corpora, seq_len, recipe.data.packing == "concatenate", facts.least_length)
-    return data
 
 
 def _fact_writer(recipe: Recipe, sources: list[Source], tokenizer: Any, vocab_size: int) -> FactWriter | None:

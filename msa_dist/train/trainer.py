@@ -50,7 +50,7 @@ from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.phases import Phase, check_new_stages, learning_rates, mesh_of, phases_of, warn_of_a_jump
 from msa_dist.recipe.stage_rope import REACH, check_same_rope, rope_of_phases, rope_settings
 from msa_dist.train import out_of_memory
-from msa_dist.train.batches import deal, load_streams
+from msa_dist.train.batches import Data, deal
 from msa_dist.train.checks import (
     Family,
     check_against_family,
@@ -117,9 +117,7 @@ class Trainer:
         self.pipeline_layers = pipeline_stages.split_layers(self.settings.pattern, recipe.parallel.pipeline)
         self.tokenizer = load_tokenizer(model_config.tokenizer_name(recipe.model))
         reach = self.settings.topk * self.settings.block_size
-        self.data = load_streams(
-            recipe, self.tokenizer, self.config.vocab_size, reach, kept_out=self.folder.held_out
-        )
+        self.data = Data(recipe, self.tokenizer, self.config.vocab_size, reach, kept_out=self.folder.held_out)
         self.stream, self.held_out, share = self.data.stream, self.data.held_out, self.data.held_out_share
         self.folder.identify(
             run_identity(recipe, own_config, vars(self.settings), self.tokenizer, self.stream.corpus, share),

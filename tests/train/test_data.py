@@ -18,7 +18,7 @@ import transformers
 from msa_dist.data import SequenceStream, load_corpus, load_tokenizer, records
 from msa_dist.errors import UserError
 from msa_dist.recipe.keys import DataRecipe, Recipe
-from msa_dist.train.batches import load_streams
+from msa_dist.train.batches import Data
 
 TEXTS = ["first\nline two", "naïve — 日本語 \u2028 </s>", "2020-01-01"]
 JSONL = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
@@ -341,7 +341,7 @@ def test_start_up_shows_the_lengths_and_warns_when_none_is_long(tmp_path, caplog
     (tmp_path / "a.jsonl").write_text(jsonl({"text": "a" * 9}, {"text": "b" * 99}))
     recipe = Recipe(data=DataRecipe(path=str(tmp_path / "a.jsonl"), cache_dir=str(tmp_path / "cache")))
     with caplog.at_level(logging.INFO, "msa_dist.train"):
-        load_streams(recipe, load_tokenizer("bytes"), 259, reach=2048)
+        Data(recipe, load_tokenizer("bytes"), 259, reach=2048)
     for words in (
         "2 documents, 110 tokens",
         "shortest 10,",

@@ -145,16 +145,16 @@ def test_ranks_with_different_recipes_all_say_so(inputs, tmp_path):
 
 def start_with_a_slow_rank(arguments, fault):
     """Rank 1 prepares for three times as long as a collective would wait."""
-    load_streams = trainer.load_streams
+    load_data = trainer.Data
 
     def slowly(*args, **kwargs):
         time.sleep(6)
         if fault:
             raise UserError("a.jsonl cannot be read")
-        return load_streams(*args, **kwargs)
+        return load_data(*args, **kwargs)
 
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
-    with mock.patch.object(trainer, "load_streams", slowly if dist.get_rank() else load_streams):
+    with mock.patch.object(trainer, "Data", slowly if dist.get_rank() else load_data):
         try:
             with mock.patch.object(trainer.Trainer, "run", side_effect=lambda: dist.barrier() or "trained"):
                 return trainer.train(parse_recipe([*arguments, "--parallel.timeout_s=2"]))
