@@ -2,7 +2,7 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -99,9 +99,20 @@ def after_to_empty(module: nn.Module, callback: Callable[[Any], None]) -> None:
     vars(module)["_apply"] = partial(_apply_then, module, callback)
 
 
-def backward_accumulates() -> bool:
-    """Inside a backward: whether it adds to every `.grad`, which `torch.autograd.grad` does not."""
-    return torch.autograd._is_checkpoint_valid()
+def backward_accumulates(weights: Iterable[Tensor]) -> bool:
+    """Inside a backward: whether it adds to these weights' `.grad`, which `autograd.grad` never does."""
+    if torch.autograd._is_checkpoint_valid():  # a plain `backward()`
+        return True
+    try:
+        node = torch.autograd.graph.get_gradient_edge(next(x for x in weights if x.requires_grad)).node
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except (RuntimeError, StopIteration):  # `autograd.grad` was asked for that weight, or none trains
+        return False
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether it is the wrapper that `torch.compile` returns."""
+    return "_orig_mod" in module._modules
 
 
 def is_fsdp(module: nn.Module) -> bool:

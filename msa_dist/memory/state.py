@@ -32,7 +32,10 @@ class ModuleState:
     """
 
     def __init__(self, root: nn.Module) -> None:
-        self._saved = [(module, read_state(module)) for module in root.modules()]
+        # The wrappers of `torch.compile` and TorchScript have no mode of their own.
+        self._saved = [
+            (module, read_state(module)) for module in root.modules() if "training" in vars(module)
+        ]
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Runs it in that state."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,20 +37,3 @@ def in_tiles(mlp: nn.Module, forward: Forward, hidden: Tensor, tiles: int) -> Te
         checkpoint(torch.Tensor.detach, part, use_reentrant=False)
     trains = hidden.requires_grad or any(weight.requires_grad for weight in mlp.parameters())
     return Computed.apply(hidden.new_empty(()).requires_grad_(trains), result)
-
-
-@torch.no_grad()
-def treats_tokens_apart(forward: Forward, hidden: Tensor, tiles: int) -> bool:
-    """Whether tokens keep their results when they move to another place in a tile, among other neighbours."""
-    length = max(hidden.shape[1] // tiles, 2)
-    shift, on_gpu = length // 2, [hidden.device] if hidden.is_cuda else []
-    with torch.random.fork_rng(on_gpu), _WithoutDropout():
-        first, moved = (forward(hidden[:, start : start + length].clone()) for start in (0, shift))
-    tolerance = max(4 * torch.finfo(first.dtype).eps, 1e-4)
-    first, moved = first[:, shift:].float(), moved[:, : length - shift].float()
-    return not ((first - moved).norm(dim=-1) > tolerance * first.norm(dim=-1)).any()
-
-
-class _WithoutDropout(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if function is nn.functional.dropout else function(*args, **(kwargs or {}))

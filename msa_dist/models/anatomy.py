@@ -84,6 +84,7 @@ class Anatomy:
     has_head: bool
     head: Head | None  # None if the logits are any other function of the hidden state
     plain_loss: bool  # next-token cross-entropy, plus perhaps the routers' weighted loss
+    loss_type: str | None  # by which transformers chose that loss
 
     @property
     def unpackable(self) -> str | None:

@@ -7,8 +7,9 @@ from torch import nn
 
 from msa_dist.memory.recompute import Recomputation
 from msa_dist.models.anatomy import Anatomy
+from msa_dist.models.new_indexers import NewIndexers
 from msa_dist.models.overrides import Change, Override, Replacement, Wrapper, override_of
-from msa_dist.models.user_code import is_patched, package_of, runs_user_code
+from msa_dist.models.user_code import is_hooked, is_patched, is_users_class, package_of
 from msa_dist.nn.config import MSAConfig
 
 ATTRIBUTE = "msa_conversion"
@@ -19,9 +20,7 @@ class Conversion:
 
     Attributes:
         recomputation, tiled, fused: What `recompute_layers`, `tile_mlp` and `fuse_layers` have set.
-        new_indexers: By attention module, a sample of each indexer that was made and not loaded.
-        stale_indexers: Those that were still untrained when other weights were loaded under them.
-        unchecked_indexers: Those whose indexer was made on the meta device, and has yet to run.
+        new_indexers: Those that `convert` made.
     """
 
     def __init__(self, backbone: nn.Module, anatomy: Anatomy) -> None:
@@ -29,9 +28,8 @@ class Conversion:
         self.anatomy = anatomy
         self.recomputation: Recomputation | None = None
         self.tiled = self.fused = False
-        self.new_indexers: dict[str, list[float] | None] = {}
-        self.stale_indexers: set[str] = set()
-        self.unchecked_indexers: set[str] = set()
+        self.new_indexers = NewIndexers(backbone)
+        self._family = package_of(type(backbone).forward)
         vars(backbone)[ATTRIBUTE] = self
 
     @property
@@ -49,13 +47,16 @@ class Conversion:
         except AttributeError:
             return None
 
+    def is_users_class(self, module: nn.Module) -> bool:
+        return is_users_class(module, self._family)
+
     def find_user_code(self) -> set[nn.Module]:
         """The modules that the user has hooked, patched or written, and all that hold one of those."""
-        family, found = package_of(type(self.backbone).forward), set()
+        found: set[nn.Module] = set()
 
         def visit(module: nn.Module) -> bool:
             inside = [visit(child) for child in module._modules.values() if child is not None]
-            if any(inside) or runs_user_code(module, family):
+            if any(inside) or is_patched(module) or is_hooked(module) or self.is_users_class(module):
                 found.add(module)
             return module in found
 
@@ -69,8 +70,8 @@ class Conversion:
         override.keywords = keywords or override.keywords
 
     def use_kernel(self, module: nn.Module, kernel: Replacement) -> bool:
-        """Returns whether it now runs. It does not under a patched forward, or beside the user's hooks."""
-        if is_patched(module):
+        """Returns whether it now runs. It never stands for the user's code, which no probe sees all of."""
+        if is_patched(module) or self.is_users_class(module):
             return False
         _overridden(module).kernel = kernel
         return self.runs_kernel(module)
@@ -98,10 +99,10 @@ def keeping_overrides(model: nn.Module, method: str, *args: Any, **kwargs: Any) 
 
 
 def _follow_replacement(parent: nn.Module, name: str, new: nn.Module | None) -> None:
-    """A new head, as from `resize_token_embeddings`, or a new rotary embedding gets the old one's change."""
+    """A new head, as from `resize_token_embeddings`, rotary embedding or MLP gets the old one's change."""
     old = override_of(parent._modules.get(name))
     if old is not None and type(new) is type(old.module) and new is not None and override_of(new) is None:
-        for change in {Change.CHUNKED_HEAD, Change.EXACT_ROPE} & old.wrappers.keys():
+        for change in {Change.CHUNKED_HEAD, Change.EXACT_ROPE, Change.TILES} & old.wrappers.keys():
             _overridden(new).wrappers[change] = old.wrappers[change]
 
 

@@ -15,7 +15,7 @@ from transformers.cache_utils import Cache
 
 from msa_dist.models.anatomy import AttentionLayer, Mixer, Place
 from msa_dist.models.overrides import Wrapper
-from msa_dist.models.run.attention import IMPLEMENTATION, SINKS, attend_densely, check_keywords
+from msa_dist.models.run.attention import ATTEND, IMPLEMENTATION, SINKS, attend_densely, check_keywords
 from msa_dist.models.run.cache import with_index_keys
 from msa_dist.models.run.forward_pass import KEYWORD, ForwardPass
 from msa_dist.models.run.masks import MaskRequest
@@ -52,7 +52,7 @@ class Attention(Mixer):
         return self.around
 
     def around(self, module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Gives the attention function what transformers does not: the indexer's input, and the pass."""
+        """The forward computes q, k and v, and calls `run.attention.attend`, which calls `_attend`."""
         if (this := find_pass(args, kwargs)) is None or not this.has_begun:
             raise RuntimeError(
                 f"{self.name} was called without the {KEYWORD} keyword, which holds its packing and "
@@ -67,7 +67,7 @@ class Attention(Mixer):
         cached: list[Index | None] = []  # one entry once the layer has updated a cache
         attend = partial(self._attend, this, lambda: cached.pop() if cached else index())
         args, kwargs = _replaced(Cache, lambda cache: with_index_keys(cache, index, cached), args, kwargs)
-        return forward(*args, **kwargs | {KEYWORD: attend})
+        return forward(*args, **kwargs | {ATTEND: attend})
 
     def _index(self, this: ForwardPass, module: Any, hidden: Tensor, tables: Any) -> Index | None:
         call = this.attention
@@ -84,7 +84,7 @@ class Attention(Mixer):
             # The cache holds only the window, and the family's mask knows which tokens those are.
             return attend_densely(module, *inputs)
         (q, k, v), (mask, keywords) = (x.transpose(1, 2) for x in inputs[:3]), inputs[3:]
-        self._check(this, q, mask, keywords)
+        self._check(this, module, q, mask, keywords)
         features: dict[str, Any] = {"softmax_scale": keywords.get("scaling"), "sinks": keywords.get(SINKS)}
         features |= {} if layer.window is None else {"window": layer.window}
         index = find_index()
@@ -103,10 +103,13 @@ class Attention(Mixer):
             gather_before_backward(module, call.running_kl)
         return out, None
 
-    def _check(self, this: ForwardPass, q: Tensor, mask: Any, keywords: dict[str, Any]) -> None:
+    def _check(self, this: ForwardPass, module: Any, q: Tensor, mask: Any, keywords: dict[str, Any]) -> None:
         layer = self.layer
         # MiniMax-M3 passes on what its call of the indexer returned, which is nothing.
-        check_keywords(keywords, {*this.passed_down, "block_indices"})
+        check_keywords(
+            {"is_causal": getattr(module, "is_causal", True), **keywords},
+            {*this.passed_down, "block_indices"},
+        )
         if q.shape[2] != layer.heads:
             raise ValueError(
                 f"layer {layer.number} has {q.shape[2]} of its {layer.heads} heads here, as under tensor or "

@@ -36,8 +36,9 @@ def enable_checkpointing(model: Any, function: Callable[..., Any]) -> None:
     getattr(model, SETS_CHECKPOINTING)(enable=True, gradient_checkpointing_func=function)
 
 
-def has_own_loss_function(model: nn.Module) -> bool:
-    return "_loss_function" in vars(model)
+def loss_choice(model: nn.Module) -> tuple[Any, str | None]:
+    """Any loss function that was put on the model, and the name of the one that it takes otherwise."""
+    return vars(model).get("_loss_function"), getattr(model, "loss_type", None)
 
 
 def was_loaded(model: nn.Module) -> bool:

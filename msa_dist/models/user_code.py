@@ -1,30 +1,48 @@
 """Tells the hooks, patches and classes that a user has put into a model from its family's own code."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from torch import nn
 
 from msa_dist.models.overrides import Override
-from msa_dist.torch_internals import has_hooks, input_hooks, output_hooks
+from msa_dist.torch_internals import has_hooks, input_hooks, is_compiled, output_hooks
 
-# Their hooks gather weights or record outputs, and their modules write nothing behind torch's back.
-_LIBRARIES = {"accelerate", "deepspeed", "msa_dist", "peft", "torch", "torchao", "transformers", "trl"}
+# Their modules write nothing behind torch's back.
+_LIBRARIES = {"deepspeed", "msa_dist", "peft", "torch", "torchao", "transformers"}
+# The hooks from these files gather weights, count or record, and change no activation.
+_HARMLESS_HOOKS = (
+    "deepspeed.runtime.",
+    "msa_dist.",
+    "peft.peft_model",
+    "peft.utils.other",
+    "torch.distributed._composable.",
+    "torch.distributed._tools.",
+    "torch.distributed.fsdp.",
+    "torch.nn.utils.",
+    "torch.utils.module_tracker",
+    "transformers.modeling_utils",
+    "transformers.utils.",
+    "trl.models.activation_offloading",
+)
+
+
+def _file_of(code: Any) -> str:
+    while isinstance(code, partial):
+        code = code.func
+    return str(getattr(code, "__module__", ""))
 
 
 def package_of(code: Any) -> str:
-    while isinstance(code, partial):
-        code = code.func
-    return str(getattr(code, "__module__", "")).partition(".")[0]
+    return _file_of(code).partition(".")[0]
 
 
 def is_patched(module: nn.Module) -> bool:
-    """Whether the user has put a forward on it. A hub kernel computes what the class does."""
+    """Whether the user has put a forward on it. Hub kernels and `torch.compile` do not count."""
     forward = vars(module).get("forward")
     while isinstance(forward, Override):
         forward = forward.found
-    return forward is not None and "_kernel_repo" not in vars(module)
+    return forward is not None and "_kernel_repo" not in vars(module) and not is_compiled(module)
 
 
 def is_hooked(module: nn.Module, *, inputs: bool = True) -> bool:
@@ -32,21 +50,10 @@ def is_hooked(module: nn.Module, *, inputs: bool = True) -> bool:
     if not has_hooks(module):
         return False
     hooks = output_hooks(module) + (input_hooks(module) if inputs else [])
-    return any(package_of(hook) not in _LIBRARIES for hook in hooks)
+    return not all(_file_of(hook).startswith(_HARMLESS_HOOKS) for hook in hooks)
 
 
-def code_inside(root: nn.Module) -> Iterator[Any]:
-    """Every forward and hook that a call of it runs."""
-    for module in root.modules():
-        yield from (
-            type(module).forward,
-            vars(module).get("forward"),
-            *input_hooks(module),
-            *output_hooks(module),
-        )
-
-
-def runs_user_code(module: nn.Module, family: str) -> bool:
-    """Whether it is patched, hooked, or of a class from neither a known library nor the package `family`."""
-    package = package_of(type(module).forward)
-    return (package != family and package not in _LIBRARIES) or is_patched(module) or is_hooked(module)
+def is_users_class(module: nn.Module, family: str = "transformers") -> bool:
+    """Whether its class's forward is from neither a known library nor the package `family`."""
+    package = package_of(getattr(type(module), "forward", None))  # a scripted module's class shows none
+    return package != family and package not in _LIBRARIES

@@ -160,6 +160,18 @@ def test_dense_weights_that_are_loaded_later_need_new_indexers(make, assign):
     assert_as_if_converted_at_once(model(IDS))
 
 
+def test_loading_that_leaves_the_indexers_fit_is_not_refused():
+    model = converted_at_once()
+    model.load_state_dict(dense_model().state_dict(), strict=False)
+    assert_as_if_converted_at_once(model(IDS))
+
+    model = other_weights()
+    model.load_state_dict(dense_model().state_dict(), strict=False)
+    for layer, trained in zip(model.model.layers, converted_at_once().model.layers, strict=True):
+        layer.self_attn.indexer.load_state_dict(trained.self_attn.indexer.state_dict())
+    assert_as_if_converted_at_once(model(IDS))
+
+
 def test_an_export_that_transformers_loaded_is_not_given_new_indexers(tmp_path):
     sparse_model().save_pretrained(tmp_path)
     model = AutoModelForCausalLM.from_pretrained(tmp_path)

@@ -115,6 +115,14 @@ def test_backwards_that_keep_the_graph_are_right_or_refused(steps, factors, defi
         assert_same_tensors(gradients(model), scaled(definition[1], *factors))
 
 
+def test_a_backward_into_named_weights_counts_as_one():
+    model = new_model()
+    output, weights = model(IDS, labels=IDS), list(model.parameters())
+    output.lm_loss.backward(inputs=weights, retain_graph=True)
+    with pytest.raises(RuntimeError, match="already given the indexers"):
+        output.kl.backward(inputs=weights)
+
+
 def test_float16s_loss_scale_reaches_the_indexers_or_is_refused():
     def indexer_gradients(make_loss, scale):
         model = new_model()

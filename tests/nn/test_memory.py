@@ -138,16 +138,20 @@ def test_a_training_step_never_waits_for_the_device():
     assert output.kl > 0
 
 
-def test_fusions_and_tiles_outlast_a_change_of_mode_on_a_loaded_model(tmp_path):
+def test_fusions_and_tiles_outlast_a_change_of_mode_on_a_loaded_model(tmp_path, monkeypatch):
     """Loading turns transformers' hub kernels on, and those reset some modules' forward at each change."""
     built = convert(family_model("llama"), topk=2, block_size=16).to(torch.bfloat16)
     built.save_pretrained(tmp_path)
     loaded, ids = from_pretrained(tmp_path), family_tokens(1, 48)
     tile_mlp(loaded, 3)
-    tokens_at_once = []
-    loaded.model.layers[0].mlp.up_proj.register_forward_pre_hook(
-        lambda _, x: tokens_at_once.append(x[0].shape[1])
-    )
+    tokens_at_once, linear = [], nn.functional.linear
+
+    def watched(x, weight, bias):
+        if weight is loaded.model.layers[0].mlp.up_proj.weight:
+            tokens_at_once.append(x.shape[1])
+        return linear(x, weight, bias)
+
+    monkeypatch.setattr(nn.functional, "linear", watched)
     tile_mlp(built, 3)
     for training in (True, False, True):
         assert torch.equal(loaded.train(training)(ids).logits, built.train(training)(ids).logits)

@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers.integrations.neftune import neftune_post_forward_hook
 from transformers.models.llama import modeling_llama
 
 from msa_dist import convert, from_pretrained
@@ -21,7 +22,10 @@ from tests.nn.families import family_model, family_tokens
 from tests.nn.models import BLOCK, assert_same_tensors, dense_model, gradients, sparse_model, tokens
 from tests.nn.sweep import assert_same_gradients
 
-pytestmark = [pytest.mark.usefixtures("uncompiled"), pytest.mark.filterwarnings("ignore:a layer that holds")]
+pytestmark = [
+    pytest.mark.usefixtures("uncompiled"),
+    pytest.mark.filterwarnings("ignore:.* that holds a hook"),
+]
 
 IDS = tokens(2, 40)
 
@@ -209,6 +213,30 @@ def clear_hooks(model):
         module._forward_pre_hooks.clear()
 
 
+def edit_a_late_token(model):
+    hook(model.model.layers[1].mlp.up_proj, lambda x: x * (1 + 4 * (torch.arange(x.shape[1]) == 30))[:, None])
+
+
+def read_logits_early(model):
+    def add_own_guess(hidden):
+        return hidden + 0.01 * model.lm_head(hidden).mean(-1, keepdim=True)
+
+    hook(model.model.layers[1], add_own_guess)
+
+
+class DetachedNorm(modeling_llama.LlamaRMSNorm):
+    def forward(self, x):
+        return self.weight * x * torch.rsqrt(x.square().mean(-1, keepdim=True).detach() + 1e-6)
+
+
+def own_norm_class(model):
+    model.model.norm.__class__ = DetachedNorm
+
+
+def scripted_activation(model):
+    model.model.layers[0].mlp.act_fn = torch.jit.script(nn.Tanh())
+
+
 def skip_a_layer(model):
     model.model.layers[2].forward = lambda hidden, **_: hidden
 
@@ -219,7 +247,7 @@ def skip_a_layer(model):
     [
         *(scale_frequencies, scale_frequencies_unseen, scale_tables, patch_positions, own_tables, new_rotary),
         *(change_config_only, new_activation, new_epsilon, new_head, more_tokens, own_loss_function),
-        *(clear_hooks, skip_a_layer),
+        *(clear_hooks, skip_a_layer, edit_a_late_token, read_logits_early, own_norm_class),
     ],
 )
 def test_a_change_is_honoured(change, before):
@@ -228,11 +256,59 @@ def test_a_change_is_honoured(change, before):
     if before:
         change(model)
     fuse_layers(convert(model, block_size=BLOCK))
+    tile_mlp(model, 4)
     recompute_layers(model, keep_gib=1)
     if not before:
         step(model)
         change(model)
     assert_same_tensors(step(model, return_logits=change is own_loss_function), step(plain))
+
+
+def test_a_subclass_keeps_its_own_loss():
+    class WithZLoss(modeling_llama.LlamaForCausalLM):
+        def forward(self, input_ids=None, labels=None, **kwargs):
+            output = super().forward(input_ids, labels=labels, **kwargs)
+            if self.training:
+                output.loss = output.loss + 0.01 * output.logits.logsumexp(-1).square().mean()
+            return output
+
+    plain, model = dense_model().train(), dense_model().train()
+    plain.__class__ = model.__class__ = WithZLoss
+    assert_same_tensors(step(convert(model, block_size=BLOCK)), step(plain))
+
+
+def test_a_padded_batch_keeps_its_shape_under_a_hook_and_its_positions_around_a_hole():
+    mask = torch.ones_like(IDS)
+    mask[0, 10:25] = 0
+
+    def logits(model, noisy):
+        torch.manual_seed(0)
+        if noisy:
+            model.model.embed_tokens.neftune_noise_alpha = 5.0
+            model.model.embed_tokens.register_forward_hook(neftune_post_forward_hook)
+        return {"logits": model.train()(IDS, attention_mask=mask).logits[mask.bool()]}
+
+    for noisy in (False, True):
+        assert_same_tensors(
+            logits(convert(dense_model(), block_size=BLOCK), noisy), logits(dense_model(), noisy)
+        )
+
+
+def test_compiled_and_scripted_modules_inside_a_layer():
+    plain, model = dense_model().train(), convert(dense_model(), block_size=BLOCK).train()
+    fuse_layers(model)
+    recompute_layers(model)
+    for each in (plain, model):
+        scripted_activation(each)
+    layer = model.model.layers[1]
+    layer.mlp, layer.input_layernorm = (
+        torch.compile(module, backend="eager", fullgraph=True)
+        for module in (layer.mlp, layer.input_layernorm)
+    )
+    assert layer not in conversion_of(model).find_user_code()
+    with torch.compiler.set_stance("default"):
+        found = {name.replace("._orig_mod", ""): x for name, x in step(model).items()}
+    assert_same_tensors(found, step(plain))
 
 
 def test_the_users_frequencies_outlast_a_cast():
@@ -264,7 +340,7 @@ def test_a_later_patch_of_the_familys_code_is_honoured(owner, name, patch, monke
     [
         *((family, {}, True) for family in ("llama", "qwen2", "qwen3", "mistral", "olmo2", "gemma3_text")),
         ("ministral3", {}, False),  # scales its queries, but only at far positions
-        ("olmoe", {"clip_qkv": 1e4}, False),
+        ("olmoe", {}, False),  # clamps them, if its config comes to say so
     ],
 )
 def test_our_attention_forward_runs_only_where_the_familys_does_no_more(family, overrides, standard):
@@ -291,6 +367,11 @@ def with_another_mask(model):
     model.model.layers[0].register_forward_pre_hook(hide_the_start, with_kwargs=True)
 
 
+def with_own_function(model):
+    AttentionInterface.register("mine", lambda *args, **kwargs: None)
+    model.set_attn_implementation("mine")
+
+
 CACHE = "cache" if "cache" in modeling_llama.LlamaModel.forward.__annotations__ else "past_key_values"
 
 
@@ -302,7 +383,10 @@ CACHE = "cache" if "cache" in modeling_llama.LlamaModel.forward.__annotations__ 
         (with_another_mask, "mask of the model's own making"),
         (lambda model: hook(model.lm_head, EDITS["bend"]), "lm_head has a hook"),
         (lambda model: wrap_forward(model.lm_head, EDITS["bend"]), "lm_head has a hook or a patched forward"),
-        (lambda model: hook(model.model.layers[0].mlp.up_proj, EDITS["centre"]), "cannot run in tiles"),
+        (lambda model: hook(model.model, lambda x: [model.lm_head(x), x][1]), "calls the head once more"),
+        (with_own_function, "a function of your own"),
+        (lambda model: setattr(model.model.layers[2].self_attn, "is_causal", False), "MSA is causal"),
+        (lambda model: setattr(model, "loss_type", "ForMaskedLM"), "a loss of its own"),
         (lambda model: setattr(model.config, "logits_scaling", 2.0), "scale or cap was changed"),
     ],
 )
@@ -343,7 +427,7 @@ def test_the_backward_recomputes_what_the_forward_computed(save_memory):
         model = sparse_model().train()
         use_fp8(model, "rowwise")
         save_memory(model)
-        handle = model.model.layers[3].mlp.up_proj.register_forward_hook(lambda _, __, x: 2 * x)
+        handle = model.model.layers[3].self_attn.v_proj.register_forward_hook(lambda _, __, x: 2 * x)
         loss = model(IDS, labels=IDS).loss
         if interrupt:
             model.eval()

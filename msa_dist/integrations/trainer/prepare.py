@@ -99,6 +99,10 @@ def _check_degree(trainer: Any, cp: int) -> None:
             "train_sampling_strategy='batch_rebalance' gives every rank its own batch, and a "
             "context-parallel group needs the same one: choose another strategy"
         )
+    if trainer.args.neftune_noise_alpha:
+        raise ValueError(
+            "neftune_noise_alpha would scale its noise by a shard's length: use cp=1, or no noise"
+        )
     if trainer.accelerator.dispatch_batches:
         raise ValueError(
             "dispatch_batches=True gives every rank its own batch, and a context-parallel group needs the "

@@ -1,13 +1,12 @@
-"""Adds and removes a converted model's indexers, and notices when new ones no longer fit its weights."""
+"""Adds, removes and resets a converted model's indexers."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from msa_dist.models.anatomy import Anatomy, AttentionLayer
-from msa_dist.models.conversion import Conversion, conversion_of
+from msa_dist.models.conversion import Conversion
 from msa_dist.models.convert.imitation import new_indexer
 from msa_dist.models.probe.probe import Probe
 from msa_dist.models.probe.replica import isolated
@@ -15,8 +14,7 @@ from msa_dist.models.settings import store_settings
 from msa_dist.models.sharded import assign, gathered, is_held_by_an_engine
 from msa_dist.models.user_code import package_of
 from msa_dist.nn.config import MSAConfig
-from msa_dist.nn.indexer import Indexer, is_indexer_parameter
-from msa_dist.torch_internals import after_to_empty
+from msa_dist.nn.indexer import Indexer
 
 
 def _lacking(backbone: nn.Module, anatomy: Anatomy, settings: MSAConfig) -> list[AttentionLayer]:
@@ -54,21 +52,12 @@ def apply_settings(conversion: Conversion, settings: MSAConfig, probe: Probe | N
     for layer in _lacking(backbone, anatomy, settings):
         probe, attention = probe or isolated(lambda: Probe(backbone)), conversion.module(layer.name)
         attention.indexer = new_indexer(probe, backbone, layer, settings).train(attention.training)
-        conversion.new_indexers[layer.name] = _sample(attention.indexer)
-        if attention.indexer.q_proj.weight.is_meta:
-            conversion.unchecked_indexers.add(layer.name)
-            after_to_empty(attention.indexer, _mark_unset)
+        conversion.new_indexers.add(layer.name, attention.indexer)
     for layer in anatomy.layers:
         if settings.pattern[layer.number] != "F":
             conversion.module(layer.name).indexer = None
     backbone.msa = settings
     store_settings(backbone.config, settings)
-
-
-def _mark_unset(indexer: nn.Module) -> None:
-    """In the values, so that loading clears the mark however it is done."""
-    for weight in indexer.parameters():
-        weight.fill_(torch.nan)
 
 
 @torch.no_grad()
@@ -88,29 +77,4 @@ def reset(conversion: Conversion) -> None:
             with gathered(new.parameters()):
                 for name, weight in indexer.named_parameters():
                     assign(weight, new.get_parameter(name))
-        conversion.new_indexers[layer.name] = _sample(attention.indexer)
-    conversion.stale_indexers = set()
-
-
-def watch_loading(conversion: Conversion) -> None:
-    conversion.backbone.register_load_state_dict_pre_hook(_note_loading)
-
-
-def _note_loading(backbone: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
-    conversion = conversion_of(backbone)
-    for name, sample in list(conversion.new_indexers.items()):
-        keys = [key for key in state if key.startswith(f"{prefix}{name}.") and "lora_" not in key]
-        if any(map(is_indexer_parameter, keys)):
-            del conversion.new_indexers[name]
-            conversion.stale_indexers.discard(name)
-        elif keys and (indexer := conversion.module(f"{name}.indexer")) is not None:
-            now = _sample(indexer)
-            if sample is None or now is None or now == sample:
-                conversion.stale_indexers.add(name)
-
-
-def _sample(indexer: Any) -> list[float] | None:
-    """A few weights, which training changes and a cast does not. None if they cannot be read here."""
-    weight = indexer.q_proj.weight
-    readable = type(weight) is nn.Parameter and weight.dim() == 2 and not weight.is_meta
-    return weight[0, :16].bfloat16().tolist() if readable else None
+        conversion.new_indexers.add(layer.name, attention.indexer)

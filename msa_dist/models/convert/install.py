@@ -23,7 +23,7 @@ from msa_dist.models.layers.rotary import make_exact
 from msa_dist.models.overrides import Change
 from msa_dist.models.probe.probe import Probe
 from msa_dist.models.probe.replica import isolated, own_configs
-from msa_dist.models.run.attention import IMPLEMENTATION
+from msa_dist.models.run.attention import IMPLEMENTATION, check_implementation
 from msa_dist.models.run.backbone import around_backbone
 from msa_dist.models.run.causal_lm import around_head, around_model
 from msa_dist.models.run.checkpointing import checkpoint_layer
@@ -38,7 +38,7 @@ watch_peft()  # on import, so that it also sees a model that was unpickled
 
 def convert_model(model: Any, backend: str, index_share: IndexShare | None, **given: Any) -> None:
     """Checks everything before it changes anything. A converted model only has its settings checked."""
-    conversion, probe = find_conversion(model), None
+    conversion, probe = find_conversion(model.base_model), None
     if conversion is None:
         probe = isolated(lambda: Probe(model))
         anatomy, backbone = probe.anatomy, model.get_submodule(probe.anatomy.backbone)
@@ -47,6 +47,7 @@ def convert_model(model: Any, backend: str, index_share: IndexShare | None, **gi
     anatomy.check_backend(backend)
     settings = replace(resolve_settings(backbone.config, anatomy, index_share, **given), backend=backend)
     if conversion is None:
+        check_implementation(backbone.config)
         indexers.check_new(backbone, anatomy, settings)
         if getattr(backbone.config, "msa", None) and internals.was_loaded(model):
             indexers.refuse_lost(backbone, anatomy, settings)
@@ -66,7 +67,6 @@ def install(model: Any, anatomy: Anatomy) -> Conversion:
         _install_losses(conversion, model)
     _outlast_transformers_switches(conversion, model)
     _keep_indexers_whole(model, anatomy)
-    indexers.watch_loading(conversion)
     return conversion
 
 
@@ -94,7 +94,8 @@ def _install_kernels(conversion: Conversion) -> None:
 
 
 def _install_losses(conversion: Conversion, model: Any) -> None:
-    wrapper = partial(around_model, None if is_patched(model) else Definition(model))
+    is_users = is_patched(model) or conversion.is_users_class(model)
+    wrapper = partial(around_model, None if is_users else Definition(model))
     conversion.wrap(model, Change.LANGUAGE_MODEL, wrapper, (*LOSS_KEYWORDS, *PASS_KEYWORDS))
     if conversion.anatomy.head is not None:
         conversion.wrap(model.get_submodule(conversion.anatomy.head.name), Change.CHUNKED_HEAD, around_head)

@@ -1,5 +1,6 @@
 """The public functions that trade time for memory. `msa_dist.memory` has the mechanisms."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,16 +9,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from msa_dist.memory.recompute import Recomputation
-from msa_dist.memory.tiles import in_tiles, treats_tokens_apart
+from msa_dist.memory.tiles import in_tiles
 from msa_dist.models.anatomy import mlp_name
 from msa_dist.models.conversion import Conversion, conversion_of
 from msa_dist.models.layers.linear import linear_kernel, linear_layers
 from msa_dist.models.overrides import Change
-from msa_dist.models.run.forward_pass import current_pass
 from msa_dist.models.transformers_internals import enable_checkpointing
-from msa_dist.models.user_code import code_inside
+from msa_dist.models.user_code import is_hooked, is_patched, is_users_class
 from msa_dist.nn.linear import PlainMatmuls
-from msa_dist.op.tracing import untraced
 
 
 def recompute_layers(
@@ -67,33 +66,24 @@ def tile_mlp(model: nn.Module, tiles: int = 8) -> None:
 
 
 def _tile(conversion: Conversion, tiles: int) -> None:
-    for number, layer in enumerate(conversion.layers):
-        conversion.wrap(getattr(layer, mlp_name(layer)), Change.TILES, _Tiles(number, tiles))
+    for layer in conversion.layers:
+        mlp = getattr(layer, mlp_name(layer))
+        probed = {
+            getattr(type(module), "forward", None) for module in mlp.modules() if is_users_class(module)
+        }
+        conversion.wrap(mlp, Change.TILES, partial(_around_mlp, tiles, probed))
     conversion.tiled = True
 
 
-class _Tiles:
-    """Wraps an MLP's forward. The probe has not seen the user's code inside it, so that is checked here."""
-
-    def __init__(self, layer: int, tiles: int) -> None:
-        self._layer, self._tiles = layer, tiles
-        self._checked: list[int] | None = None
-
-    def __call__(self, mlp: nn.Module, forward: Callable[..., Any], hidden: Tensor) -> Tensor:
-        self._check(mlp, forward, hidden)
-        return in_tiles(mlp, forward, hidden, self._tiles)
-
-    @untraced
-    def _check(self, mlp: nn.Module, forward: Callable[..., Any], hidden: Tensor) -> None:
-        this = current_pass.get()
-        if this is None or mlp not in this.user_code or self._tiles == 1 or hidden.shape[1] == 1:
-            return
-        if (code := list(map(id, code_inside(mlp)))) == self._checked:
-            return
-        if not treats_tokens_apart(forward, hidden, self._tiles):
-            raise ValueError(
-                f"layer {self._layer}'s MLP holds a hook or a patched forward, and a token's result depends "
-                "on its place or on other tokens, so it cannot run in tiles: put a hook on the MLP itself, "
-                "which sees all tokens, or do without tile_mlp"
+def _around_mlp(
+    tiles: int, probed: set[Any], mlp: nn.Module, forward: Callable[..., Any], hidden: Tensor
+) -> Tensor:
+    """The user's code may mix tokens or keep what it sees, so it gets all. `probed` forwards do neither."""
+    for module in mlp.modules():
+        is_new = is_users_class(module) and getattr(type(module), "forward", None) not in probed
+        if is_new or is_patched(module) or (module is not mlp and is_hooked(module)):
+            warnings.warn(
+                "an MLP that holds a hook or a patched forward runs whole, not in tiles", stacklevel=1
             )
-        self._checked = code
+            return forward(hidden)
+    return in_tiles(mlp, forward, hidden, tiles)

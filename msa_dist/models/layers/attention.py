@@ -9,6 +9,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from msa_dist.models.layers.kernel import Kernel
 from msa_dist.models.m3 import M3
+from msa_dist.models.sharded import full_shape
 from msa_dist.models.transformers_internals import attention_of
 from msa_dist.nn.rope import Rope
 
@@ -25,9 +26,7 @@ def rotate(kind: type[Rope], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> 
 def norm_widths(module: Any) -> tuple[int | None, ...]:
     """How many channels the queries' and the keys' norm take at once: a head's, all, or None for no norm."""
     weights = (getattr(getattr(module, name, None), "weight", None) for name in _NORMS)
-    return tuple(
-        None if weight is None else getattr(weight, "ds_numel", weight.numel()) for weight in weights
-    )
+    return tuple(None if weight is None else full_shape(weight).numel() for weight in weights)
 
 
 def standard_attention(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -11,6 +12,10 @@ from msa_dist.kernels.backend import accumulator_dtype
 
 def rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
     """transformers' own makes several float32 copies of its input, and keeps one for the backward."""
+    if module.weight.itemsize > hidden_states.itemsize and not torch.is_autocast_enabled(
+        hidden_states.device.type
+    ):
+        return type(module).forward(module, hidden_states)  # whose result has the weight's dtype
     weight = module.weight.to(hidden_states.dtype)
     return F.rms_norm(hidden_states, weight.shape, weight, module.variance_epsilon)
 

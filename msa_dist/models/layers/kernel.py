@@ -4,11 +4,15 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any, Self
 
 from torch import nn
 
 from msa_dist.models.user_code import is_hooked, is_patched
+
+# Attributes that start so change by themselves, as ZeRO-3's counters do.
+_NOT_SETTINGS = ("_", "applied_pre_backward", "ds_", "indexer", "training")
 
 
 class Definition:
@@ -27,19 +31,23 @@ class Definition:
         self._values = {
             name: value
             for name, value in vars(module).items()
-            if type(value) in (bool, int, float, str) and name != "training" and not name.startswith("_")
+            if type(value) in (bool, int, float, str, NoneType) and not name.startswith(_NOT_SETTINGS)
         }
 
     def _read_code(self, cls: type[nn.Module]) -> list[Any]:
         file = vars(sys.modules[self._class.__module__])
-        methods = (getattr(cls, name, None) for name in self._methods)
-        return [cls.forward, *methods, *map(file.get, self._functions)]
+        methods = (getattr(cls, name, None) for name in ("forward", *self._methods))
+        return [*methods, *(file.get(name) for name in self._functions)]
 
     def has_same_code(self, module: nn.Module) -> bool:
-        return self._read_code(type(module)) == self._code and vars(module).keys().isdisjoint(self._methods)
+        pairs = zip(self._read_code(type(module)), self._code, strict=True)
+        return all(now is then for now, then in pairs) and not any(
+            name in vars(module) for name in self._methods
+        )
 
     def describes(self, module: nn.Module) -> bool:
-        return self.has_same_code(module) and self._values.items() <= vars(module).items()
+        same_values = all(getattr(module, name, None) == value for name, value in self._values.items())
+        return same_values and self.has_same_code(module)
 
     def __deepcopy__(self, _: Any) -> Self:
         return self

@@ -224,7 +224,7 @@ def load_whole(
         )
     check_weights(model)
     if (conversion := find_conversion(model)) is not None:
-        conversion.new_indexers.clear()  # they were loaded
+        conversion.new_indexers.forget()
     return model
 
 

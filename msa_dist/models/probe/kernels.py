@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from msa_dist.models.layers import attention, fused
 from msa_dist.models.probe.replica import Replica
+from msa_dist.models.user_code import is_users_class
 from msa_dist.nn import fused as compiled
 from msa_dist.nn.rope import Rope
 
@@ -62,10 +63,22 @@ class _Operations(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+class _WatchedConfig:
+    """Notes which of a config's settings are read."""
+
+    def __init__(self, config: Any) -> None:
+        self.config, self.read = config, set[str]()
+
+    def __getattr__(self, name: str) -> Any:
+        self.read.add(name)
+        return getattr(self.config, name)
+
+
 def is_standard_attention(replica: Replica, module: Any, args: Any, kwargs: Any, rotated: int) -> bool:
     """Whether its forward runs the operations of `standard_attention`, with that one's result.
 
     The result alone would not do: a clamp, or a factor that grows with the position, changes nothing here.
+    Nor may it read a setting from its config, which the user could turn on later.
     """
     rope = getattr(sys.modules[type(module).__module__], attention.ROPE_FUNCTION, None)
     if rope is None or not rotated or not hasattr(module, "head_dim"):
@@ -77,11 +90,13 @@ def is_standard_attention(replica: Replica, module: Any, args: Any, kwargs: Any,
         with _Operations() as operations:
             return forward(*args, **kwargs)[0], +operations.counts
 
+    module.config = watched = _WatchedConfig(module.config)
     module.training = True  # so that a dropout shows
     ours = partial(attention.standard_attention, rope, attention.norm_widths(module), module)
-    return _same(
-        lambda: attention.rotate(Rope, *heads_and_tables), lambda: rope(*heads_and_tables)
-    ) and _same(lambda: observe(ours), lambda: observe(module.forward))
+    same = _same(lambda: observe(ours), lambda: observe(module.forward))
+    module.config, module.training = watched.config, False
+    rotates_alike = _same(lambda: attention.rotate(Rope, *heads_and_tables), lambda: rope(*heads_and_tables))
+    return same and rotates_alike and watched.read <= {"_attn_implementation", "model_type", "sliding_window"}
 
 
 def _as_offset_norm(replica: Replica, module: nn.Module) -> Found | None:
@@ -96,7 +111,11 @@ def _as_gated_mlp(replica: Replica, module: Any) -> Found | None:
         return None
     own, x = getattr(module, others[0]).train(), _inputs(replica, width)
     unfused = partial(fused.gated_mlp, "", lambda gate, up, _: own(gate) * up, module)
-    if not list(own.parameters()) and _same(lambda: unfused(x), lambda: module(x)):
+    if (
+        not list(own.parameters())
+        and not is_users_class(own)
+        and _same(lambda: unfused(x), lambda: module(x))
+    ):
         for activation in compiled.ACTIVATIONS:
             if _same(partial(compiled.activate, x, activation), lambda: own(x)):
                 return partial(fused.gated_mlp, activation, compiled.gated), others

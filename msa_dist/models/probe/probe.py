@@ -142,6 +142,7 @@ class Probe:
                 has_head=has_head,
                 head=head.trace_head(self.replica) if has_head else None,
                 plain_loss=has_head and head.has_plain_loss(self.replica),
+                loss_type=getattr(model, "loss_type", None),
             )
 
     def _inside(self, module: nn.Module) -> str:
@@ -294,9 +295,7 @@ class Probe:
     def _is_standard(self, request: Request, rotated: int) -> bool:
         args, kwargs = _split(self._arguments[request.module])
         with attending(Request.as_the_op_does):
-            standard = kernels.is_standard_attention(self.replica, request.module, args, kwargs, rotated)
-        request.module.training = False
-        return standard
+            return kernels.is_standard_attention(self.replica, request.module, args, kwargs, rotated)
 
     def _request_of(
         self, module: nn.Module, weights: Mapping[str, Tensor], arguments: Mapping[Place, Any]

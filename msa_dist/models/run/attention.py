@@ -8,12 +8,15 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from msa_dist.models.run.forward_pass import KEYWORD, ForwardPass
+from msa_dist.models.run.forward_pass import KEYWORD
 from msa_dist.models.run.keywords import HARMLESS_KEYWORDS
 from msa_dist.models.run.masks import MaskRequest
+from msa_dist.models.transformers_internals import attention_of
+from msa_dist.models.user_code import package_of
 
 IMPLEMENTATION = "msa"
 SINKS = "s_aux"
+ATTEND = "msa_attend"  # the keyword by which a converted layer's mixer passes its `_attend`
 
 _FEATURES = {
     "softcap": "soft-capping of attention scores",
@@ -26,14 +29,11 @@ _FEATURES = {
 def attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **keywords: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """Takes `[batch, heads, tokens, dim]` after RoPE, and returns `[batch, tokens, heads, dim]`.
-
-    A converted layer's mixer has replaced the pass among the keywords by the function that computes it.
-    """
-    carried = keywords.pop(KEYWORD, None)
-    if callable(carried):
-        return carried(module, query, key, value, attention_mask, keywords)
-    if isinstance(carried, ForwardPass) and getattr(module, "is_causal", False):
+    """Takes `[batch, heads, tokens, dim]` after RoPE, and returns `[batch, tokens, heads, dim]`."""
+    in_a_pass = keywords.pop(KEYWORD, None) is not None
+    if (of_mixer := keywords.pop(ATTEND, None)) is not None:
+        return of_mixer(module, query, key, value, attention_mask, keywords)
+    if in_a_pass and getattr(module, "is_causal", False):
         raise RuntimeError(
             f"a {type(module).__name__} was added, replaced or patched after convert, and would run dense: "
             "let a patched forward call the forward that was there, and change modules before convert"
@@ -56,6 +56,16 @@ def eager_attention(module: nn.Module) -> Any:
     """The definition of this layer's attention, which stands in the file of its class."""
     files = (sys.modules.get(cls.__module__) for cls in type(module).__mro__)
     return next(filter(None, (getattr(file, "eager_attention_forward", None) for file in files)), None)
+
+
+def check_implementation(config: Any) -> None:
+    """Raises if the model is set to an attention function of the user's, which MSA would replace."""
+    function = ALL_ATTENTION_FUNCTIONS.get(name := attention_of(config))
+    if function is not None and package_of(function) not in ("transformers", "msa_dist"):
+        raise ValueError(
+            f"the model's attn_implementation {name!r} is a function of your own, and MSA would run in its "
+            "place: set it to 'sdpa'"
+        )
 
 
 def check_keywords(keywords: Mapping[str, Any], passed_down: Collection[str] = ()) -> None:

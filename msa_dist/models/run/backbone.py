@@ -1,6 +1,6 @@
 """Stands around a backbone's forward: starts the pass's attention, and ends it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,16 +8,15 @@ import torch
 from msa_dist.models.conversion import Conversion, conversion_of
 from msa_dist.models.overrides import Change, override_of
 from msa_dist.models.run import batch
-from msa_dist.models.run.attention import IMPLEMENTATION
+from msa_dist.models.run.attention import IMPLEMENTATION, check_implementation
 from msa_dist.models.run.forward_pass import KEYWORD, ForwardPass, current_pass
 from msa_dist.models.run.index_loss import with_index_loss
 from msa_dist.models.run.keywords import PASS_KEYWORDS, by_name, refuse_unknown, take
 from msa_dist.models.run.one_row import OneRow
 from msa_dist.models.run.outputs import as_asked, extended_output
-from msa_dist.models.sharded import local_part
 from msa_dist.models.transformers_internals import set_attention
 from msa_dist.op.tracing import untraced
-from msa_dist.torch_internals import in_torch_context_parallel, weights_of_calling_ddp
+from msa_dist.torch_internals import in_torch_context_parallel
 
 
 @torch._disable_dynamo(recursive=False)
@@ -60,7 +59,8 @@ def _run(this: ForwardPass, forward: Callable[..., Any], keywords: dict[str, Any
 def _begin(this: ForwardPass, keywords: dict[str, Any]) -> OneRow | None:
     conversion, this.has_begun = this.conversion, True
     _refuse_unsupported(conversion, keywords)
-    _refuse_unready_indexers(conversion)
+    conversion.new_indexers.check()
+    check_implementation(conversion.backbone.config)
     set_attention(conversion.backbone.config, IMPLEMENTATION)  # whatever `set_attn_implementation` has set
     this.user_code = conversion.find_user_code()
     row = batch.start(this, keywords)
@@ -71,6 +71,7 @@ def _begin(this: ForwardPass, keywords: dict[str, Any]) -> OneRow | None:
 @untraced
 def _end(this: ForwardPass, output: Any, row: OneRow | None) -> Any:
     _refuse_bypassed_attention(this)
+    this.has_ended = True
     values, layout = dict(output), this.options.get("layout")
     if row is not None:
         sharded = this.keeps_shards and this.own_layout is not None
@@ -116,27 +117,6 @@ def _refuse_unsupported(conversion: Conversion, keywords: dict[str, Any]) -> Non
             raise ValueError(
                 f"a converted model finds packed documents by position_ids: pass them with {name}"
             )
-
-
-def _refuse_unready_indexers(conversion: Conversion) -> None:
-    def weights(names: Iterable[str]) -> list[torch.Tensor]:
-        indexers = (conversion.module(f"{name}.indexer") for name in names)
-        return [weight for indexer in indexers if indexer is not None for weight in indexer.parameters()]
-
-    unset = any(x.is_meta or local_part(x).isnan().any() for x in weights(conversion.unchecked_indexers))
-    if unset or weights(conversion.stale_indexers):
-        raise RuntimeError(
-            "the indexers were made before the model had its present weights, so they imitate nothing: "
-            "call msa_dist.nn.reset_indexers(model), or load trained ones"
-        )
-    conversion.unchecked_indexers = set()
-    known = weights_of_calling_ddp()
-    in_ddp = known and id(next(conversion.layers.parameters(), None)) in known
-    if in_ddp and any(x.requires_grad and id(x) not in known for x in weights(conversion.new_indexers)):
-        raise RuntimeError(
-            "DistributedDataParallel took the model before it had these indexers, and would never reduce "
-            "their gradients: convert it first"
-        )
 
 
 def _refuse_bypassed_attention(this: ForwardPass) -> None:

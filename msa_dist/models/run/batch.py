@@ -48,11 +48,6 @@ def _read_mask(this: ForwardPass, keywords: dict[str, Any]) -> tuple[list[MaskRe
     return requests, None if this.made_mask else requests[0].padding if requests else mask
 
 
-def _may_skip_padding(anatomy: Anatomy, keywords: dict[str, Any]) -> bool:
-    """Whether padding may be left out of the positions, which changes nothing under RoPE alone."""
-    return keywords.get("position_ids") is None and not anatomy.unshardable and not anatomy.absolute_positions
-
-
 def _continue_cache(this: ForwardPass, keywords: dict[str, Any], config: MSAConfig, past: int) -> None:
     if "selection" in this.options or "observer" in this.options:
         raise ValueError("selection and observer do not work on cached tokens: pass use_cache=False")
@@ -61,8 +56,6 @@ def _continue_cache(this: ForwardPass, keywords: dict[str, Any], config: MSAConf
     real = (
         inputs.new_ones(shape).bool() if padding is None else padding_mask(padding, shape).to(inputs.device)
     )
-    if _may_skip_padding(this.conversion.anatomy, keywords):
-        keywords["position_ids"] = (real.cumsum(1) - 1)[:, past:]
     this.attention = Decode(config, real, inputs.shape[1], this.options.get("dense", False))
     this.longest = shape[1]
 
@@ -114,14 +107,15 @@ def _arrange(this: ForwardPass, keywords: dict[str, Any], block_size: int, gener
 def _number_positions(
     anatomy: Anatomy, keywords: dict[str, Any], packing: Packing, layout: Layout | None
 ) -> bool:
-    """Returns False if only the family knows them: some count the padding before a token, and some do not."""
+    """Returns whether the tokens keep their positions when they are moved into one row.
+
+    Only the family knows absolute positions: some count the padding before a token, and some do not.
+    """
     if layout is not None and anatomy.unpackable:
         keywords["position_ids"] = None  # those of a lone document, which the family counts its way
-    elif keywords.get("position_ids") is None and (
-        layout is not None or (packing.real is not None and _may_skip_padding(anatomy, keywords))
-    ):
-        keywords["position_ids"] = packing.unpack(packing.positions)
-    if packing.real is None or keywords.get("position_ids") is not None:
+    elif layout is not None and keywords.get("position_ids") is None:
+        keywords["position_ids"] = packing.positions
+    if packing.real is None or keywords.get("position_ids") is not None or not anatomy.absolute_positions:
         return True
     return torch.equal(packing.real % packing.shape[1], packing.positions[0])
 

@@ -26,7 +26,7 @@ from msa_dist.models.run.keywords import (
 )
 from msa_dist.models.run.losses import NextTokenLoss
 from msa_dist.models.run.outputs import as_asked, extended_output
-from msa_dist.models.transformers_internals import has_own_loss_function
+from msa_dist.models.transformers_internals import loss_choice
 from msa_dist.models.user_code import is_hooked, is_patched
 from msa_dist.nn.linear import is_plain_linear
 from msa_dist.nn.loss import Scoring
@@ -39,7 +39,7 @@ from msa_dist.parallel.layout import IGNORED_LABEL
 def around_model(
     probed: Definition | None, model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """`probed` is None if `forward` is the user's patch, of which the probe has seen nothing."""
+    """`probed` is None if `forward` is the user's patch or subclass, of which no probe sees everything."""
     keywords = by_name(model, args, kwargs)
     return_dict, given = keywords.pop("return_dict", None), take(keywords, ("labels", *LOSS_KEYWORDS))
     this = ForwardPass(conversion_of(model), take(keywords, PASS_KEYWORDS))
@@ -53,7 +53,7 @@ def around_model(
 def around_head(head: nn.Module, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     """The chunked loss runs inside the head's one call, around which ZeRO-3 and FSDP gather its weight."""
     this = current_pass.get()
-    if this is None or this.chunked_head is None or this.chunked_head[0] is not head or not this.has_begun:
+    if this is None or this.chunked_head is None or this.chunked_head[0] is not head or not this.has_ended:
         return forward(*args, **kwargs)
     return this.chunked_head[1](*args, *kwargs.values())
 
@@ -79,11 +79,14 @@ def _begin(
         keywords["use_cache"] = bool(keywords.get("use_cache"))
 
     as_probed = probed is not None and probed.has_same_code(model)
-    if labelled and not (as_probed and anatomy.plain_loss and not has_own_loss_function(model)):
+    if labelled and not (
+        as_probed and anatomy.plain_loss and loss_choice(model) == (None, anatomy.loss_type)
+    ):
         _leave_loss_to_the_model(model, keywords, given)
         return None
     loss = NextTokenLoss(this, given) if labelled else None
     spares_logits = step is not None and not step.wants_logits and labelled and "return_logits" not in given
+    spares_logits = spares_logits and not is_hooked(model, inputs=False)
     if spares_logits or not given.get("return_logits", True):
         if (obstacle := _why_not_in_chunks(this, model, as_probed)) is None:
             _score_in_chunks(this, model, loss)

@@ -56,7 +56,7 @@ class ForwardPass:
 
     def __init__(self, conversion: Conversion, options: dict[str, Any]) -> None:
         self.conversion, self.options, self.step = conversion, options, current_step.get()
-        self.has_begun = False
+        self.has_begun = self.has_ended = False  # of the backbone
         self.user_code: set[nn.Module] = set()  # the modules that hold a hook, patch or class of the user's
         self.passed_down: Collection[str] = ()  # the backbone's keywords
         self.attended: set[int] = set()  # the layers whose attention has reached the op

@@ -13,12 +13,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from msa_dist.models.run.forward_pass import ForwardPass
 from msa_dist.models.run.one_row import summed_over_ranks
 from msa_dist.nn.call import MSACall
+from msa_dist.nn.indexer import is_indexer_parameter
 from msa_dist.torch_internals import backward_accumulates
 
 _CURE = "add index_loss_weight * output.kl to the loss"
@@ -33,9 +34,15 @@ class _Source(enum.IntEnum):
 
 class _Weight:
     def __init__(
-        self, weight: float, stated: Callable[[], float | Tensor] | None, share: float | Tensor, half: bool
+        self,
+        weight: float,
+        stated: Callable[[], float | Tensor] | None,
+        share: float | Tensor,
+        half: bool,
+        backbone: nn.Module,
     ) -> None:
         self._weight, self._stated, self._share, self._half = weight, stated, share, half
+        self._backbone = backbone
         self._delivered_by: _Source | None = None  # in an earlier backward through the same graph
 
     def find(self, d_kl: Tensor | None, d_losses: list[Tensor]) -> float | Tensor | None:
@@ -47,7 +54,8 @@ class _Weight:
             source, weight = _Source.LOSS, self._weight * self._share * sum(d_losses)  # type: ignore[assignment]
         else:
             source, weight = _Source.OTHER, self._weight * self._share  # type: ignore[assignment]
-        if not backward_accumulates():
+        indexers = (x for name, x in self._backbone.named_parameters() if is_indexer_parameter(name))
+        if not backward_accumulates(indexers):
             return weight
         earlier = self._delivered_by
         if earlier is not None and earlier < source:
@@ -103,7 +111,7 @@ def with_index_loss(
         device = kl.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         half = torch.float16 in (dtype, this.conversion.backbone.dtype)
-        weight = _Weight(call.config.index_loss_weight, stated, share, half)
+        weight = _Weight(call.config.index_loss_weight, stated, share, half, this.conversion.backbone)
         losses = [name for name in ("loss", "lm_loss") if name in values]
         leaves, structure = tree_flatten({name: values[name] for name in (*losses, *values)})
         places = [place for place, x in enumerate(leaves) if isinstance(x, Tensor) and x.is_floating_point()]

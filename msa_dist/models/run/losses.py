@@ -36,6 +36,10 @@ class NextTokenLoss:
     def score_in_chunks(self, head: nn.Linear, scoring: loss.Scoring, hidden: Tensor) -> Tensor:
         """Returns logits for no token. They lead to the scores, so that the backward reaches the hooks by
         which ZeRO-3 and FSDP gather the head."""
+        if self._scores is not None:
+            raise ValueError(
+                "a hook or patch calls the head once more after the backbone: pass return_logits=True"
+            )
         score = loss.chunked_log_probs if self._wants_log_probs else loss.chunked_summed_loss
         self._scores = score(head, hidden, self._targets().to(hidden.device), scoring)
         return hidden.new_empty(len(hidden), 0, head.out_features) + self._scores.sum().to(hidden.dtype)
