@@ -239,7 +239,7 @@ def test_an_export_into_the_working_folder_after_a_killed_one(run, logits, tmp_p
     assert {path.stat().st_mode for path in Path().iterdir()} == {(tmp_path / "plain").stat().st_mode}
 
 
-@pytest.mark.parametrize("moment", ["Checkpoint.open_all_files", "empty_model"])
+@pytest.mark.parametrize("moment", ["Checkpoint._file", "empty_model"])
 def test_an_export_while_the_run_prunes(run, logits, tmp_path, monkeypatch, moment):
     older, newest = complete_checkpoints(shutil.copytree(run, tmp_path / "run"))
     owner, _, name = moment.rpartition(".")
