@@ -1,8 +1,5 @@
 import json
 import math
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -19,7 +16,7 @@ from msa_dist.recipe.keys import DataRecipe
 from tests.evaluate.definitions import mean_loss
 from tests.evaluate.test_search import every_candidate_in_every_round
 from tests.nn.models import dense_model, perturb, tokens
-from tests.ranks import free_port
+from tests.ranks import MSA_DIST, python, torchrun
 
 LENGTH = 128
 DOCUMENTS = [tokens(length, seed=length) + 3 for length in (40, 300, 130)]
@@ -243,15 +240,11 @@ def test_torchrun_reports_what_one_process_does(inputs, tmp_path):
         1,
     )
     expected = evaluate(inputs, tmp_path / "alone", *options)
-    launcher = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     arguments = command("eval", inputs, *options, "--output_dir", tmp_path)
-    printed = subprocess.check_output(
-        [sys.executable, "-m", "torch.distributed.run", *launcher, "-m", "msa_dist", *arguments],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        text=True,
-    )
+    with python(*torchrun(2), MSA_DIST, *arguments, output=tmp_path / "printed") as launcher:
+        assert launcher.wait() == 0
     found = json.loads((tmp_path / "eval.json").read_text())
-    assert printed.count("sparse: perplexity") == 1
+    assert (tmp_path / "printed").read_text().count("sparse: perplexity") == 1
     assert found["loss"] == pytest.approx(expected["loss"], rel=1e-5)
     assert found["mean"] == pytest.approx(expected["mean"], rel=1e-4)
     assert len(found["tasks"]) == 12

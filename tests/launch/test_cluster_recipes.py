@@ -66,8 +66,8 @@ def test_a_recipe_for_one_gpu_fits_it_and_its_host(name, host_gib):
 @pytest.mark.parametrize(
     "name",
     [
-        *(pytest.param(x, marks=pytest.mark.slow) for x in RECIPES),
-        pytest.param(ONE_GPU[0], marks=[pytest.mark.slow, pytest.mark.long]),
+        *(pytest.param(x, marks=pytest.mark.slow) for x in RECIPES[::3]),  # each model and each GPU
+        *(pytest.param(x, marks=[pytest.mark.slow, pytest.mark.long]) for x in (*RECIPES[1:3], ONE_GPU[0])),
         *EXPERTS,
     ],
 )

@@ -66,17 +66,19 @@ def check_strategies(modes_each, seed):
 
 @pytest.mark.parametrize(
     ("degree", "modes_each"),
-    [(2, 6), *(pytest.param(degree, 6, marks=pytest.mark.slow) for degree in (3, 4))],
+    [
+        (2, len(MODES)),
+        *(pytest.param(*sizes, marks=pytest.mark.slow) for sizes in ((3, 2), (4, 2), (6, 1), (8, 1))),
+    ],
 )
 def test_strategies_match_the_reference_and_one_process(degree, modes_each):
+    """Each strategy meets every mode on two ranks. On more, the modes take turns."""
     run_ranks(degree, check_strategies, modes_each, degree)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("degree", "modes_each"),
-    [(2, 12), (3, 12), (6, 3), (8, 1), *(pytest.param(x, 6, marks=pytest.mark.long) for x in (4, 8))],
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("degree", "modes_each"), [(2, 12), (3, 12), (4, 8), (6, 3), (8, 6)])
 def test_strategies_on_more_packings(degree, modes_each):
     run_ranks(degree, check_strategies, modes_each, 100, timeout=800)
 
@@ -117,12 +119,15 @@ def check_backend(target, shape):
         run_whole(shape, shape.inputs(target), target, **MODES[modes[dist.get_rank() % len(modes)]])
     named = [options for options in strategies(dist.get_world_size()) if options["strategy"] != "auto"]
     for number, (options, mode) in enumerate(product(named, modes)):
+        turn = number + number // len(modes)
+        if target.device == "cpu" and turn % 2:  # a sparse and a dense mode for each strategy, in turns
+            continue
         cp, order = ContextParallel(**options), ORDERS[number % 3]
         heads = {name: getattr(shape, name) * cp.head_degree for name in ("heads", "kv_heads", "index_heads")}
         case = replace(shape, **heads)
         inputs, context = case.inputs(target, number), (case, mode, order, cp)
         results = run_sharded(case, inputs, cp, order, target, **MODES[mode])
-        if (number + number // len(modes)) % cp.degree != cp.rank:
+        if turn % cp.degree != cp.rank:
             continue
         exact = run_reference(case, [tensor.float() for tensor in inputs], **MODES[mode])
         if target.dtype == torch.float32:

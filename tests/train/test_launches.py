@@ -15,17 +15,19 @@ from msa_dist.checkpoints.checkpoint import newest_checkpoint
 from msa_dist.errors import UserError
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train import trainer
-from tests.ranks import free_port, python, run_ranks, torchrun
+from tests.ranks import MSA_DIST, free_port, python, run_ranks, torchrun
 from tests.train.runs import assert_same_metrics, options, read_metrics, run_each
 
 ROOT = Path(__file__).parents[2]
-TRAIN = [ROOT / "msa_dist/__main__.py", "train"]
+TRAIN = [MSA_DIST, "train"]
 STEPS = 4
 
 
 def tiny(inputs, output_dir, *more):
+    """At half the recipe's length, which is still twice what a query selects."""
     where = [f"--output_dir={output_dir}", f"--data.cache_dir={inputs / 'cache'}", "--parallel.device=cpu"]
-    return ["--config", str(ROOT / "launch/recipes/tiny.yaml"), *where, f"--train.steps={STEPS}", *more]
+    sizes = [f"--train.steps={STEPS}", "--train.seq_len=128", "--eval.sequences=2"]
+    return ["--config", str(ROOT / "launch/recipes/tiny.yaml"), *where, *sizes, *more]
 
 
 def wait_until(process, condition):
@@ -57,7 +59,7 @@ def test_the_tiny_recipe_under_torchrun(inputs, tmp_path, one_rank):
     lines = read_metrics(tmp_path)
     assert [line["phase"] for line in lines] == ["warmup", "warmup", "sparse", "sparse"]
     assert lines[-1]["loss"] < lines[0]["loss"] - 1
-    assert all(line["tokens"] == 1024 and line["tokens_per_s"] > 0 for line in lines)
+    assert all(line["tokens"] == 512 and line["tokens_per_s"] > 0 for line in lines)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from msa_dist.kernels.tile_store import Tiles
 from msa_dist.kernels.triton import backend, gradients, passes, tuning
 from msa_dist.tune.bench import TIMED, Bench, WrongResult
 from msa_dist.tune.step import Shape
+from tests import interpreter  # noqa: F401  (for the search's workers, which import this file)
 from tests.cases import interpreted
 from tests.op.test_compilation import SHARED_MEMORY_KIB, build
 
