@@ -71,8 +71,16 @@ def dense_model(model_type="llama", **overrides):
     return perturb(AutoModelForCausalLM.from_config(tiny_config(model_type, **overrides)), seed=1)
 
 
+_CONVERTED = {}
+
+
 def sparse_model(model_type="llama", **settings):
-    return perturb(convert(dense_model(model_type), topk=TOPK, block_size=BLOCK, **settings), seed=2)
+    """A copy of one that was probed once."""
+    if (key := repr((model_type, settings))) not in _CONVERTED:
+        converted = convert(dense_model(model_type), topk=TOPK, block_size=BLOCK, **settings)
+        _CONVERTED[key] = perturb(converted, seed=2)
+    torch.manual_seed(0)
+    return copy.deepcopy(_CONVERTED[key])
 
 
 def tokens(*shape, seed=0):

@@ -28,6 +28,8 @@ NAMED = [
     "granite",
 ]
 MULTIMODAL = ["qwen2_5_vl", "qwen3_vl", "llava", "gemma3"]
+# These take the paths of others, and CI holds them against the reference below.
+ALIKE = {"mixtral", "glm4_moe", "smollm3", "granite", "qwen2_5_vl", "llava"}
 UNSHARDABLE = {"qwen3_next"}
 # One for each way in which the probe decides.
 OTHERS = {
@@ -47,25 +49,29 @@ def dense(family, **overrides):
     return family_model(family, multimodal=family in MULTIMODAL, **overrides)
 
 
-@pytest.fixture(scope="module")
-def swept():
-    return run_ranks(2, sweep.examine_all, [*NAMED, *OTHERS], MULTIMODAL)[0]
+def swept(family):
+    types = ([], [family]) if family in MULTIMODAL else ([family], [])
+    return run_ranks(2, sweep.examine_all, *types)[0][family]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", NAMED + MULTIMODAL)
-def test_a_named_family_passes_the_sweep(swept, family):
+@pytest.mark.parametrize(
+    "family", [pytest.param(x, marks=[pytest.mark.long] * (x in ALIKE)) for x in NAMED + MULTIMODAL]
+)
+def test_a_named_family_passes_the_sweep(family):
     """It equals the original, saves, loads and generates, and on two ranks it is equal or refused."""
-    assert swept[family].get("shards") == (family not in UNSHARDABLE), swept[family]
+    found = swept(family)
+    assert found.get("shards") == (family not in UNSHARDABLE), found
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "outcome"), OTHERS.items())
-def test_a_sample_of_the_others(swept, family, outcome):
+def test_a_sample_of_the_others(family, outcome):
+    found = swept(family)
     if outcome in ("shards", "converts"):
-        assert swept[family].get("shards") == (outcome == "shards"), swept[family]
+        assert found.get("shards") == (outcome == "shards"), found
     else:
-        assert outcome in swept[family].get("refused", ""), swept[family]
+        assert outcome in found.get("refused", ""), found
 
 
 def with_reference_attention(plain, model, traces, losses):

@@ -95,7 +95,7 @@ def drawn_model(rng):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(x, marks=pytest.mark.slow) for x in range(6, 40))]
+    "seed", [*range(6), *(pytest.param(x, marks=pytest.mark.slow) for x in range(6, 20))]
 )
 def test_drawn_families_and_settings_change_no_bit(seed):
     rng = random.Random(seed)

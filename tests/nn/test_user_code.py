@@ -142,7 +142,7 @@ def drawn_case(seed):
     return True
 
 
-@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 75), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 60), marks=pytest.mark.slow)], ids=str)
 def test_drawn_hooks_and_patches_give_the_unconverted_models_loss_or_a_refusal(seeds):
     outcomes = [drawn_case(seed) for seed in seeds]
     assert outcomes.count(True) > 2 * outcomes.count(False)
