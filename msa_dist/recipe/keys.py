@@ -26,7 +26,7 @@ class LoraRecipe:
     Args:
         rank: Rank of the adapters; 0 trains the whole model.
         alpha: An adapter's output is scaled by alpha / rank.
-        targets: Names of the linear layers that get an adapter, and experts for each routed expert's.
+        targets: Names of the linear layers that get an adapter, and "experts" for every routed expert.
     """
 
     rank: int = _number(0, least=0, most=2**16)
@@ -40,22 +40,22 @@ class ModelRecipe:
 
     Args:
         path: Hub name or folder of a pretrained model, or a config.json to train from scratch.
-        config: Keys of a transformers config: with model_type a whole model, else changes to the one at path.
+        config: Changes to the transformers config at path, or a whole config if it has a model_type.
         tokenizer: Hub name or folder, or "bytes". Default: the pretrained model's, or bytes from scratch.
-        dtype: Of the weights; auto is bfloat16 on GPUs and float32 on the CPU.
+        dtype: The weights' type; auto is bfloat16 on GPUs and float32 on the CPU.
         rope: RoPE scaling, merged into the config's rope_parameters. A factor replaces the model's own.
         topk: Blocks that a query attends to.
         block_size: Tokens in a block.
         index_heads: Index heads; each makes its own selection.
         index_key_heads: Index key heads.
         index_dim: Size of an index head.
-        index_share: A pattern of F, S and D repeated over the layers, or the layers to an indexer.
+        index_share: A pattern of F, S and D repeated over the layers, or the number of layers per indexer.
         index_loss_weight: Weight of the index loss.
         index_fp8: Score the blocks in FP8.
         backend: The kernels to use.
         fuse: Compile the layers' elementwise steps into fused kernels.
         index_candidates: Choose among this many blocks, which neighbouring queries share; null scores all.
-        fp8: Multiply in FP8 in the layers' linear layers, with one scale for each tensor or for each row.
+        fp8: Run the decoder's matmuls in FP8, with one scale per tensor or per row.
     """
 
     path: str | None = None
@@ -105,7 +105,7 @@ class SourceRecipe(ReadingRecipe):
 
     Args:
         weight: Its share of the tokens, relative to the other sources' weights.
-        name: In the metrics. Default: that of its file or folder.
+        name: Its name in the metrics. Default: that of its file or folder.
         eval_path: Its held-out files. Default: a share of its documents.
     """
 
@@ -135,7 +135,7 @@ class DataRecipe:
         cache_dir: Where the tokens are kept. Default: the cache of the datasets library.
         workers: Processes that tokenize, a file at a time each.
         sources: A mixture, in place of path: a list of corpora, each with a path and a weight.
-        facts: Share of each document that gives way to invented facts and later questions about them.
+        facts: Share of each document that is replaced by invented facts and later questions about them.
     """
 
     path: str | list[str] | None = None
@@ -172,10 +172,10 @@ class TrainRecipe:
         schedule: How the learning rates fall towards the last step.
         ramp_steps: Steps over which the learning rates first rise to their peak.
         final_lr_ratio: Share of the peak at which a falling schedule ends.
-        betas: AdamW's.
-        weight_decay: Of the matrices; norms and biases get none.
+        betas: AdamW's betas.
+        weight_decay: Weight decay of the matrices; norms and biases get none.
         clip: Largest gradient norm; 0 turns clipping off.
-        deterministic: Use torch's deterministic algorithms, and with them ours: the same bits in every run.
+        deterministic: Use deterministic algorithms, so that every run gives the same bits.
         routing_bias_rate: After each step, move each expert's routing bias this far towards an even load.
     """
 
@@ -229,8 +229,9 @@ class StageRecipe:
     """A curriculum stage: some sparse steps. A key left null is that of `train`, or of `parallel` for cp.
 
     Args:
-        rope: As model.rope, merged into the RoPE of the stage before.
-        lr: With this, indexer_lr, schedule or ramp_steps, the stage has a schedule of its own.
+        steps: Optimizer steps in this stage.
+        rope: As model.rope, merged into the previous stage's RoPE.
+        lr: Peak learning rate. It, indexer_lr, schedule or ramp_steps gives the stage its own schedule.
     """
 
     steps: int = field(metadata={"range": (1, _MOST_STEPS)})
@@ -252,7 +253,7 @@ class ParallelRecipe:
 
     Args:
         cp: Ranks that share a sequence. Default: all those of a pipeline stage.
-        strategy: How they exchange keys and values.
+        strategy: How those ranks exchange keys and values.
         head_degree: Above 1, that many ranks split the heads, and the strategy runs across such sets.
         order: How a sequence's blocks are dealt to the ranks.
         zero_stage: DeepSpeed's ZeRO stage.
@@ -288,8 +289,8 @@ class MemoryRecipe:
         recompute: Keep only each layer's input and selection, and run the layer again in the backward pass.
         mlp_tiles: Run each MLP on one of this many parts of the tokens at a time.
         offload_activations: Keep the inputs of recomputed layers in host memory.
-        budget_gib: Keep results from being recomputed, up to this peak on the device; auto is 85% of it.
-        host_gib: Host memory for each rank's activations. Default: all inputs, and no results of attention.
+        budget_gib: Keep activations instead of recomputing them, up to this peak; auto is 85% of the GPU.
+        host_gib: Host memory for each rank's activations. Default: enough for all layer inputs.
     """
 
     recompute: bool = False
@@ -305,7 +306,7 @@ class CheckpointRecipe:
 
     Args:
         every: Save after every so many steps, and after the last; 0 saves only on SIGTERM.
-        keep: How many of the newest to keep.
+        keep: How many of the newest checkpoints to keep.
         background: Write while training goes on, from a copy in host memory.
     """
 
@@ -321,7 +322,7 @@ class EvalRecipe:
     Args:
         every: Measure after every so many steps, and after the last; 0 holds nothing out.
         path: Held-out files or folders, read as data.path is. Default: a share of the training documents.
-        fraction: That share.
+        fraction: Share of the training documents to hold out when there is no eval.path.
         sequences: The most sequences to measure.
     """
 
@@ -356,8 +357,8 @@ class Recipe:
     """A training run.
 
     Args:
-        output_dir: Gets the metrics, the checkpoints and a copy of the recipe.
-        seed: Of the initial weights, the order of the data and dropout.
+        output_dir: Folder for the metrics, the checkpoints and a copy of the recipe.
+        seed: Seed of the initial weights, the order of the data and dropout.
         stages: A curriculum after the warm-up: a list of stages, each with its steps and what it changes.
     """
 
