@@ -38,7 +38,7 @@ def compare(run: str, gpu: str) -> float:
     # A phase's first step also compiles the kernels.
     print(
         f"| {folder.name} | {recipe.train.seq_len:,} | {ranks} | {predicted:.2f} | {measured:.2f} "
-        f"| {error:+.1%} | {plan.seconds:.2f} | {median(seconds[1:] or seconds):.2f} |"
+        f"| {error:+.1%} | {plan.step.total:.2f} | {median(seconds[1:] or seconds):.2f} |"
     )
     return error
 

@@ -9,9 +9,9 @@ from msa_dist.recipe.keys import USABLE_MEMORY
 
 
 class Rates(NamedTuple):
-    """TFLOP/s on one H100: a stage's arithmetic, as timing.py counts it, over its time.
+    """TFLOP/s on one H100: a kernel's arithmetic, as timing.py counts it, over its time.
 
-    The sparse stages are summed over the benchmark's three shapes, with planning as part of selection. The
+    The sparse kernels are summed over the benchmark's three shapes, with planning as part of selection. The
     dense ones are at 32,768 tokens and MiniMax-M3's heads.
     """
 
@@ -40,7 +40,7 @@ STORAGE_BYTES_PER_S = 1e9
 
 
 class Gpu(NamedTuple):
-    """From the datasheets of the SXM boards."""
+    """A GPU's figures, from the datasheets of the SXM boards."""
 
     memory: float
     speed: float  # dense bf16 TFLOP/s over the H100's, by which all rates are scaled

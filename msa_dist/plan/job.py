@@ -1,8 +1,8 @@
 """The sizes that memory and time follow from: the model's, and those of one phase on one rank."""
 
 import importlib.util
+import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -17,7 +17,6 @@ from msa_dist.kernels.cute_coverage import cute_objection
 from msa_dist.kernels.geometry import pays_for_rectangles
 from msa_dist.memory.budget import Kept, Result, choose
 from msa_dist.models.conversion import conversion_of
-from msa_dist.models.m3 import M3
 from msa_dist.models.run.checkpointing import keepable_results
 from msa_dist.nn import MSAConfig, is_indexer_parameter
 from msa_dist.parallel.cost import LayerShape, Network, Split, fastest_split
@@ -26,12 +25,14 @@ from msa_dist.recipe import model_config
 from msa_dist.recipe.keys import ModelRecipe, Recipe
 from msa_dist.recipe.phases import Phase, sequences_at_once
 from msa_dist.train.checks import Family
-from msa_dist.train.memory import HostUse, host_use, in_flight
+from msa_dist.train.memory import host_use, in_flight
 
 BF16, FP32 = 2, 4
 
 
 class Layer(NamedTuple):
+    """A decoder layer's kind, and counts of its weights."""
+
     role: str  # F, S or D
     window: int | None
     weights: int
@@ -50,9 +51,9 @@ class Layer(NamedTuple):
         return self._replace(weights=weights, largest=max(self.largest, largest))
 
 
-@dataclass(frozen=True)
+@dataclass
 class ModelShape:
-    """Of a whole model, or of one pipeline stage."""
+    """The sizes of a whole model, or of one pipeline stage's part."""
 
     family: Family
     msa: MSAConfig
@@ -63,9 +64,17 @@ class ModelShape:
     layers: tuple[Layer, ...]
     outside: int  # weights outside the layers
     lora: bool
-    results: tuple[Result, ...]  # that recomputation can keep; a product's key is its name
+    spreadable_experts: int  # of a layer; 1 if `parallel.ep` cannot spread them
+    results: tuple[Result, ...]  # that recomputation can keep; a matmul's key is its name
     first_layer: int = 0
     has_head: bool = True
+
+    def __post_init__(self) -> None:
+        self.name: str = self.family.config.model_type
+        self.closes_with_norm = self.family.anatomy.closes_with_norm
+        self.embedding = self.vocab * self.hidden  # weights, and as many in the head
+        self.weights = self.outside + sum(layer.weights for layer in self.layers)
+        self.indexer_weights = sum(layer.indexer_weights for layer in self.layers)
 
     @classmethod
     def of(cls, recipe: ModelRecipe) -> Self:
@@ -85,14 +94,18 @@ class ModelShape:
                 f"there is no plan for {config.model_type}: the planner knows models that run under context "
                 "parallelism, and whose layers are all attention of one size and an MLP"
             )
-        first = anatomy.layers[0]
+        family, first = Family(config, anatomy), anatomy.layers[0]
+        try:
+            spreadable_experts = family.experts
+        except ValueError:
+            spreadable_experts = 1
         query_heads, kv_heads, head_dim = first.heads, first.kv_heads, first.head_dim
         index_heads, index_key_heads, index_dim = msa.index_shape(query_heads, kv_heads, head_dim)
         heads = Heads(query_heads, kv_heads, index_heads)
         names = {module: name for layer in layers for name, module in layer.named_modules()}
         results = keepable_results(conversion_of(network), BF16)
         return cls(
-            family=Family(config, anatomy),
+            family=family,
             msa=msa,
             hidden=config.hidden_size,
             vocab=config.vocab_size,
@@ -103,61 +116,27 @@ class ModelShape:
             ),
             outside=network.num_parameters() - sum(weight.numel() for weight in layers.parameters()),
             lora=recipe.lora.rank > 0,
+            spreadable_experts=spreadable_experts,
             results=tuple(result._replace(key=names.get(result.key, "")) for result in results),
         )
 
-    def stage(self, own: range) -> Self:
-        """Its layers are numbered from 0."""
+    def part(self, own: range) -> Self:
+        """A pipeline stage with these layers, which it numbers from 0."""
         has_head, here = own.stop == len(self.layers), slice(own.start, own.stop)
         return replace(
             self,
             msa=replace(self.msa, pattern=self.msa.pattern[here]),
             layers=self.layers[here],
-            outside=self.vocab * self.hidden * ((own.start == 0) + has_head),
+            outside=self.embedding * ((own.start == 0) + has_head),
             results=tuple(x._replace(layer=x.layer - own.start) for x in self.results if x.layer in own),
             first_layer=own.start,
             has_head=has_head,
         )
 
-    @property
-    def name(self) -> str:
-        return self.family.config.model_type
-
-    @property
-    def is_m3(self) -> bool:
-        return self.name == M3
-
-    @cached_property
-    def closes_with_norm(self) -> bool:
-        return self.family.anatomy.closes_with_norm
-
-    @cached_property
-    def router_loss(self) -> bool:
-        return getattr(self.family.config, "output_router_logits", False)
-
-    @cached_property
-    def spreadable_experts(self) -> int:
-        """Of a layer; 1 if `parallel.ep` cannot spread them."""
-        try:
-            return self.family.experts
-        except ValueError:
-            return 1
-
-    @cached_property
-    def weights(self) -> int:
-        return self.outside + sum(layer.weights for layer in self.layers)
-
-    @cached_property
-    def trained(self) -> int:
+    def trained(self, frozen: bool) -> int:
+        if frozen:
+            return self.indexer_weights
         return self.outside * (not self.lora) + sum(layer.trained for layer in self.layers)
-
-    @cached_property
-    def indexer_weights(self) -> int:
-        return sum(layer.indexer_weights for layer in self.layers)
-
-    @property
-    def routed(self) -> int:
-        return sum(layer.routed for layer in self.layers)
 
 
 def _layer(role: str, window: int | None, layer: Any, config: Any) -> Layer:
@@ -188,7 +167,7 @@ def _layer(role: str, window: int | None, layer: Any, config: Any) -> Layer:
     )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Job:
     """One phase of a recipe on one pipeline stage's ranks. A sequence is one document, which costs most."""
 
@@ -196,136 +175,76 @@ class Job:
     phase: Phase
     whole: ModelShape
     cluster: Cluster
-    stage: int = 0
+    pipeline_stage: int = 0
     keep_gib: float = 0.0  # what `memory.budget_gib` leaves for the results of a micro-batch
 
-    @cached_property
-    def model(self) -> ModelShape:
-        """This stage's part."""
-        if self.stages == 1:
-            return self.whole
-        return self.whole.stage(split_layers(self.whole.msa.pattern, self.stages)[self.stage])
+    def __post_init__(self) -> None:
+        recipe, phase, whole, ep = self.recipe, self.phase, self.whole, self.recipe.parallel.ep
+        self.pipelined = recipe.parallel.pipeline > 1
+        own = split_layers(whole.msa.pattern, recipe.parallel.pipeline)[self.pipeline_stage]
+        self.model = model = whole.part(own) if self.pipelined else whole
+        self.ranks = self.cluster.world_size // recipe.parallel.pipeline  # of this pipeline stage
+        self.in_flight = in_flight(recipe, phase, self.pipeline_stage)
+        # No gradient passes through the backbone. In a pipeline one does even if that is frozen.
+        self.forward_only = phase.frozen and not self.pipelined
+        # Each micro-batch first runs forward for the router loss's counts.
+        router_loss = getattr(whole.family.config, "output_router_logits", False) and not phase.frozen
+        self.counts_ahead = router_loss and (phase.micro_batches > 1 or self.pipelined)
 
-    @property
-    def stages(self) -> int:
-        return self.recipe.parallel.pipeline
+        self.tokens = sequences_at_once(phase) * phase.seq_len  # of a micro-batch
+        self.local_tokens = self.tokens / phase.cp
+        self.hidden_bytes = self.local_tokens * model.hidden * BF16
 
-    @property
-    def ranks(self) -> int:
-        """Of this stage."""
-        return self.cluster.world_size // self.stages
+        self.trained = model.trained(phase.frozen)
+        self.trains_all = self.trained == model.weights
+        self.trained_routed = 0 if phase.frozen else sum(layer.trained_routed for layer in model.layers)
+        self.optimizer_bytes = FP32 * (3 if recipe.train.optimizer == "adamw" else 1)  # a trained weight
+        # With this rank's experts alone.
+        self.own_layers = [layer.on_a_rank(ep) for layer in model.layers]
+        self.own_weights = model.outside + sum(layer.weights for layer in self.own_layers)
 
-    @property
-    def in_flight(self) -> int:
-        """The most micro-batches that wait here for their backward."""
-        return in_flight(self.recipe, self.phase, self.stage)
+        self.kernels, self.split = self._choose_kernels(), self._choose_split()
+        self.has_ring = self.split.strategy == "ring" and phase.cp > self.split.head_degree
+        # Ranks that split the heads may have to repeat those of K and V.
+        self.kv_heads = math.lcm(model.attention.heads.kv, self.split.head_degree)
 
-    @property
-    def forward_only(self) -> bool:
-        """Whether no gradient passes through the backbone. In a pipeline one does even if that is frozen."""
-        return self.phase.frozen and self.stages == 1
+        self.host = host_use(recipe, phase, whole.msa, model.hidden * BF16, model.closes_with_norm)
+        self.kept = [Kept([], []) for _ in model.layers]
+        chosen = choose(model.results, self.local_tokens, self.keep_gib, self.host.attention_gib)
+        for place, results in enumerate(chosen):
+            for result in results:
+                if result.is_attention or not self.forward_only:  # which has no use for a matmul
+                    self.kept[result.layer][place].append(result)
 
-    @property
-    def sequences(self) -> int:
-        """In a micro-batch."""
-        return sequences_at_once(self.phase)
-
-    @property
-    def tokens(self) -> int:
-        """Of a micro-batch, over its context-parallel group."""
-        return self.sequences * self.phase.seq_len
-
-    @property
-    def local_tokens(self) -> float:
-        return self.tokens / self.phase.cp
-
-    @property
-    def hidden_bytes(self) -> float:
-        """Of a micro-batch's hidden states on one rank."""
-        return self.local_tokens * self.model.hidden * BF16
-
-    @property
-    def trained(self) -> int:
-        return self.model.indexer_weights if self.phase.frozen else self.model.trained
-
-    @cached_property
-    def own_layers(self) -> list[Layer]:
-        """With this rank's experts alone."""
-        return [layer.on_a_rank(self.recipe.parallel.ep) for layer in self.model.layers]
-
-    @cached_property
-    def own_weights(self) -> int:
-        return self.model.outside + sum(layer.weights for layer in self.own_layers)
-
-    @property
-    def counts_ahead(self) -> bool:
-        """Whether each micro-batch first runs forward for the router loss's counts."""
-        return self.model.router_loss and self.phase.micro_batches * self.stages > 1 and not self.phase.frozen
-
-    @property
-    def trained_routed(self) -> int:
-        return 0 if self.phase.frozen else sum(layer.trained_routed for layer in self.model.layers)
-
-    @property
-    def own_trained(self) -> int:
-        return self.trained - self.trained_routed + self.trained_routed // self.recipe.parallel.ep
-
-    @cached_property
-    def split(self) -> Split:
+    def _choose_split(self) -> Split:
         strategy, cp = self.recipe.parallel.strategy, self.phase.cp
         if strategy == "auto":
             network = Network(min(cp, self.cluster.network.node_size))
             return fastest_split(self.attention("F"), self.tokens, cp, network)
         return Split(strategy, cp if strategy == "heads" else self.phase.head_degree)
 
-    @property
-    def has_ring(self) -> bool:
-        return self.split.strategy == "ring" and self.phase.cp > self.split.head_degree
-
-    @cached_property
-    def kernels(self) -> str:
-        """Those that the trainer would choose with the packages that are installed here."""
+    def _choose_kernels(self) -> str:
+        """The backend that the trainer would choose with the packages that are installed here."""
         shape, msa, backend = self.model.attention, self.model.msa, self.recipe.model.backend
         objection = cute_objection(
             head_dim=shape.head_dim, index_dim=shape.index_dim,
             block_size=msa.block_size, topk=msa.topk, group=shape.heads.group,
         )  # fmt: skip
-        available = backend == "cute" or (
-            backend == "auto" and importlib.util.find_spec("cutlass") is not None
-        )
+        available = backend == "cute" or (backend == "auto" and importlib.util.find_spec("cutlass"))
         return "cute" if available and not objection and self.cluster.gpu.runs_cute else "triton"
 
-    @cached_property
-    def host(self) -> HostUse:
-        return host_use(
-            self.recipe, self.phase, self.whole.msa, self.model.hidden * BF16, self.model.closes_with_norm
-        )
-
-    @cached_property
-    def _kept(self) -> list[Kept]:
-        chosen = choose(self.model.results, self.local_tokens, self.keep_gib, self.host.attention_gib)
-        by_layer = [Kept([], []) for _ in self.model.layers]
-        for place, results in enumerate(chosen):
-            for result in results:
-                if result.is_attention or not self.forward_only:  # which has no use for a product
-                    by_layer[result.layer][place].append(result)
-        return by_layer
-
-    def kept(self, layer: int) -> Kept:
-        return self._kept[layer]
-
     def keeps_attention(self, layer: int) -> bool:
-        return any(result.is_attention for results in self.kept(layer) for result in results)
+        return any(result.is_attention for results in self.kept[layer] for result in results)
 
-    def passes(self, layer: int) -> bool:
-        """Whether the layer runs once more, to make the next one's input."""
+    def runs_for_next(self, layer: int) -> bool:
+        """Whether the layer runs once more, to make the next one's input within a segment."""
         return (layer + 1) % self.host.input_every > 0 and layer + 1 < len(self.model.layers)
 
     def is_dense(self, role: str) -> bool:
         return role == "D" or self.phase.dense
 
     def runs_on_cudnn(self, layer: Layer) -> bool:
-        """Nearly all of its attention, as `kernels/triton/passes.py` decides."""
+        """Whether nearly all of its attention does, as `kernels/triton/passes.py` decides."""
         shape = self.model.attention
         return (
             layer.role == "D"

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import NamedTuple
 
 from msa_dist.kernels.backend import Heads
 from msa_dist.kernels.cute_coverage import shares_tiles
@@ -11,11 +12,19 @@ from msa_dist.plan.job import BF16, FP32, Job
 from msa_dist.train import memory
 
 
+class OpMemory(NamedTuple):
+    """Bytes in one layer."""
+
+    peak: float  # while it plans, or in its backward
+    index_keys: float  # gathered, with the sum of their gradients
+    fetched_early: float  # for the backward, by a recomputation that finds the op's results kept
+
+
 @functools.lru_cache
 def _footprint(job: Job, role: str = "F") -> Footprint:
-    """Of the backend, which works on the rows and heads that a trade of heads leaves it."""
+    """The backend's buffers. It works on the rows and heads that a trade of heads leaves it."""
     shape, msa, degree = job.attention(role), job.model.msa, job.split.head_degree
-    heads = shape.heads.query, key_width(job) // shape.head_dim, shape.heads.index_heads
+    heads = shape.heads.query, job.kv_heads, shape.heads.index_heads
     return Footprint(
         rows=round(job.local_tokens * degree),
         heads=Heads(*(count // degree for count in heads)),
@@ -31,91 +40,48 @@ def _footprint(job: Job, role: str = "F") -> Footprint:
     )
 
 
-def _key_ranks(job: Job) -> int:
-    return job.phase.cp // job.split.head_degree
-
-
-def key_width(job: Job) -> int:
-    """Of K, once its heads are repeated for ranks that split them."""
-    return math.lcm(job.model.attention.heads.kv, job.split.head_degree) * job.model.attention.head_dim
-
-
-def selection_bytes(job: Job, selections: int) -> float:
+def selections_on_device(job: Job) -> float:
     """The indices, their copy after a trade of heads, and their plans."""
     if job.phase.dense:
         return 0
+    selections = job.model.msa.pattern.count("F")
     plans = selections if job.host.input_every == 1 else min(selections, 1)
     away = memory.selections_on_host(job.phase, job.model.msa, job.host.input_every)
     indices = (selections - max(away - 1, 0)) * memory.selection_bytes(job.phase, job.model.msa)
     return indices * (1 + (job.split.head_degree > 1)) + plans * _footprint(job).plan
 
 
-def planning_bytes(job: Job) -> float:
-    return _footprint(job).planning
-
-
-def _gather_buffers(job: Job) -> int:
-    return min(2, key_width(job) // job.model.attention.head_dim // job.split.head_degree)
-
-
-def _gathered_tokens(job: Job, window: int | None) -> float:
-    """A windowed layer has its own, and gets at most a window before each chunk of them."""
-    if window is None:
-        return job.tokens
-    return min(job.tokens, job.tokens / _key_ranks(job) + CHUNKS_PER_RANK * window)
-
-
-def _other_ranks_keys(job: Job, window: int | None) -> float:
-    """The buffers in which K and V arrive and their gradients leave."""
-    ranks, head_dim = _key_ranks(job), job.model.attention.head_dim
-    if ranks == 1:
-        return 0
+def _key_buffers(job: Job, window: int | None) -> tuple[float, float]:
+    """The buffers in which K and V arrive and their gradients leave, and those that can fill early."""
+    head_degree, head_dim = job.split.head_degree, job.model.attention.head_dim
+    if (ranks := job.phase.cp // head_degree) == 1:
+        return 0, 0
     if job.has_ring and window is None:
         per_node = job.split.key_peers_per_node(job.cluster.network.node_size)
         packs, gradient_packs = (4, 6) if 1 < per_node < ranks else (3, 4)
-        return 2 * job.local_tokens * key_width(job) * (packs * BF16 + gradient_packs * FP32)
-    buffers = _gather_buffers(job)
+        return 2 * job.local_tokens * job.kv_heads * head_dim * (packs * BF16 + gradient_packs * FP32), 0
+    # A windowed layer has its own tokens, and gets at most a window before each chunk of them.
+    tokens = job.tokens if window is None else min(job.tokens, job.tokens / ranks + CHUNKS_PER_RANK * window)
+    one_head, buffers = 2 * tokens * head_dim, min(2, job.kv_heads // head_degree)
     # Part of a group has no reduce-scatter, so it receives all pieces before it sums them.
-    received = FP32 * (job.split.head_degree > 1 or window is not None)
-    return 2 * _gathered_tokens(job, window) * head_dim * (buffers * (BF16 + FP32) + received + FP32 / ranks)
+    received = FP32 * (head_degree > 1 or window is not None)
+    return one_head * (buffers * (BF16 + FP32) + received + FP32 / ranks), one_head * buffers * BF16
 
 
 @functools.lru_cache
-def backward_bytes(job: Job, role: str, window: int | None) -> float:
+def op_memory(job: Job, role: str, window: int | None) -> OpMemory:
     shape, head_degree = job.attention(role), job.split.head_degree
-    per_token = FP32 * shape.heads.index_heads * shape.index_dim
-    if not job.forward_only:
-        dout = BF16 * (1 + (head_degree > 1))
-        per_token += shape.heads.query * shape.head_dim * dout + 2 * key_width(job) * FP32
-    in_backend = _footprint(job, role).backward(makes_dq=not job.forward_only)
-    return (
-        job.local_tokens * per_token
-        + index_key_bytes(job, role)
-        + in_backend
-        + _other_ranks_keys(job, window)
-    )
-
-
-def index_key_bytes(job: Job, role: str) -> float:
-    """The gathered keys, and the sum of their gradients."""
-    shape, head_degree = job.attention(role), job.split.head_degree
+    queries, keys = shape.heads.query * shape.head_dim, job.kv_heads * shape.head_dim
+    index_queries, trades = shape.heads.index_heads * shape.index_dim, head_degree > 1
     heads = math.lcm(shape.index_key_heads, head_degree) // head_degree if shape.index_key_heads > 1 else 1
-    return job.tokens * heads * shape.index_dim * (BF16 + FP32)
+    index_keys = job.tokens * heads * shape.index_dim * (BF16 + FP32)
+    key_buffers, first_keys = _key_buffers(job, window)
 
-
-def traded_bytes(job: Job, role: str) -> float:
-    """One more copy of the op's inputs and output, if it trades heads."""
-    shape = job.attention(role)
-    width = (
-        2 * shape.heads.query * shape.head_dim
-        + shape.heads.index_heads * shape.index_dim
-        + 2 * key_width(job)
-    )
-    return job.local_tokens * width * BF16 * (job.split.head_degree > 1)
-
-
-def first_keys_bytes(job: Job, window: int | None) -> float:
-    """The buffers of an all-gather that has started."""
-    head_dim = job.model.attention.head_dim
-    gathers = _key_ranks(job) > 1 and (window is not None or not job.has_ring)
-    return 2 * _gathered_tokens(job, window) * head_dim * _gather_buffers(job) * BF16 * gathers
+    gradients = FP32 * index_queries
+    if not job.forward_only:
+        gradients += queries * BF16 * (1 + trades) + 2 * keys * FP32
+    in_backend = _footprint(job, role).backward(makes_dq=not job.forward_only)
+    backward = job.local_tokens * gradients + index_keys + in_backend + key_buffers
+    # In a trade of heads, the op's own inputs and output wait beside those it sends and those that arrive.
+    traded = 1.5 * job.local_tokens * (2 * queries + index_queries + 2 * keys) * BF16 * trades
+    return OpMemory(max(backward, _footprint(job).planning), index_keys, first_keys + traded)

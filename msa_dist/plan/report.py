@@ -3,19 +3,12 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import compress
 
 from msa_dist.plan.hardware import GIB, Cluster
 from msa_dist.plan.job import ModelShape
-from msa_dist.plan.schedule import checkpoint_bytes
 from msa_dist.plan.search import JobPlan
-from msa_dist.recipe.keys import USABLE_MEMORY, MemoryRecipe, Recipe
+from msa_dist.recipe.keys import USABLE_MEMORY, Recipe
 from msa_dist.recipe.phases import last_batches
-
-_COLUMNS = (
-    *("", "PP", "DP", "CP", "strategy", "head_degree", "EP", "ZeRO", "saves by"),
-    *("needs GiB", "fits", "fills GiB", "sent in node", "sent across", "job hours", "projected s"),
-)
 
 
 def describe(recipe: Recipe, model: ModelShape, cluster: Cluster, gpu: str) -> str:
@@ -30,32 +23,27 @@ def describe(recipe: Recipe, model: ModelShape, cluster: Cluster, gpu: str) -> s
     )
 
 
-def _savings(memory: MemoryRecipe) -> str:
-    used = {
-        "recompute": memory.recompute,
-        "tiles": memory.mlp_tiles > 1,
-        "offload": memory.offload_activations,
+def _row(plan: JobPlan) -> dict[str, object]:
+    job, parallel, memory = plan.job, plan.job.recipe.parallel, plan.job.recipe.memory
+    tiled = memory.mlp_tiles > 1
+    saves = {"recompute": memory.recompute, "tiles": tiled, "offload": memory.offload_activations}
+    return {
+        "PP": parallel.pipeline,
+        "DP": job.phase.groups,
+        "CP": job.phase.cp,
+        "strategy": parallel.strategy,
+        "head_degree": job.split.head_degree,
+        "EP": parallel.ep,
+        "ZeRO": parallel.zero_stage,
+        "saves by": "+".join(name for name in saves if saves[name]) or "-",
+        "needs GiB": f"{plan.memory.peak / GIB:.1f}",
+        "fits": "yes" if plan.fits else "NO",
+        "fills GiB": f"{plan.peak / GIB:.1f}",
+        "sent in node": f"{plan.sent.total.inside_node / GIB:,.1f}",
+        "sent across": f"{plan.sent.total.between_nodes / GIB:,.1f}",
+        "job hours": f"{plan.job_seconds / 3600:,.1f}",
+        "projected s": f"{plan.step.total:.2f}",
     }
-    return "+".join(name for name in used if used[name]) or "-"
-
-
-def _row(label: str, plan: JobPlan) -> tuple[object, ...]:
-    job = plan.job
-    return (
-        *(
-            label,
-            job.stages,
-            job.phase.groups,
-            job.phase.cp,
-            job.recipe.parallel.strategy,
-            job.split.head_degree,
-        ),
-        *(job.recipe.parallel.ep, job.recipe.parallel.zero_stage, _savings(job.recipe.memory)),
-        *(f"{plan.memory.peak / GIB:.1f}", "yes" if plan.fits else "NO", f"{plan.peak / GIB:.1f}"),
-        *(f"{plan.traffic.inside_node / GIB:,.1f}", f"{plan.traffic.between_nodes / GIB:,.1f}"),
-        f"{plan.job_seconds / 3600:,.1f}",
-        f"{plan.seconds:.2f}",
-    )
 
 
 def _aligned(*rows: Sequence[object]) -> str:
@@ -65,22 +53,23 @@ def _aligned(*rows: Sequence[object]) -> str:
 
 
 def table(plans: dict[str, JobPlan]) -> str:
-    rows = [_COLUMNS, *(_row(label, plan) for label, plan in plans.items())]
+    rows = [{"": label} | _row(plan) for label, plan in plans.items()]
     unused = {
-        "PP": all(plan.job.stages == 1 for plan in plans.values()),
+        "PP": not any(plan.job.pipelined for plan in plans.values()),
         "EP": all(plan.job.whole.spreadable_experts == 1 for plan in plans.values()),
     }
-    return _aligned(*(list(compress(row, (not unused.get(name) for name in _COLUMNS))) for row in rows))
+    columns = [name for name in rows[0] if not unused.get(name)]
+    return _aligned(columns, *([row[name] for name in columns] for row in rows))
 
 
 def whole_job(label: str, plan: JobPlan) -> str:
     rows: list[tuple[object, ...]] = []
     for phase in plan.phases:
-        shape = phase.job.phase
+        shape, saved = phase.job.phase, phase.save_bytes + phase.frozen_bytes
         parts = {
-            f"steps of {shape.batch_size} × {shape.seq_len:,} tokens": (len(shape.steps), phase.step_seconds),
+            f"steps of {shape.batch_size} × {shape.seq_len:,} tokens": (len(shape.steps), phase.step.total),
             "held-out measurements": (phase.measurements, phase.measurement_seconds),
-            f"saves of {checkpoint_bytes(phase) / GIB:,.1f} GiB": (phase.saves, phase.save_seconds),
+            f"saves of {saved / GIB:,.1f} GiB": (phase.saves, phase.save_seconds),
         }
         rows += [
             (shape.name, f"{count:,}", what, f"{seconds:,.2f}", f"{count * seconds / 3600:,.2f}")
@@ -91,43 +80,31 @@ def whole_job(label: str, plan: JobPlan) -> str:
     return _aligned((label, "count", "", "s each", "hours"), *rows, total)
 
 
-def _kept(plan: JobPlan) -> str:
-    layers = [(job, layer) for job in plan.stages for layer in range(len(job.model.layers))]
-    attention = sum(job.keeps_attention(layer) for job, layer in layers)
-    products = sum(not result.is_attention for job, layer in layers for result in job.kept(layer).on_device)
-    text = ""
-    if attention or products:
-        text += f"Recomputation keeps {attention} layers' attention and {products} products.\n"
-    if plan.job.host.input_every > 1:
-        text += f"The host holds the input of one layer in {plan.job.host.input_every}.\n"
-    return text
-
-
 def explain(plan: JobPlan) -> str:
-    memory, cluster = plan.memory, plan.job.cluster
-    sent, step = plan.sent, plan.phases[-1].step
-    uses = {"for experts": sent.experts.total, "to other stages": sent.stages.total}
+    memory, sent, step, cluster = plan.memory, plan.sent, plan.step, plan.job.cluster
+    layers = [(job, layer) for job in plan.pipeline_stages for layer in range(len(job.model.layers))]
+    attention = sum(job.keeps_attention(layer) for job, layer in layers)
+    matmuls = sum(not result.is_attention for job, layer in layers for result in job.kept[layer].on_device)
+    uses = {"for experts": sent.experts.total, "to other stages": sent.pipeline.total}
     others = "".join(f", {size / GIB:,.1f} {use}" for use, size in uses.items() if size)
-    on_host = memory.host * cluster.network.node_size
-    return (
-        f"Row 1 peaks in {memory.moment}:\n"
+    on_host, every = memory.host * cluster.network.node_size, plan.job.host.input_every
+    lines = [
+        f"Row 1 peaks in {memory.moment}:",
         f"{memory.state / GIB:.1f} GiB of weights, gradients and optimizer, "
-        f"{memory.kept / GIB:.1f} kept for the backward, {memory.working / GIB:.1f} working.\n"
-        + _kept(plan)
-        + (f"It offloads {on_host / GIB:,.0f} GiB to each node's host memory.\n" if on_host else "")
-        + f"It computes for {plan.compute_seconds:.2f} s with the {plan.job.kernels} kernels, and waits "
-        f"{step.waiting:.2f} s for transfers.\n"
-        + (
-            f"Its slowest stage idles for {step.idle:.2f} s while the pipeline fills and drains.\n"
-            if step.idle
-            else ""
-        )
-        + f"It sends {sent.attention.total / GIB:,.1f} GiB for attention{others} "
-        f"and {sent.zero.total / GIB:,.1f} for ZeRO.\n"
-        f"Figures are for one GPU and one step, bytes in GiB. "
-        f"A plan fits in {cluster.usable_memory / GIB:.1f} GiB, {USABLE_MEMORY:.0%} of a GPU.\n"
-        "Times are a projection: H100 kernel rates, scaled by datasheet for other GPUs, and link speeds."
-    )
+        f"{memory.kept / GIB:.1f} kept for the backward, {memory.working / GIB:.1f} working.",
+        attention + matmuls and f"Recomputation keeps {attention} layers' attention and {matmuls} products.",
+        every > 1 and f"The host holds the input of one layer in {every}.",
+        on_host and f"It offloads {on_host / GIB:,.0f} GiB to each node's host memory.",
+        f"It computes for {step.computing:.2f} s with the {plan.job.kernels} kernels, and waits "
+        f"{step.waiting:.2f} s for transfers.",
+        step.idle and f"Its slowest stage idles for {step.idle:.2f} s while the pipeline fills and drains.",
+        f"It sends {sent.attention.total / GIB:,.1f} GiB for attention{others} "
+        f"and {sent.zero.total / GIB:,.1f} for ZeRO.",
+        "Figures are for one GPU and one step, bytes in GiB. "
+        f"A plan fits in {cluster.usable_memory / GIB:.1f} GiB, {USABLE_MEMORY:.0%} of a GPU.",
+        "Times are a projection: H100 kernel rates, scaled by datasheet for other GPUs, and link speeds.",
+    ]
+    return "\n".join(str(line) for line in lines if line)
 
 
 def command(plan: JobPlan, recipe: Recipe, arguments: Sequence[str]) -> str:

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 
 from msa_dist.data.sources import all_sources
 from msa_dist.plan import hardware
-from msa_dist.plan.job import BF16, FP32, Job
+from msa_dist.plan.job import BF16, Job
 from msa_dist.plan.timing import FORWARD_SHARE, StepTime, step_time
+from msa_dist.recipe.keys import MemoryRecipe
 
 
 @dataclass(frozen=True)
 class PhasePlan:
-    """Seconds are those of one step, one measurement and one save."""
+    """What a phase spends its time on. Seconds are those of one step, one measurement and one save."""
 
     job: Job
     step: StepTime
@@ -20,16 +21,13 @@ class PhasePlan:
     measurement_seconds: float
     saves: int
     save_bytes: float  # over all ranks, without the frozen weights, which are written once
+    frozen_bytes: float
     save_seconds: float  # for which training waits
-
-    @property
-    def step_seconds(self) -> float:
-        return self.step.total
 
     @property
     def seconds(self) -> float:
         return (
-            len(self.job.phase.steps) * self.step_seconds
+            len(self.job.phase.steps) * self.step.total
             + self.measurements * self.measurement_seconds
             + self.saves * self.save_seconds
         )
@@ -49,19 +47,16 @@ def _measuring(job: Job) -> Job:
     return replace(
         job,
         keep_gib=0.0,
-        recipe=replace(recipe, memory=type(recipe.memory)()),
+        recipe=replace(recipe, memory=MemoryRecipe()),
         phase=replace(phase, frozen=False, batch_size=recipe.eval.sequences, micro_batches=micro_batches),
     )
 
 
-def _trained(job: Job) -> int:
-    """In all stages."""
-    return job.whole.indexer_weights if job.phase.frozen else job.whole.trained
-
-
-def plan_phase(stages: Sequence[Job]) -> PhasePlan:
-    job, recipe, step = stages[0], stages[0].recipe, step_time(stages)
-    size = _trained(job) * FP32 * (3 if recipe.train.optimizer == "adamw" else 1)
+def plan_phase(jobs: Sequence[Job]) -> PhasePlan:
+    """`jobs` are the phase's pipeline stages."""
+    job, recipe, step = jobs[0], jobs[0].recipe, step_time(jobs)
+    trained = job.whole.trained(job.phase.frozen)
+    size = trained * job.optimizer_bytes
     own = size / job.cluster.world_size
     writing = 2 * own * job.cluster.network.node_size / job.cluster.storage  # and reading back
     if recipe.checkpoint.background:
@@ -73,12 +68,9 @@ def plan_phase(stages: Sequence[Job]) -> PhasePlan:
         job,
         step,
         _times_due(job, recipe.eval.every) * (1 if recipe.eval.path else len(all_sources(recipe))),
-        FORWARD_SHARE * step_time(list(map(_measuring, stages))).total,
+        FORWARD_SHARE * step_time(list(map(_measuring, jobs))).total,
         _times_due(job, recipe.checkpoint.every),
         size,
+        BF16 * (job.whole.weights - trained),
         waiting,
     )
-
-
-def checkpoint_bytes(plan: PhasePlan) -> float:
-    return plan.save_bytes + BF16 * (plan.job.whole.weights - _trained(plan.job))

@@ -7,12 +7,12 @@ from itertools import chain, product
 from typing import Any
 
 from msa_dist.errors import UserError
-from msa_dist.parallel.cost import Traffic, possible_splits
+from msa_dist.parallel.cost import possible_splits
 from msa_dist.plan.hardware import Cluster
 from msa_dist.plan.job import Job, ModelShape
 from msa_dist.plan.memory import Memory, peak_memory, spend_budget
 from msa_dist.plan.schedule import PhasePlan, plan_phase
-from msa_dist.plan.timing import StepTraffic
+from msa_dist.plan.timing import StepTime, StepTraffic
 from msa_dist.recipe.keys import MemoryRecipe, Recipe
 from msa_dist.recipe.phases import last_batches, phases_of
 from msa_dist.train.checks import check_against_family, check_against_model, check_recipe
@@ -22,13 +22,13 @@ _MLP_TILES = 8
 
 @dataclass(frozen=True)
 class JobPlan:
-    """Memory is that of the fullest phase and stage. Traffic and time are those of the last phase's step.
+    """One way to run a recipe. Traffic and time are those of the last phase's step.
 
-    `memory` is what the job needs, and `peak` what it takes once its budget is spent. `sent` is that of the
-    stage that sends most.
+    `memory` is what the fullest phase and rank need, and `peak` what they take once the budget is spent.
+    `sent` is that of the rank that sends most.
     """
 
-    stages: list[Job]
+    pipeline_stages: list[Job]
     memory: Memory
     peak: float
     sent: StepTraffic
@@ -36,23 +36,15 @@ class JobPlan:
 
     @property
     def job(self) -> Job:
-        return self.stages[0]
+        return self.pipeline_stages[0]
 
     @property
     def job_seconds(self) -> float:
         return sum(phase.seconds for phase in self.phases)
 
     @property
-    def traffic(self) -> Traffic:
-        return self.sent.total
-
-    @property
-    def compute_seconds(self) -> float:
-        return self.phases[-1].step.computing
-
-    @property
-    def seconds(self) -> float:
-        return self.phases[-1].step_seconds
+    def step(self) -> StepTime:
+        return self.phases[-1].step
 
     @property
     def fits(self) -> bool:
@@ -60,13 +52,13 @@ class JobPlan:
 
 
 def estimate(recipe: Recipe, model: ModelShape, cluster: Cluster) -> JobPlan:
-    """Raises what the trainer would, if the recipe cannot run on this cluster."""
+    """Plans the recipe as it is. Raises what the trainer would, if the recipe cannot run on this cluster."""
     _check_modelled(recipe)
     check_recipe(recipe, cluster.world_size)
     check_against_model(recipe, cluster.world_size, model.msa)
     check_against_family(recipe, cluster.world_size, model.family)
     phases = [
-        [Job(recipe, phase, model, cluster, stage) for stage in range(recipe.parallel.pipeline)]
+        [Job(recipe, phase, model, cluster, number) for number in range(recipe.parallel.pipeline)]
         for phase in phases_of(recipe, cluster.world_size)
     ]
     memory = max(map(peak_memory, chain(*phases)), key=lambda memory: memory.peak)
@@ -81,7 +73,7 @@ def estimate(recipe: Recipe, model: ModelShape, cluster: Cluster) -> JobPlan:
 
 
 def ranked_plans(recipe: Recipe, model: ModelShape, cluster: Cluster) -> list[JobPlan]:
-    """Those that fit, the shortest job first, and then the others, smallest first.
+    """The plans that fit, the shortest job first, and then the others, smallest first.
 
     Each saves no more memory than it must, and at least as much as the recipe says. One that
     recomputes spends the spare memory on results.
@@ -116,24 +108,18 @@ def _check_modelled(recipe: Recipe) -> None:
 
 
 def _spreads(recipe: Recipe, model: ModelShape, cluster: Cluster) -> Iterator[Recipe]:
-    """Without those that leave a group or a stage with no sequence, or give a stage part of a node."""
-    for stages, groups in product(_divisors(cluster.nodes), _divisors(cluster.world_size)):
-        ranks = cluster.world_size // stages
-        if ranks % groups or stages * groups > max(1, last_batches(recipe).batch_size):
+    """The parallel settings to try. Every rank gets a sequence, and every pipeline stage whole nodes."""
+    for pipeline, groups in product(_divisors(cluster.nodes), _divisors(cluster.world_size)):
+        ranks = cluster.world_size // pipeline
+        if ranks % groups or pipeline * groups > max(1, last_batches(recipe).batch_size):
             continue
-        cp, zero_stages = ranks // groups, [1] if stages > 1 else range(recipe.parallel.offload_optimizer, 4)
-        for strategy, head_degree in possible_splits(model.attention.heads, cp):
-            settings: dict[str, Any] = {
-                "pipeline": stages,
-                "cp": cp,
-                "strategy": strategy if cp > 1 else "allgather",
-                "head_degree": 1 if strategy == "heads" else head_degree,
-            }
-            for ep, zero_stage in product(
-                _expert_degrees(model, ranks, cluster.network.node_size), zero_stages
-            ):
-                settings |= {"zero_stage": zero_stage, "ep": ep}
-                yield replace(recipe, parallel=replace(recipe.parallel, **settings))
+        cp, eps = ranks // groups, _expert_degrees(model, ranks, cluster.network.node_size)
+        zero_stages = [1] if pipeline > 1 else range(recipe.parallel.offload_optimizer, 4)
+        for split, ep, zero_stage in product(possible_splits(model.attention.heads, cp), eps, zero_stages):
+            settings: dict[str, Any] = {"pipeline": pipeline, "cp": cp, "ep": ep, "zero_stage": zero_stage}
+            settings["strategy"] = split.strategy if cp > 1 else "allgather"
+            settings["head_degree"] = 1 if split.strategy == "heads" else split.head_degree
+            yield replace(recipe, parallel=replace(recipe.parallel, **settings))
 
 
 def _divisors(number: int) -> list[int]:

@@ -50,7 +50,7 @@ def test_a_recipe_fits_with_room_and_is_nearly_the_fastest_plan(name):
     plan = estimate(recipe, model, cluster)
     assert recipe.train.seq_len == load_config(recipe.model).max_position_embeddings == 1_048_576
     assert plan.memory.peak < 0.7 * gpu.memory
-    assert plan.seconds < 1.05 * ranked_plans(recipe, model, cluster)[0].seconds
+    assert plan.step.total < 1.05 * ranked_plans(recipe, model, cluster)[0].step.total
 
 
 @pytest.mark.slow

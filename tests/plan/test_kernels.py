@@ -7,6 +7,7 @@ import pytest
 from msa_dist.kernels.backend import Heads
 from msa_dist.plan.job import Job, ModelShape
 from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.recipe.phases import phases_of
 from tests.plan.test_plan import LLAMA, cluster
 
 
@@ -17,7 +18,7 @@ def test_the_planner_follows_the_coverage_of_the_hopper_kernels():
 
     def kernels(**changes):
         model = replace(llama, attention=replace(llama.attention, **changes))
-        return [Job(recipe, None, model, cluster(1)).kernels for recipe in recipes]
+        return [Job(recipe, phases_of(recipe, 8)[0], model, cluster(1)).kernels for recipe in recipes]
 
     assert kernels() == ["cute", "cute"]
     assert kernels(head_dim=64) == kernels(index_dim=32) == ["cute", "cute"]

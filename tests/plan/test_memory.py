@@ -50,7 +50,7 @@ SAVING = "--memory.recompute true --memory.mlp_tiles 8"
 KEEPING = f"{SAVING} --train.steps 4"  # the third step spends the budget, and the fourth may spend less
 WEIGHTS = f"{WIDE} --memory.recompute true --train.seq_len 4096"
 FROZEN = "--warmup.steps 2 --warmup.freeze_backbone true"
-# Any stretch that the host has room for cuts some of its groups, whose wide indices then stay on the device.
+# Any segment that the host has room for cuts some of its groups, whose wide indices then stay on the device.
 SEARCHED = SMALL.replace('"num_hidden_layers": 4', '"num_hidden_layers": 12')
 SEARCHED += " --model.index_share FSFSSFSFSSFS --model.index_heads 8 --model.index_dim 256"
 # Few enough selected blocks for a dry run to follow them through the ring's plan.
@@ -163,9 +163,8 @@ def assert_predicted(place, run):
     ranks, rank = map(int, f"{place}:0".split(":")[:2])
     recipe = parse_recipe(["--config", str(run / "recipe.yaml")])
     cluster = Cluster(GPUS["H100"], -(-ranks // 8), Network(min(ranks, 8)))
-    job = estimate(recipe, ModelShape.of(recipe.model), cluster).stages[
-        rank * recipe.parallel.pipeline // ranks
-    ]
+    plan = estimate(recipe, ModelShape.of(recipe.model), cluster)
+    job = plan.pipeline_stages[rank * recipe.parallel.pipeline // ranks]
     needed, filled = peak_memory(replace(job, keep_gib=0)), peak_memory(job)
     steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert steps[-1]["tokens"] == recipe.train.batch_size * job.phase.seq_len, "too little text"
@@ -177,7 +176,9 @@ def assert_predicted(place, run):
         assert peaks[1] < peaks[-1] <= device_budget_gib(recipe, cluster.gpu.memory), run.name
     assert needed.host == pytest.approx(int((run / "host_bytes.txt").read_text()), rel=0.03), run.name
     windowed = any(layer.window for layer in job.model.layers)
-    if job.split.strategy == "ring" or windowed or (job.phase.frozen and job.stage == 0):  # upper bounds
+    if (
+        job.split.strategy == "ring" or windowed or (job.phase.frozen and job.pipeline_stage == 0)
+    ):  # upper bounds
         assert sent <= predicted, run.name
     else:
         assert predicted == pytest.approx(sent, rel=0.03), run.name

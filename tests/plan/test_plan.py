@@ -59,14 +59,14 @@ def test_the_printed_command_runs_the_first_row(capsys, llama):
     plan, parallel = estimate(recipe, llama, cluster(4)), recipe.parallel
     row = next(line.split() for line in printed.splitlines() if line.strip().startswith("1 "))
     assert row[2:6] == [str(x) for x in (32, parallel.strategy, parallel.head_degree, parallel.zero_stage)]
-    assert (row[7], row[8], row[-1]) == (f"{plan.memory.peak / 2**30:.1f}", "yes", f"{plan.seconds:.2f}")
+    assert (row[7], row[8], row[-1]) == (f"{plan.memory.peak / 2**30:.1f}", "yes", f"{plan.step.total:.2f}")
 
 
 def test_plans_that_fit_come_first_and_the_fastest_of_them_first(llama):
     plans = ranked_plans(parse_recipe(MILLION), llama, cluster(4))
     fitting = [plan for plan in plans if plan.fits]
     assert 0 < len(fitting) < len(plans)
-    assert plans[: len(fitting)] == sorted(fitting, key=lambda plan: plan.seconds)
+    assert plans[: len(fitting)] == sorted(fitting, key=lambda plan: plan.step.total)
     assert plans[0].job.split == ("ring", 8)
 
 
@@ -86,7 +86,7 @@ def test_a_short_warm_up_on_one_gpu_can_be_the_peak(llama):
     warmup = ["--warmup.steps=5", "--warmup.seq_len=131072", "--warmup.cp=1"]
     alone, both = (estimate(parse_recipe(x), llama, cluster(4)) for x in (options, options + warmup))
     assert both.memory.peak > 1.5 * alone.memory.peak
-    assert both.seconds == alone.seconds
+    assert both.step.total == alone.step.total
 
 
 @pytest.mark.slow
@@ -96,10 +96,10 @@ def test_the_whole_job_is_planned_phase_by_phase(llama, capsys):
     plan = estimate(parse_recipe([*options, "--warmup.steps=12"]), llama, cluster(4))
     dense_alone = estimate(parse_recipe([*options, "--warmup.steps=25"]), llama, cluster(4))
     warmup, sparse = plan.phases
-    assert (warmup.step_seconds, sparse.step_seconds) == (dense_alone.seconds, plan.seconds)
+    assert (warmup.step.total, sparse.step.total) == (dense_alone.step.total, plan.step.total)
     assert (warmup.saves, sparse.saves) == (1, 2)
     assert (warmup.save_bytes, sparse.save_bytes) == (12 * llama.indexer_weights, 12 * llama.weights)
-    steps = 12 * dense_alone.seconds + 13 * plan.seconds
+    steps = 12 * dense_alone.step.total + 13 * plan.step.total
     assert plan.job_seconds == pytest.approx(steps + warmup.save_seconds + 2 * sparse.save_seconds)
     blocking = estimate(parse_recipe([*options, "--checkpoint.background=false"]), llama, cluster(4))
     assert blocking.phases[0].save_seconds == pytest.approx(2 * sparse.save_bytes / 4 / 1e9)
@@ -113,13 +113,13 @@ def test_the_whole_job_is_planned_phase_by_phase(llama, capsys):
 def test_time_follows_the_links_and_the_gpu(llama):
     recipe = parse_recipe([*MILLION, "--model.backend=triton"])
     usual, slow = (estimate(recipe, llama, cluster(4, between_nodes=speed)) for speed in (50e9, 25e9))
-    assert 0 < slow.seconds - usual.seconds <= usual.traffic.between_nodes / 50e9
+    assert 0 < slow.step.total - usual.step.total <= usual.sent.total.between_nodes / 50e9
     # With a sequence to each node only ZeRO-1's transfers cross, and nothing hides those.
     apart = parse_recipe([*MILLION, "--parallel.cp=8", "--train.batch_size=4"])
     fast, slow = (estimate(apart, llama, cluster(4, between_nodes=speed)) for speed in (50e9, 25e9))
-    assert slow.seconds - fast.seconds == pytest.approx(fast.traffic.between_nodes / 50e9)
-    assert estimate(recipe, llama, cluster(1)).traffic.between_nodes == 0
-    assert estimate(recipe, llama, cluster(4, "B200")).compute_seconds < usual.compute_seconds / 2
+    assert slow.step.total - fast.step.total == pytest.approx(fast.sent.total.between_nodes / 50e9)
+    assert estimate(recipe, llama, cluster(1)).sent.total.between_nodes == 0
+    assert estimate(recipe, llama, cluster(4, "B200")).step.computing < usual.step.computing / 2
 
 
 def test_each_setting_for_speed_shortens_the_step(llama):
@@ -129,12 +129,14 @@ def test_each_setting_for_speed_shortens_the_step(llama):
         return estimate(parse_recipe([*MILLION, *spread, *more]), llama, cluster(4))
 
     usual, kept = plan(), plan("--memory.budget_gib=auto")
-    assert usual.compute_seconds < usual.seconds < usual.compute_seconds + usual.traffic.seconds(Network())
-    assert kept.seconds - kept.compute_seconds < 0.7 * (usual.seconds - usual.compute_seconds)
+    assert (
+        usual.step.computing < usual.step.total < usual.step.computing + usual.sent.total.seconds(Network())
+    )
+    assert kept.step.total - kept.step.computing < 0.7 * (usual.step.total - usual.step.computing)
     assert kept.memory == usual.memory
     assert usual.peak < kept.peak <= cluster(4).usable_memory
     for faster in (kept, plan("--model.fuse=true"), plan("--model.fp8=rowwise")):
-        assert faster.compute_seconds < usual.compute_seconds < plan("--model.backend=triton").compute_seconds
+        assert faster.step.computing < usual.step.computing < plan("--model.backend=triton").step.computing
 
 
 def test_arithmetic_is_counted_as_by_the_trainer_s_flop_counter(llama, monkeypatch):
@@ -149,7 +151,7 @@ def test_arithmetic_is_counted_as_by_the_trainer_s_flop_counter(llama, monkeypat
     with torch.device("meta"):
         network = model.build_model(ModelRecipe(), model_config.load_config(recipe.model), torch.bfloat16)
     counted = FlopCounter(network, lora=False).step_flops([1048576], plan.job.phase) / 1e12 / 8
-    assert counted < plan.compute_seconds < 1.03 * counted
+    assert counted < plan.step.computing < 1.03 * counted
 
 
 def test_a_windowed_layer_s_flops_are_those_of_its_mask():
@@ -171,7 +173,7 @@ def test_a_dense_layer_takes_cudnn_s_measured_time_and_a_windowed_one_its_window
         return estimate(recipe, model, cluster(1, node_size=gpus))
 
     def attention_ms(*arguments):
-        return 1000 * (plan(*arguments).seconds - plan(1).seconds) / len(llama.layers)
+        return 1000 * (plan(*arguments).step.total - plan(1).step.total) / len(llama.layers)
 
     measured = json.loads((CONFIGS.parents[2] / "benchmarks/results/step.json").read_text())
     assert attention_ms(None) == pytest.approx(measured["B/cudnn"]["ms"], rel=0.05)
@@ -208,10 +210,10 @@ def test_a_pipeline_takes_as_long_as_deepspeeds_schedule(llama, stages, batch):
     links = cluster(stages, inside_node=math.inf, between_nodes=math.inf)
     options = [*MILLION, "--memory.recompute=true", f"--train.batch_size={batch}"]
     plan = estimate(parse_recipe([*options, f"--parallel.pipeline={stages}"]), llama, links)
-    each = [step_time([job]).total / batch for job in plan.stages]
-    assert plan.seconds == pytest.approx(scheduled_seconds(each, batch))
+    each = [step_time([job]).total / batch for job in plan.pipeline_stages]
+    assert plan.step.total == pytest.approx(scheduled_seconds(each, batch))
     whole = estimate(parse_recipe([*options, "--parallel.cp=8"]), llama, replace(links, nodes=1))
-    assert batch * sum(each) == pytest.approx(whole.seconds, rel=1e-3)
+    assert batch * sum(each) == pytest.approx(whole.step.total, rel=1e-3)
 
 
 @pytest.mark.slow
@@ -226,8 +228,8 @@ def test_slow_links_and_many_sequences_call_for_a_pipeline(capsys):
 
 def test_hidden_states_cross_nodes_only_between_stages_in_different_ones(llama):
     recipe, hidden = parse_recipe([*MILLION, "--parallel.pipeline=2"]), 2 * 4096 * 1048576
-    assert estimate(recipe, llama, cluster(1)).sent.stages == Traffic(inside_node=hidden / 4)
-    assert estimate(recipe, llama, cluster(2)).sent.stages == Traffic(between_nodes=hidden / 8)
+    assert estimate(recipe, llama, cluster(1)).sent.pipeline == Traffic(inside_node=hidden / 4)
+    assert estimate(recipe, llama, cluster(2)).sent.pipeline == Traffic(between_nodes=hidden / 8)
 
 
 @pytest.mark.parametrize(
