@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import Backend, Heads
+from msa_dist.kernels.backend import Backend, Heads, SelectionRule
 from msa_dist.kernels.geometry import DEFAULT_BLOCK_SIZE, Documents
 from msa_dist.kernels.neighbours import MAX_CANDIDATES
 from msa_dist.parallel.layout import Layout
@@ -140,10 +140,11 @@ def check_flag(name: str, flag: bool) -> None:
         raise TypeError(f"{name} is {flag!r}; it must be True or False")
 
 
-def resolve_topk(topk: int | None) -> int:
-    topk = DEFAULT_TOPK if topk is None else topk
-    check_count("topk", topk, MAX_TOPK)
-    return topk
+def check_rule(rule: SelectionRule) -> None:
+    check_count("topk", rule.topk, MAX_TOPK)
+    check_count("local_blocks", rule.local_blocks, rule.topk)
+    check_flag("fp8", rule.fp8)
+    check_candidates("candidates", rule.candidates, rule.topk)
 
 
 def resolve_scale(name: str, scale: float | None, dim: int) -> float:

@@ -60,13 +60,9 @@ def _index_loss(
 
 
 def _index_keys(call: PreparedCall, index_k: Tensor) -> GatheredKeys:
-    """For the backward."""
-    route = call.schedule.route
-    return (
-        GatheredKeys(route, index_k)
-        if call.shared_keys is None
-        else call.shared_keys.gathered(route, index_k)
-    )
+    """Gathers the index keys for the backward, unless a layer that shares them already has."""
+    gather = GatheredKeys if call.shared_keys is None else call.shared_keys.gathered
+    return gather(call.schedule.route, index_k)
 
 
 def _mean_divergence(call: PreparedCall, index: IndexLoss) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from msa_dist.kernels import load_backend
-from msa_dist.kernels.backend import Heads, SelectionRule, accumulator_dtype
+from msa_dist.kernels.backend import SelectionRule, accumulator_dtype
 from msa_dist.op import arguments
 from msa_dist.op.autograd import KeptResult, PreparedCall
 from msa_dist.op.index_keys import SharedKeys
@@ -17,7 +17,6 @@ from msa_dist.op.selection import Selection, blocks_of
 from msa_dist.op.sinks import Sinks
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.layout import Layout
-from msa_dist.parallel.route import Tokens
 
 
 class InputTensors(NamedTuple):
@@ -53,7 +52,7 @@ class Options(NamedTuple):
 def prepare(inputs: InputTensors, options: Options) -> tuple[PreparedCall, InputTensors]:
     """Checks everything, then selects and plans. Returns the inputs as autocast has them."""
     blocks, window, sinks = blocks_of(options.selection), options.window, options.sinks
-    selected = None if blocks is None else blocks.tokens
+    selected, selected_heads = (None, None) if blocks is None else (blocks.tokens, blocks.index_heads)
     with arguments.agreement("msa_attention", options.layout, selected) as facts:
         q, _, _, index_q, index_k = inputs = autocast_inputs(inputs)
         tensors = {name: tensor for name, tensor in inputs._asdict().items() if tensor is not None}
@@ -64,9 +63,7 @@ def prepare(inputs: InputTensors, options: Options) -> tuple[PreparedCall, Input
         tokens = arguments.locate_tokens(
             "q", q.shape[:-2], options.cu_seqlens, options.block_size, options.layout, selected
         )
-        heads = arguments.count_heads(
-            tensors, None if blocks is None else blocks.index_heads, tokens.head_degree
-        )
+        heads = arguments.count_heads(tensors, selected_heads, tokens.head_degree)
         arguments.check_fast_path(options.kl_weight, options.kl_out, index_q)
         kl_out = options.kl_out if options.deferred_kl is None else options.deferred_kl
         index_key_heads, index_dim = (1, 0) if index_k is None else index_k.shape[-2:]
@@ -75,7 +72,14 @@ def prepare(inputs: InputTensors, options: Options) -> tuple[PreparedCall, Input
             arguments.resolve_scale("index_scale", options.index_scale, index_dim or q.shape[-1]),
         )
         if options.backend == "flash_msa":
-            _check_flash_msa(tensors, scales, tokens, heads, topk, options)
+            from msa_dist.kernels.flash_msa import limits
+
+            degree = tokens.cp.degree if isinstance(tokens, Layout) else 1
+            limits.check_features(window=window, sinks=sinks)
+            limits.check_tensors(tensors, *scales)
+            limits.check_work(tokens.documents, heads, topk, degree, tokens.head_degree)
+            if blocks is not None:
+                limits.check_selection(blocks.indices.flatten(0, -3), tokens.placement(q.device))
         given = tensors if sinks is None else tensors | {"sinks": sinks}
         facts |= arguments.describe(given) | {
             "topk": topk or "dense",
@@ -128,7 +132,7 @@ def copy_weight(weight: float | Tensor | None, index_q: Tensor | None) -> Tensor
     """A copy on the device, so that the backward uses the weight as it was at this call."""
     if weight is None or index_q is None:
         return None
-    # A product, since `torch.compile` would specialise on a float that fills a tensor.
+    # A multiplication, since `torch.compile` would specialise on a float that fills a tensor.
     return index_q.new_ones((), dtype=accumulator_dtype(index_q.dtype)).mul_(weight)
 
 
@@ -145,7 +149,8 @@ def check_mode(q: Tensor, index_q: Tensor | None, options: Options) -> int | Non
         dense = dense or options.window is not None
         if index_q is None and not dense:
             raise ValueError("index_q is None, so no blocks can be selected; pass a selection or dense=True")
-        topk = arguments.resolve_topk(topk)
+        topk = arguments.DEFAULT_TOPK if topk is None else topk
+        arguments.check_count("topk", topk, arguments.MAX_TOPK)
         return None if dense else topk
     blocks = blocks_of(selection)
     if blocks is None:
@@ -160,21 +165,3 @@ def check_mode(q: Tensor, index_q: Tensor | None, options: Options) -> int | Non
         )
     arguments.check_same("topk", topk, blocks.topk, "selection")
     return blocks.topk
-
-
-def _check_flash_msa(
-    tensors: dict[str, Tensor],
-    scales: tuple[float, float],
-    tokens: Tokens,
-    heads: Heads,
-    topk: int | None,
-    options: Options,
-) -> None:
-    from msa_dist.kernels.flash_msa import limits
-
-    degree = tokens.cp.degree if isinstance(tokens, Layout) else 1
-    limits.check_features(window=options.window, sinks=options.sinks)
-    limits.check_tensors(tensors, *scales)
-    limits.check_work(tokens.documents, heads, topk, degree, tokens.head_degree)
-    if (blocks := blocks_of(options.selection)) is not None:
-        limits.check_selection(blocks.indices.flatten(0, -3), tokens.placement(tensors["q"].device))

@@ -4,7 +4,7 @@ They take plain tensors. Each checks and plans with the eager op's own code when
 packing enters the graph. A selection's ticket leads them to the plans that it has already.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
@@ -17,15 +17,12 @@ from msa_dist.op.selected_blocks import Blocking, SelectedBlocks
 from msa_dist.op.selection import Selection, blocks_of, select_blocks
 from msa_dist.op.tracing import OPERATOR_TAGS, as_graph_value
 
-_SCHEMA = (
-    "Tensor q, Tensor k, Tensor v, Tensor? index_q, Tensor? index_k, Tensor? sinks, Tensor? kl_weight, "
-    "Tensor? kl_out, Tensor? cu_seqlens, Tensor? indices, Tensor? selected_cu_seqlens, Tensor? ticket, "
-    "int? block_size, float? softmax_scale, float? index_scale, str backend, int? window"
-)
 _TRAINABLE, _TENSORS = 6, 12
 
 
 class _Operands(NamedTuple):
+    """The operators' arguments: the trainable tensors, then the other tensors, then the settings."""
+
     q: Tensor
     k: Tensor
     v: Tensor
@@ -55,6 +52,10 @@ class _Operands(NamedTuple):
             self.window, self.sinks,
         )  # fmt: skip
         return prepare(InputTensors(*self[:5]), options)[0]
+
+
+_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int | None: "int?", float | None: "float?", str: "str"}
+_SCHEMA = ", ".join(f"{_TYPES[kind]} {name}" for name, kind in get_type_hints(_Operands).items())
 
 
 def traced_attention(inputs: InputTensors, options: Options) -> tuple[Tensor, Tensor | None]:

@@ -108,10 +108,6 @@ class SelectedBlocks:
         weakref.finalize(ticket.untyped_storage(), lambda _: None, self)
         return ticket
 
-    def _planner(self) -> "SelectedBlocks":
-        """The record that has the plans, if it still lives."""
-        return _by_ticket.get(int(self.ticket), self) if self._plans_elsewhere else self
-
     @property
     def indices(self) -> Tensor:
         return self._indices.read()
@@ -145,7 +141,9 @@ class SelectedBlocks:
         return f"{self.index_heads} heads, {len(self._schedules)} plans"
 
     def schedule(self, backend: Backend, layer: LayerShape) -> Schedule:
-        key, schedules = (backend, layer.heads), self._planner()._schedules
+        # In a compiled graph, the record that made the ticket has the plans, if it still lives.
+        planner = _by_ticket.get(int(self.ticket), self) if self._plans_elsewhere else self
+        key, schedules = (backend, layer.heads), planner._schedules
         if key not in schedules:
             schedules[key] = Schedule(partial(_route, self.tokens, layer, self._indices), backend)
         return schedules[key]

@@ -115,18 +115,13 @@ def select_blocks(
     With `candidates`, each eight neighbouring tokens first pick that many earlier blocks together, and each
     chooses among those: an approximation for very long documents. The other arguments are `msa_attention`'s.
     """
+    rule = SelectionRule(arguments.DEFAULT_TOPK if topk is None else topk, local_blocks, fp8, candidates)
     if not torch.compiler.is_compiling() or layout is not None:
-        rule = topk, local_blocks, fp8, candidates
-        blocks = _select(index_q, index_k, block_size, cu_seqlens, layout, backend, *rule)
-        return Selection(blocks)
+        return Selection(_select(index_q, index_k, cu_seqlens, block_size, layout, backend, rule))
     index_q, index_k = arguments.autocast("index_q", index_q), arguments.autocast("index_k", index_k)
-    topk = arguments.resolve_topk(topk)
-    arguments.check_flag("fp8", fp8)
-    arguments.check_candidates("candidates", candidates, topk)
+    arguments.check_rule(rule)
     size, bounds = DEFAULT_BLOCK_SIZE if block_size is None else block_size, as_graph_value(cu_seqlens)
-    indices, ticket = _select_op(
-        index_q.detach(), index_k.detach(), bounds, topk, size, local_blocks, fp8, backend, candidates
-    )
+    indices, ticket = _select_op(index_q.detach(), index_k.detach(), bounds, size, backend, *rule)
     return Selection(SelectedBlocks(indices, Blocking(bounds, size), ticket))
 
 
@@ -135,22 +130,22 @@ def _select_op(
     index_q: Tensor,
     index_k: Tensor,
     cu_seqlens: Tensor | None,
-    topk: int,
     block_size: int,
+    backend: str,
+    topk: int,
     local_blocks: int,
     fp8: bool,
-    backend: str,
-    candidates: int = 0,
+    candidates: int,
 ) -> tuple[Tensor, Tensor]:
+    rule = SelectionRule(topk, local_blocks, fp8, candidates)
     with torch.autocast(index_q.device.type, enabled=False):
-        rule = topk, local_blocks, fp8, candidates
-        blocks = _select(index_q, index_k, block_size, cu_seqlens, None, backend, *rule)
+        blocks = _select(index_q, index_k, cu_seqlens, block_size, None, backend, rule)
     return blocks.indices, blocks.ticket_that_holds()
 
 
 @_select_op.register_fake
 def _(
-    index_q: Tensor, index_k: Tensor, cu_seqlens: Tensor | None, topk: int, *_: object
+    index_q: Tensor, index_k: Tensor, bounds: Tensor | None, size: int, backend: str, topk: int, *_: object
 ) -> tuple[Tensor, Tensor]:
     indices = index_q.new_empty((*index_q.shape[:-1], topk), dtype=torch.int32)
     return indices, torch.empty((), dtype=torch.int64, device="cpu")
@@ -160,14 +155,11 @@ def _(
 def _select(
     index_q: Tensor,
     index_k: Tensor,
-    block_size: int | None,
     cu_seqlens: Sequence[int] | Tensor | None,
+    block_size: int | None,
     layout: Layout | None,
     backend: str,
-    topk: int | None,
-    local_blocks: int,
-    fp8: bool,
-    candidates: int,
+    rule: SelectionRule,
 ) -> SelectedBlocks:
     with arguments.agreement("select_blocks", layout) as facts:
         index_q, index_k = arguments.autocast("index_q", index_q), arguments.autocast("index_k", index_k)
@@ -175,11 +167,7 @@ def _select(
         tensors = {"index_q": index_q, "index_k": index_k}
         arguments.check_tensors(tensors, kernels)
         arguments.check_queries_and_keys("index_q", index_q, "index_k", index_k)
-        topk = arguments.resolve_topk(topk)
-        arguments.check_count("local_blocks", local_blocks, topk)
-        arguments.check_flag("fp8", fp8)
-        arguments.check_candidates("candidates", candidates, topk)
+        arguments.check_rule(rule)
         tokens = arguments.locate_tokens("index_q", index_q.shape[:-2], cu_seqlens, block_size, layout)
-        rule = SelectionRule(topk, local_blocks, fp8, candidates)
         facts |= arguments.describe(tensors) | rule._asdict()
     return run_selection(kernels, index_q, index_k, tokens, rule)
