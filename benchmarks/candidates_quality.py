@@ -13,9 +13,8 @@ from pathlib import Path
 from statistics import fmean
 
 from msa_dist import select_blocks
-from msa_dist.evaluate.options import SetupOptions
-from msa_dist.evaluate.parsing import parse_options
-from msa_dist.evaluate.retrieval import passkey_test
+from msa_dist.evaluate.options import PasskeyOptions, SetupOptions, parse_options
+from msa_dist.evaluate.retrieval import compare, passkey_cases
 from msa_dist.evaluate.runner import Runner
 from msa_dist.evaluate.setup import Setup
 from msa_dist.nn import LayerTrace, reconfigure
@@ -53,10 +52,8 @@ def measure(setup: Setup, runner: Runner, options: Options, candidates: int) -> 
     if kept:
         figures["blocks_kept"] = fmean(kept)
     if options.trials:
-        rows = passkey_test(
-            runner, setup.tokenizer, setup.filler, lengths=[setup.seq_len], depths=[0.1, 0.5, 0.9],
-            trials=options.trials, attentions=["sparse"], seed=options.seed,
-        )  # fmt: skip
+        cases = passkey_cases(setup, PasskeyOptions([setup.seq_len], trials=options.trials), options.seed)
+        rows = [row for case in cases for row in compare(runner, case.prompts, ["sparse"])]
         figures["pass_keys"] = fmean(row["accuracy"] for row in rows)
     return figures
 

@@ -35,8 +35,7 @@ import msa_dist
 from msa_dist.checkpoints.export import export
 from msa_dist.evaluate.intervals import difference_interval
 from msa_dist.evaluate.options import SearchOptions, SetupOptions, TaskOptions
-from msa_dist.evaluate.prompts import TaskPrompts
-from msa_dist.evaluate.retrieval import score_answer
+from msa_dist.evaluate.retrieval import score_answer, task_cases
 from msa_dist.evaluate.search import search_share
 from msa_dist.evaluate.setup import Setup
 from msa_dist.op.arguments import DEFAULT_TOPK
@@ -148,7 +147,7 @@ class Experiment:
             )
         )
         tasks = TaskOptions(options.tasks, None, options.trials)
-        prompts = TaskPrompts(setup, tasks, f"eval {options.prompt_seed} {seed}")
+        cases = task_cases(setup, tasks, f"eval {options.prompt_seed} {seed}")
         runner, attention = setup.start(), "dense" if {"dense", "open"} & set(variant) else "sparse"
         if recipe.model.fuse:
             msa_dist.nn.fuse_layers(runner.model)
@@ -157,8 +156,9 @@ class Experiment:
             run["pattern"] = "D" * len(pattern) if attention == "dense" else pattern
             run["sequences"], run["loss"] = len(setup.documents), runner.loss(setup.documents, attention)
             run["outcomes"], run["answer_loss"] = (dict.fromkeys(options.tasks, none) for none in ("", 0.0))
-        for task, length in prompts.cases:
-            for prompt in islice(prompts.of(task, length), len(run["outcomes"][task]), None):
+        for case in cases:
+            task = case.settings["task"]
+            for prompt in islice(case.prompts, len(run["outcomes"][task]), None):
                 right, loss = score_answer(runner, prompt, attention)
                 run["outcomes"][task] += str(int(right))
                 run["answer_loss"][task] += (loss - run["answer_loss"][task]) / len(run["outcomes"][task])

@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from msa_dist import Selection
-from msa_dist.evaluate.window import window_indices
+from msa_dist.evaluate.runner import window_indices
 from msa_dist.nn import MSACall, MSAConfig, MSAttention, Rope
 
 PATTERNS = {"dense": "DD", "msa": "FF", "index_share": "FS", "window": "FS"}

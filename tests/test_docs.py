@@ -18,8 +18,7 @@ import msa_dist.train
 from benchmarks import tables
 from docs import make_reference
 from msa_dist.cli import COMMANDS, tune
-from msa_dist.evaluate.options import EvalOptions, SearchOptions
-from msa_dist.evaluate.parsing import parse_options
+from msa_dist.evaluate.options import EvalOptions, SearchOptions, parse_options
 from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.parsing import parse_recipe
 from tests.ranks import free_port, run_ranks

@@ -1,7 +1,6 @@
 """`msa-dist eval`."""
 
-from msa_dist.evaluate.options import EvalOptions
-from msa_dist.evaluate.parsing import parse_options
+from msa_dist.evaluate.options import EvalOptions, parse_options
 
 
 def main(argv: list[str]) -> None:

@@ -1,7 +1,6 @@
 """`msa-dist search-share`."""
 
-from msa_dist.evaluate.options import SearchOptions
-from msa_dist.evaluate.parsing import parse_options
+from msa_dist.evaluate.options import SearchOptions, parse_options
 
 
 def main(argv: list[str]) -> None:

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from msa_dist.evaluate.recall import RECALLS, block_masses, recalls, sample_queries
-from msa_dist.evaluate.runner import Runner
-from msa_dist.evaluate.window import window_indices
+from msa_dist.evaluate.runner import Runner, window_indices
 from msa_dist.models.conversion import conversion_of
 from msa_dist.nn import LayerTrace
 
@@ -53,7 +52,7 @@ class LayerProbe:
             self._recalls[trace.layer] += torch.cat([*found, masses.new_ones(len(rows), 1)], dim=1).sum(0)
 
     def _map(self, indices: Tensor, positions: Tensor, length: int) -> Tensor:
-        """`[cells, cells]`: for a stretch of queries, the share of a stretch of blocks that they selected."""
+        """`[cells, cells]`: for a range of queries, the share of a range of blocks that they selected."""
         block_size, device = self._runner.settings.block_size, indices.device
         blocks = -(-length // block_size)
         width = -(-blocks // MAP_CELLS)
@@ -62,9 +61,8 @@ class LayerProbe:
         counts = cell[(indices >= 0) & (positions >= 0)[:, None, None]].bincount(minlength=cells * cells)
         queries = (torch.arange(length, device=device) // (block_size * width)).bincount()
         keys = (torch.arange(blocks, device=device) // width).bincount()
-        return (
-            self._runner.summed(counts).view(cells, cells) / (queries.outer(keys) * indices.shape[1])
-        ).cpu()
+        possible = queries.outer(keys) * indices.shape[1]
+        return (self._runner.summed(counts).view(cells, cells) / possible).cpu()
 
     def results(self) -> list[dict[str, Any]]:
         """A row for each sparse layer, with means over the documents seen. Every rank calls it."""

@@ -1,7 +1,10 @@
 """The options of `msa-dist eval` and `msa-dist search-share`."""
 
-from dataclasses import dataclass, field
-from typing import Literal, get_args
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Literal, TypeVar, get_args
+
+from jsonargparse import ArgumentParser
 
 from msa_dist.recipe.keys import DataRecipe
 
@@ -124,3 +127,23 @@ class SearchOptions(SetupOptions):
     lazy: bool = False
     output: str | None = None
     tasks: WeightedTaskOptions = field(default_factory=WeightedTaskOptions)
+
+
+Options = TypeVar("Options", bound=SetupOptions)
+
+
+def parse_options(kind: type[Options], command: str, description: str, argv: Sequence[str]) -> Options:
+    """Reads options spelled as those of `msa-dist train`. A bad key or value exits."""
+    parser = ArgumentParser(
+        prog=f"msa-dist {command}", usage="%(prog)s MODEL [--key VALUE ...]", description=description
+    )
+    parser.add_argument(
+        "model",
+        nargs="?",
+        help="an export, or a hub name or folder; a dense model is converted, with indexers not yet trained",
+    )
+    parser.add_class_arguments(kind, skip={"model", "data"})
+    # How sequences are cut and ordered is for `concatenate` and `seed` to say.
+    parser.add_class_arguments(DataRecipe, "data", skip={"packing", "shuffle", "sources"})
+    parsed = parser.instantiate(parser.parse_args(list(argv)))
+    return kind(**{field.name: parsed[field.name] for field in fields(kind)})

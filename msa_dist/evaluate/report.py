@@ -1,9 +1,7 @@
 """All that `msa-dist eval` measures: printed as it comes, and written to eval.json and PNG files."""
 
 import importlib.util
-import json
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,16 +9,18 @@ from typing import Any
 from msa_dist.cluster.startup import launched_ranks
 from msa_dist.errors import UserError
 from msa_dist.evaluate.layers import LayerProbe
-from msa_dist.evaluate.options import EvalOptions, TaskOptions
-from msa_dist.evaluate.prompts import TaskPrompts
+from msa_dist.evaluate.options import EvalOptions
 from msa_dist.evaluate.recall import RECALLS
-from msa_dist.evaluate.retrieval import compare, passkey_test
+from msa_dist.evaluate.retrieval import compare, passkey_cases, task_cases
 from msa_dist.evaluate.runner import Runner
 from msa_dist.evaluate.setup import Setup, make_folder, require_at_least
 
 _COLUMNS = ("kl", *RECALLS, "window_score_recall")
 _SCORES = "  accuracy    95% interval    loss  minus dense      95% interval"
-_SHORTEST_PROMPT = 128  # has room for the pass key and the question, even in bytes
+_RETRIEVAL_TABLES = {  # the header, and the start of a row
+    "passkey": ("passkey     length  depth", "{attention:>7}{length:>11,}{depth:>7.2f}"),
+    "tasks": ("      task attention     length", "{task:>10}{attention:>10}{length:>11,}"),
+}
 
 
 def evaluate(options: EvalOptions) -> None:
@@ -38,58 +38,44 @@ def evaluate(options: EvalOptions) -> None:
 
     require_at_least(0, queries=options.queries, **{"passkey.trials": options.passkey.trials})
     setup = Setup(options)
-    lengths = _passkey_lengths(setup, options)
-    prompts = TaskPrompts(setup, options.tasks, f"eval {options.seed}")
+    retrieval = {
+        "passkey": passkey_cases(setup, options.passkey, options.seed),
+        "tasks": task_cases(setup, options.tasks, f"eval {options.seed}"),
+    }
     if setup.leads:
         make_folder(folder)
-    runner, report = setup.start(), setup.describe()
+    runner, attentions = setup.start(), ["sparse", *dict.fromkeys(options.baselines)]
 
-    def record(results: dict[str, Any]) -> None:
-        report.update(results)
-        if setup.leads:
-            (folder / "eval.json").write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
-
-    attentions = ["sparse", *dict.fromkeys(options.baselines)]
-    probe = LayerProbe(runner, options.queries)
-    watched = {"observer": probe, "index_loss": True} if options.queries else {}
-    record(_perplexities(setup, runner, attentions, watched))
+    # The file is written after each part, so that a run that is cut short keeps its results.
+    probe, file = LayerProbe(runner, options.queries), folder / "eval.json"
+    report = _perplexities(setup, runner, attentions, probe if options.queries else None)
+    setup.write(file, report)
     if options.queries:
-        record(_layers(setup, probe))
-    if lengths:
-        record(_passkey(setup, runner, options, lengths, attentions))
-    if prompts.cases:
-        for results in _tasks(setup, runner, prompts, attentions):
-            record(results)
+        report |= _layers(setup, probe)
+        setup.write(file, report)
+    for name, (header, start) in _RETRIEVAL_TABLES.items():
+        if retrieval[name]:
+            setup.say(f"\n{header}{_SCORES}")
+        for case in retrieval[name]:
+            for row in compare(runner, case.prompts, attentions):
+                report.setdefault(name, []).append(case.settings | row)
+                setup.say(start.format(**case.settings, **row) + _scores(row))
+            setup.write(file, report)
     if setup.leads and options.plots:
         from msa_dist.evaluate.plots import plot_report
 
-        plot_report(report, probe.maps, folder)
+        plot_report(setup.describe() | report, probe.maps, folder)
     setup.say(f"Wrote eval.json{' and the plots' if options.plots else ''} to {folder}")
 
 
-def _passkey_lengths(setup: Setup, options: EvalOptions) -> list[int]:
-    passkey = options.passkey
-    if not passkey.trials:
-        return []
-    if not passkey.depths or not all(0 <= depth <= 1 for depth in passkey.depths):
-        raise UserError(f"passkey.depths is {passkey.depths}; it must hold numbers from 0 to 1")
-    usual = [max(length, _SHORTEST_PROMPT) for length in (setup.seq_len // 2, setup.seq_len)]
-    lengths = sorted(set(passkey.lengths or usual))
-    TaskPrompts(setup, TaskOptions(["passkey"], lengths, 1), "eval 0", "passkey")  # checks the lengths
-    return lengths
-
-
 def _perplexities(
-    setup: Setup, runner: Runner, attentions: list[str], watched: dict[str, Any]
+    setup: Setup, runner: Runner, attentions: list[str], probe: LayerProbe | None
 ) -> dict[str, Any]:
     losses = {}
     for attention in attentions:
-        losses[attention] = runner.loss(
-            setup.documents, attention, **(watched if attention == "sparse" else {})
-        )
-        setup.say(
-            f"{attention:>6}: perplexity {math.exp(losses[attention]):.4f}, loss {losses[attention]:.5f}"
-        )
+        watched = {"observer": probe, "index_loss": True} if probe and attention == "sparse" else {}
+        loss = losses[attention] = runner.loss(setup.documents, attention, **watched)
+        setup.say(f"{attention:>6}: perplexity {math.exp(loss):.4f}, loss {loss:.5f}")
     perplexity = {attention: math.exp(loss) for attention, loss in losses.items()}
     results: dict[str, Any] = {"loss": losses, "perplexity": perplexity}
     if {"dense", "window"} <= losses.keys() and (gap := perplexity["window"] - perplexity["dense"]) > 0:
@@ -106,39 +92,6 @@ def _layers(setup: Setup, probe: LayerProbe) -> dict[str, Any]:
     for title, row in [*((f"{row['layer']} {row['role']}", row) for row in layers), ("mean", mean)]:
         setup.say(f"{title:>5}" + "".join(f"{row[name]:>{width}.3f}" for name, width in widths.items()))
     return {"mean": mean, "layers": layers}
-
-
-def _passkey(
-    setup: Setup, runner: Runner, options: EvalOptions, lengths: list[int], attentions: list[str]
-) -> dict[str, Any]:
-    setup.say(f"\npasskey     length  depth{_SCORES}")
-    rows = []
-    for row in passkey_test(
-        runner,
-        setup.tokenizer,
-        setup.filler,
-        lengths=lengths,
-        depths=sorted(set(options.passkey.depths)),
-        trials=options.passkey.trials,
-        attentions=attentions,
-        seed=options.seed,
-    ):
-        setup.say("{attention:>7}{length:>11,}{depth:>7.2f}".format(**row) + _scores(row))
-        rows.append(row)
-    return {"passkey": rows}
-
-
-def _tasks(
-    setup: Setup, runner: Runner, prompts: TaskPrompts, attentions: list[str]
-) -> Iterator[dict[str, Any]]:
-    """Yields all rows so far after each case, so that a run that is cut short keeps them."""
-    setup.say(f"\n      task attention     length{_SCORES}")
-    rows = []
-    for task, length in prompts.cases:
-        for row in compare(runner, prompts.of(task, length), attentions):
-            setup.say(f"{task:>10}{row['attention']:>10}{length:>11,}{_scores(row)}")
-            rows.append({"task": task, "length": length} | row)
-        yield {"tasks": rows}
 
 
 def _scores(row: dict[str, Any]) -> str:

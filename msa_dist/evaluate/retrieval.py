@@ -1,21 +1,74 @@
 """Scores a model on facts that are hidden in a long text, and asked for at its end."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
+from msa_dist.errors import UserError
 from msa_dist.evaluate.intervals import accuracy_interval, difference_interval
+from msa_dist.evaluate.options import PasskeyOptions, TaskOptions
 from msa_dist.evaluate.runner import Document, Runner
-from msa_dist.evaluate.tasks import build_prompt, passkey
+from msa_dist.evaluate.setup import Setup, require_at_least
+from msa_dist.evaluate.tasks import build_prompt, draw_prompt, passkey
 from msa_dist.parallel.layout import IGNORED_LABEL
 
-Filler = Callable[[int, int], Tensor]  # for a length and a trial, that many tokens of text
+_SHORTEST_PROMPT = 128  # has room for the pass key and the question, even in bytes
+_AMPLE_PROMPT = 1024  # has room for any trial of any task
+
+
+class Case(NamedTuple):
+    """Trials that are scored together. Their prompts are drawn as they are read, and can be read once."""
+
+    settings: dict[str, Any]  # a task and a length, or a length and a depth
+    prompts: Iterator[Document]
+
+
+def task_cases(setup: Setup, tasks: TaskOptions, seed: str, section: str = "tasks") -> list[Case]:
+    """Each task at each length. It refuses at once what would fail after the model has run.
+
+    Each `seed` has facts of its own. A trial has the same ones at every length, whatever else is measured.
+    """
+
+    def prompts(task: str, length: int) -> Iterator[Document]:
+        for trial in range(tasks.trials):
+            yield draw_prompt(task, setup.tokenizer, setup.filler(length, trial), f"{seed} {trial}")
+
+    require_at_least(0, **{f"{section}.trials": tasks.trials})
+    if not tasks.trials:
+        return []
+    if not tasks.names:
+        raise UserError(f"{section}.names is empty: name a task, or pass --{section}.trials 0")
+    names, lengths = dict.fromkeys(tasks.names), sorted(set(tasks.lengths or [setup.seq_len]))
+    require_at_least(1, **{f"{section}.lengths": lengths[0]})
+    try:
+        for task in names:
+            list(prompts(task, min(lengths[0], _AMPLE_PROMPT)))
+    except UserError as error:
+        raise UserError(f"{error}: raise {section}.lengths, or pass --{section}.trials 0") from None
+    return [Case({"task": task, "length": n}, prompts(task, n)) for task, n in product(names, lengths)]
+
+
+def passkey_cases(setup: Setup, options: PasskeyOptions, seed: int) -> list[Case]:
+    """Each length at each depth. Read them in order, since they draw their keys in turn."""
+    keys = random.Random(seed)
+
+    def prompts(length: int, depth: float) -> Iterator[Document]:
+        for trial in range(options.trials):
+            yield build_prompt(passkey(keys), setup.tokenizer, setup.filler(length, trial), [depth])
+
+    if not options.trials:
+        return []
+    if not options.depths or not all(0 <= depth <= 1 for depth in options.depths):
+        raise UserError(f"passkey.depths is {options.depths}; it must hold numbers from 0 to 1")
+    usual = [max(length, _SHORTEST_PROMPT) for length in (setup.seq_len // 2, setup.seq_len)]
+    lengths, depths = sorted(set(options.lengths or usual)), sorted(set(options.depths))
+    task_cases(setup, TaskOptions(["passkey"], lengths, 1), "eval 0", "passkey")  # checks the lengths
+    return [Case({"length": n, "depth": depth}, prompts(n, depth)) for n, depth in product(lengths, depths)]
 
 
 @torch.no_grad()
@@ -44,21 +97,3 @@ def compare(runner: Runner, prompts: Iterable[Document], attentions: Sequence[st
         outcomes = "".join(str(int(x)) for x in right)
         rows.append(row | {"loss": fmean(losses), "trials": len(right), "outcomes": outcomes})
     return rows
-
-
-def passkey_test(
-    runner: Runner,
-    tokenizer: Any,
-    filler: Filler,
-    *,
-    lengths: Sequence[int],
-    depths: Sequence[float],
-    trials: int,
-    attentions: Sequence[str],
-    seed: int,
-) -> Iterator[dict[str, Any]]:
-    """A row for each length, depth and attention."""
-    keys = random.Random(seed)
-    for length, depth in product(lengths, depths):
-        prompts = (build_prompt(passkey(keys), tokenizer, filler(length, x), [depth]) for x in range(trials))
-        yield from ({"length": length, "depth": depth} | row for row in compare(runner, prompts, attentions))

@@ -8,13 +8,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 from msa_dist.errors import UserError
-from msa_dist.evaluate.window import window_indices
 from msa_dist.models.conversion import conversion_of
 from msa_dist.nn import MSAConfig
 from msa_dist.op.selection import Selection
 from msa_dist.parallel import ContextParallel
 
 Document = Mapping[str, Tensor]  # input_ids, and perhaps unshifted labels
+
+
+def window_indices(positions: Tensor, index_heads: int, topk: int, block_size: int) -> Tensor:
+    """`[tokens, index_heads, topk]`: block 0, which holds the attention sink, and the most recent blocks.
+
+    This is the baseline that an indexer has to beat. A `topk` of 1 has room only for the token's own block.
+    """
+    recent = positions[:, None] // block_size - torch.arange(topk, device=positions.device)
+    if topk > 1:
+        recent[:, -1].clamp_(max=0)
+    return recent.clamp_(min=-1).int()[:, None].expand(-1, index_heads, -1)
 
 
 class Runner:

@@ -1,6 +1,5 @@
 """Finds the layers that can best do without an indexer of their own."""
 
-import json
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import NamedTuple
 
 from msa_dist.errors import UserError
 from msa_dist.evaluate.options import SearchOptions
-from msa_dist.evaluate.prompts import TaskPrompts
+from msa_dist.evaluate.retrieval import task_cases
 from msa_dist.evaluate.setup import Setup, make_folder
 
 
@@ -53,8 +52,8 @@ def search_share(options: SearchOptions) -> None:
     if not 0 < (weight := options.tasks.weight) < math.inf:
         raise UserError(f"tasks.weight is {weight}; it must be above 0, or pass --tasks.trials 0")
     # Not eval's prompts, so that eval is a fair test of the pattern.
-    tasks = TaskPrompts(setup, options.tasks, f"search {options.seed}")
-    prompts = [prompt for case in tasks.cases for prompt in tasks.of(*case)]
+    cases = task_cases(setup, options.tasks, f"search {options.seed}")
+    prompts = [prompt for case in cases for prompt in case.prompts]
     output = Path(options.output).expanduser() if options.output and setup.leads else None
     if output:
         make_folder(output.parent)
@@ -78,8 +77,7 @@ def search_share(options: SearchOptions) -> None:
         setup.say(f"{step.pattern}  {step.pattern.count('F'):>3} indexers  {figures}")
         steps.append({"pattern": step.pattern} | losses)
         if output:
-            found = setup.describe() | {"pattern": step.pattern, "steps": steps}
-            output.write_text(json.dumps(found, indent=1) + "\n", encoding="utf-8")
+            setup.write(output, {"pattern": step.pattern, "steps": steps})
     setup.say(
         "Warm the shared indexers up again, so that they learn from every layer that they serve:\n"
         f"  msa-dist train ... --model.index_share {step.pattern}"

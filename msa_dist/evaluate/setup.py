@@ -1,5 +1,6 @@
 """From the command line's options to a model, its ranks and the text to measure it on."""
 
+import json
 import sys
 from collections.abc import Sequence
 from itertools import cycle
@@ -24,11 +25,12 @@ from msa_dist.recipe import model_config
 from msa_dist.recipe.keys import MOST_SEED, ModelRecipe
 
 FORMAT_VERSION = 1
+_SETTINGS_DESCRIBED = ("pattern", "topk", "block_size", "index_candidates")
 
 
-def require_at_least(least: int, **values: int | None) -> None:
+def require_at_least(least: int, **values: int) -> None:
     for name, value in values.items():
-        if value is not None and value < least:
+        if value < least:
             raise UserError(f"{name} is {value}; it must be at least {least}")
 
 
@@ -130,8 +132,12 @@ class Setup:
         if self.leads:
             print(line, flush=True)
 
+    def write(self, file: Path, results: dict[str, Any]) -> None:
+        if self.leads:
+            file.write_text(json.dumps(self.describe() | results, indent=1) + "\n", encoding="utf-8")
+
     def describe(self) -> dict[str, Any]:
-        """What a result was measured on, for its JSON file."""
+        """What the results were measured on."""
         return {
             "format_version": FORMAT_VERSION,
             "model": self._options.model,
@@ -140,8 +146,7 @@ class Setup:
             "seed": self._options.seed,
             "seq_len": self.seq_len,
             "sequences": len(self.documents),
-            **{name: getattr(self.settings, name) for name in ("pattern", "topk", "block_size")},
-            "index_candidates": self.settings.index_candidates,
+            **{name: getattr(self.settings, name) for name in _SETTINGS_DESCRIBED},
         }
 
     def start(self) -> Runner:

@@ -159,7 +159,7 @@ def test_search_share_weighs_the_answers_of_other_prompts_than_evals(model, inpu
     def answers_by_hand(pattern):
         return mean_loss(lambda ids: model(ids[None], index_share=pattern).logits[0], list(drawn.values()))
 
-    monkeypatch.setattr("msa_dist.evaluate.prompts.draw_prompt", draw)
+    monkeypatch.setattr("msa_dist.evaluate.retrieval.draw_prompt", draw)
     tasks = ("--tasks.names", "[passkey]", "--tasks.trials", 2)
     main(command("search-share", inputs, *tasks, "--tasks.weight", 5, "--output", tmp_path / "search.json"))
     steps = json.loads((tmp_path / "search.json").read_text())["steps"]

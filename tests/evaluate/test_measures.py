@@ -10,9 +10,8 @@ from msa_dist.errors import UserError
 from msa_dist.evaluate import layers, recall
 from msa_dist.evaluate.layers import LayerProbe
 from msa_dist.evaluate.retrieval import score_answer
-from msa_dist.evaluate.runner import Runner
+from msa_dist.evaluate.runner import Runner, window_indices
 from msa_dist.evaluate.tasks import Problem, build_prompt, passkey
-from msa_dist.evaluate.window import window_indices
 from msa_dist.nn import reconfigure
 from tests.evaluate.definitions import layer_figures, mean_loss, plain_logits, window_blocks
 from tests.nn.families import family_model
