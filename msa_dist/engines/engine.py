@@ -15,7 +15,7 @@ from msa_dist.engines.optimizer import build_optimizer, set_trainable
 from msa_dist.experts.balance import Balance
 from msa_dist.integrations.deepspeed.sharding import Shard
 from msa_dist.integrations.deepspeed.startup import initialize
-from msa_dist.op.tracing import stage
+from msa_dist.op.tracing import profiled
 from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.phases import mesh_of
 
@@ -86,7 +86,7 @@ class Engine:
     @torch.no_grad()
     def _count_ahead(self, shards: Sequence[Shard], dense: bool) -> None:
         self.balance.reset()
-        with stage("counting the experts' tokens"):
+        with profiled("counting the experts' tokens"):
             self._evaluate([replace(x, inputs=x.inputs | {"index_loss": False}) for x in shards], dense)
         self.balance.settle()
 
@@ -102,13 +102,13 @@ class Engine:
             self.deepspeed.set_gradient_accumulation_boundary(shard is shards[-1])
             # The fast path rides on the backbone's backward, which a frozen one is better off without.
             kl_scale = None if self.frozen else shard.kl_scale
-            with stage("forward"), self.balance.counting(shard) as inputs:
+            with profiled("forward"), self.balance.counting(shard) as inputs:
                 output = self.deepspeed(**inputs, dense=dense, kl_scale=kl_scale, return_logits=False)
             if self.balance.has_loss and self._sees_whole_step(shards):
                 self.balance.settle()
-            with stage("backward"):
+            with profiled("backward"):
                 self.deepspeed.backward(poisoned_unless_finite(shard.scale_loss(output.loss)))
-            with stage("optimizer"):
+            with profiled("optimizer"):
                 self.deepspeed.step()
             shares.append(loss_shares(shard, output.lm_loss, output.kl))
             del output  # its graph would hold the selections through the next forward

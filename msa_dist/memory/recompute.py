@@ -15,7 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from msa_dist.memory.kept import Checkpoint, Run
 from msa_dist.memory.state import RandomState
 from msa_dist.memory.storage import OnDevice, OnHost, Storage, Stored
-from msa_dist.op.tracing import stage
+from msa_dist.op.tracing import profiled
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class _LayerCall:
             wanted += filter(None, (previous.input, *previous.checkpoint.stored()))
         for tensor in wanted:
             tensor.prefetch()
-        with stage("recompute"):
+        with profiled("recompute"):
             return self.checkpoint.call(self._function, *args)
 
     def _take_input(self) -> Tensor:
@@ -111,7 +111,7 @@ class _LayerCall:
             self.input = None
         return hidden
 
-    @stage("recompute inputs")
+    @profiled("recompute inputs")
     def _recompute_input(self) -> Tensor:
         """Runs the layers from the last stored input, and stores those on the way for their own backward."""
         assert self.input_from is not None

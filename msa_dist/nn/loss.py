@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from msa_dist.kernels.backend import accumulator_dtype
 from msa_dist.nn.compiled import run_compiled
-from msa_dist.op.tracing import stage
+from msa_dist.op.tracing import profiled
 from msa_dist.parallel.layout import IGNORED_LABEL
 
 LOGITS_AT_ONCE = 2**28  # 1 GiB in float32
@@ -176,14 +176,14 @@ class _ChunkedLogProbs(torch.autograd.Function):
         return *grads, None, None
 
 
-@stage("loss")
+@profiled("loss")
 def chunked_summed_loss(head: nn.Linear, hidden: Tensor, targets: Tensor, scoring: Scoring) -> Tensor:
     """`summed_loss` of the head's scaled and capped logits, with a bounded number of them in memory."""
     inputs = hidden.flatten(0, -2), head.weight, head.bias, targets.flatten()
     return _ChunkedLoss.apply(*inputs, scoring, torch.is_grad_enabled())
 
 
-@stage("loss")
+@profiled("loss")
 def chunked_log_probs(head: nn.Linear, hidden: Tensor, targets: Tensor, scoring: Scoring) -> Tensor:
     """`log_probs`, likewise."""
     inputs = hidden.flatten(0, -2), head.weight, head.bias, targets.flatten()

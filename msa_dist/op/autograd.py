@@ -12,7 +12,7 @@ from msa_dist.kernels.backend import IndexGrads, IndexLoss, Upstream, accumulato
 from msa_dist.op.index_keys import GatheredKeys, SharedKeys
 from msa_dist.op.selected_blocks import Schedule
 from msa_dist.op.sinks import Sinks
-from msa_dist.op.tracing import stage, untraced
+from msa_dist.op.tracing import profiled, untraced
 from msa_dist.parallel.peers import Arriving
 
 
@@ -162,7 +162,7 @@ def forward_pass(
 ) -> tuple[tuple[Tensor | None, ...], Tensor, Tensor, Tensor | None]:
     """Returns the inputs, the output and the log-sum-exp as the backend holds them, and the index loss."""
     backend, route, plan = call.schedule.backend, call.schedule.route, call.schedule.plan()
-    with stage("attention"):
+    with profiled("attention"):
         q, k, v = route.spread_queries(q).wait(), route.spread_keys(k), route.spread_keys(v)
         first_keys = route.keys.start((k, v))
         # Behind the keys, so that it travels while the kernels run.
@@ -173,14 +173,14 @@ def forward_pass(
             call.sinks.drain(out, lse)
     index_q, kl = arriving and arriving.wait(), None
     if index_q is not None and index_k is not None and call.kl_weight is None and call.kl_out is None:
-        with stage("index loss"):
+        with profiled("index loss"):
             index = _index_loss(call, index_q, GatheredKeys(route, index_k), value=True, weight=None)
             backend.backward(plan, q, lse, route.keys.stream((k,)), call.softmax_scale, None, index)
             kl = _mean_divergence(call, index)
     return (q, k, v, index_q, index_k), out, lse, kl
 
 
-@stage("attention backward")
+@profiled("attention backward")
 def backward_pass(
     call: PreparedCall,
     saved: Sequence[Any],

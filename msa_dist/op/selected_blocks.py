@@ -11,7 +11,7 @@ from torch import Tensor
 
 from msa_dist.kernels.backend import Backend, Heads, SelectionRule
 from msa_dist.op import arguments
-from msa_dist.op.tracing import stage
+from msa_dist.op.tracing import profiled
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.parallel.layout import Layout
 from msa_dist.parallel.route import Route, Tokens
@@ -36,7 +36,7 @@ class Schedule:
 
     def plan(self) -> Any:
         if self._plan is None:
-            with stage("plan"):
+            with profiled("plan"):
                 self._plan = self.backend.plan(self.route.work)
         return self._plan
 
@@ -149,7 +149,7 @@ class SelectedBlocks:
         return schedules[key]
 
 
-@stage("select")
+@profiled("select")
 def run_selection(
     backend: Backend, index_q: Tensor, index_k: Tensor, tokens: Tokens, rule: SelectionRule
 ) -> SelectedBlocks:

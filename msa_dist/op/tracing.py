@@ -31,7 +31,7 @@ def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 
 
 @contextmanager
-def stage(name: str) -> Iterator[None]:
+def profiled(name: str) -> Iterator[None]:
     """Names a block or a function in a profiler's trace."""
     recording = torch.autograd.profiler._is_profiler_enabled  # an idle record costs as much as a launch
     with torch.profiler.record_function(f"msa: {name}") if recording else nullcontext():
