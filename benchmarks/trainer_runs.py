@@ -31,7 +31,6 @@ SMOLLM2 = [f"--config={RECIPES}/smollm2-convert.yaml", "--model.block_size=128",
 SMOLLM2 += ["--train.steps=200", "--train.seq_len=8192", "--train.batch_size=1", "--warmup.steps=10"]
 SMOLLM2 += ["--eval.every=200", "--eval.fraction=0.05", "--eval.sequences=16"]
 RUNS = {
-    "8b-plain": PLAIN,
     "8b-bf16": FAST,
     "8b-fp8": [*FAST, "--model.fp8=tensorwise"],
     "8b-cudnn": [*FAST, "--train.steps=2", "--model.index_share=D"],
@@ -58,12 +57,12 @@ def figures(run_folder: Path, host_gib: float) -> dict[str, Any]:
     }
 
 
-def run(name: str, folder: Path, checkout: Path, changes: list[str]) -> dict[str, Any]:
+def run(name: str, folder: Path, changes: list[str]) -> dict[str, Any]:
     if name.startswith("8b"):
         save_random_base(folder / "base")
     program = "benchmarks.cudnn_rank" if name.endswith("cudnn") else "msa_dist"
     command = [sys.executable, "-m", program, *arguments(name, folder), *changes]
-    _, status, usage = os.wait4(subprocess.Popen(command, cwd=checkout).pid, 0)
+    _, status, usage = os.wait4(subprocess.Popen(command, cwd=ROOT).pid, 0)
     if status:
         return {"failed_with": os.waitstatus_to_exitcode(status)}
     return figures(folder / name, usage.ru_maxrss / 2**20)
@@ -74,15 +73,13 @@ def main() -> None:
     parser.add_argument("runs", nargs="+", choices=RUNS)
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--folder", type=Path, help="keeps the 8B base and the runs, for plan_memory")
-    parser.add_argument("--checkout", type=Path, default=ROOT, help="of an older release, for 8b-plain")
     end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     options, changes = parser.parse_args(sys.argv[1:end]), sys.argv[end + 1 :]
     runs: dict[str, dict[str, Any]] = {}
     results = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "runs": runs}
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.runs:
-            checkout = options.checkout if name == "8b-plain" else ROOT
-            runs[name] = run(name, (options.folder or Path(scratch)).resolve(), checkout, changes)
+            runs[name] = run(name, (options.folder or Path(scratch)).resolve(), changes)
             print(name, runs[name], flush=True)
             options.output.write_text(json.dumps(results, indent=1) + "\n")
     if failed := [name for name in runs if "failed_with" in runs[name]]:

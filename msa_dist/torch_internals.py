@@ -105,7 +105,7 @@ def backward_accumulates(weights: Iterable[Tensor]) -> bool:
         return True
     try:
         node = torch.autograd.graph.get_gradient_edge(next(x for x in weights if x.requires_grad)).node
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(node)
     except (RuntimeError, StopIteration):  # `autograd.grad` was asked for that weight, or none trains
         return False
 
