@@ -1,4 +1,4 @@
-"""Runs in the server from which `tests.ranks` forks, and imports the modules that it was asked for."""
+"""Readies a process from which others will fork: imports the modules that PRELOAD names."""
 
 import contextlib
 import functools

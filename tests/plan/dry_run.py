@@ -22,7 +22,9 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
+
+from tests.ranks import SLOW_IMPORTS
 
 _MAP_NORESERVE = 0x4000
 _OVERRIDES = (
@@ -40,11 +42,18 @@ def _is_large(tensor):
 
 
 def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    """Runs several times for each operation, for which torch's pytrees are too slow."""
+    if isinstance(tree, list | tuple | dict):
+        return [x for part in (tree.values() if isinstance(tree, dict) else tree) for x in _tensors(part)]
+    return [tree] if isinstance(tree, torch.Tensor) else []
 
 
-def _on_meta(tensor):
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
+def _on_meta(x):
+    if type(x) in (list, tuple):
+        return type(x)(map(_on_meta, x))
+    if isinstance(x, torch.Tensor):
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=_META)
+    return x
 
 
 def _zeros_like(meta):
@@ -112,7 +121,7 @@ class Meter(TorchDispatchMode):
             return kwargs.get("out", args[0]) if operation._schema.returns else None
         if not large and "device" not in kwargs and not any(x.is_floating_point() for x in inputs):
             return operation(*args, **kwargs)
-        meta_args, meta_kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
+        meta_args, meta_kwargs = _on_meta(args), {name: _on_meta(x) for name, x in kwargs.items()}
         shapes = operation(*meta_args, **meta_kwargs | ({"device": _META} if "device" in kwargs else {}))
         if large or any(map(_is_large, _tensors(shapes))) or "empty" in operation.__name__:
             return tree_map_only(torch.Tensor, _zeros_like, shapes)
@@ -265,8 +274,9 @@ def main():
     """Each run gets a process of its own, forked after the slow imports."""
     os.environ.update(TRITON_INTERPRET="1", DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
-    for module in ("deepspeed", "msa_dist.train.trainer", "transformers.models.llama.modeling_llama"):
-        importlib.import_module(module)
+    slow = (*SLOW_IMPORTS["deepspeed"], *SLOW_IMPORTS["transformers"], "msa_dist.train.trainer")
+    os.environ["PRELOAD"] = " ".join(slow)
+    importlib.import_module("tests.preload")
     for ranks, *arguments in map(shlex.split, sys.argv[1:]):
         world_size, _, rank = ranks.partition(":")
         process = multiprocessing.get_context("fork").Process(

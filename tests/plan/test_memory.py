@@ -21,6 +21,7 @@ from msa_dist.plan.search import estimate
 from msa_dist.plan.timing import StepTraffic
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train.memory import device_budget_gib
+from tests.ranks import python
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
 
@@ -215,7 +216,12 @@ def test_the_longest_sequences_fit_one_gpu(name, host_gib, tmp_path):
 
 def test_the_benchmark_compares_finished_runs(runs, tmp_path):
     run = shutil.copytree(runs["llama-64k"][1], tmp_path / "run")
-    command = [sys.executable, "benchmarks/plan_memory.py", str(run)]
-    assert "| run | 65,536 | 2 |" in subprocess.check_output(command, cwd=ROOT, text=True)
+
+    def status():
+        with python("benchmarks/plan_memory.py", run, cwd=ROOT, output=tmp_path / "printed") as benchmark:
+            return benchmark.wait()
+
+    assert status() == 0
+    assert "| run | 65,536 | 2 |" in (tmp_path / "printed").read_text()
     (run / "metrics.jsonl").write_text(json.dumps({"phase": "sparse", "step_s": 1, "peak_memory_gib": 70}))
-    assert subprocess.run(command, cwd=ROOT).returncode == 1
+    assert status() == 1
