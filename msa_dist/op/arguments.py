@@ -12,8 +12,7 @@ from msa_dist.kernels.backend import Backend, Heads, SelectionRule
 from msa_dist.kernels.geometry import DEFAULT_BLOCK_SIZE, Documents
 from msa_dist.kernels.neighbours import MAX_CANDIDATES
 from msa_dist.parallel.layout import Layout
-from msa_dist.parallel.one_device import whole_sequence
-from msa_dist.parallel.route import Tokens
+from msa_dist.parallel.route import Tokens, whole_sequence
 
 DEFAULT_TOPK = 16
 MAX_TOPK = 64

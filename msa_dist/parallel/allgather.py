@@ -8,7 +8,7 @@ from torch import Tensor
 
 from msa_dist.kernels.backend import KeyGrads, Keys
 from msa_dist.kernels.geometry import Placement
-from msa_dist.parallel.key_source import as_every_head
+from msa_dist.parallel.key_source import KeySource, as_every_head
 from msa_dist.parallel.peers import Arriving, Peers, Transfer
 
 
@@ -17,15 +17,12 @@ def _add(summed: Arriving, grads: Sequence[Tensor]) -> None:
         grad.add_(terms)
 
 
-class AllGather:
-    """A `KeySource` that gives every rank all keys."""
-
-    parts = 1
+class AllGather(KeySource):
+    """Gives every rank all keys."""
 
     def __init__(self, peers: Peers, gathered: Placement, kv_heads: int) -> None:
-        self._peers, self._rows, self._heads = peers, gathered.rows, kv_heads
-        self._start = gathered.start_per_head(kv_heads)
-        self.block_part = torch.zeros_like(gathered.start)
+        super().__init__(gathered, kv_heads)
+        self._peers, self._rows = peers, gathered.rows
 
     def _two_buffers(self, like: Sequence[Tensor]) -> Tensor:
         """Buffers that the heads take in turn. That is safe, since a transfer waits for earlier kernels."""

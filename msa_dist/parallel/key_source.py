@@ -1,7 +1,6 @@
-"""The interface of the ways to move keys between ranks, and the one that moves none."""
+"""The base of the ways to move keys between ranks."""
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,12 +10,18 @@ from msa_dist.kernels.geometry import Placement
 from msa_dist.parallel.peers import Arriving
 
 
-class KeySource(Protocol):
-    block_part: Tensor
-    parts: int
+class KeySource:
+    """Streams keys to a backend. This one has only those that lie beside the queries, so nothing travels."""
+
+    parts = 1
+
+    def __init__(self, keys: Placement, kv_heads: int) -> None:
+        self._heads, self._start = kv_heads, keys.start_per_head(kv_heads)
+        self.block_part = torch.zeros_like(keys.start)
 
     def start(self, kv: Sequence[Tensor]) -> Arriving | None:
         """Starts the transfer that `stream` would have to wait for before its first keys, if there is one."""
+        return None
 
     def stream(
         self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None, first: Arriving | None = None
@@ -26,23 +31,6 @@ class KeySource(Protocol):
         Once exhausted, it has added all ranks' dK and dV to `grads`, which are contiguous.
         `first` is what `start` returned for the same `kv`.
         """
-
-
-class LocalKeys:
-    """The keys that lie beside the queries."""
-
-    parts = 1
-
-    def __init__(self, queries: Placement, kv_heads: int) -> None:
-        self._start = queries.start_per_head(kv_heads)
-        self.block_part = torch.zeros_like(queries.start)
-
-    def start(self, kv: Sequence[Tensor]) -> None:
-        """Nothing travels."""
-
-    def stream(
-        self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None, first: Arriving | None = None
-    ) -> Iterator[Keys]:
         key_grads = None if grads is None else KeyGrads(grads[0], grads[1], self._start)
         yield Keys(kv[0], kv[-1], self._start, part=0, kv_heads=range(kv[0].shape[1]), grads=key_grads)
 

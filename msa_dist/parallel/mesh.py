@@ -136,11 +136,8 @@ def destroy_groups(groups: Iterable[dist.ProcessGroup]) -> None:
 
 def communication_device() -> torch.device:
     """The device of the tensors that the default group takes."""
-    return torch.device("cuda", torch.cuda.current_device()) if _uses_nccl() else torch.device("cpu")
-
-
-def _uses_nccl() -> bool:
-    return torch.cuda.is_available() and "nccl" in dist.get_backend_config()
+    uses_nccl = torch.cuda.is_available() and "nccl" in dist.get_backend_config()
+    return torch.device("cuda", torch.cuda.current_device()) if uses_nccl else torch.device("cpu")
 
 
 def context_parallel_mesh(cp: int, device_type: str | None = None) -> DeviceMesh:
@@ -149,8 +146,7 @@ def context_parallel_mesh(cp: int, device_type: str | None = None) -> DeviceMesh
     Consecutive ranks form a CP group, so that it lies on as few nodes as possible.
     """
     shape = Mesh.current(cp=cp).data_size, cp
-    device_type = device_type or ("cuda" if _uses_nccl() else "cpu")
-    return init_device_mesh(device_type, shape, mesh_dim_names=("dp", "cp"))
+    return init_device_mesh(device_type or communication_device().type, shape, mesh_dim_names=("dp", "cp"))
 
 
 def check_divides(name: str, value: int, total: int, total_name: str = "the world size") -> None:

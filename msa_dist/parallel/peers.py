@@ -116,6 +116,8 @@ class Peers:
         return Transfer([scatter(local, whole, group=self.group, async_op=True)], (whole, local))
 
     def gathering(self, local: Tensor) -> Arriving:
+        if self.group_size == 1:
+            return Arriving(local)
         whole = local.new_empty(self.size * len(local), *local.shape[1:])
         return Arriving(whole, self.all_gather(whole, local.contiguous()))
 
@@ -123,6 +125,8 @@ class Peers:
         return self.gathering(local).wait()
 
     def scattered_sum(self, whole: Tensor) -> Tensor:
+        if self.group_size == 1:
+            return whole
         local = whole.new_empty(len(whole) // self.size, *whole.shape[1:])
         self.reduce_scatter(local, whole.contiguous()).wait()
         return local
@@ -143,3 +147,6 @@ class Peers:
             gathered = self.gathered(local if stream is None else local.to(stream.device))
             torch.frombuffer(whole, dtype=torch.uint8).copy_(gathered)
         return [bytes(whole[start : start + len(message)]) for start in range(0, len(whole), len(message))]
+
+
+ALONE = Peers(None, 1, range(1), 0)

@@ -13,12 +13,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import Heads, KeyGrads, Keys
+from msa_dist.kernels.backend import KeyGrads, Keys
 from msa_dist.kernels.geometry import Placement
-from msa_dist.parallel.key_source import LocalKeys, as_every_head
+from msa_dist.parallel.key_source import KeySource, as_every_head
 from msa_dist.parallel.peers import Arriving, Message, Peers, Transfer
 from msa_dist.parallel.ring_plan import RingPlan
-from msa_dist.parallel.shards import Shards
 
 
 @dataclass
@@ -76,29 +75,17 @@ def _add_rows(target: Tensor, rows: Tensor, values: Tensor) -> None:
         target.view(len(target), values.shape[1]).scatter_add_(0, rows[:, None].expand_as(values), values)
 
 
-class Ring:
-    """A `KeySource` that moves only the blocks that some query chose."""
+class Ring(KeySource):
+    """Moves only the blocks that some query chose. It begins with this rank's own keys."""
 
-    def __init__(
-        self,
-        peers: Peers,
-        node_size: int,
-        shards: Shards,
-        queries: Placement,
-        heads: Heads,
-        indices: Tensor | None,
-    ) -> None:
-        self._peers, self._heads, self._block_size = peers, heads.kv, shards.documents.block_size
-        self._own = LocalKeys(queries, heads.kv)
-        self._plan = RingPlan(peers, node_size, shards, queries, heads, indices)
-        self.block_part, self.parts = self._plan.block_part, self._plan.parts
+    def __init__(self, peers: Peers, plan: RingPlan, queries: Placement, kv_heads: int) -> None:
+        super().__init__(queries, kv_heads)
+        self._peers, self._plan, self._block_size = peers, plan, queries.documents.block_size
+        self.block_part, self.parts = plan.block_part, plan.parts
 
     def _rank(self, node_offset: int, lane_offset: int) -> int:
         outer, inner = self._plan.outer, self._plan.inner
         return outer.station(node_offset) * inner.size + inner.station(lane_offset)
-
-    def start(self, kv: Sequence[Tensor]) -> None:
-        """The ring begins with this rank's own keys."""
 
     def stream(
         self, kv: Sequence[Tensor], grads: Sequence[Tensor] | None = None, first: Arriving | None = None
@@ -117,7 +104,7 @@ class Ring:
                 None if grads is None else grads[0].new_zeros(read[home][outer.here], *pack.shape[1:])
             )
 
-            held = self._offer(hop * node_size, pack, node_grads) if hop else self._own.stream(kv, grads)
+            held = self._offer(hop * node_size, pack, node_grads) if hop else super().stream(kv, grads)
             yield from self._circle_node(timetable, hop, held, pack, node_grads)
 
             if grads is not None and node_grads is not None:

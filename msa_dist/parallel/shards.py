@@ -37,6 +37,8 @@ class Shards:
 
     def gathered(self, device: torch.device) -> Placement:
         """The placement in all shards, concatenated in rank order."""
+        if self.degree == 1:
+            return self.local(0, device)
         key = None, current_queue(device)
         if key not in self._placements:
             start = self.owner * self.rows + self.start
