@@ -4,7 +4,6 @@ All of the library's process groups are made and destroyed here.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Self
 from weakref import WeakValueDictionary
@@ -18,7 +17,6 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 _groups: WeakValueDictionary[tuple[str, tuple[range, ...]], dist.ProcessGroup] = WeakValueDictionary()
 
 
-@dataclass(frozen=True)
 class Mesh:
     """One rank's coordinates. Making a mesh needs no communication.
 
@@ -29,58 +27,28 @@ class Mesh:
     same group.
     """
 
-    world_size: int
-    rank: int = 0
-    pipeline_stages: int = 1
-    cp: int = 1
-    ep: int = 1
-
-    def __post_init__(self) -> None:
-        check_divides("the number of pipeline stages", self.pipeline_stages, self.world_size)
-        among = "the world size" if self.pipeline_stages == 1 else "the ranks of a pipeline stage"
-        check_divides("cp", self.cp, self.pipeline_stage_size, among)
-        check_divides("ep", self.ep, self.pipeline_stage_size, among)
+    def __init__(
+        self, world_size: int, rank: int = 0, pipeline_stages: int = 1, cp: int = 1, ep: int = 1
+    ) -> None:
+        check_divides("the number of pipeline stages", pipeline_stages, world_size)
+        self.world_size, self.rank = world_size, rank
+        self.pipeline_stages, self.cp, self.ep = pipeline_stages, cp, ep
+        self.pipeline_stage_size = size = world_size // pipeline_stages
+        self.pipeline_stage, self.rank_in_pipeline_stage = divmod(rank, size)
+        among = "the world size" if pipeline_stages == 1 else "the ranks of a pipeline stage"
+        check_divides("cp", cp, size, among)
+        check_divides("ep", ep, size, among)
+        # A stage's context-parallel groups work on different sequences.
+        self.data_size, self.data_rank = size // cp, self.rank_in_pipeline_stage // cp
+        # Each of the `ep` shares of a layer's experts has this many replicas in a stage.
+        self.expert_replicas = size // ep
+        self.expert_replica, self.expert_rank = divmod(self.rank_in_pipeline_stage, ep)
 
     @classmethod
     def current(cls, *, pipeline_stages: int = 1, cp: int = 1, ep: int = 1) -> Self:
         """The mesh of this process, among the ranks that `torch.distributed` has started."""
         require_process_group()
         return cls(dist.get_world_size(), dist.get_rank(), pipeline_stages, cp, ep)
-
-    @property
-    def pipeline_stage_size(self) -> int:
-        return self.world_size // self.pipeline_stages
-
-    @property
-    def pipeline_stage(self) -> int:
-        return self.rank // self.pipeline_stage_size
-
-    @property
-    def rank_in_pipeline_stage(self) -> int:
-        return self.rank % self.pipeline_stage_size
-
-    @property
-    def data_size(self) -> int:
-        """The context-parallel groups of a pipeline stage, which work on different sequences."""
-        return self.pipeline_stage_size // self.cp
-
-    @property
-    def data_rank(self) -> int:
-        return self.rank_in_pipeline_stage // self.cp
-
-    @property
-    def expert_rank(self) -> int:
-        """Which of the `ep` shares of a layer's experts this rank holds."""
-        return self.rank % self.ep
-
-    @property
-    def expert_replicas(self) -> int:
-        """The ranks of a pipeline stage that hold the same experts."""
-        return self.pipeline_stage_size // self.ep
-
-    @property
-    def expert_replica(self) -> int:
-        return self.rank_in_pipeline_stage // self.ep
 
     def own_experts(self, experts: int) -> range:
         each = experts // self.ep
