@@ -1,4 +1,4 @@
-"""Shows the trainer's log on the terminal."""
+"""Shows the library's log on the terminal."""
 
 import logging
 import sys
@@ -13,7 +13,7 @@ def show_log() -> None:
     import transformers
 
     leads = launched_ranks()[0] == 0
-    log = logging.getLogger("msa_dist.train")
+    log = logging.getLogger("msa_dist")
     log.handlers = [_Console()]
     log.setLevel(logging.INFO if leads else logging.ERROR)
     log.propagate = False
