@@ -14,8 +14,7 @@ from msa_dist.checkpoints import engine_state, identity, migrate
 from msa_dist.checkpoints.checkpoint import Checkpoint, complete_checkpoints, newest_checkpoint
 from msa_dist.checkpoints.saver import Saver
 from msa_dist.cluster import claim
-from msa_dist.cluster.ranks import failing_together, from_every_rank
-from msa_dist.cluster.shared_storage import check_shared
+from msa_dist.cluster.ranks import check_shared, failing_together, from_every_rank
 from msa_dist.data.sources import Source
 from msa_dist.engines.engine import Engine
 from msa_dist.errors import UserError

@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import logging
+import shutil
 import socket
 import threading
 import time
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -48,6 +50,27 @@ def failing_together() -> Iterator[None]:
         failure = explained(error)
     if failure := next(filter(None, from_every_rank(failure)), None):
         raise UserError(failure)
+
+
+def check_shared(folder: Path, name: str) -> None:
+    """Raises unless all ranks see one `folder`. Each writes a file there, and rank 0 looks for them."""
+    token, rank = shared_token(), dist.get_rank()
+    probe = folder / f".probe-{token}"  # a new name, of whose absence NFS has no memory
+    try:
+        with failing_together():
+            if rank == 0:
+                probe.mkdir()
+        with failing_together(), contextlib.suppress(FileNotFoundError):
+            (probe / str(rank)).write_text(token, encoding="ascii")
+        ranks = range(dist.get_world_size() if rank == 0 else 0)
+        if apart := from_every_rank([other for other in ranks if not (probe / str(other)).is_file()])[0]:
+            raise UserError(
+                f"{len(apart)} rank(s), the first being rank {apart[0]}, do not see rank 0's {folder}: "
+                f"{name} must be on storage that all nodes share"
+            )
+    finally:
+        if rank == 0:
+            shutil.rmtree(probe, ignore_errors=True)
 
 
 @contextlib.contextmanager

@@ -14,8 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from msa_dist import ContextParallel, Layout, msa_attention, select_blocks
-from msa_dist.cluster.ranks import from_every_rank
-from msa_dist.cluster.shared_storage import check_shared
+from msa_dist.cluster.ranks import check_shared, from_every_rank
 from msa_dist.errors import UserError
 from msa_dist.kernels import load_backend
 from msa_dist.parallel.mesh import Mesh

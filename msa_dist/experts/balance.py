@@ -14,13 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from msa_dist.experts.routers import (
-    expert_blocks,
-    has_switch_loss,
-    router_of,
-    routing_biases,
-    switch_loss,
-)
+from msa_dist.experts.find import expert_blocks, has_switch_loss, router_of, routing_biases, switch_loss
 from msa_dist.integrations.deepspeed.sharding import Shard
 from msa_dist.models.conversion import conversion_of
 from msa_dist.models.overrides import Change

@@ -12,8 +12,7 @@ from msa_dist.data.facts import MOST_FACTS
 from msa_dist.data.sources import all_sources
 from msa_dist.engines.pipeline_stages import can_split, split_layers
 from msa_dist.errors import UserError
-from msa_dist.experts.find import count_experts
-from msa_dist.experts.routers import expert_blocks, has_switch_loss, routing_biases
+from msa_dist.experts.find import count_experts, expert_blocks, has_switch_loss, routing_biases
 from msa_dist.experts.spread import adapts_experts
 from msa_dist.kernels import BACKENDS
 from msa_dist.models.anatomy import Anatomy

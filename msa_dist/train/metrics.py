@@ -1,16 +1,24 @@
-"""Reports each step: to metrics.jsonl, a progress bar and DeepSpeed's monitors."""
+"""Reports each step: to metrics.jsonl, a progress bar, DeepSpeed's monitors and a profiler's trace."""
 
+import contextlib
 import itertools
 import json
+import logging
 import math
 import os
 import resource
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
+
+from msa_dist.recipe.keys import Recipe
+from msa_dist.recipe.phases import mesh_of
+
+log = logging.getLogger(__name__)
 
 MONITORS = ("tensorboard", "wandb", "csv_monitor", "comet")
 _SHOWN = {"loss": ".4f", "kl": ".4f", "grad_norm": ".3f", "tokens_per_s": ",.0f", "eval_loss": ".4f"}
@@ -64,8 +72,22 @@ def _step(line: bytes) -> float:
 def peak_memory_gib(device: torch.device) -> float:
     """On a GPU, the most that was allocated since the last call; on the CPU, the most ever resident."""
     if device.type == "cpu":
-        unit = 1 if sys.platform == "darwin" else 1024
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     peak = torch.cuda.max_memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
     return peak / 2**30
+
+
+@contextlib.contextmanager
+def profiled(recipe: Recipe, step: int) -> Iterator[None]:
+    """Traces a step of `log.profile` on each pipeline stage's first rank; the others do the same work."""
+    mesh = mesh_of(recipe)
+    if step not in recipe.log.profile or mesh.rank_in_pipeline_stage > 0:
+        yield
+        return
+    with torch.profiler.profile() as profiler:
+        yield
+    path = Path(recipe.output_dir, "profile", f"step-{step}-rank-{mesh.rank}.json.gz")
+    path.parent.mkdir(exist_ok=True)
+    profiler.export_chrome_trace(str(path))
+    log.info("Wrote %s", path)

@@ -38,9 +38,8 @@ from msa_dist.errors import UserError
 from msa_dist.experts.balance import Balance
 from msa_dist.experts.find import routed_experts
 from msa_dist.experts.spread import adapts_experts, spread_experts
-from msa_dist.integrations.deepspeed.internals import forget_earlier_groups
+from msa_dist.integrations.deepspeed.internals import forget_earlier_groups, start_deepspeed
 from msa_dist.integrations.deepspeed.sharding import Sharder
-from msa_dist.integrations.deepspeed.startup import start_deepspeed
 from msa_dist.models.layers.rotary import change_rope
 from msa_dist.models.load.placeholders import inside
 from msa_dist.models.sharded import full_shape
@@ -60,8 +59,7 @@ from msa_dist.train.checks import (
 )
 from msa_dist.train.flops import FlopCounter, peak_tflops
 from msa_dist.train.memory import MemoryBudget, host_use, limit_fragmentation
-from msa_dist.train.metrics import MONITORS, Reporter, peak_memory_gib
-from msa_dist.train.profiling import profiled
+from msa_dist.train.metrics import MONITORS, Reporter, peak_memory_gib, profiled
 
 log = logging.getLogger(__name__)
 

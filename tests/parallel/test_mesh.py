@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from msa_dist.integrations.deepspeed.internals import forget_earlier_groups
-from msa_dist.integrations.deepspeed.startup import start_deepspeed
+from msa_dist.integrations.deepspeed.internals import start_deepspeed
 from msa_dist.parallel.mesh import Mesh, destroy_groups
 from msa_dist.train import Sharder
 from msa_dist.train.trainer import Trainer

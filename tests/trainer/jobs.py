@@ -19,7 +19,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.nn.utils.rnn import pad_sequence
 
 from msa_dist import convert, prepare_trainer
-from msa_dist.integrations.deepspeed.startup import start_deepspeed
+from msa_dist.integrations.deepspeed.internals import start_deepspeed
 from msa_dist.models.sharded import gathered, whole
 from tests.nn.families import family_model
 from tests.nn.models import BLOCK, TOPK, VOCABULARY, dense_model, perturb, perturb_indexers, tokens

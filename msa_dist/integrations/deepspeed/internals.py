@@ -14,11 +14,12 @@ from msa_dist.models.sharded import expert_group_name
 from msa_dist.parallel.mesh import Mesh
 
 
-def skip_shared_memory_op() -> None:
-    """On the CPU DeepSpeed would first compile, for half a minute, an op that only inference uses."""
+def start_deepspeed() -> None:
     import deepspeed
 
+    # On the CPU DeepSpeed would first compile, for half a minute, an op that only inference uses.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed()
 
 
 def forget_earlier_groups() -> None:

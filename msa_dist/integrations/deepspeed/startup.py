@@ -6,14 +6,7 @@ from typing import Any
 
 import torch
 
-from msa_dist.integrations.deepspeed.internals import forget_earlier_engine, skip_shared_memory_op
-
-
-def start_deepspeed() -> None:
-    import deepspeed
-
-    skip_shared_memory_op()
-    deepspeed.init_distributed()
+from msa_dist.integrations.deepspeed.internals import forget_earlier_engine, start_deepspeed
 
 
 def initialize(*, model: torch.nn.Module, config: dict[str, Any] | str, **kwargs: Any) -> tuple[Any, ...]:
