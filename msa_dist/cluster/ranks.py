@@ -23,6 +23,8 @@ _REPORT_S = 60
 
 
 def from_every_rank(value: object) -> list[Any]:
+    if not dist.is_initialized():
+        return [value]
     values: list[Any] = [value] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values

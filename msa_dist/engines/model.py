@@ -14,6 +14,7 @@ import transformers
 from transformers.initialization import no_init_weights
 
 from msa_dist.cluster.ranks import failing_together, from_every_rank
+from msa_dist.cluster.startup import launched_ranks
 from msa_dist.errors import UserError
 from msa_dist.experts.find import routed_experts
 from msa_dist.experts.spread import LORA_TARGET, add_adapters
@@ -21,24 +22,12 @@ from msa_dist.integrations.deepspeed.internals import partition
 from msa_dist.models.adapters import leave_indexers
 from msa_dist.models.conversion import conversion_of, find_conversion
 from msa_dist.models.load.placeholders import Skipped, leave_meta, weights_on_meta
-from msa_dist.models.load.pretrained import (
-    load_converted,
-    load_whole,
-    m3_text_model,
-    widen_routing_biases,
-)
+from msa_dist.models.load.pretrained import load_converted, load_whole, m3_text_model, widen_routing_biases
 from msa_dist.models.load.weight_files import weight_files
 from msa_dist.models.m3 import M3_WITH_VISION
 from msa_dist.models.settings import checkpoint_settings
 from msa_dist.models.sharded import gathered
-from msa_dist.nn import (
-    convert,
-    fuse_layers,
-    is_indexer_parameter,
-    reconfigure,
-    tile_mlp,
-    use_fp8,
-)
+from msa_dist.nn import convert, fuse_layers, is_indexer_parameter, reconfigure, tile_mlp, use_fp8
 from msa_dist.recipe.keys import LoraRecipe, ModelRecipe, Recipe
 from msa_dist.recipe.model_config import (
     blamed_on,
@@ -56,37 +45,32 @@ def weight_dtype(model: ModelRecipe, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if low_precision else torch.float32
 
 
-def build_model(model: ModelRecipe, config: Any, dtype: torch.dtype) -> Any:
-    """The whole converted model, on the CPU. Seed torch first: what is not pretrained is drawn at random."""
-    if not is_pretrained(model):
-        return _converted(_from_config(config, dtype), model)
-    with _reading():
-        if _has_its_own_head(str(model.path), config):
-            _untie(config, model)
-        network = _load_weights(str(model.path), config, dtype, None)
-    return _converted(network, model)
-
-
-def build_share(
-    model: ModelRecipe, config: Any, dtype: torch.dtype, skipped: Skipped, *, zero3: dict[str, Any] | None
+def build_model(
+    model: ModelRecipe,
+    config: Any,
+    dtype: torch.dtype,
+    skipped: Skipped = lambda name: False,
+    zero3: dict[str, Any] | None = None,
 ) -> Any:
-    """Collective. As `build_model`, but pretrained weights that are `skipped` are not read.
+    """The converted model, on the CPU. Seed torch first: what is not pretrained is drawn at random.
 
-    Given `zero3`, a DeepSpeed config, the ranks share the reading and partition the weights. Random ones are
-    built whole, so that they depend neither on the ZeRO stage nor on the ranks.
+    Reading pretrained weights is collective, and leaves out the `skipped` ones. Given `zero3`, a DeepSpeed
+    config, the ranks share the reading and partition the weights. Random ones are built whole, so that they
+    depend neither on the ZeRO stage nor on the ranks.
     """
     if not is_pretrained(model):
-        return build_model(model, config, dtype)
+        return _converted(_from_config(config, dtype), model)
     path = str(model.path)
-    with failing_together(), _reading():
-        has_head = dist.get_rank() == 0 and _has_its_own_head(path, config)
-    if from_every_rank(has_head)[0]:
-        _untie(config, model)
-    if zero3:
-        with torch.random.fork_rng(devices=[]):  # as in `_reading`
+    # What loading draws must not change later random numbers.
+    with torch.random.fork_rng(devices=[]):
+        with _reading():
+            has_head = launched_ranks()[0] == 0 and _has_its_own_head(path, config)
+        if from_every_rank(has_head)[0]:
+            log.warning("%s has an output layer of its own, so that is not tied to the embeddings", path)
+            config.tie_word_embeddings = False
+        if zero3:
             network = _load_partitioned(path, config, dtype, skipped, zero3)
-    else:
-        with failing_together(), _reading():
+        else:
             network = _load_weights(path, config, dtype, skipped)
     return _converted(network, model)
 
@@ -96,16 +80,18 @@ def empty_model(
     dtype: torch.dtype,
     model: ModelRecipe | None = None,
     skipped: Skipped = lambda name: False,
-    *,
     zero3: dict[str, Any] | None = None,
 ) -> Any:
-    """As `build_share`, for a checkpoint to fill: its weights are neither read nor drawn."""
+    """As `build_model`, for a checkpoint to fill: its weights are neither read nor drawn."""
     return _converted(_empty(config, dtype, skipped, zero3), model or ModelRecipe())
 
 
 def _empty(config: Any, dtype: torch.dtype, skipped: Skipped, zero3: dict[str, Any] | None) -> Any:
-    with _partitioned_building(zero3) if zero3 else weights_on_meta(), no_init_weights():
+    # transformers builds under `zero.Init` for as long as this object lives.
+    partitioning = transformers.integrations.HfDeepSpeedConfig(zero3) if zero3 else None
+    with contextlib.nullcontext() if partitioning else weights_on_meta(), no_init_weights():
         network = _from_config(config, dtype)
+    del partitioning
     leave_meta(network, skipped)
     return network
 
@@ -121,8 +107,7 @@ def _load_partitioned(
     def unread(name: str) -> bool:
         return skipped(name) or readers.get(_part(name)) != dist.get_rank()
 
-    with failing_together(), _reading():
-        read = _load_weights(path, config, dtype, unread)
+    read = _load_weights(path, config, dtype, unread)
     if find_conversion(read) is not None:  # the files have indexers, which are partitioned too
         convert(network)
         partition(list(network.parameters()), like=next(network.parameters()))
@@ -144,17 +129,12 @@ def _part(name: str) -> str:
 
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
-    """Blames errors on `model.path`, and keeps what loading draws from changing later random numbers."""
-    try:
-        with torch.random.fork_rng(devices=[]):
+    """Collective. Raises any rank's failure to read on all ranks, as one of `model.path`."""
+    with failing_together():
+        try:
             yield
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
-        raise UserError(f"model.path: {error}") from error
-
-
-def _untie(config: Any, model: ModelRecipe) -> None:
-    log.warning("%s has an output layer of its own, so that is not tied to the embeddings", model.path)
-    config.tie_word_embeddings = False
+        except (OSError, ValueError, safetensors.SafetensorError) as error:
+            raise UserError(f"model.path: {error}") from error
 
 
 def _from_config(config: Any, dtype: torch.dtype) -> Any:
@@ -171,7 +151,8 @@ def _converted(network: Any, model: ModelRecipe) -> Any:
     )
 
 
-def _load_weights(path: str, config: Any, dtype: torch.dtype, skipped: Skipped | None) -> Any:
+@_reading()
+def _load_weights(path: str, config: Any, dtype: torch.dtype, skipped: Skipped) -> Any:
     # The hub's kernels are code from the network, and a resumed run, which loads no base, would lack them.
     options: dict[str, Any] = {"dtype": dtype, "use_kernels": False}
     if not checkpoint_settings(config):
@@ -202,14 +183,6 @@ def _has_its_own_head(path: str, config: Any) -> bool:
         for head, embeddings in pairs
         if head and embeddings
     )
-
-
-@contextlib.contextmanager
-def _partitioned_building(zero3: dict[str, Any]) -> Iterator[None]:
-    """Makes transformers build under `zero.Init`, which it does while an `HfDeepSpeedConfig` lives."""
-    switch = transformers.integrations.HfDeepSpeedConfig(zero3)
-    yield
-    del switch
 
 
 def add_lora(network: Any, lora: LoraRecipe) -> Any:

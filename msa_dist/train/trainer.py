@@ -200,16 +200,12 @@ class Trainer:
         if recipe.parallel.ep > 1:  # `spread_experts` reads this rank's
             elsewhere += routed_experts(self.family.model)
         if (checkpoint := self.folder.checkpoint) is None:
-            self.model = model.build_share(
-                recipe.model, self.config, self.dtype, inside(elsewhere), zero3=zero3
-            )
+            self.model = model.build_model(recipe.model, self.config, self.dtype, inside(elsewhere), zero3)
         else:
             log.info("Resuming from %s", checkpoint.folder)
             if description.has_own_head(checkpoint, self.config):
                 self.config.tie_word_embeddings = False
-            self.model = model.empty_model(
-                self.config, self.dtype, recipe.model, inside(elsewhere), zero3=zero3
-            )
+            self.model = model.empty_model(self.config, self.dtype, recipe.model, inside(elsewhere), zero3)
             self.model.generation_config = description.stored_generation(checkpoint)
         self.folder.saver.describe(self._describe)
         if recipe.model.lora.rank:
