@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jsonargparse import Namespace
 
 from msa_dist.errors import UserError
 from msa_dist.recipe.keys import ParallelRecipe, Recipe
@@ -66,7 +67,7 @@ def deepspeed_config(recipe: Recipe, dtype: torch.dtype) -> dict[str, Any]:
             )
         settings[key] = value
     _refuse_wrong_results(settings, parallel)
-    return _nest(settings)
+    return Namespace(settings).as_dict()  # which nests the dotted keys
 
 
 def _refuse_wrong_results(settings: dict[str, Any], parallel: ParallelRecipe) -> None:
@@ -102,14 +103,3 @@ def _flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
-
-
-def _nest(settings: dict[str, Any]) -> dict[str, Any]:
-    config: dict[str, Any] = {}
-    for key, value in settings.items():
-        *parents, leaf = key.split(".")
-        section = config
-        for parent in parents:
-            section = section.setdefault(parent, {})
-        section[leaf] = value
-    return config

@@ -20,6 +20,15 @@ def _number(default: float | None, *, least: float, most: float = math.inf) -> A
 
 
 @dataclass
+class _WithPaths:
+    """A section in whose paths `~` is the home folder."""
+
+    def __post_init__(self) -> None:
+        for key in vars(self).keys() & {"path", "eval_path", "tokenizer", "cache_dir", "deepspeed"}:
+            setattr(self, key, expanded(getattr(self, key)))
+
+
+@dataclass
 class LoraRecipe:
     """LoRA adapters, which train together with the indexers while the rest stays frozen.
 
@@ -35,7 +44,7 @@ class LoraRecipe:
 
 
 @dataclass
-class ModelRecipe:
+class ModelRecipe(_WithPaths):
     """The model and its sparse attention. A setting left null is the checkpoint's, else `convert`'s default.
 
     Args:
@@ -77,12 +86,9 @@ class ModelRecipe:
     fp8: Literal["tensorwise", "rowwise"] | None = None
     index_candidates: int | None = None
 
-    def __post_init__(self) -> None:
-        self.path, self.tokenizer = expanded(self.path), expanded(self.tokenizer)
-
 
 @dataclass
-class ReadingRecipe:
+class ReadingRecipe(_WithPaths):
     """Changes to how `data` is read. A key left null keeps the value that it has there.
 
     A `join_by` of "" joins nothing.
@@ -94,9 +100,6 @@ class ReadingRecipe:
     join_by: str | None = None
     min_tokens: int | None = _number(None, least=1)
     max_tokens: int | None = _number(None, least=1)
-
-    def __post_init__(self) -> None:
-        self.path = expanded(self.path)
 
 
 @dataclass
@@ -113,12 +116,9 @@ class SourceRecipe(ReadingRecipe):
     name: str | None = None
     eval_path: str | list[str] | None = None
 
-    def __post_init__(self) -> None:
-        self.path, self.eval_path = expanded(self.path), expanded(self.eval_path)
-
 
 @dataclass
-class DataRecipe:
+class DataRecipe(_WithPaths):
     """The text, and how its records become documents and sequences.
 
     Args:
@@ -152,9 +152,6 @@ class DataRecipe:
     workers: int = _number(1, least=1, most=1024)
     sources: list[SourceRecipe] = field(default_factory=list)
     facts: float = _number(0.0, least=0)
-
-    def __post_init__(self) -> None:
-        self.path, self.cache_dir = expanded(self.path), expanded(self.cache_dir)
 
 
 @dataclass
@@ -248,7 +245,7 @@ class StageRecipe:
 
 
 @dataclass
-class ParallelRecipe:
+class ParallelRecipe(_WithPaths):
     """How the work is spread. The ranks are pipeline stages × data-parallel groups × cp.
 
     Args:
@@ -276,9 +273,6 @@ class ParallelRecipe:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     timeout_s: int = _number(1800, least=1, most=10**8)
     ep: int = _number(1, least=1)
-
-    def __post_init__(self) -> None:
-        self.deepspeed = expanded(self.deepspeed)
 
 
 @dataclass
@@ -316,7 +310,7 @@ class CheckpointRecipe:
 
 
 @dataclass
-class EvalRecipe:
+class EvalRecipe(_WithPaths):
     """Loss on held-out documents.
 
     Args:
@@ -330,9 +324,6 @@ class EvalRecipe:
     path: str | list[str] | None = None
     fraction: float = 0.01
     sequences: int = _number(8, least=1)
-
-    def __post_init__(self) -> None:
-        self.path = expanded(self.path)
 
 
 @dataclass
