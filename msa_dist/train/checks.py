@@ -18,8 +18,7 @@ from msa_dist.kernels import BACKENDS
 from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.load.pretrained import weightless_model
 from msa_dist.nn import MSAConfig
-from msa_dist.parallel.mesh import Mesh
-from msa_dist.recipe.keys import DataRecipe, Recipe, StageDataRecipe
+from msa_dist.recipe.keys import DataRecipe, MemoryRecipe, Recipe, StageDataRecipe
 from msa_dist.recipe.model_config import blamed_on
 from msa_dist.recipe.phases import phases_of
 
@@ -32,65 +31,58 @@ def _check_numbers(section: Any, naming: str = "{}") -> None:
             _check_numbers(value, naming.format(key.name + ".{}"))
         elif "range" in key.metadata and isinstance(value, int | float):
             least, most = key.metadata["range"]
-            _require(least <= value < math.inf, f"{name} must be at least {least} and finite, but is {value}")
-            _require(value <= most, f"{name} must be at most {most:,}, but is {value:,}")
-
-
-def _check_curriculum(recipe: Recipe) -> None:
-    _check_sources("data", recipe.data)
-    for number, stage in enumerate(recipe.stages, start=1):
-        _check_numbers(stage, f"the {{}} of stage {number}")
-        if stage.data is not None:
-            _check_sources(f"stage {number}'s data", stage.data)
-    _require(
-        not recipe.stages or recipe.train.steps == recipe.staged_steps,
-        f"train.steps is {recipe.train.steps}, but the warm-up and the stages have {recipe.staged_steps}: "
-        "leave train.steps out or make it that, and change the stages' own steps",
-    )
+            if not least <= value < math.inf:
+                raise UserError(f"{name} must be at least {least} and finite, but is {value}")
+            if value > most:
+                raise UserError(f"{name} must be at most {most:,}, but is {value:,}")
 
 
 def _check_sources(name: str, data: DataRecipe | StageDataRecipe) -> None:
-    _require(not data.sources or data.path is None, f"{name} has both a path and sources: keep one")
+    if data.sources and data.path is not None:
+        raise UserError(f"{name} has both a path and sources: keep one")
     for number, source in enumerate(data.sources, start=1):
         where = f"source {number} of {name}"
-        _require(source.path is not None, f"{where} has no path")
-        _require(0 < source.weight < math.inf, f"the weight of {where} must be above 0, not {source.weight}")
+        if source.path is None:
+            raise UserError(f"{where} has no path")
+        if not 0 < source.weight < math.inf:
+            raise UserError(f"the weight of {where} must be above 0, not {source.weight}")
         _check_numbers(source, f"the {{}} of {where}")
 
 
 def check_ranges(recipe: Recipe) -> None:
     _check_numbers(recipe)
-    _check_curriculum(recipe)
-    facts, fraction = recipe.data.facts, recipe.eval.fraction
-    _require(facts <= MOST_FACTS, f"data.facts must be at most {MOST_FACTS}, but is {facts}")
-    _require(math.isfinite(recipe.model.lora.alpha), "model.lora.alpha must be finite")
-    _require(0 < fraction < 1, f"eval.fraction must be between 0 and 1, not {fraction}")
+    _check_sources("data", recipe.data)
+    for number, stage in enumerate(recipe.stages, start=1):
+        _check_numbers(stage, f"the {{}} of stage {number}")
+        if stage.data is not None:
+            _check_sources(f"stage {number}'s data", stage.data)
+    if recipe.stages and recipe.train.steps != recipe.staged_steps:
+        raise UserError(
+            f"train.steps is {recipe.train.steps}, but the warm-up and the stages have "
+            f"{recipe.staged_steps}: leave train.steps out or make it that, and change the stages' own steps"
+        )
+    if recipe.data.facts > MOST_FACTS:
+        raise UserError(f"data.facts must be at most {MOST_FACTS}, but is {recipe.data.facts}")
+    if not math.isfinite(recipe.model.lora.alpha):
+        raise UserError("model.lora.alpha must be finite")
+    if not 0 < recipe.eval.fraction < 1:
+        raise UserError(f"eval.fraction must be between 0 and 1, not {recipe.eval.fraction}")
 
 
 def check_recipe(recipe: Recipe, world_size: int) -> None:
     check_ranges(recipe)
-    _require(all(0 <= beta < 1 for beta in recipe.train.betas), "train.betas must be at least 0 and below 1")
-    _require(
-        recipe.eval.every > 0 or recipe.eval.path is None,
-        "eval.path is given, but eval.every is 0: set how often to measure",
-    )
-    _require(
-        recipe.eval.every > 0 or all(source.eval_path is None for source in all_sources(recipe)),
-        "a source has an eval_path, but eval.every is 0: set how often to measure",
-    )
-    _require(
-        recipe.memory.recompute or not recipe.memory.offload_activations,
-        "memory.offload_activations moves the inputs of recomputed layers: set memory.recompute too",
-    )
-    for key in ("budget_gib", "host_gib"):
-        _require(
-            recipe.memory.recompute or getattr(recipe.memory, key) is None,
-            f"memory.{key} is for what recomputed layers keep: set memory.recompute too",
-        )
-    _require(
-        all(1 <= step <= recipe.train.steps for step in recipe.log.profile),
-        f"log.profile is {recipe.log.profile}, but the steps are 1 to {recipe.train.steps}",
-    )
+    memory, steps = recipe.memory, recipe.train.steps
+    if not all(0 <= beta < 1 for beta in recipe.train.betas):
+        raise UserError("train.betas must be at least 0 and below 1")
+    if not recipe.eval.every and recipe.eval.path is not None:
+        raise UserError("eval.path is given, but eval.every is 0: set how often to measure")
+    if not recipe.eval.every and any(source.eval_path is not None for source in all_sources(recipe)):
+        raise UserError("a source has an eval_path, but eval.every is 0: set how often to measure")
+    for key in ("offload_activations", "budget_gib", "host_gib"):
+        if not memory.recompute and getattr(memory, key) != getattr(MemoryRecipe(), key):
+            raise UserError(f"memory.{key} is for what recomputed layers keep: set memory.recompute too")
+    if not all(1 <= step <= steps for step in recipe.log.profile):
+        raise UserError(f"log.profile is {recipe.log.profile}, but the steps are 1 to {steps}")
     _check_ranks(recipe, world_size)
     for key, wanted, package in [
         ("model.lora", recipe.model.lora.rank, "peft"),
@@ -112,41 +104,35 @@ def _check_ranks(recipe: Recipe, world_size: int) -> None:
     }.items():
         needed = (cp or 1) * parallel.pipeline
         where = f" in each of parallel.pipeline {parallel.pipeline} stages" if parallel.pipeline > 1 else ""
-        _require(
-            world_size % needed == 0,
-            f"{key} {cp or 1}{where} needs a multiple of {needed} ranks, but {world_size} started: "
-            f"change it, or launch with torchrun --nproc-per-node {needed}",
+        if world_size % needed:
+            raise UserError(
+                f"{key} {cp or 1}{where} needs a multiple of {needed} ranks, but {world_size} started: "
+                f"change it, or launch with torchrun --nproc-per-node {needed}"
+            )
+    cp, head_degree = parallel.cp or world_size // parallel.pipeline, parallel.head_degree
+    if cp % head_degree:
+        raise UserError(f"parallel.head_degree {head_degree} must divide parallel.cp {cp}")
+    if head_degree > 1 and (strategy := parallel.strategy) in ("heads", "auto"):
+        raise UserError(f"parallel.strategy {strategy} chooses parallel.head_degree itself: leave that at 1")
+    if parallel.pipeline > 1 and (parallel.zero_stage != 1 or parallel.offload_optimizer):
+        raise UserError("parallel.pipeline needs parallel.zero_stage 1 without parallel.offload_optimizer")
+    if parallel.zero_stage == 0 and parallel.offload_optimizer:
+        raise UserError("parallel.offload_optimizer needs parallel.zero_stage 1, 2 or 3")
+    if parallel.zero_stage == 0 and parallel.ep > 1:
+        raise UserError(
+            "parallel.ep needs parallel.zero_stage 1, 2 or 3: at 0 the experts would escape the clipping"
         )
-    cp = parallel.cp or Mesh(world_size, pipeline_stages=parallel.pipeline).pipeline_stage_size
-    _require(
-        cp % parallel.head_degree == 0,
-        f"parallel.head_degree {parallel.head_degree} must divide parallel.cp {cp}",
-    )
-    _require(
-        parallel.head_degree == 1 or parallel.strategy in ("allgather", "ring"),
-        f"parallel.strategy {parallel.strategy} chooses parallel.head_degree itself: leave that at 1",
-    )
-    _require(
-        parallel.pipeline == 1 or (parallel.zero_stage == 1 and not parallel.offload_optimizer),
-        "parallel.pipeline needs parallel.zero_stage 1 without parallel.offload_optimizer",
-    )
-    _require(
-        parallel.zero_stage > 0 or not parallel.offload_optimizer,
-        "parallel.offload_optimizer needs parallel.zero_stage 1, 2 or 3",
-    )
-    _require(
-        parallel.zero_stage > 0 or parallel.ep == 1,
-        "parallel.ep needs parallel.zero_stage 1, 2 or 3: at 0 the experts would be left out of the clipping",
-    )
 
 
 def check_device(recipe: Recipe, device: torch.device) -> None:
     backend, choices = recipe.model.backend, ("auto", *BACKENDS)
-    _require(backend in choices, f"model.backend is {backend!r}; it must be one of {choices}")
-    _require(
-        device.type == "cpu" or recipe.model.dtype != "float32" or backend == "torch",
-        "the GPU kernels take no float32: set model.dtype to bfloat16, or model.backend to the slow 'torch'",
-    )
+    if backend not in choices:
+        raise UserError(f"model.backend is {backend!r}; it must be one of {choices}")
+    if device.type == "cuda" and recipe.model.dtype == "float32" and backend != "torch":
+        raise UserError(
+            "the GPU kernels take no float32: set model.dtype to bfloat16, "
+            "or model.backend to the slow 'torch'"
+        )
     if recipe.model.fp8:
         from msa_dist.nn import fp8
 
@@ -158,17 +144,17 @@ def check_against_model(recipe: Recipe, world_size: int, settings: MSAConfig) ->
     index_heads = settings.index_heads or 1
     pipeline_layers = split_layers(settings.pattern, recipe.parallel.pipeline)
     for phase in phases_of(recipe, world_size):
-        _require(
-            not phase.frozen or all("F" in settings.pattern[own.start : own.stop] for own in pipeline_layers),
-            f"warmup.freeze_backbone leaves some ranks nothing to train: of the layers {settings.pattern}, "
-            "each pipeline stage needs an F",
-        )
+        if phase.frozen and any("F" not in settings.pattern[own.start : own.stop] for own in pipeline_layers):
+            raise UserError(
+                "warmup.freeze_backbone leaves some ranks nothing to train: "
+                f"of the layers {settings.pattern}, each pipeline stage needs an F"
+            )
         degree = phase.cp if recipe.parallel.strategy == "heads" else phase.head_degree
-        _require(
-            index_heads % degree == 0,
-            f"{degree} ranks cannot split the model's {index_heads} index heads: "
-            f"use the allgather or ring strategy, with a parallel.head_degree that divides {index_heads}",
-        )
+        if index_heads % degree:
+            raise UserError(
+                f"{degree} ranks cannot split the model's {index_heads} index heads: "
+                f"use the allgather or ring strategy, with a parallel.head_degree that divides {index_heads}"
+            )
 
 
 @dataclass(frozen=True, eq=False)
@@ -201,22 +187,22 @@ class Family:
 
 def check_against_family(recipe: Recipe, world_size: int, family: Family) -> None:
     name, anatomy, phases = family.config.model_type, family.anatomy, phases_of(recipe, world_size)
-    _require(
-        anatomy.unshardable is None or all(phase.cp == 1 for phase in phases),
-        f"{name} cannot run under context parallelism, since {anatomy.unshardable}: set parallel.cp to 1",
-    )
+    if anatomy.unshardable is not None and any(phase.cp > 1 for phase in phases):
+        raise UserError(
+            f"{name} cannot run under context parallelism, since {anatomy.unshardable}: set parallel.cp to 1"
+        )
     one_document = recipe.data.packing == "concatenate" and all(x.micro_batch_size == 1 for x in phases)
-    _require(
-        anatomy.unpackable is None or one_document,
-        f"{name} cannot keep packed documents apart, since {anatomy.unpackable}: "
-        "set data.packing to concatenate and train.micro_batch_size to 1",
-    )
+    if anatomy.unpackable is not None and not one_document:
+        raise UserError(
+            f"{name} cannot keep packed documents apart, since {anatomy.unpackable}: "
+            "set data.packing to concatenate and train.micro_batch_size to 1"
+        )
     _check_experts(recipe, family)
-    _require(
-        recipe.parallel.pipeline == 1 or family.can_split,
-        f"{name} cannot be cut into pipeline stages, since it does more outside its layers than embed, "
-        "normalise and predict: set parallel.pipeline to 1",
-    )
+    if recipe.parallel.pipeline > 1 and not family.can_split:
+        raise UserError(
+            f"{name} cannot be cut into pipeline stages, since it does more outside its layers than embed, "
+            "normalise and predict: set parallel.pipeline to 1"
+        )
 
 
 def _check_experts(recipe: Recipe, family: Family) -> None:
@@ -224,21 +210,16 @@ def _check_experts(recipe: Recipe, family: Family) -> None:
     if degree > 1 or adapts_experts(recipe):
         with blamed_on("parallel.ep" if degree > 1 else "model.lora.targets"):
             experts = family.experts
-        _require(experts % degree == 0, f"parallel.ep {degree} must divide the {experts} experts of a layer")
-    _require(
-        not recipe.train.routing_bias_rate or family.has_routing_bias,
-        f"train.routing_bias_rate is set, but {config.model_type} has no routing bias: "
-        "for its auxiliary loss, set model.config.output_router_logits",
-    )
-    _require(
-        not getattr(config, "output_router_logits", False)
-        or recipe.parallel.pipeline == recipe.memory.mlp_tiles == 1
-        or family.has_switch_loss,
-        f"the routers' loss of {config.model_type} works neither with parallel.pipeline nor with "
-        "memory.mlp_tiles: leave those at 1, or set model.config.output_router_logits to false",
-    )
-
-
-def _require(holds: bool, message: str) -> None:
-    if not holds:
-        raise UserError(message)
+        if experts % degree:
+            raise UserError(f"parallel.ep {degree} must divide the {experts} experts of a layer")
+    if recipe.train.routing_bias_rate and not family.has_routing_bias:
+        raise UserError(
+            f"train.routing_bias_rate is set, but {config.model_type} has no routing bias: "
+            "for its auxiliary loss, set model.config.output_router_logits"
+        )
+    in_parts = recipe.parallel.pipeline > 1 or recipe.memory.mlp_tiles > 1
+    if getattr(config, "output_router_logits", False) and in_parts and not family.has_switch_loss:
+        raise UserError(
+            f"the routers' loss of {config.model_type} works neither with parallel.pipeline nor with "
+            "memory.mlp_tiles: leave those at 1, or set model.config.output_router_logits to false"
+        )

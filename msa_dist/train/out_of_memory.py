@@ -11,33 +11,26 @@ class OutOfMemory(UserError, torch.OutOfMemoryError):
     pass
 
 
-def _for_activations(recipe: Recipe, phase: Phase) -> dict[str, bool]:
-    memory = recipe.memory
-    return {
-        "lower memory.budget_gib": memory.budget_gib is not None,
-        f"set {phase.key('micro_batch_size')} to 1": phase.micro_batch_size > 1,
-        "set memory.recompute": not memory.recompute,
-        "set memory.mlp_tiles to 8": memory.mlp_tiles < 8,
-        "set memory.offload_activations": not memory.offload_activations,
-        f"raise {phase.key('cp')}": phase.groups > 1,
-    }
-
-
-def _for_weights(recipe: Recipe, world_size: int) -> dict[str, bool]:
-    parallel = recipe.parallel
+def explained(cause: Exception, recipe: Recipe, world_size: int, phase: Phase | None) -> OutOfMemory:
+    """Names the three cheapest settings that would still save memory. `phase` is None outside the steps."""
+    memory, parallel, when = recipe.memory, recipe.parallel, "while the model and the optimizer were set up"
     free = parallel.pipeline == 1
-    return {
+    cures = {
         "raise parallel.zero_stage": free and parallel.zero_stage < 3 and world_size > 1,
         "set parallel.offload_optimizer": free and not (parallel.offload_optimizer or recipe.model.lora.rank),
     }
-
-
-def explained(cause: Exception, recipe: Recipe, world_size: int, phase: Phase | None) -> OutOfMemory:
-    """Names the three cheapest settings that would still save memory. `phase` is None outside the steps."""
-    cures, when = _for_weights(recipe, world_size), "while the model and the optimizer were set up"
     if phase is not None:
-        cures = _for_activations(recipe, phase) | cures | {f"lower {phase.key('seq_len')}": True}
         when = f"in the {phase.name} phase"
+        cures = {
+            "lower memory.budget_gib": memory.budget_gib is not None,
+            f"set {phase.key('micro_batch_size')} to 1": phase.micro_batch_size > 1,
+            "set memory.recompute": not memory.recompute,
+            "set memory.mlp_tiles to 8": memory.mlp_tiles < 8,
+            "set memory.offload_activations": not memory.offload_activations,
+            f"raise {phase.key('cp')}": phase.groups > 1,
+            **cures,
+            f"lower {phase.key('seq_len')}": True,
+        }
     advice = [*(cure for cure, applies in cures.items() if applies), "use more GPUs"][:3]
     return OutOfMemory(
         f"the device ran out of memory {when}: {'; if that is not enough, '.join(advice)}. "

@@ -1,6 +1,5 @@
 """Runs a recipe."""
 
-import contextlib
 import copy
 import dataclasses
 import gc
@@ -8,7 +7,6 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,18 +46,12 @@ from msa_dist.recipe import model_config
 from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.phases import Phase, check_new_stages, learning_rates, mesh_of, phases_of, warn_of_a_jump
 from msa_dist.recipe.stage_rope import REACH, check_same_rope, rope_of_phases, rope_settings
-from msa_dist.train import out_of_memory
+from msa_dist.train import checks
 from msa_dist.train.batches import Data, deal
-from msa_dist.train.checks import (
-    Family,
-    check_against_family,
-    check_against_model,
-    check_device,
-    check_recipe,
-)
 from msa_dist.train.flops import FlopCounter, peak_tflops
 from msa_dist.train.memory import MemoryBudget, host_use, limit_fragmentation
 from msa_dist.train.metrics import MONITORS, Reporter, peak_memory_gib, profiled
+from msa_dist.train.out_of_memory import explained
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +60,7 @@ MOST_SKIPPED_IN_A_ROW = 5
 
 def train(recipe: Recipe) -> bool:
     """Runs a recipe, on every rank. Returns False if SIGTERM ended the run early, after a checkpoint."""
-    check_recipe(recipe, launched_ranks()[1])
+    checks.check_recipe(recipe, launched_ranks()[1])
     # The ranks meet first, so that they can tell a node that still tokenizes from one that has died.
     start_ranks(choose_device(recipe.parallel.device), recipe.parallel.timeout_s)
     with waiting_for_the_slowest(recipe.parallel.timeout_s):
@@ -81,10 +73,10 @@ class Trainer:
         """Checks all that can be checked and prepares the data, without a model or another rank."""
         self.recipe, self.output_dir = recipe, Path(recipe.output_dir)
         self.rank, self.world_size = launched_ranks()
-        check_recipe(recipe, self.world_size)
+        checks.check_recipe(recipe, self.world_size)
         self.phases = phases_of(recipe, self.world_size)
         self.device = choose_device(recipe.parallel.device)
-        check_device(recipe, self.device)
+        checks.check_device(recipe, self.device)
         self.dtype = model.weight_dtype(recipe.model, self.device)
         self.deepspeed_config = deepspeed_config(recipe, self.dtype)
         self.monitors = {name: self.deepspeed_config.pop(name, {}) for name in MONITORS}
@@ -104,9 +96,9 @@ class Trainer:
                 "No layer is sparse. One with a sliding window shorter than the run's reach keeps it: "
                 "to make those sparse, set model.config.sliding_window to null"
             )
-        check_against_model(recipe, self.world_size, self.settings)
-        self.family = Family(self.config, anatomy)
-        check_against_family(recipe, self.world_size, self.family)
+        checks.check_against_model(recipe, self.world_size, self.settings)
+        self.family = checks.Family(self.config, anatomy)
+        checks.check_against_family(recipe, self.world_size, self.family)
         token_bytes = self.config.get_text_config().hidden_size * self.dtype.itemsize
         self.host_use = {
             phase: host_use(recipe, phase, self.settings, token_bytes, anatomy.closes_with_norm)
@@ -128,22 +120,15 @@ class Trainer:
 
     def run(self) -> bool:
         start_ranks(self.device, self.recipe.parallel.timeout_s)
-        with self._restoring_sigterm(), self.folder.owned():
-            try:
-                return self._run()
-            except torch.OutOfMemoryError as error:
-                raise out_of_memory.explained(
-                    error, self.recipe, self.world_size, self._stepping_in
-                ) from error
-
-    @contextlib.contextmanager
-    def _restoring_sigterm(self) -> Iterator[None]:
-        """Restores SIGTERM's handler. Ours is set with the first step, and must outlast the last save."""
-        previous = signal.getsignal(signal.SIGTERM)
+        handler = signal.getsignal(signal.SIGTERM)
         try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, previous)
+            with self.folder.owned():
+                try:
+                    return self._run()
+                except torch.OutOfMemoryError as error:
+                    raise explained(error, self.recipe, self.world_size, self._stepping_in) from error
+        finally:  # ours is set with the first step, and must outlast the last save
+            signal.signal(signal.SIGTERM, handler)
 
     def _run(self) -> bool:
         checkpoint = self.folder.checkpoint

@@ -7,8 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from msa_dist.integrations.deepspeed.internals import forget_earlier_groups
-from msa_dist.integrations.deepspeed.internals import start_deepspeed
+from msa_dist.integrations.deepspeed.internals import forget_earlier_groups, start_deepspeed
 from msa_dist.parallel.mesh import Mesh, destroy_groups
 from msa_dist.train import Sharder
 from msa_dist.train.trainer import Trainer
