@@ -203,17 +203,14 @@ def _compare(device: torch.device, backend: str, layout: Layout | None) -> str:
         settings = {"topk": _TOPK, "layout": layout}
     selection = select_blocks(local["index_q"], local["index_k"], backend=backend, **settings)
     found = _results(partial(msa_attention, selection=selection, backend=backend, **settings), local)
-    if backend != "flash_msa":  # which has neither
-        sinks = torch.linspace(2, 6, counts["q"]).mul(4).round().double() / 4
-        plain = partial(
-            reference_attention, index_q=tensors["k"], index_k=tensors["k"], cu_seqlens=_CU_SEQLENS
-        )
-        expected |= _windowed(plain, tensors, sinks)
-        no_indexer = partial(msa_attention, index_q=None, index_k=None, backend=backend, **settings)
-        found |= _windowed(no_indexer, local, sinks.to(device, torch.float32))
+    sinks = torch.linspace(2, 6, counts["q"]).mul(4).round().double() / 4
+    plain = partial(reference_attention, index_q=tensors["k"], index_k=tensors["k"], cu_seqlens=_CU_SEQLENS)
+    expected |= _windowed(plain, tensors, sinks)
+    no_indexer = partial(msa_attention, index_q=None, index_k=None, backend=backend, **settings)
+    found |= _windowed(no_indexer, local, sinks.to(device, torch.float32))
     found = {name: x.detach() for name, x in found.items()} | {"indices": selection.indices}
     if layout is not None:
-        shares = [name for name in ("kl", "windowed d_sinks") if name in found]
+        shares = ("kl", "windowed d_sinks")
         for name in shares:
             dist.all_reduce(found[name], group=layout.cp.group)
         found = {name: x if name in shares else layout.unshard(x) for name, x in found.items()}
