@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from msa_dist.checkpoints.checkpoint import WEIGHTS, Checkpoint
+from msa_dist.cluster.ranks import failing_together
 from msa_dist.engines.engine import Engine
 from msa_dist.errors import UserError
 from msa_dist.integrations.deepspeed import internals
@@ -66,21 +67,19 @@ def _slice_of(get: Callable[[], Tensor], start: int, stop: int) -> Tensor:
     return get()[start:stop]
 
 
-def load_weights(engine: Engine, checkpoint: Checkpoint) -> None:
-    """Loads this rank's weights into an engine that has not run yet. Follow it with `spread_weights`."""
-    _load(_held(engine, [WEIGHTS]), checkpoint)
+def restore(engine: Engine, checkpoint: Checkpoint, idle_step: Callable[[], object]) -> None:
+    """Collective. Loads the weights and the optimizer state into an engine that has not run yet.
 
-
-def spread_weights(engine: Engine) -> None:
-    """Collective. Under ZeRO 1 and 2, gathers the whole weights from the partitions that ranks loaded."""
-    if engine.recipe.parallel.zero_stage in (1, 2):
+    `idle_step` changes no weight, but makes the optimizer allocate its state.
+    """
+    with failing_together():
+        _load(_held(engine, [WEIGHTS]), checkpoint)
+    if engine.recipe.parallel.zero_stage in (1, 2):  # where each rank has loaded only its partition
         engine.deepspeed.optimizer.update_lp_params()
-
-
-def load_moments(engine: Engine, checkpoint: Checkpoint) -> None:
-    """Loads AdamW's state. The optimizer must have allocated it, which it does in its first step."""
-    if steps := checkpoint.progress.optimizer_steps:
-        _load(_held(engine, list(_MOMENTS)), checkpoint)
+    idle_step()
+    with failing_together():
+        if steps := checkpoint.progress.optimizer_steps:
+            _load(_held(engine, list(_MOMENTS)), checkpoint)
     for state in engine.optimizer.state.values():
         if "step" in state:
             state["step"].fill_(steps)

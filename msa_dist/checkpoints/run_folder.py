@@ -110,16 +110,10 @@ class RunFolder:
         return base
 
     def restore(self, engine: Engine, idle_step: Callable[[], object]) -> None:
-        """Loads the checkpoint. `idle_step` changes no weight, but makes the optimizer allocate its state."""
-        if self.checkpoint is None:
-            return
-        with failing_together():
-            engine_state.load_weights(engine, self.checkpoint)
-        engine_state.spread_weights(engine)
-        idle_step()
-        with failing_together():
-            engine_state.load_moments(engine, self.checkpoint)
-        self.checkpoint = None
+        """Loads the checkpoint, if one is still to be loaded."""
+        if self.checkpoint is not None:
+            engine_state.restore(engine, self.checkpoint, idle_step)
+            self.checkpoint = None
 
 
 def _take(own: claim.Claim, output_dir: Path) -> None:
