@@ -51,21 +51,18 @@ def in_state(module: nn.Module, state: tuple[Any, ...]) -> Iterator[None]:
         own.update(present)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether a call of it runs any, including those that are set for all modules."""
-    forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks or any(_GLOBAL_TABLES))
-
-
-def input_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    """The hooks that see a module's input and nothing else."""
-    return [*module._forward_pre_hooks.values(), *_GLOBAL_TABLES[0].values()]
-
-
-def output_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    """The hooks that see its output or that output's gradient."""
-    tables = module._forward_hooks, module._backward_hooks, module._backward_pre_hooks, *_GLOBAL_TABLES[1:]
-    return [hook for table in tables for hook in table.values()]
+def hooks_of(module: nn.Module, inputs: bool) -> list[Callable[..., Any]]:
+    """Those, global ones too, that see its output or that one's gradient, or with `inputs` its input."""
+    tables = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    if not any(tables) and not any(_GLOBAL_TABLES):
+        return []
+    first = 0 if inputs else 1
+    return [hook for table in (*tables[first:], *_GLOBAL_TABLES[first:]) for hook in table.values()]
 
 
 def _call_with_own_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -32,19 +32,19 @@ class Result(NamedTuple):
         return self.worth == math.inf
 
 
-class Kept(NamedTuple):
+class Placement(NamedTuple):
     on_device: list[Result]
     on_host: list[Result]
 
 
-def choose(results: Iterable[Result], tokens: float, device_gib: float, host_gib: float) -> Kept:
+def choose(results: Iterable[Result], tokens: float, device_gib: float, host_gib: float) -> Placement:
     """Decides which results the device keeps, and which the host.
 
     The host takes attention only: a matmul runs again about as fast as it would travel there and back.
     Both take full attention before windowed. Among equals the device takes the later layers, whose results
     the backward frees first.
     """
-    kept, device, host = Kept([], []), device_gib * GIB, host_gib * GIB
+    kept, device, host = Placement([], []), device_gib * GIB, host_gib * GIB
     ranked = sorted(results, key=lambda result: (result.worth, not result.windowed, result.layer))
     for result in sorted((x for x in ranked if x.is_attention), key=lambda x: x.windowed):
         if result.size * tokens <= host:

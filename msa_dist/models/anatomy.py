@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 Place = int | str  # of an argument in a call: its position or its keyword
@@ -29,10 +30,11 @@ class Mixer:
 
 
 @dataclass(frozen=True)
-class AttentionLayer:
-    """A self-attention module that the op can compute."""
+class AttentionLayer(Mixer):
+    """A self-attention module that the op can compute. `mixers.Attention` runs it."""
 
-    name: str  # in the backbone
+    attends = True
+
     number: int  # of its decoder layer
     heads: int
     kv_heads: int
@@ -75,7 +77,6 @@ class Anatomy:
     keywords: frozenset[str]  # that any of the model's forwards names
     stack: str  # the name of the decoder layers' list in the backbone
     depth: int
-    layers: tuple[AttentionLayer, ...]
     mixers: tuple[Mixer, ...]
     plain_norms: tuple[str, ...]
     closing_modules: tuple[str, ...]  # in each decoder layer, the name of the last with weights that runs
@@ -85,6 +86,10 @@ class Anatomy:
     head: Head | None  # None if the logits are any other function of the hidden state
     plain_loss: bool  # next-token cross-entropy, plus perhaps the routers' weighted loss
     loss_type: str | None  # by which transformers chose that loss
+
+    @cached_property
+    def layers(self) -> tuple[AttentionLayer, ...]:
+        return tuple(mixer for mixer in self.mixers if isinstance(mixer, AttentionLayer))
 
     @property
     def unpackable(self) -> str | None:
@@ -97,9 +102,13 @@ class Anatomy:
         return next(filter(None, (self.unpackable, *(x.unshardable for x in self.mixers))), None)
 
     @property
+    def norm_after_mlp(self) -> list[int]:
+        """The layers that go on after their MLP, whose result a recomputation then needs."""
+        return [n for n, name in enumerate(self.closing_modules) if name.partition(".")[0] not in _MLP_NAMES]
+
+    @property
     def closes_with_norm(self) -> bool:
-        """Whether some layer goes on after its MLP, whose result a recomputation then needs."""
-        return any(name.partition(".")[0] not in _MLP_NAMES for name in self.closing_modules)
+        return bool(self.norm_after_mlp)
 
     @property
     def full_layers(self) -> list[AttentionLayer]:

@@ -1,6 +1,6 @@
 """The owner of a converted model's changes. Nothing else replaces a `forward`, and no call changes one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -8,9 +8,10 @@ from torch import nn
 from msa_dist.memory.recompute import Recomputation
 from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.new_indexers import NewIndexers
-from msa_dist.models.overrides import Change, Override, Replacement, Wrapper, override_of
-from msa_dist.models.user_code import is_hooked, is_patched, is_users_class, package_of
+from msa_dist.models.overrides import Change, FastForward, Override, Wrapper, is_patched, override_of
+from msa_dist.models.user_code import is_hooked, is_users_class, package_of
 from msa_dist.nn.config import MSAConfig
+from msa_dist.nn.linear import is_plain_linear
 
 ATTRIBUTE = "msa_conversion"
 
@@ -47,6 +48,14 @@ class Conversion:
         except AttributeError:
             return None
 
+    def linear_layers(self) -> Iterator[tuple[int, str, nn.Linear]]:
+        """Each with its decoder layer's number and its name in that. Indexers and adapters are left out."""
+        for number, layer in enumerate(self.layers):
+            for name, module in layer.named_modules():
+                apart = any(part == "indexer" or part.startswith("lora_") for part in name.split("."))
+                if is_plain_linear(module) and not apart:
+                    yield number, name, module
+
     def is_users_class(self, module: nn.Module) -> bool:
         return is_users_class(module, self._family)
 
@@ -69,16 +78,22 @@ class Conversion:
         override.wrappers = dict(sorted({**override.wrappers, change: wrapper}.items()))
         override.keywords = keywords or override.keywords
 
-    def use_kernel(self, module: nn.Module, kernel: Replacement) -> bool:
-        """Returns whether it now runs. It never stands for the user's code, which no probe sees all of."""
+    def use_fast_forward(
+        self,
+        module: nn.Module,
+        function: Callable[..., Any],
+        bypassed: Sequence[str] = (),
+        functions: Sequence[str] = (),
+    ) -> bool:
+        """Returns whether this `FastForward` runs. None stands for user code, which no probe sees all of."""
         if is_patched(module) or self.is_users_class(module):
             return False
-        _overridden(module).kernel = kernel
-        return self.runs_kernel(module)
+        _overridden(module).fast = FastForward(module, function, bypassed, functions)
+        return self.runs_fast_forward(module)
 
-    def runs_kernel(self, module: nn.Module) -> bool:
+    def runs_fast_forward(self, module: nn.Module) -> bool:
         override = override_of(module)
-        return override is not None and override.usable_kernel() is not None
+        return override is not None and override.fast_function() is not None
 
 
 def _overridden(module: nn.Module) -> Override:

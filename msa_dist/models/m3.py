@@ -31,7 +31,7 @@ class M3Indexer(Indexer):
 
 
 def adopted_indexer(attention: Any) -> M3Indexer | None:
-    if (own := attention.indexer) is None:
+    if attention.config.model_type != M3 or (own := attention.indexer) is None:
         return None
     return M3Indexer(own.q_proj, own.k_proj, own.q_norm, own.k_norm, own.head_dim).train(own.training)
 

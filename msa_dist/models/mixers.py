@@ -6,7 +6,6 @@ documents and layout in the `ForwardPass`.
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache
 
 from msa_dist.models.anatomy import AttentionLayer, Mixer, Place
+from msa_dist.models.m3 import adopted_indexer
 from msa_dist.models.overrides import Wrapper
 from msa_dist.models.run.attention import ATTEND, IMPLEMENTATION, SINKS, attend_densely, check_keywords
 from msa_dist.models.run.cache import with_index_keys
@@ -40,15 +40,12 @@ def _replaced(kind: type, change: Callable[[Any], Any], args: Any, kwargs: Any) 
     return args, {name: change(x) if isinstance(x, kind) else x for name, x in kwargs.items()}
 
 
-@dataclass(frozen=True)
-class Attention(Mixer):
+class Attention(AttentionLayer):
     """Attention that the op computes: sparse, dense or in a sliding window. It packs and shards."""
-
-    layer: AttentionLayer
-    attends = True
 
     def prepare(self, module: Any, loaded_with: str) -> Wrapper:
         set_attention(module.config, IMPLEMENTATION)
+        module.indexer = adopted_indexer(module)
         return self.around
 
     def around(self, module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -63,7 +60,7 @@ class Attention(Mixer):
         def argument(place: Place | None) -> Any:
             return None if place is None else args[place] if isinstance(place, int) else kwargs[place]
 
-        index = partial(self._index, this, module, argument(self.layer.hidden), argument(self.layer.tables))
+        index = partial(self._index, this, module, argument(self.hidden), argument(self.tables))
         cached: list[Index | None] = []  # one entry once the layer has updated a cache
         attend = partial(self._attend, this, lambda: cached.pop() if cached else index())
         args, kwargs = _replaced(Cache, lambda cache: with_index_keys(cache, index, cached), args, kwargs)
@@ -71,29 +68,29 @@ class Attention(Mixer):
 
     def _index(self, this: ForwardPass, module: Any, hidden: Tensor, tables: Any) -> Index | None:
         call = this.attention
-        call.rope = None if tables is None else indexer_rope(this, tables, self.layer.table_channels)
-        return run_indexer(module.indexer, self.layer.number, call.config, hidden, call.rope)
+        call.rope = None if tables is None else indexer_rope(this, tables, self.table_channels)
+        return run_indexer(module.indexer, self.number, call.config, hidden, call.rope)
 
     @untraced
     def _attend(
         self, this: ForwardPass, find_index: Callable[[], Index | None], module: Any, *inputs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        layer, call, packing = self.layer, this.attention, this.packing
-        this.attended.add(layer.number)
-        if layer.window is not None and isinstance(call, Decode):
+        call, packing = this.attention, this.packing
+        this.attended.add(self.number)
+        if self.window is not None and isinstance(call, Decode):
             # The cache holds only the window, and the family's mask knows which tokens those are.
             return attend_densely(module, *inputs)
         (q, k, v), (mask, keywords) = (x.transpose(1, 2) for x in inputs[:3]), inputs[3:]
         self._check(this, module, q, mask, keywords)
         features: dict[str, Any] = {"softmax_scale": keywords.get("scaling"), "sinks": keywords.get(SINKS)}
-        features |= {} if layer.window is None else {"window": layer.window}
+        features |= {} if self.window is None else {"window": self.window}
         index = find_index()
         if packing is None or packing.real is None:
-            out = call.attend(layer.number, q, k, v, index, **features)
+            out = call.attend(self.number, q, k, v, index, **features)
         else:
             q, k, v = map(packing.pack, (q, k, v))
             index = index and (packing.pack(index[0]), packing.pack(index[1]))
-            out = packing.unpack(call.attend(layer.number, q, k, v, index, **features))
+            out = packing.unpack(call.attend(self.number, q, k, v, index, **features))
         if isinstance(call, MSACall) and call.running_kl is not None:
             # With a frozen backbone only the index loss gets a gradient, and it is no module's output.
             module = this.conversion.backbone
@@ -104,36 +101,34 @@ class Attention(Mixer):
         return out, None
 
     def _check(self, this: ForwardPass, module: Any, q: Tensor, mask: Any, keywords: dict[str, Any]) -> None:
-        layer = self.layer
         # MiniMax-M3 passes on what its call of the indexer returned, which is nothing.
         check_keywords(
             {"is_causal": getattr(module, "is_causal", True), **keywords},
             {*this.passed_down, "block_indices"},
         )
-        if q.shape[2] != layer.heads:
+        if q.shape[2] != self.heads:
             raise ValueError(
-                f"layer {layer.number} has {q.shape[2]} of its {layer.heads} heads here, as under tensor or "
+                f"layer {self.number} has {q.shape[2]} of its {self.heads} heads here, as under tensor or "
                 "sequence parallelism, which MSA does not support: use msa_dist's context parallelism"
             )
         if mask is None:
             return
         if not isinstance(mask, MaskRequest) or (this.user_code and not mask.has_padding_of(this.packing)):
-            raise ValueError(f"layer {layer.number} was given an attention mask of the model's own making")
-        if layer.window not in (None, mask.window) and (mask.window is not None or mask.is_plain):
+            raise ValueError(f"layer {self.number} was given an attention mask of the model's own making")
+        if self.window not in (None, mask.window) and (mask.window is not None or mask.is_plain):
             raise ValueError(
-                f"layer {layer.number} was converted with a sliding window of {layer.window}, and now has "
+                f"layer {self.number} was converted with a sliding window of {self.window}, and now has "
                 f"{mask.window}: change the config before converting"
             )
-        if layer.window is None and mask.window is not None and this.longest > mask.window:
+        if self.window is None and mask.window is not None and this.longest > mask.window:
             raise ValueError(
                 f"a document has {this.longest} tokens, and the model's sliding window {mask.window}; layer "
-                f"{layer.number} was converted as full attention: shorten the documents, or turn the window "
+                f"{self.number} was converted as full attention: shorten the documents, or turn the window "
                 "off in the model's config"
             )
-        mask.check_causal(this.packing, {layer.window})
+        mask.check_causal(this.packing, {self.window})
 
 
-@dataclass(frozen=True)
 class OwnAttention(Mixer):
     """Attention that keeps the kernels it was loaded with: it borrows keys, or has an unusual window.
 

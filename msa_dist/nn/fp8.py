@@ -14,6 +14,7 @@ from torchao.float8.float8_training_tensor import hp_tensor_and_scale_to_float8
 from torchao.float8.float8_utils import amax_to_scale
 
 from msa_dist.nn.compiled import run_compiled
+from msa_dist.nn.linear import Matmuls
 
 ALIGNMENT = 16  # of the sizes that the tensor cores take
 _RECIPES = {name: Float8LinearConfig.from_recipe_name(name) for name in ("tensorwise", "rowwise")}
@@ -68,7 +69,7 @@ def check_device(device: torch.device) -> None:
         )
 
 
-class Fp8Matmuls:
+class Fp8Matmuls(Matmuls):
     def __init__(self, scaling: str) -> None:
         self.scaling = scaling
 

@@ -1,31 +1,24 @@
 """A linear layer whose result a checkpointed layer can keep, in any precision."""
 
-from typing import Any, Protocol, TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from msa_dist.memory.kept import Computed, KeptResult
+from msa_dist.memory.kept import Computed, kept_result
 from msa_dist.op.arguments import autocast
+from msa_dist.op.tracing import untraced
 
 
 def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
     return isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
 
 
-class Matmuls(Protocol):
-    """A linear layer's three matmuls. `x` and `grad` are `[tokens, features]`."""
+class Matmuls:
+    """A linear layer's three matmuls, which FP8 overrides. `x` and `grad` are `[tokens, features]`."""
 
-    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
-
-    def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor: ...
-
-    def weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor: ...
-
-
-class PlainMatmuls:
     def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
 
@@ -59,11 +52,12 @@ class _Backward(torch.autograd.Function):
             )
 
 
-def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, matmuls: Matmuls, kept: KeptResult | None
-) -> Tensor:
-    rows, weight = autocast("x", x).reshape(-1, x.shape[-1]), autocast("weight", weight)
-    bias = None if bias is None else autocast("bias", bias)
+@untraced
+def linear(in_training: Matmuls, module: Any, input: Tensor) -> Tensor:
+    """A forward for `nn.Linear`."""
+    matmuls, kept = in_training if module.training else Matmuls(), kept_result(module)
+    rows, weight = autocast("x", input).reshape(-1, input.shape[-1]), autocast("weight", module.weight)
+    bias = None if module.bias is None else autocast("bias", module.bias)
     place = _Backward.apply(rows, weight, bias, matmuls)
 
     def compute() -> Tensor:
@@ -71,4 +65,4 @@ def linear(
             return matmuls.output(rows, weight, bias)
         return kept.get(lambda: [matmuls.output(rows, weight, bias)])[0]
 
-    return Computed.apply(place, compute).view(*x.shape[:-1], len(weight))
+    return Computed.apply(place, compute).view(*input.shape[:-1], len(weight))

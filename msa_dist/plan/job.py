@@ -15,7 +15,7 @@ from msa_dist.experts.find import routed_experts
 from msa_dist.kernels.backend import Heads
 from msa_dist.kernels.cute_coverage import cute_objection
 from msa_dist.kernels.geometry import pays_for_rectangles
-from msa_dist.memory.budget import Kept, Result, choose
+from msa_dist.memory.budget import Placement, Result, choose
 from msa_dist.models.conversion import conversion_of
 from msa_dist.models.run.checkpointing import keepable_results
 from msa_dist.nn import MSAConfig, is_indexer_parameter
@@ -209,7 +209,7 @@ class Job:
         self.kv_heads = math.lcm(model.attention.heads.kv, self.split.head_degree)
 
         self.host = host_use(recipe, phase, whole.msa, model.hidden * BF16, model.closes_with_norm)
-        self.kept = [Kept([], []) for _ in model.layers]
+        self.kept = [Placement([], []) for _ in model.layers]
         chosen = choose(model.results, self.local_tokens, self.keep_gib, self.host.attention_gib)
         for place, results in enumerate(chosen):
             for result in results:

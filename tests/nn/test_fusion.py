@@ -33,7 +33,7 @@ def step(model, lengths=(41, 23), batch=1, **keywords):
 
 
 def in_fp8(model, module):
-    return isinstance(module, torch.nn.Linear) and conversion_of(model).runs_kernel(module)
+    return isinstance(module, torch.nn.Linear) and conversion_of(model).runs_fast_forward(module)
 
 
 def in_first_layer(names):

@@ -345,7 +345,7 @@ def test_a_later_patch_of_the_familys_code_is_honoured(owner, name, patch, monke
 )
 def test_our_attention_forward_runs_only_where_the_familys_does_no_more(family, overrides, standard):
     conversion = conversion_of(convert(family_model(family, **overrides)))
-    assert {conversion.runs_kernel(layer.self_attn) for layer in conversion.layers} == {standard}
+    assert {conversion.runs_fast_forward(layer.self_attn) for layer in conversion.layers} == {standard}
 
 
 def with_own_attention(model):
@@ -499,4 +499,4 @@ def test_a_copy_runs_on_its_own_weights_and_keeps_its_kernels(duplicate):
     for weight in model.parameters():
         weight.data.zero_()
     assert_same_tensors(step(other), expected, tolerance=0)
-    assert all(conversion_of(other).runs_kernel(x) for x in other.model.layers[0].children())
+    assert all(conversion_of(other).runs_fast_forward(x) for x in other.model.layers[0].children())

@@ -159,7 +159,7 @@ def test_a_windowed_layer_s_flops_are_those_of_its_mask():
     phase, lengths, window = phases_of(parse_recipe(LLAMA), 1)[0], [5, 24, 70], 24
     full, anatomy = FlopCounter(model, lora=False).step_flops(lengths, phase), conversion_of(model).anatomy
     first = replace(anatomy.layers[0], window=window)
-    conversion_of(model).anatomy = replace(anatomy, layers=(first, *anatomy.layers[1:]))
+    conversion_of(model).anatomy = replace(anatomy, mixers=(first, *anatomy.layers[1:]))
     hidden_pairs = sum(torch.ones(length, length).tril(-window).sum().item() for length in lengths)
     spared = full - FlopCounter(model, lora=False).step_flops(lengths, phase)
     assert spared == 12 * first.heads * first.head_dim * hidden_pairs

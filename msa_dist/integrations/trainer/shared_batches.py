@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from msa_dist.parallel import ContextParallel
 
 
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+def intercept(owner: Any, name: str, around: Callable[..., Any]) -> None:
     """On this object alone, `around` is called with the method and the method's arguments."""
     setattr(owner, name, partial(around, getattr(owner, name)))
 
@@ -27,13 +27,13 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 def share_batches(trainer: Any, cp: ContextParallel) -> None:
     accelerator = trainer.accelerator
     groups = _Groups(accelerator, cp)
-    wrap(accelerator, "prepare_data_loader", groups.prepare_data_loader)
-    wrap(accelerator, "gather_for_metrics", groups.gather_for_metrics)
+    intercept(accelerator, "prepare_data_loader", groups.prepare_data_loader)
+    intercept(accelerator, "gather_for_metrics", groups.gather_for_metrics)
     trainer.gather_function = partial(
         accelerator.gather_for_metrics, use_gather_object=trainer.args.eval_use_gather_object
     )
-    wrap(trainer, "get_total_train_batch_size", lambda total, args: total(args) // cp.degree)
-    wrap(trainer, "_track_num_input_tokens", groups.counted_once)
+    intercept(trainer, "get_total_train_batch_size", lambda total, args: total(args) // cp.degree)
+    intercept(trainer, "_track_num_input_tokens", groups.counted_once)
     vars(trainer).pop("_eval_dataloaders", None)  # kept from an earlier evaluation, for persistent workers
 
 
@@ -69,7 +69,7 @@ class _Groups:
         def of_first_ranks(gathered: Tensor) -> Tensor:
             return torch.cat(gathered.tensor_split(self._accelerator.num_processes)[:: self._cp.degree])
 
-        wrap(
+        intercept(
             self._accelerator, "gather", lambda gather, data: recursively_apply(of_first_ranks, gather(data))
         )
         try:

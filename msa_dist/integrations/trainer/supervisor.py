@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from msa_dist.integrations.trainer.shared_batches import check_same_batches, wrap
+from msa_dist.integrations.trainer.shared_batches import check_same_batches, intercept
 from msa_dist.models.conversion import conversion_of
 from msa_dist.models.run.forward_pass import current_step
 from msa_dist.nn.indexer import is_indexer_parameter
@@ -59,8 +59,8 @@ class TrainerSupervisor:
         self._kl_is_taken = False
 
         for name in ("get_batch_samples", "training_step", "prediction_step", "evaluation_loop", "log"):
-            wrap(trainer, name, getattr(self, f"_{name}"))
-        wrap(self._accelerator, "backward", self._backward)
+            intercept(trainer, name, getattr(self, f"_{name}"))
+        intercept(self._accelerator, "backward", self._backward)
 
     def wants_index_loss(self) -> bool:
         """Not of a reference model, which runs without gradients and after the trained one."""

@@ -1,15 +1,20 @@
 """Turns a transformers model into an MSA model, in place. transformers is imported on first use."""
 
 import importlib.util
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from torch import nn
 
 from msa_dist.models.conversion import conversion_of
-from msa_dist.nn.config import IndexShare
+from msa_dist.nn.config import IndexShare, MSAConfig
 
 Model = TypeVar("Model", bound=nn.Module)
+
+
+def _settings_among(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those that name a field of `MSAConfig` and are not None."""
+    return {x.name: arguments[x.name] for x in fields(MSAConfig) if arguments.get(x.name) is not None}
 
 
 def convert(
@@ -36,6 +41,7 @@ def convert(
     last one) and D (dense), repeated over the layers; or the layers per indexer; or a list for all layers.
     `index_fp8` and `index_candidates`, off by default, are `select_blocks`'s `fp8` and `candidates`.
     """
+    given = _settings_among(locals())
     if hasattr(model, "peft_config"):
         raise ValueError("the model already has peft adapters: convert it first, then add them")
     if not hasattr(getattr(model, "config", None), "model_type"):
@@ -43,19 +49,7 @@ def convert(
     check_weights(model)
     from msa_dist.models.convert.install import convert_model
 
-    convert_model(
-        model,
-        backend,
-        index_share,
-        topk=topk,
-        block_size=block_size,
-        index_heads=index_heads,
-        index_key_heads=index_key_heads,
-        index_dim=index_dim,
-        index_loss_weight=index_loss_weight,
-        index_fp8=index_fp8,
-        index_candidates=index_candidates,
-    )
+    convert_model(model, backend, index_share, given)
     return model
 
 
@@ -70,17 +64,11 @@ def reconfigure(
     index_candidates: int | None = None,
 ) -> Model:
     """Changes a converted model's settings. A layer that stops being F loses its indexer for good."""
+    given = _settings_among(locals())
     conversion = conversion_of(model)
     from msa_dist.models.convert.indexers import apply_settings
 
-    changes: dict[str, Any] = {
-        "topk": topk,
-        "block_size": block_size,
-        "index_loss_weight": index_loss_weight,
-        "index_fp8": index_fp8,
-        "index_candidates": index_candidates,
-    }
-    settings = replace(conversion.settings, **{name: x for name, x in changes.items() if x is not None})
+    settings = replace(conversion.settings, **given)
     apply_settings(conversion, settings if index_share is None else settings.with_index_share(index_share))
     return model
 

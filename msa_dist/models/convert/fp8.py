@@ -1,12 +1,13 @@
 """Runs the linear layers inside a converted model's decoder layers in FP8."""
 
 import importlib.util
+from functools import partial
 
 from torch import nn
 
 from msa_dist.models.conversion import conversion_of
-from msa_dist.models.layers.linear import linear_kernel, linear_layers
-from msa_dist.models.user_code import is_patched
+from msa_dist.models.overrides import is_patched
+from msa_dist.nn.linear import linear
 
 FP8_SCALINGS = ("tensorwise", "rowwise")
 # A router's narrow matmul gains nothing from FP8, and its rounding would change the experts.
@@ -28,7 +29,7 @@ def use_fp8(model: nn.Module, scaling: str = "tensorwise") -> None:
 
     found = [
         (path, module)
-        for _, path, module in linear_layers(conversion)
+        for _, path, module in conversion.linear_layers()
         if _ROUTERS.isdisjoint(path.split("."))
     ]
     if not found:
@@ -45,4 +46,4 @@ def use_fp8(model: nn.Module, scaling: str = "tensorwise") -> None:
                 "that: patch it after use_fp8, around the forward that is there"
             )
     for _, module in found:
-        conversion.use_kernel(module, linear_kernel(module, Fp8Matmuls(scaling)))
+        conversion.use_fast_forward(module, partial(linear, Fp8Matmuls(scaling)))

@@ -22,8 +22,8 @@ def _lacking(backbone: nn.Module, anatomy: Anatomy, settings: MSAConfig) -> list
     return [layer for layer in wanted if getattr(backbone.get_submodule(layer.name), "indexer", None) is None]
 
 
-def check_new(backbone: nn.Module, anatomy: Anatomy, settings: MSAConfig) -> None:
-    """Raises if these settings need new indexers, and those would not train."""
+def check_new(backbone: nn.Module, anatomy: Anatomy, settings: MSAConfig, had_indexers: bool = False) -> None:
+    """Raises if these settings need new indexers, and those would not train or would replace trained ones."""
     if not _lacking(backbone, anatomy, settings):
         return
     if any(package_of(type(module)) == "peft" for module in backbone.modules()):
@@ -33,11 +33,7 @@ def check_new(backbone: nn.Module, anatomy: Anatomy, settings: MSAConfig) -> Non
             "FSDP or DeepSpeed already holds the model, and would never reduce the gradients of new "
             "indexers: convert it first, then shard it"
         )
-
-
-def refuse_lost(backbone: nn.Module, anatomy: Anatomy, settings: MSAConfig) -> None:
-    """For a model that transformers loaded from a converted one's folder."""
-    if _lacking(backbone, anatomy, settings):
+    if had_indexers:
         raise ValueError(
             "the model was saved with indexers, which transformers did not load: load it with "
             "msa_dist.from_pretrained. For new indexers instead, delete the `msa` entry of its config"

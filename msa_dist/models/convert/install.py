@@ -10,17 +10,15 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from msa_dist.models import m3
 from msa_dist.models import transformers_internals as internals
 from msa_dist.models.adapters import load_whole_adapter, watch_peft
 from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.conversion import Conversion, find_conversion, keeping_overrides
 from msa_dist.models.convert import indexers
-from msa_dist.models.layers.attention import attention_kernel
+from msa_dist.models.layers.attention import use_standard_attention
 from msa_dist.models.layers.fused import rms_norm
-from msa_dist.models.layers.kernel import Definition, Kernel
 from msa_dist.models.layers.rotary import make_exact
-from msa_dist.models.overrides import Change
+from msa_dist.models.overrides import Change, is_patched
 from msa_dist.models.probe.probe import Probe
 from msa_dist.models.probe.replica import isolated, own_configs
 from msa_dist.models.run.attention import IMPLEMENTATION, check_implementation
@@ -29,14 +27,14 @@ from msa_dist.models.run.causal_lm import around_head, around_model
 from msa_dist.models.run.checkpointing import checkpoint_layer
 from msa_dist.models.run.keywords import CACHE_NAMES, LOSS_KEYWORDS, PASS_KEYWORDS
 from msa_dist.models.settings import resolve_settings
-from msa_dist.models.user_code import is_patched
+from msa_dist.models.user_code import Definition
 from msa_dist.nn.config import IndexShare
 from msa_dist.nn.rope import Rope
 
 watch_peft()  # on import, so that it also sees a model that was unpickled
 
 
-def convert_model(model: Any, backend: str, index_share: IndexShare | None, **given: Any) -> None:
+def convert_model(model: Any, backend: str, index_share: IndexShare | None, given: dict[str, Any]) -> None:
     """Checks everything before it changes anything. A converted model only has its settings checked."""
     conversion, probe = find_conversion(model.base_model), None
     if conversion is None:
@@ -48,9 +46,8 @@ def convert_model(model: Any, backend: str, index_share: IndexShare | None, **gi
     settings = replace(resolve_settings(backbone.config, anatomy, index_share, **given), backend=backend)
     if conversion is None:
         check_implementation(backbone.config)
-        indexers.check_new(backbone, anatomy, settings)
-        if getattr(backbone.config, "msa", None) and internals.was_loaded(model):
-            indexers.refuse_lost(backbone, anatomy, settings)
+        had_indexers = bool(getattr(backbone.config, "msa", None)) and internals.was_loaded(model)
+        indexers.check_new(backbone, anatomy, settings, had_indexers)
         conversion = install(model, anatomy)
     indexers.apply_settings(conversion, settings, probe)
 
@@ -60,7 +57,7 @@ def install(model: Any, anatomy: Anatomy) -> Conversion:
     own_configs(model)
     conversion = Conversion(model.get_submodule(anatomy.backbone), anatomy)
     _install_mixers(conversion)
-    _install_kernels(conversion)
+    _install_fast_forwards(conversion)
     make_exact(conversion)
     conversion.wrap(conversion.backbone, Change.BACKBONE, around_backbone, PASS_KEYWORDS)
     if anatomy.has_head:
@@ -79,18 +76,15 @@ def _install_mixers(conversion: Conversion) -> None:
         module = conversion.module(mixer.name)
         if (wrapper := mixer.prepare(module, loaded_with)) is not None:
             conversion.wrap(module, Change.MIXER, wrapper)
-    for layer in conversion.anatomy.layers:
-        attention = conversion.module(layer.name)
-        attention.indexer = m3.adopted_indexer(attention) if backbone.config.model_type == m3.M3 else None
     internals.set_attention(backbone.config, IMPLEMENTATION)
 
 
-def _install_kernels(conversion: Conversion) -> None:
+def _install_fast_forwards(conversion: Conversion) -> None:
     """Those that need no compiler."""
     for norm in map(conversion.module, conversion.anatomy.plain_norms):
-        conversion.use_kernel(norm, Kernel(norm, rms_norm))
+        conversion.use_fast_forward(norm, rms_norm)
     for attention in (conversion.module(x.name) for x in conversion.anatomy.layers if x.is_standard):
-        conversion.use_kernel(attention, attention_kernel(attention, Rope))
+        use_standard_attention(conversion, attention, Rope)
 
 
 def _install_losses(conversion: Conversion, model: Any) -> None:

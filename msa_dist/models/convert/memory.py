@@ -12,11 +12,10 @@ from msa_dist.memory.recompute import Recomputation
 from msa_dist.memory.tiles import in_tiles
 from msa_dist.models.anatomy import mlp_name
 from msa_dist.models.conversion import Conversion, conversion_of
-from msa_dist.models.layers.linear import linear_kernel, linear_layers
-from msa_dist.models.overrides import Change
+from msa_dist.models.overrides import Change, is_patched
 from msa_dist.models.transformers_internals import enable_checkpointing
-from msa_dist.models.user_code import is_hooked, is_patched, is_users_class
-from msa_dist.nn.linear import PlainMatmuls
+from msa_dist.models.user_code import is_hooked, is_users_class
+from msa_dist.nn.linear import Matmuls, linear
 
 
 def recompute_layers(
@@ -36,14 +35,12 @@ def recompute_layers(
             first attention's, then the linear layers'.
         keep_host_gib: Host memory for attention's results.
     """
-    settings, conversion = (
-        Recomputation(bool(offload), input_every, keep_gib, keep_host_gib),
-        conversion_of(model),
-    )
+    settings = Recomputation(bool(offload), input_every, keep_gib, keep_host_gib)
+    conversion = conversion_of(model)
     enable_checkpointing(conversion.backbone, partial(checkpoint, use_reentrant=False))
-    for _, _, module in linear_layers(conversion) if keep_gib else ():
-        if not conversion.runs_kernel(module):  # FP8's keeps results too
-            conversion.use_kernel(module, linear_kernel(module, PlainMatmuls()))
+    for _, _, module in conversion.linear_layers() if keep_gib else ():
+        if not conversion.runs_fast_forward(module):  # FP8's keeps results too
+            conversion.use_fast_forward(module, partial(linear, Matmuls()))
     conversion.recomputation = settings
 
 

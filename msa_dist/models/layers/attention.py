@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from msa_dist.models.layers.kernel import Kernel
+from msa_dist.models.conversion import Conversion
 from msa_dist.models.m3 import M3
 from msa_dist.models.sharded import full_shape
 from msa_dist.models.transformers_internals import attention_of
@@ -60,8 +60,8 @@ def standard_attention(
     return module.o_proj(out.reshape(*rows, -1)), weights
 
 
-def attention_kernel(module: Any, kind: type[Rope]) -> Kernel:
+def use_standard_attention(conversion: Conversion, module: Any, kind: type[Rope]) -> None:
     widths = norm_widths(module)
     norms = [name for name, width in zip(_NORMS, widths, strict=True) if width is not None]
     function = partial(standard_attention, partial(rotate, kind), widths)
-    return Kernel(module, function, bypassed=norms, functions=(ROPE_FUNCTION, "rotate_half"))
+    conversion.use_fast_forward(module, function, bypassed=norms, functions=(ROPE_FUNCTION, "rotate_half"))

@@ -47,8 +47,8 @@ def _computes_norm(replica: Replica, module: Any, forward: Callable[..., Tensor]
     return _takes_one(module) and _same(lambda: forward(module, x), lambda: module(x))
 
 
-def is_plain_norm(replica: Replica, module: nn.Module) -> bool:
-    return _computes_norm(replica, module, fused.rms_norm)
+def plain_norms(replica: Replica, backbone: nn.Module) -> list[str]:
+    return [name for name, x in backbone.named_modules() if _computes_norm(replica, x, fused.rms_norm)]
 
 
 class _Operations(TorchFunctionMode):

@@ -129,13 +129,8 @@ class Probe:
                 ),
                 stack=self._inside(self._stack),
                 depth=len(self._stack),
-                layers=tuple(layers),
-                mixers=(*(mixers.Attention(layer.name, layer) for layer in layers), *others),
-                plain_norms=tuple(
-                    name
-                    for name, module in self.backbone.named_modules()
-                    if kernels.is_plain_norm(self.replica, module)
-                ),
+                mixers=(*layers, *others),
+                plain_norms=tuple(kernels.plain_norms(self.replica, self.backbone)),
                 closing_modules=tuple(map(self._closing_module, self._stack)),
                 position_limit=position_limit,
                 absolute_positions=absolute,
@@ -276,7 +271,7 @@ class Probe:
         self.projections[number] = found
         makers = (x for x, output in self._outputs.items() if output is arguments[found.hidden])
         self.input_norms[number] = next((self._inside(x) for x in makers if "Norm" in type(x).__name__), None)
-        return AttentionLayer(
+        return mixers.Attention(
             name=self._inside(module),
             number=number,
             heads=request.q.shape[1],

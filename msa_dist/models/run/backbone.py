@@ -1,6 +1,7 @@
 """Stands around a backbone's forward: starts the pass's attention, and ends it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -23,11 +24,15 @@ from msa_dist.torch_internals import in_torch_context_parallel
 def around_backbone(backbone: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     keywords, this, is_own = _find_pass(backbone, args, kwargs)
     return_dict = keywords.pop("return_dict", None)
-    if not is_own:  # the model's wrapper makes the output
-        return _run(this, forward, keywords)
-    with this.running():
-        output = _run(this, forward, keywords)
-        return _finish(this, output, return_dict)
+    with this.running() if is_own else nullcontext():
+        row = _begin(this, keywords)
+        try:
+            output = forward(**keywords, **{KEYWORD: this}, return_dict=True)
+        finally:
+            this.kl = this.attention.finish()
+        output = _end(this, output, row)
+        # In another's pass, the model's wrapper makes the output.
+        return _finish(this, output, return_dict) if is_own else output
 
 
 @untraced
@@ -43,16 +48,6 @@ def _find_pass(backbone: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], F
         outer.options = options | outer.options
         return keywords, outer, False
     return keywords, ForwardPass(conversion, options), True
-
-
-@torch._disable_dynamo(recursive=False)
-def _run(this: ForwardPass, forward: Callable[..., Any], keywords: dict[str, Any]) -> Any:
-    row = _begin(this, keywords)
-    try:
-        output = forward(**keywords, **{KEYWORD: this}, return_dict=True)
-    finally:
-        this.kl = this.attention.finish()
-    return _end(this, output, row)
 
 
 @untraced

@@ -7,7 +7,7 @@ import torch
 
 from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.run.cache import cached_tokens
-from msa_dist.models.run.forward_pass import ForwardPass
+from msa_dist.models.run.forward_pass import ForwardPass, autocast_dtype
 from msa_dist.models.run.keywords import batch_inputs, cache_of, text_positions
 from msa_dist.models.run.masks import MaskRequest
 from msa_dist.models.run.one_row import OneRow, unmovable
@@ -74,7 +74,7 @@ def _arrange(this: ForwardPass, keywords: dict[str, Any], block_size: int, gener
     this.tokens, this.longest = int(bounds[-1]), int(bounds.diff().max())
     if layout is not None and layout.local_tokens == layout.total_tokens and not layout.distributed:
         packing = replace(packing, cu_seqlens=bounds, one_document_a_row=this.longest == this.tokens)
-    this.batch = this.packing = packing
+    this.caller_packing = this.packing = packing
     _check_documents(this, keywords, packing, sharded=cp is not None or packing.cu_seqlens is None)
 
     can_cache = packing.one_document_a_row and cp is None
@@ -144,10 +144,10 @@ def _check_documents(this: ForwardPass, keywords: dict[str, Any], packing: Packi
 def _new_call(this: ForwardPass, keywords: dict[str, Any], config: MSAConfig, generating: bool) -> MSACall:
     options, step, layout = this.options, this.step, this.options.get("layout", this.own_layout)
     wanted = (step is None or step.wants_index_loss()) and (torch.is_grad_enabled() or not generating)
-    assert this.batch is not None
+    assert this.caller_packing is not None
     call = MSACall(
         config,
-        cu_seqlens=this.batch.cu_seqlens if layout is None else None,
+        cu_seqlens=this.caller_packing.cu_seqlens if layout is None else None,
         layout=layout,
         dense=options.get("dense", False),
         selection=options.get("selection"),
@@ -162,7 +162,7 @@ def _new_call(this: ForwardPass, keywords: dict[str, Any], config: MSAConfig, ge
 
 def _describe(this: ForwardPass, inputs: torch.Tensor) -> dict[str, object]:
     """What else decides the shapes and the order of the layers' transfers."""
-    conversion, backbone, device = this.conversion, this.conversion.backbone, inputs.device.type
+    conversion, backbone = this.conversion, this.conversion.backbone
     # Not their shapes: FSDP's first version shows each rank its own part.
     weights = [(name, x.dtype, x.requires_grad) for name, x in backbone.named_parameters()]
     recomputed = [
@@ -170,10 +170,10 @@ def _describe(this: ForwardPass, inputs: torch.Tensor) -> dict[str, object]:
     ]
     keeps = conversion.recomputation is not None and conversion.recomputation.keeps_or_skips
     return {
-        "inputs": (tuple(inputs.shape), inputs.dtype, device, inputs.requires_grad),
+        "inputs": (tuple(inputs.shape), inputs.dtype, inputs.device.type, inputs.requires_grad),
         "weights": f"{sum(x[-1] for x in weights)} of {len(weights)} train, digest {digest(weights)}",
         "attention layers": digest(conversion.anatomy.layers),
-        "autocast": torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+        "autocast": autocast_dtype(inputs) or False,
         "recomputed layers": backbone.training and recomputed,
         "recomputation": conversion.recomputation,
         "hooked or patched": keeps and digest([x in this.user_code for x in conversion.layers.modules()]),

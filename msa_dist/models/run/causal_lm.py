@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from msa_dist.models.anatomy import logit_settings
 from msa_dist.models.conversion import conversion_of
-from msa_dist.models.layers.kernel import Definition
-from msa_dist.models.overrides import Change, override_of
+from msa_dist.models.overrides import Change, is_patched, override_of
 from msa_dist.models.run.cache import cached_tokens
 from msa_dist.models.run.forward_pass import ForwardPass, current_pass
 from msa_dist.models.run.index_loss import with_index_loss
@@ -27,7 +26,7 @@ from msa_dist.models.run.keywords import (
 from msa_dist.models.run.losses import NextTokenLoss
 from msa_dist.models.run.outputs import as_asked, extended_output
 from msa_dist.models.transformers_internals import loss_choice
-from msa_dist.models.user_code import is_hooked, is_patched
+from msa_dist.models.user_code import Definition, is_hooked
 from msa_dist.nn.linear import is_plain_linear
 from msa_dist.nn.loss import Scoring
 from msa_dist.nn.packing import Packing

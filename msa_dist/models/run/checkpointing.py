@@ -14,10 +14,10 @@ from msa_dist.memory.state import ModuleState
 from msa_dist.memory.storage import OnDevice, OnHost, Storage
 from msa_dist.models.anatomy import mlp_name
 from msa_dist.models.conversion import Conversion
-from msa_dist.models.layers.linear import linear_layers
-from msa_dist.models.run.forward_pass import ForwardPass, current_pass
+from msa_dist.models.overrides import is_patched
+from msa_dist.models.run.forward_pass import ForwardPass, autocast_dtype, current_pass
 from msa_dist.models.sharded import has_sharded_weights
-from msa_dist.models.user_code import is_hooked, is_patched
+from msa_dist.models.user_code import is_hooked
 from msa_dist.op.tracing import untraced
 
 
@@ -49,12 +49,14 @@ def keepable_results(conversion: Conversion, element_bytes: int) -> list[Result]
         Result.of_attention(x.number, x.heads, x.head_dim, element_bytes, bool(x.window)) for x in here
     ]
     # Another library's RoPE kernel may overwrite a projection's result where torch cannot see it.
-    safe = {x.name for x in here if x.tables is None or conversion.runs_kernel(conversion.module(x.name))}
+    safe = {
+        x.name for x in here if x.tables is None or conversion.runs_fast_forward(conversion.module(x.name))
+    }
     others = (
         conversion.module(mixer.name) for mixer in anatomy.mixers if mixer.attends and mixer.name not in safe
     )
     exposed = {part for module in others if module is not None for part in module.modules()}
-    for number, name, module in linear_layers(conversion):
+    for number, name, module in conversion.linear_layers():
         # No gradient needs the result that closes a layer, so that is never computed again.
         if module not in exposed and name.removesuffix(".base_layer") != anatomy.closing_modules[number]:
             results.append(
@@ -70,7 +72,7 @@ def _exposes_results(this: ForwardPass, layer: nn.Module) -> bool:
 
 
 def _choose(this: ForwardPass, settings: Recomputation, hidden: Tensor) -> dict[Hashable, Storage]:
-    conversion, device = this.conversion, hidden.device.type
+    conversion = this.conversion
     if settings.input_every > 1 and has_sharded_weights(conversion.backbone):
         raise ValueError(
             "input_every runs layers out of turn, when ZeRO-3 or FSDP has not gathered their weights: "
@@ -90,15 +92,12 @@ def _choose(this: ForwardPass, settings: Recomputation, hidden: Tensor) -> dict[
     keeps: dict[Hashable, Storage] = {}
     if settings.input_every == 1 and conversion.tiled:
         # Where a norm follows a tiled MLP, recomputation would run the tiles a third time.
-        for number, (layer, closing) in enumerate(
-            zip(conversion.layers, conversion.anatomy.closing_modules, strict=False)
-        ):
-            name = mlp_name(layer)
-            if number in clean and hasattr(layer, name) and closing.partition(".")[0] != name:
+        for number in clean.intersection(conversion.anatomy.norm_after_mlp):
+            layer = conversion.layers[number]
+            if hasattr(layer, name := mlp_name(layer)):
                 keeps[getattr(layer, name)] = settings.input_storage
     if settings.keep_gib or settings.keep_host_gib:
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-        results = keepable_results(conversion, dtype.itemsize)
+        results = keepable_results(conversion, (autocast_dtype(hidden) or hidden.dtype).itemsize)
         results = [x for x in results if x.layer in (attentions if x.is_attention else clean)]
         chosen = choose(results, hidden.shape[:-1].numel(), settings.keep_gib, settings.keep_host_gib)
         keeps |= {result.key: OnDevice for result in chosen.on_device}

@@ -44,12 +44,17 @@ current_step: ContextVar[TrainerStep | None] = ContextVar("msa_trainer_step", de
 current_pass: ContextVar["ForwardPass | None"] = ContextVar("msa_forward_pass", default=None)
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """None if autocast is off on this tensor's device."""
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
+
+
 class ForwardPass:
     """Made by the outermost converted module that is called. No dataclass, which FSDP would copy and cast."""
 
     # `batch.start` sets these when the backbone is called.
     attention: MSACall | Decode  # the selections and the index loss
-    batch: Packing | None = None  # the documents in the caller's tensors; None with cached tokens
+    caller_packing: Packing | None = None  # the documents in the caller's tensors; None with cached tokens
     packing: Packing | None = None  # those in the layers' tensors
     own_layout: Layout | None = None  # if the pass, and not its caller, shards the batch
     tokens = longest = 0  # real ones on all ranks, and those of the longest document
@@ -74,15 +79,15 @@ class ForwardPass:
 
     def shard(self, x: Tensor, pad_value: int) -> Tensor:
         """This rank's tokens of `[batch, length, ...]`, if the last hidden state has only those too."""
-        if self.own_layout is None or self.batch is None or not self.keeps_shards:
+        if self.own_layout is None or self.caller_packing is None or not self.keeps_shards:
             return x
-        return self.own_layout.shard(self.batch.pack(x), dim=1, pad_value=pad_value)
+        return self.own_layout.shard(self.caller_packing.pack(x), dim=1, pad_value=pad_value)
 
     def unshard(self, x: Tensor) -> Tensor:
         """The inverse of `shard`."""
-        if self.own_layout is None or self.batch is None or not self.keeps_shards:
+        if self.own_layout is None or self.caller_packing is None or not self.keeps_shards:
             return x
-        return self.batch.unpack(self.own_layout.unshard(x, dim=1))
+        return self.caller_packing.unpack(self.own_layout.unshard(x, dim=1))
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -10,13 +10,14 @@ The outputs pass through one autograd node. In the backward it gives `kl` its gr
 
 import enum
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from msa_dist.models.run.forward_pass import ForwardPass
+from msa_dist.models.run.forward_pass import ForwardPass, autocast_dtype
 from msa_dist.models.run.one_row import summed_over_ranks
 from msa_dist.nn.call import MSACall
 from msa_dist.nn.indexer import is_indexer_parameter
@@ -32,32 +33,30 @@ class _Source(enum.IntEnum):
     OTHER = 4
 
 
+@dataclass(eq=False)
 class _Weight:
-    def __init__(
-        self,
-        weight: float,
-        stated: Callable[[], float | Tensor] | None,
-        share: float | Tensor,
-        half: bool,
-        backbone: nn.Module,
-    ) -> None:
-        self._weight, self._stated, self._share, self._half = weight, stated, share, half
-        self._backbone = backbone
-        self._delivered_by: _Source | None = None  # in an earlier backward through the same graph
+    """Finds the gradient of one forward's `kl`, in each backward through it."""
+
+    configured: float
+    stated: Callable[[], float | Tensor] | None
+    share: float | Tensor
+    half: bool
+    backbone: nn.Module
+    delivered_by: _Source | None = None  # in an earlier backward through the same graph
 
     def find(self, d_kl: Tensor | None, d_losses: list[Tensor]) -> float | Tensor | None:
         if d_kl is not None:
             source, weight = _Source.KL, d_kl
-        elif self._stated is not None:
-            source, weight = _Source.STATED, self._weight * self._stated()  # type: ignore[assignment]
+        elif self.stated is not None:
+            source, weight = _Source.STATED, self.configured * self.stated()  # type: ignore[assignment]
         elif d_losses:
-            source, weight = _Source.LOSS, self._weight * self._share * sum(d_losses)  # type: ignore[assignment]
+            source, weight = _Source.LOSS, self.configured * self.share * sum(d_losses)  # type: ignore[assignment]
         else:
-            source, weight = _Source.OTHER, self._weight * self._share  # type: ignore[assignment]
-        indexers = (x for name, x in self._backbone.named_parameters() if is_indexer_parameter(name))
+            source, weight = _Source.OTHER, self.configured * self.share  # type: ignore[assignment]
+        indexers = (x for name, x in self.backbone.named_parameters() if is_indexer_parameter(name))
         if not backward_accumulates(indexers):
             return weight
-        earlier = self._delivered_by
+        earlier = self.delivered_by
         if earlier is not None and earlier < source:
             return None
         if earlier is not None and (earlier > source or source is _Source.OTHER):
@@ -65,12 +64,12 @@ class _Weight:
                 "an earlier backward through this output has already given the indexers their gradient: "
                 f"{_CURE} of the first backward, or sum the losses and call backward once"
             )
-        if source is _Source.OTHER and self._half:
+        if source is _Source.OTHER and self.half:
             raise RuntimeError(
                 "float16's loss scale cannot reach the indexers through a loss of your own: "
                 f"{_CURE}, pass kl_scale, or call msa_dist.prepare_trainer"
             )
-        self._delivered_by = source
+        self.delivered_by = source
         return weight
 
 
@@ -108,9 +107,7 @@ def with_index_loss(
         )
         stated = stated or of_trainer
     if kl.requires_grad:
-        device = kl.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        half = torch.float16 in (dtype, this.conversion.backbone.dtype)
+        half = torch.float16 in (autocast_dtype(kl), this.conversion.backbone.dtype)
         weight = _Weight(call.config.index_loss_weight, stated, share, half, this.conversion.backbone)
         losses = [name for name in ("loss", "lm_loss") if name in values]
         leaves, structure = tree_flatten({name: values[name] for name in (*losses, *values)})

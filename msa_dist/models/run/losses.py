@@ -26,7 +26,7 @@ class NextTokenLoss:
 
     def _targets(self) -> Tensor:
         """For the tokens that the head sees."""
-        this, batch = self._pass, self._pass.batch
+        this, batch = self._pass, self._pass.caller_packing
         assert batch is not None
         targets = batch.targets(self._given.get("labels"), self._given.get("shift_labels"))
         assert targets is not None
