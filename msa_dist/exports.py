@@ -7,13 +7,13 @@ _HOMES = {
     "MSAttention": "nn.attention",
     "convert": "models.convert.convert",
     "from_pretrained": "models.load.pretrained",
-    "fuse_layers": "models.convert.fuse",
+    "fuse_layers": "models.convert.optimize",
     "prepare_trainer": "integrations.trainer.prepare",
-    "recompute_layers": "models.convert.memory",
+    "recompute_layers": "models.convert.optimize",
     "reconfigure": "models.convert.convert",
     "reset_indexers": "models.convert.convert",
-    "tile_mlp": "models.convert.memory",
-    "use_fp8": "models.convert.fp8",
+    "tile_mlp": "models.convert.optimize",
+    "use_fp8": "models.convert.optimize",
 }
 
 

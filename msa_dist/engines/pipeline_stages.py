@@ -7,8 +7,7 @@ import torch
 
 from msa_dist.errors import UserError
 from msa_dist.models.load.pretrained import weightless_model
-from msa_dist.models.probe.probe import survives
-from msa_dist.models.probe.replica import skeleton
+from msa_dist.models.probe.replica import skeleton, survives
 
 
 @functools.cache

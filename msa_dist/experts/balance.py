@@ -16,9 +16,9 @@ from torch import Tensor
 
 from msa_dist.experts.find import expert_blocks, has_switch_loss, router_of, routing_biases, switch_loss
 from msa_dist.integrations.deepspeed.sharding import Shard
+from msa_dist.models.anatomy import router_loss_weight
 from msa_dist.models.conversion import conversion_of
 from msa_dist.models.overrides import Change
-from msa_dist.models.run.losses import router_loss_weight
 
 
 class Balance:

@@ -6,7 +6,7 @@ adapters.py     makes peft train and store the indexers
 probe/          runs a replica of the model to find its `Anatomy`
 mixers.py       the kinds of layer: how each runs, packs and shards
 run/            one call: `causal_lm.py`, then `backbone.py`, which starts the `ForwardPass`
-layers/         exact or faster forwards for single modules
+rotary.py       makes a family's RoPE exact; `fast_forwards.py` has faster forwards for other modules
 conversion.py   the one owner of a converted model's changes, each an entry of an `overrides.Override`
 user_code.py    tells the user's hooks and patches from the family's code
 

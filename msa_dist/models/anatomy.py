@@ -44,7 +44,7 @@ class AttentionLayer(Mixer):
     tables: Place | None  # the RoPE tables; None if the layer rotates nothing
     table_channels: tuple[int, ...]  # that turn the pairs' first channels, fastest first, then their second
     normalises_heads: bool
-    is_standard: bool  # computes what `layers.attention` does
+    is_standard: bool  # computes what `standard_attention` does
     window: int | None = None  # tokens that a query sees, its own among them; such a layer is always D
     has_sinks: bool = False
 
@@ -68,6 +68,11 @@ def logit_settings(model: Any) -> dict[str, Any]:
         for name, value in vars(attributes).items()
         if type(value) in (int, float) and any(word in name for word in ("logit", "lm_head", "multiplier"))
     }
+
+
+def router_loss_weight(model: Any) -> float:
+    from_config = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0)
+    return getattr(model, "router_aux_loss_coef", from_config)
 
 
 @dataclass(frozen=True)

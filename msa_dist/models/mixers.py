@@ -15,15 +15,23 @@ from transformers.cache_utils import Cache
 from msa_dist.models.anatomy import AttentionLayer, Mixer, Place
 from msa_dist.models.m3 import adopted_indexer
 from msa_dist.models.overrides import Wrapper
-from msa_dist.models.run.attention import ATTEND, IMPLEMENTATION, SINKS, attend_densely, check_keywords
+from msa_dist.models.rotary import split_tables
+from msa_dist.models.run.attention import (
+    ATTEND,
+    IMPLEMENTATION,
+    SINKS,
+    MaskRequest,
+    attend_densely,
+    check_keywords,
+)
 from msa_dist.models.run.cache import with_index_keys
 from msa_dist.models.run.forward_pass import KEYWORD, ForwardPass
-from msa_dist.models.run.masks import MaskRequest
-from msa_dist.models.run.tables import indexer_rope
 from msa_dist.models.transformers_internals import attention_of, set_attention
 from msa_dist.nn.call import MSACall
 from msa_dist.nn.decode import Decode
+from msa_dist.nn.fused import FusedRope
 from msa_dist.nn.indexer import Index, run_indexer
+from msa_dist.nn.rope import Rope
 from msa_dist.op.tracing import untraced
 from msa_dist.torch_internals import gather_before_backward
 
@@ -38,6 +46,29 @@ def _replaced(kind: type, change: Callable[[Any], Any], args: Any, kwargs: Any) 
     """The arguments, with `change` applied to those of this kind."""
     args = tuple(change(x) if isinstance(x, kind) else x for x in args)
     return args, {name: change(x) if isinstance(x, kind) else x for name, x in kwargs.items()}
+
+
+def _in_order(table: Tensor, channels: tuple[int, ...]) -> Tensor:
+    if channels == tuple(range(table.shape[-1])):
+        return table
+    pairs, first = channels[: len(channels) // 2], channels[0]
+    step = pairs[1] - first if len(pairs) > 1 else 1
+    evenly = pairs == tuple(range(first, first + len(pairs) * step, step or 1))
+    # A slice, since a list of indices would have to reach the device first.
+    return table[..., slice(first, first + len(pairs) * step, step) if evenly else list(pairs)].tile(2)
+
+
+def _indexer_rope(this: ForwardPass, tables: Any, channels: tuple[int, ...]) -> Rope:
+    """The tables in the indexer's channel order, made once for all layers that share them."""
+    source = tables if isinstance(tables, Tensor) else tables[0]
+    for known_source, known_channels, rope in this.ropes:
+        if known_source is source and known_channels == channels:
+            return rope
+    kind = FusedRope if this.conversion.fused else Rope
+    rope = kind(*(_in_order(table.detach(), channels) for table in split_tables(tables)))
+    # FSDP casts the tables anew for each layer, and those must not pile up.
+    this.ropes = [*this.ropes[-1:], (source, channels, rope)]
+    return rope
 
 
 class Attention(AttentionLayer):
@@ -68,7 +99,7 @@ class Attention(AttentionLayer):
 
     def _index(self, this: ForwardPass, module: Any, hidden: Tensor, tables: Any) -> Index | None:
         call = this.attention
-        call.rope = None if tables is None else indexer_rope(this, tables, self.table_channels)
+        call.rope = None if tables is None else _indexer_rope(this, tables, self.table_channels)
         return run_indexer(module.indexer, self.number, call.config, hidden, call.rope)
 
     @untraced

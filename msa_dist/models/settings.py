@@ -5,7 +5,26 @@ from typing import Any
 
 from msa_dist.models import m3
 from msa_dist.models.anatomy import Anatomy
+from msa_dist.models.rotary import rope_types
 from msa_dist.nn.config import IndexShare, MSAConfig
+
+
+def check_architecture(config: Any) -> None:
+    """Refuses what a config says outright."""
+    text = config.get_text_config()
+    if getattr(text, "kv_lora_rank", None):
+        raise ValueError(
+            f"{text.model_type} uses multi-head latent attention (MLA), which MSA does not support"
+        )
+    if config.is_encoder_decoder:
+        raise ValueError(f"{config.model_type} is an encoder-decoder model; MSA converts decoders only")
+    if not getattr(text, "is_causal", True):
+        raise ValueError("the config has is_causal=False; MSA is causal")
+    if "dynamic" in rope_types(text):
+        raise ValueError(
+            "rope_type 'dynamic' is not supported: its frequencies depend on the lengths seen before. "
+            "Use 'linear', 'llama3' or 'yarn' scaling"
+        )
 
 
 def checkpoint_settings(config: Any) -> dict[str, Any]:

@@ -12,11 +12,10 @@ import transformers
 
 from msa_dist.errors import UserError
 from msa_dist.models.anatomy import Anatomy
-from msa_dist.models.layers.rotary import rope_types
 from msa_dist.models.load.pretrained import check_config, weightless_model
 from msa_dist.models.m3 import M3_WITH_VISION
-from msa_dist.models.probe.probe import check_settings
-from msa_dist.models.settings import resolve_settings
+from msa_dist.models.rotary import rope_types
+from msa_dist.models.settings import check_architecture, resolve_settings
 from msa_dist.nn import MSAConfig
 from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.recipe.paths import could_be_on_the_hub
@@ -85,7 +84,7 @@ def load_config(model: ModelRecipe) -> Any:
         with blamed_on("model.rope"):
             scale_rope(config, model.rope)
     with blamed_on("model"):
-        check_settings(config)
+        check_architecture(config)
         return without_remote_code(config)
 
 

@@ -38,8 +38,8 @@ from msa_dist.experts.find import routed_experts
 from msa_dist.experts.spread import adapts_experts, spread_experts
 from msa_dist.integrations.deepspeed.internals import forget_earlier_groups, start_deepspeed
 from msa_dist.integrations.deepspeed.sharding import Sharder
-from msa_dist.models.layers.rotary import change_rope
 from msa_dist.models.load.placeholders import inside
+from msa_dist.models.rotary import change_rope
 from msa_dist.models.sharded import full_shape
 from msa_dist.parallel.mesh import destroy_groups
 from msa_dist.recipe import model_config

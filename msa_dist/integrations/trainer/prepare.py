@@ -27,18 +27,18 @@ def prepare_trainer(
     `kl`. A reference model that is still dense gets the trained model's attention.
     """
     require_transformers("prepare_trainer")
-    from msa_dist.integrations.trainer import fused_head, reference, shared_batches, supervisor
+    from msa_dist.integrations.trainer import shared_batches, supervisor, trl_models
 
     _check_trainer(trainer)
     bound: Any = trainer
     _check_degree(bound, cp)
     ranks = _context_parallel(bound, cp, strategy, head_degree)
-    reference.match_attention(bound)
+    trl_models.match_attention(bound)
     if cp > 1:
         shared_batches.share_batches(bound, ranks)
     if cp > 1 and _trl_class(bound) is not None:
         for model in filter(None, (bound.model, getattr(bound, "ref_model", None))):
-            fused_head.keep_shards(model)
+            trl_models.keep_shards(model)
     bound.msa_supervisor = supervisor.TrainerSupervisor(bound, ranks if cp > 1 else None)
     return trainer
 

@@ -1,20 +1,127 @@
-"""Adds, removes and resets a converted model's indexers."""
+"""Adds, removes and resets a converted model's indexers.
+
+A new one imitates its layer's attention, so that a pretrained model selects well at once.
+"""
 
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from msa_dist.models.anatomy import Anatomy, AttentionLayer
 from msa_dist.models.conversion import Conversion
-from msa_dist.models.convert.imitation import new_indexer
+from msa_dist.models.m3 import M3, M3Indexer
 from msa_dist.models.probe.probe import Probe
+from msa_dist.models.probe.projections import PROJECTIONS
 from msa_dist.models.probe.replica import isolated
 from msa_dist.models.settings import store_settings
-from msa_dist.models.sharded import assign, gathered, is_held_by_an_engine
+from msa_dist.models.sharded import assign, gathered, is_held_by_an_engine, whole
 from msa_dist.models.user_code import package_of
 from msa_dist.nn.config import MSAConfig
-from msa_dist.nn.indexer import Indexer
+from msa_dist.nn.indexer import Indexer, RMSNorm
+from msa_dist.nn.rope import slowest_channels
+
+_ABOVE_EPSILON = 2.0**12  # a size of input at which a norm's epsilon changes no bit
+
+
+def _norm_weights(module: nn.Module) -> dict[str, Tensor]:
+    """Copies of its weights outside projections. There are none on the meta device."""
+    inside = {id(p) for part in module.modules() if isinstance(part, PROJECTIONS) for p in part.parameters()}
+    weights = {name: p for name, p in module.named_parameters() if id(p) not in inside and not p.is_meta}
+    weights = {name: p for name, p in weights.items() if not name.startswith("indexer.")}
+    with gathered(weights.values()):
+        return {name: whole(p).to("cpu", torch.float32, copy=True) for name, p in weights.items()}
+
+
+def _measure_gains(probe: Probe, backbone: Any, layer: AttentionLayer) -> tuple[list[Tensor], Tensor | None]:
+    """What the layer's norms and scales do to its queries and keys, and the size of its input's channels."""
+    own = _norm_weights(backbone.get_submodule(layer.name))
+    name = probe.input_norms[layer.number]
+    before = {} if name is None else _norm_weights(backbone.get_submodule(name))
+
+    def measure() -> tuple[list[Tensor], Tensor | None]:
+        device, input_gain = probe.replica.device, None
+        if name is not None and before:
+            signs = torch.arange(len(next(iter(before.values()))), device=device)[None, None] % 2 * 2.0 - 1
+            weights = {key: weight.to(device) for key, weight in before.items()}
+            norm = probe.backbone.get_submodule(name)
+            input_gain = torch.func.functional_call(norm, weights, _ABOVE_EPSILON * signs)[0, 0]
+        return probe.projections[layer.number].gains(
+            {key: x.to(device) for key, x in own.items()}
+        ), input_gain
+
+    return isolated(measure)
+
+
+def _heads(projection: Any, rows: Tensor) -> Tensor:
+    """`[heads, head_dim, hidden + 1]`, with the bias in the last column."""
+    with gathered(projection.parameters()):
+        weight = whole(projection.weight)
+        weight = (weight.T if isinstance(projection, Conv1D) else weight)[rows.to(weight.device)].float()
+        if projection.bias is None:
+            return F.pad(weight, (0, 1))
+        return torch.cat([weight, whole(projection.bias).float()[rows.to(weight.device), None]], dim=2)
+
+
+def _regroup(heads: Tensor, count: int) -> Tensor:
+    """Each of `count` heads is the mean of the heads that it stands for."""
+    return heads.repeat_interleave(count, dim=0).unflatten(0, (count, -1)).mean(1)
+
+
+def _expected_rms(heads: Tensor, input_gain: Tensor | None) -> Tensor:
+    """Of the heads' outputs, if the normalised hidden state favoured no direction."""
+    if input_gain is not None:
+        heads = heads * F.pad(input_gain.to(heads.device), (0, 1), value=1)
+    return heads.square().sum(2).mean(1).sqrt().mean()
+
+
+def _fit_width(x: Tensor, rotated: int, width: int, fill: float) -> Tensor:
+    """Brings dimension 1 from the head's channels to an index head's; added ones are `fill` times a copy."""
+    if width < rotated:
+        return slowest_channels(x[:, :rotated], width, dim=1)
+    fitted = x[:, torch.arange(width, device=x.device) % x.shape[1]]
+    fitted[:, x.shape[1] :] *= fill
+    return fitted
+
+
+@torch.no_grad()
+def _new_indexer(probe: Probe, backbone: Any, layer: AttentionLayer, settings: MSAConfig) -> Indexer:
+    """Index queries are the mean of their group's queries, and index keys the layer's keys."""
+    attention, is_m3 = backbone.get_submodule(layer.name), backbone.config.model_type == M3
+    eps = getattr(backbone.config, "rms_norm_eps", None) or 1e-6
+    index_heads, key_heads, dim = settings.index_shape(layer.heads, layer.kv_heads, layer.head_dim)
+    rotated, sources = len(layer.table_channels), probe.projections[layer.number].sources
+    gains, input_gain = _measure_gains(probe, backbone, layer)
+    # The indexer's scores have the usual scale, whatever the layer's have.
+    sharpness = layer.scale / layer.head_dim**-0.5
+    # Channels beyond the head's start at zero in the queries only: no score changes, yet they can learn.
+    sides = zip(sources, gains, (index_heads, key_heads), (0.0, 0.1), (sharpness, 1.0), strict=True)
+    projections, norms = [], []
+    for source, gain, count, fill, factor in sides:
+        original = attention.get_submodule(source.projection)
+        heads, shared = _heads(original, source.rows), bool((gain == gain[:1]).all())
+        gain, size = gain.to(heads.device), _expected_rms(heads, input_gain) if source.normalised else 1.0
+        if not shared:  # the indexer's norm has one weight for all heads
+            heads, gain = heads * gain[..., None], torch.ones_like(gain)
+        heads = _fit_width(_regroup(heads, count), rotated, dim, fill)
+        gain = factor * _fit_width(gain[:1], rotated, dim, 1.0)[0]
+        if not (shared and source.normalised):
+            # The indexer's norm takes the size out of each vector, and its weight puts the usual size back.
+            gain = gain * _expected_rms(heads, input_gain) / size
+
+        like = {"device": original.weight.device, "dtype": original.weight.dtype}
+        projection = nn.Linear(heads.shape[2] - 1, count * dim, original.bias is not None, **like)
+        norm = (type(attention.q_norm) if is_m3 else RMSNorm)(dim, eps).to(**like)
+        with gathered([*projection.parameters(), *norm.parameters()], write=True):
+            projection.weight.copy_(heads.flatten(0, 1)[:, :-1])
+            if projection.bias is not None:
+                projection.bias.copy_(heads.flatten(0, 1)[:, -1])
+            norm.weight.copy_(gain - 1 if is_m3 else gain)  # M3's norms multiply by 1 + weight
+        projections.append(projection)
+        norms.append(norm)
+    return (M3Indexer if is_m3 else Indexer)(projections[0], projections[1], norms[0], norms[1], dim)
 
 
 def _lacking(backbone: nn.Module, anatomy: Anatomy, settings: MSAConfig) -> list[AttentionLayer]:
@@ -47,7 +154,7 @@ def apply_settings(conversion: Conversion, settings: MSAConfig, probe: Probe | N
     check_new(backbone, anatomy, settings)
     for layer in _lacking(backbone, anatomy, settings):
         probe, attention = probe or isolated(lambda: Probe(backbone)), conversion.module(layer.name)
-        attention.indexer = new_indexer(probe, backbone, layer, settings).train(attention.training)
+        attention.indexer = _new_indexer(probe, backbone, layer, settings).train(attention.training)
         conversion.new_indexers.add(layer.name, attention.indexer)
     for layer in anatomy.layers:
         if settings.pattern[layer.number] != "F":
@@ -63,7 +170,7 @@ def reset(conversion: Conversion) -> None:
         attention = conversion.module(layer.name)
         if attention.indexer is None:
             continue
-        new: Any = new_indexer(probe, backbone, layer, conversion.settings)
+        new: Any = _new_indexer(probe, backbone, layer, conversion.settings)
         if new.q_proj.weight.is_meta:
             raise ValueError(f"{layer.name} is still on the meta device: load the model's weights first")
         # peft keeps the original beside the copy that it trains.

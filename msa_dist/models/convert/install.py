@@ -15,17 +15,16 @@ from msa_dist.models.adapters import load_whole_adapter, watch_peft
 from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.conversion import Conversion, find_conversion, keeping_overrides
 from msa_dist.models.convert import indexers
-from msa_dist.models.layers.attention import use_standard_attention
-from msa_dist.models.layers.fused import rms_norm
-from msa_dist.models.layers.rotary import make_exact
+from msa_dist.models.fast_forwards import rms_norm, use_standard_attention
 from msa_dist.models.overrides import Change, is_patched
 from msa_dist.models.probe.probe import Probe
 from msa_dist.models.probe.replica import isolated, own_configs
+from msa_dist.models.rotary import make_exact
 from msa_dist.models.run.attention import IMPLEMENTATION, check_implementation
 from msa_dist.models.run.backbone import around_backbone
 from msa_dist.models.run.causal_lm import around_head, around_model
 from msa_dist.models.run.checkpointing import checkpoint_layer
-from msa_dist.models.run.keywords import CACHE_NAMES, LOSS_KEYWORDS, PASS_KEYWORDS
+from msa_dist.models.run.interface import CACHE_NAMES, LOSS_KEYWORDS, PASS_KEYWORDS
 from msa_dist.models.settings import resolve_settings
 from msa_dist.models.user_code import Definition
 from msa_dist.nn.config import IndexShare

@@ -16,7 +16,7 @@ from msa_dist.models.convert.convert import check_weights, convert, reconfigure,
 from msa_dist.models.load.placeholders import Skipped, hide_from_loading, leave_meta
 from msa_dist.models.load.weight_files import adapter_file, has_model_weights, hub_options, weight_files
 from msa_dist.models.m3 import M3, M3_WITH_VISION
-from msa_dist.models.settings import checkpoint_settings
+from msa_dist.models.settings import check_architecture, checkpoint_settings
 from msa_dist.models.sharded import full_shape
 from msa_dist.nn.config import MSAConfig
 
@@ -42,12 +42,10 @@ def load_converted(
     """Loads a checkpoint that has indexers, and converts it. The `skipped` weights become placeholders."""
     from transformers import AutoConfig
 
-    from msa_dist.models.probe.probe import check_settings
-
     config = options.get("config") or AutoConfig.from_pretrained(
         name_or_folder, trust_remote_code=False, **hub_options(options)
     )
-    check_settings(config)
+    check_architecture(config)
     if config.model_type == M3_WITH_VISION and not getattr(config.text_config, "msa", None):
         return convert(m3_text_model(name_or_folder, options, skipped), backend=backend)
     if not checkpoint_settings(config):
@@ -167,10 +165,10 @@ def weightless_model(config: Any) -> Any:
 
 def check_config(config: Any) -> Anatomy:
     """Probes the model that this config describes, without weights. Raises if it does not convert."""
-    from msa_dist.models.probe.probe import Probe, check_settings
+    from msa_dist.models.probe.probe import Probe
     from msa_dist.models.probe.replica import isolated
 
-    check_settings(config)
+    check_architecture(config)
     return isolated(lambda: Probe(weightless_model(config)).anatomy)
 
 

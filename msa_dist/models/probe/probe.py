@@ -2,9 +2,8 @@
 
 import contextlib
 import inspect
-import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -13,70 +12,20 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
-from msa_dist.models import m3, mixers
+from msa_dist.models import mixers
 from msa_dist.models.anatomy import Anatomy, AttentionLayer, Mixer, Place
-from msa_dist.models.layers.rotary import ExactRotary, is_rotary, rope_types
-from msa_dist.models.probe import head, kernels
+from msa_dist.models.probe import modules
 from msa_dist.models.probe.projections import Heads, Projections, Untraceable
-from msa_dist.models.probe.replica import TOKENS, Replica, agree, isolated
+from msa_dist.models.probe.replica import TOKENS, agree, running_replica
 from msa_dist.models.probe.replica_attention import IMPLEMENTATION, Request, attending
-from msa_dist.models.run.attention import check_keywords, eager_attention
+from msa_dist.models.rotary import ExactRotary, is_rotary, rope_types
+from msa_dist.models.run.attention import MaskRequest, check_keywords, eager_attention
 from msa_dist.models.run.forward_pass import KEYWORD
-from msa_dist.models.run.masks import MaskRequest
+from msa_dist.models.settings import check_architecture
 from msa_dist.nn.packing import Packing
 from msa_dist.op.arguments import MAX_DIM
 
 _SOME = [1, 2, 5, 8, 9, 11]  # of the replica's tokens
-
-
-def check_settings(config: Any) -> None:
-    """Refuses what a config says outright."""
-    text = config.get_text_config()
-    if getattr(text, "kv_lora_rank", None):
-        raise ValueError(
-            f"{text.model_type} uses multi-head latent attention (MLA), which MSA does not support"
-        )
-    if config.is_encoder_decoder:
-        raise ValueError(f"{config.model_type} is an encoder-decoder model; MSA converts decoders only")
-    if not getattr(text, "is_causal", True):
-        raise ValueError("the config has is_causal=False; MSA is causal")
-    if "dynamic" in rope_types(text):
-        raise ValueError(
-            "rope_type 'dynamic' is not supported: its frequencies depend on the lengths seen before. "
-            "Use 'linear', 'llama3' or 'yarn' scaling"
-        )
-
-
-def running_replica(model: Any) -> tuple[Replica, Tensor]:
-    """A replica and its result: on the CPU, or on this rank's GPU if the model's kernels need one."""
-    devices = [torch.device("cpu")]
-    if torch.cuda.is_available():
-        own = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-        devices.append(model.device if model.device.type == "cuda" else own)
-    for device in devices:
-        try:
-            replica = Replica(model, device)
-            m3.make_dense(replica.model)
-            return replica, replica.result()
-        except Exception as error:
-            failure = error
-    raise ValueError(
-        f"{type(model).__name__} cannot be examined, since it does not run on input_ids alone: {failure!r}"
-    ) from failure
-
-
-def survives(model: Any, change: Callable[[Any], object]) -> bool:
-    """Whether a replica of the model gives the same result after `change`, which may return a new forward."""
-
-    def compare() -> bool:
-        replica, expected = running_replica(model)
-        try:
-            forward = change(replica.model)
-            return agree(forward(replica.tokens) if callable(forward) else replica.result(), expected)
-        except Exception:  # the change took something for granted
-            return False
-
-    return isolated(compare)
 
 
 def _split(arguments: Mapping[Place, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -94,7 +43,7 @@ class Probe:
     """
 
     def __init__(self, model: Any) -> None:
-        check_settings(model.config)
+        check_architecture(model.config)
         self.replica, expected = running_replica(model)
         self._name, self._training = type(model).__name__, model.training
         self._config = self.replica.model.config.get_text_config()
@@ -130,13 +79,13 @@ class Probe:
                 stack=self._inside(self._stack),
                 depth=len(self._stack),
                 mixers=(*layers, *others),
-                plain_norms=tuple(kernels.plain_norms(self.replica, self.backbone)),
+                plain_norms=tuple(modules.plain_norms(self.replica, self.backbone)),
                 closing_modules=tuple(map(self._closing_module, self._stack)),
                 position_limit=position_limit,
                 absolute_positions=absolute,
                 has_head=has_head,
-                head=head.trace_head(self.replica) if has_head else None,
-                plain_loss=has_head and head.has_plain_loss(self.replica),
+                head=modules.trace_head(self.replica) if has_head else None,
+                plain_loss=has_head and modules.has_plain_loss(self.replica),
                 loss_type=getattr(model, "loss_type", None),
             )
 
@@ -290,7 +239,7 @@ class Probe:
     def _is_standard(self, request: Request, rotated: int) -> bool:
         args, kwargs = _split(self._arguments[request.module])
         with attending(Request.as_the_op_does):
-            return kernels.is_standard_attention(self.replica, request.module, args, kwargs, rotated)
+            return modules.is_standard_attention(self.replica, request.module, args, kwargs, rotated)
 
     def _request_of(
         self, module: nn.Module, weights: Mapping[str, Tensor], arguments: Mapping[Place, Any]

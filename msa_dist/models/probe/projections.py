@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from msa_dist.models.anatomy import Place
 from msa_dist.models.probe.replica import TOKENS
-from msa_dist.models.run.tables import split_tables
+from msa_dist.models.rotary import split_tables
 
 PROJECTIONS = (nn.Linear, Conv1D)
 _BITS = 4 * TOKENS  # enough that no two channels of a layer get the same signs

@@ -7,6 +7,7 @@ weights that are on the meta device, partitioned by ZeRO-3, or still zero, and i
 import contextlib
 import copy
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,9 +18,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from msa_dist.models import m3
 from msa_dist.models import transformers_internals as internals
 from msa_dist.models.conversion import ATTRIBUTE
-from msa_dist.models.layers.rotary import is_rotary
+from msa_dist.models.rotary import is_rotary
 from msa_dist.models.sharded import full_shape
 from msa_dist.nn.indexer import Indexer
 from msa_dist.torch_internals import hide_from_global_hooks
@@ -182,3 +184,35 @@ def isolated(work: Callable[[], Result]) -> Result:
     """Runs it on a new thread, which has none of the caller's default device, autocast or dispatch modes."""
     with _plain_process(), ThreadPoolExecutor(1) as thread:
         return thread.submit(torch.no_grad()(work)).result()
+
+
+def running_replica(model: Any) -> tuple[Replica, Tensor]:
+    """A replica and its result: on the CPU, or on this rank's GPU if the model's kernels need one."""
+    devices = [torch.device("cpu")]
+    if torch.cuda.is_available():
+        own = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        devices.append(model.device if model.device.type == "cuda" else own)
+    for device in devices:
+        try:
+            replica = Replica(model, device)
+            m3.make_dense(replica.model)
+            return replica, replica.result()
+        except Exception as error:
+            failure = error
+    raise ValueError(
+        f"{type(model).__name__} cannot be examined, since it does not run on input_ids alone: {failure!r}"
+    ) from failure
+
+
+def survives(model: Any, change: Callable[[Any], object]) -> bool:
+    """Whether a replica of the model gives the same result after `change`, which may return a new forward."""
+
+    def compare() -> bool:
+        replica, expected = running_replica(model)
+        try:
+            forward = change(replica.model)
+            return agree(forward(replica.tokens) if callable(forward) else replica.result(), expected)
+        except Exception:  # the change took something for granted
+            return False
+
+    return isolated(compare)

@@ -10,8 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from msa_dist.models.probe.replica import agree
-from msa_dist.models.run.attention import SINKS, eager_attention
-from msa_dist.models.run.masks import MaskRequest
+from msa_dist.models.run.attention import SINKS, MaskRequest, eager_attention
 
 IMPLEMENTATION = "msa_probe"
 _LARGE_SCORES = 30.0  # enough to show the highest cap in use, 50

@@ -12,9 +12,14 @@ from msa_dist.models.run import batch
 from msa_dist.models.run.attention import IMPLEMENTATION, check_implementation
 from msa_dist.models.run.forward_pass import KEYWORD, ForwardPass, current_pass
 from msa_dist.models.run.index_loss import with_index_loss
-from msa_dist.models.run.keywords import PASS_KEYWORDS, by_name, refuse_unknown, take
-from msa_dist.models.run.one_row import OneRow
-from msa_dist.models.run.outputs import as_asked, extended_output
+from msa_dist.models.run.interface import (
+    PASS_KEYWORDS,
+    as_asked,
+    by_name,
+    extended_output,
+    refuse_unknown,
+    take,
+)
 from msa_dist.models.transformers_internals import set_attention
 from msa_dist.op.tracing import untraced
 from msa_dist.torch_internals import in_torch_context_parallel
@@ -51,7 +56,7 @@ def _find_pass(backbone: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], F
 
 
 @untraced
-def _begin(this: ForwardPass, keywords: dict[str, Any]) -> OneRow | None:
+def _begin(this: ForwardPass, keywords: dict[str, Any]) -> batch.OneRow | None:
     conversion, this.has_begun = this.conversion, True
     _refuse_unsupported(conversion, keywords)
     conversion.new_indexers.check()
@@ -64,7 +69,7 @@ def _begin(this: ForwardPass, keywords: dict[str, Any]) -> OneRow | None:
 
 
 @untraced
-def _end(this: ForwardPass, output: Any, row: OneRow | None) -> Any:
+def _end(this: ForwardPass, output: Any, row: batch.OneRow | None) -> Any:
     _refuse_bypassed_attention(this)
     this.has_ended = True
     values, layout = dict(output), this.options.get("layout")

@@ -1,22 +1,85 @@
 """Finds the documents in a backbone's batch, and hands the layers the tokens that they should work on."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from msa_dist.models.anatomy import Anatomy
+from msa_dist.models.run.attention import MaskRequest
 from msa_dist.models.run.cache import cached_tokens
 from msa_dist.models.run.forward_pass import ForwardPass, autocast_dtype
-from msa_dist.models.run.keywords import batch_inputs, cache_of, text_positions
-from msa_dist.models.run.masks import MaskRequest
-from msa_dist.models.run.one_row import OneRow, unmovable
+from msa_dist.models.run.interface import batch_inputs, cache_of, text_positions
 from msa_dist.nn.call import MSACall
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.decode import Decode
 from msa_dist.nn.packing import Packing, padding_mask
 from msa_dist.parallel import Layout
 from msa_dist.parallel.agreement import digest
+
+# They describe the whole batch, and no layer of a model that can be sharded reads them.
+_UNUSED = {"attention_mask", "cache_position", "cu_seq_lens_q", "cu_seq_lens_k", "logits_to_keep"}
+_UNUSED |= {"labels", "shift_labels", "num_items_in_batch"}
+
+
+def _unmovable(keywords: dict[str, Any], packing: Packing) -> list[str]:
+    """The keywords that hold tensors, and not one entry for each token."""
+    return [
+        name
+        for name, value in keywords.items()
+        if name not in (*_UNUSED, "position_ids")
+        and any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))
+        and not (isinstance(value, Tensor) and value.shape[:2] == packing.shape)
+    ]
+
+
+class OneRow:
+    """Turns a batch into one row of its real tokens, or this rank's shard of those, and back.
+
+    Its `packing` is that of the row.
+    """
+
+    def __init__(self, batch: Packing, layout: Layout | None) -> None:
+        self._batch, self._layout = batch, layout
+        positions = batch.positions if layout is None else layout.shard(batch.positions, dim=1)
+        cu_seqlens = batch.cu_seqlens if layout is None else None
+        self.packing = Packing((1, positions.shape[1]), None, positions, cu_seqlens, one_document_a_row=False)
+
+    def _moved(self, x: Tensor) -> Tensor:
+        x = self._batch.pack(x)
+        return x if self._layout is None else self._layout.shard(x, dim=1)
+
+    def _restored(self, x: Tensor) -> Tensor:
+        if x.shape[:2] != self.packing.shape:  # a router's logits have no batch axis
+            return self._restored(x[None]).flatten(0, 1)
+        return self._batch.unpack(x if self._layout is None else self._layout.unshard(x, dim=1))
+
+    def rewrite(self, keywords: dict[str, Any]) -> None:
+        if stuck := _unmovable(keywords, self._batch):
+            raise ValueError(
+                f"{' and '.join(stuck)} cannot be divided among context-parallel ranks: use a degree of 1"
+            )
+        for name in _UNUSED:
+            keywords.pop(name, None)
+        rows, length = self._batch.shape
+        positions = keywords.pop("position_ids", None)
+        if positions is None:
+            positions = torch.arange(length, device=self._batch.positions.device)
+        keywords |= {name: self._moved(x) for name, x in keywords.items() if isinstance(x, Tensor)}
+        if positions.dim() == 3:
+            keywords["position_ids"] = torch.stack([self._moved(x.expand(rows, -1)) for x in positions])
+        else:
+            keywords["position_ids"] = self._moved(positions.expand(rows, -1))
+
+    def restore(self, outputs: dict[str, Any], keep: Collection[str] = ()) -> dict[str, Any]:
+        """The padding's entries are zero."""
+        return {
+            name: value if name in keep else tree_map_only(Tensor, self._restored, value)
+            for name, value in outputs.items()
+        }
 
 
 def start(this: ForwardPass, keywords: dict[str, Any]) -> OneRow | None:
@@ -91,7 +154,7 @@ def _arrange(this: ForwardPass, keywords: dict[str, Any], block_size: int, gener
     # The user's hooks must see the batch's own shape.
     drops_padding = packing.real is not None and movable and not anatomy.unshardable and not this.user_code
     row = None
-    if cp is not None or (drops_padding and not keywords["use_cache"] and not unmovable(keywords, packing)):
+    if cp is not None or (drops_padding and not keywords["use_cache"] and not _unmovable(keywords, packing)):
         for request in requests:
             request.check_causal(packing, {None, *anatomy.windows})
         this.own_layout = None if cp is None else cp.layout(bounds, block_size)

@@ -7,28 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from msa_dist.models.anatomy import logit_settings
+from msa_dist.models.anatomy import logit_settings, router_loss_weight
 from msa_dist.models.conversion import conversion_of
 from msa_dist.models.overrides import Change, is_patched, override_of
 from msa_dist.models.run.cache import cached_tokens
-from msa_dist.models.run.forward_pass import ForwardPass, current_pass
+from msa_dist.models.run.forward_pass import ForwardPass, current_pass, summed_over_ranks
 from msa_dist.models.run.index_loss import with_index_loss
-from msa_dist.models.run.keywords import (
+from msa_dist.models.run.interface import (
     LOSS_KEYWORDS,
     PASS_KEYWORDS,
+    as_asked,
     batch_inputs,
     by_name,
     cache_of,
+    extended_output,
     refuse_unknown,
     take,
     text_positions,
 )
-from msa_dist.models.run.losses import NextTokenLoss
-from msa_dist.models.run.outputs import as_asked, extended_output
 from msa_dist.models.transformers_internals import loss_choice
 from msa_dist.models.user_code import Definition, is_hooked
 from msa_dist.nn.linear import is_plain_linear
-from msa_dist.nn.loss import Scoring
+from msa_dist.nn.loss import Scoring, chunked_log_probs, chunked_summed_loss, log_probs, summed_loss
 from msa_dist.nn.packing import Packing
 from msa_dist.op.tracing import untraced
 from msa_dist.parallel.layout import IGNORED_LABEL
@@ -55,6 +55,56 @@ def around_head(head: nn.Module, forward: Callable[..., Tensor], /, *args: Any, 
     if this is None or this.chunked_head is None or this.chunked_head[0] is not head or not this.has_ended:
         return forward(*args, **kwargs)
     return this.chunked_head[1](*args, *kwargs.values())
+
+
+class NextTokenLoss:
+    """Takes its scores from the logits, or, inside the head's call, in chunks from the hidden state."""
+
+    def __init__(self, this: ForwardPass, given: dict[str, Any]) -> None:
+        self._pass, self._given = this, given
+        self._wants_log_probs = given.get("return_log_probs", False)
+        self._scores: Tensor | None = None  # the summed loss, or each token's log-probability
+
+    def _targets(self) -> Tensor:
+        """For the tokens that the head sees."""
+        this, batch = self._pass, self._pass.caller_packing
+        assert batch is not None
+        targets = batch.targets(self._given.get("labels"), self._given.get("shift_labels"))
+        assert targets is not None
+        self._count = (targets != IGNORED_LABEL).sum()
+        return this.shard(targets, IGNORED_LABEL)
+
+    def score_in_chunks(self, head: nn.Linear, scoring: Scoring, hidden: Tensor) -> Tensor:
+        """Returns logits for no token. They lead to the scores, so that the backward reaches the hooks by
+        which ZeRO-3 and FSDP gather the head."""
+        if self._scores is not None:
+            raise ValueError(
+                "a hook or patch calls the head once more after the backbone: pass return_logits=True"
+            )
+        score = chunked_log_probs if self._wants_log_probs else chunked_summed_loss
+        self._scores = score(head, hidden, self._targets().to(hidden.device), scoring)
+        return hidden.new_empty(len(hidden), 0, head.out_features) + self._scores.sum().to(hidden.dtype)
+
+    def add_to(self, model: nn.Module, values: dict[str, Any]) -> float | Tensor:
+        """Adds `loss`, `lm_loss` and `log_probs`. Returns this call's share of the labels counted."""
+        this, logits = self._pass, values["logits"]
+        if self._scores is None:
+            score = log_probs if self._wants_log_probs else summed_loss
+            scores = score(logits, self._targets().to(logits.device))
+        else:
+            scores = self._scores + logits.sum()
+        total = -scores.sum() if self._wants_log_probs else scores
+        of_tokens = this.unshard(scores) if self._wants_log_probs else None
+        if this.own_layout is not None and this.keeps_shards:
+            total = summed_over_ranks(total, this.own_layout)
+        stated = self._given.get("num_items_in_batch")
+        items = self._count if stated is None else stated
+        items = items + (items == 0)  # with no label the loss is zero
+        values |= dict.fromkeys(("loss", "lm_loss"), total / items) | {"log_probs": of_tokens}
+        if values.get("aux_loss") is not None:
+            values["loss"] = values["loss"] + router_loss_weight(model) * values["aux_loss"]
+        # A trainer that counts the items of a whole step adds up its micro-batches' losses undivided.
+        return 1.0 if stated is None or "layout" in this.options else self._count.to(torch.float32) / items
 
 
 @untraced

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from msa_dist.memory.recompute import CheckpointedLayers
@@ -47,6 +48,13 @@ current_pass: ContextVar["ForwardPass | None"] = ContextVar("msa_forward_pass", 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """None if autocast is off on this tensor's device."""
     return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
+
+
+def summed_over_ranks(share: Tensor, layout: Layout) -> Tensor:
+    """Its gradient is as `unshard` would give, if all ranks go on to the same loss."""
+    total = share.detach().clone()
+    dist.all_reduce(total, group=layout.cp.group)
+    return total + layout.cp.degree * (share - share.detach())
 
 
 class ForwardPass:

@@ -17,8 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from msa_dist.models.run.forward_pass import ForwardPass, autocast_dtype
-from msa_dist.models.run.one_row import summed_over_ranks
+from msa_dist.models.run.forward_pass import ForwardPass, autocast_dtype, summed_over_ranks
 from msa_dist.nn.call import MSACall
 from msa_dist.nn.indexer import is_indexer_parameter
 from msa_dist.torch_internals import backward_accumulates

@@ -1,5 +1,6 @@
-"""The public functions that trade time for memory. `msa_dist.memory` has the mechanisms."""
+"""The public functions that make a converted model's layers take less memory or time."""
 
+import importlib.util
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +16,12 @@ from msa_dist.models.conversion import Conversion, conversion_of
 from msa_dist.models.overrides import Change, is_patched
 from msa_dist.models.transformers_internals import enable_checkpointing
 from msa_dist.models.user_code import is_hooked, is_users_class
+from msa_dist.nn.fused import FusedRope
 from msa_dist.nn.linear import Matmuls, linear
+
+FP8_SCALINGS = ("tensorwise", "rowwise")
+# A router's narrow matmul gains nothing from FP8, and its rounding would change the experts.
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
 def recompute_layers(
@@ -52,7 +58,7 @@ def tile_mlp(model: nn.Module, tiles: int = 8) -> None:
     if type(tiles) is not int or tiles < 1:
         raise ValueError(f"tiles is {tiles!r}; it must be a positive integer")
     conversion = conversion_of(model)
-    from msa_dist.models.probe.probe import survives
+    from msa_dist.models.probe.replica import survives
 
     if not survives(conversion.backbone, lambda replica: _tile(Conversion(replica, conversion.anatomy), 3)):
         raise ValueError(
@@ -84,3 +90,62 @@ def _around_mlp(
             )
             return forward(hidden)
     return in_tiles(mlp, forward, hidden, tiles)
+
+
+def fuse_layers(model: nn.Module) -> list[str]:
+    """Compiles a converted model's elementwise steps, and returns the names of the modules that changed.
+
+    A module changes only if a probe finds that it computes what the kernel does.
+    """
+    conversion = conversion_of(model)
+    from msa_dist.models.fast_forwards import use_standard_attention
+    from msa_dist.models.probe.modules import fusable_modules
+    from msa_dist.models.probe.replica import isolated
+
+    changed = []
+    for name, found in isolated(lambda: list(fusable_modules(conversion.backbone))):
+        if conversion.use_fast_forward(conversion.module(name), *found):
+            changed.append(name)
+    for layer in conversion.anatomy.layers:
+        attention = conversion.module(layer.name)
+        if conversion.runs_fast_forward(attention):
+            use_standard_attention(conversion, attention, FusedRope)
+        if layer.tables is not None:  # its indexer, at least
+            changed.append(layer.name)
+    conversion.fused = True
+    return changed
+
+
+def use_fp8(model: nn.Module, scaling: str = "tensorwise") -> None:
+    """Runs the decoder layers' linear layers in FP8, with torchao's "tensorwise" or "rowwise" scales.
+
+    It acts in training mode only. The weights keep their dtype, and indexers, adapters, routers, stacked
+    experts and the head stay as they are.
+    """
+    if scaling not in FP8_SCALINGS:
+        raise ValueError(f"scaling is {scaling!r}; it must be one of {FP8_SCALINGS}")
+    conversion = conversion_of(model)
+    if importlib.util.find_spec("torchao") is None:
+        raise ImportError("FP8 needs torchao: install msa-dist's 'fp8' extra")
+    from msa_dist.nn.fp8 import ALIGNMENT, Fp8Matmuls
+
+    found = [
+        (path, module)
+        for _, path, module in conversion.linear_layers()
+        if _ROUTERS.isdisjoint(path.split("."))
+    ]
+    if not found:
+        raise ValueError(f"the layers of {conversion.backbone.config.model_type} have no nn.Linear for FP8")
+    for path, module in found:
+        if module.in_features % ALIGNMENT or module.out_features % ALIGNMENT:
+            raise ValueError(
+                f"{path} is {module.in_features} × {module.out_features}, and FP8 needs multiples of "
+                f"{ALIGNMENT}: train this model in bfloat16"
+            )
+        if is_patched(module):
+            raise ValueError(
+                f"{path} has a patched forward, as accelerate's offloading gives it, and FP8 would replace "
+                "that: patch it after use_fp8, around the forward that is there"
+            )
+    for _, module in found:
+        conversion.use_fast_forward(module, partial(linear, Fp8Matmuls(scaling)))

@@ -1,6 +1,7 @@
-"""Finds the modules of a replica that compute what one of the forwards in `layers/` does."""
+"""Finds out what single modules of a replica compute: which have a fast forward, and what the head does."""
 
 import inspect
+import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -8,11 +9,13 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from msa_dist.models.layers import attention, fused
-from msa_dist.models.probe.replica import Replica
+from msa_dist.models import fast_forwards as fast
+from msa_dist.models.anatomy import Head, logit_settings, router_loss_weight
+from msa_dist.models.probe.replica import Replica, running_replica
 from msa_dist.models.user_code import is_users_class
 from msa_dist.nn import fused as compiled
 from msa_dist.nn.rope import Rope
@@ -20,6 +23,8 @@ from msa_dist.nn.rope import Rope
 Found = tuple[Callable[..., Tensor], list[str]]  # a forward, and the children that it bypasses
 
 _MOVES_NOTHING = {"__get__", "contiguous", "numel", "reshape", "size", "transpose", "view"}
+_FEW_TOKENS = 4
+_TINY, _HUGE = 2.0**-20, 2.0**20
 
 
 def _same(ours: Callable[[], Any], theirs: Callable[[], Any]) -> bool:
@@ -48,7 +53,7 @@ def _computes_norm(replica: Replica, module: Any, forward: Callable[..., Tensor]
 
 
 def plain_norms(replica: Replica, backbone: nn.Module) -> list[str]:
-    return [name for name, x in backbone.named_modules() if _computes_norm(replica, x, fused.rms_norm)]
+    return [name for name, x in backbone.named_modules() if _computes_norm(replica, x, fast.rms_norm)]
 
 
 class _Operations(TorchFunctionMode):
@@ -80,7 +85,7 @@ def is_standard_attention(replica: Replica, module: Any, args: Any, kwargs: Any,
     The result alone would not do: a clamp, or a factor that grows with the position, changes nothing here.
     Nor may it read a setting from its config, which the user could turn on later.
     """
-    rope = getattr(sys.modules[type(module).__module__], attention.ROPE_FUNCTION, None)
+    rope = getattr(sys.modules[type(module).__module__], fast.ROPE_FUNCTION, None)
     if rope is None or not rotated or not hasattr(module, "head_dim"):
         return False
     draw = partial(torch.randn, generator=replica.generator)
@@ -92,16 +97,16 @@ def is_standard_attention(replica: Replica, module: Any, args: Any, kwargs: Any,
 
     module.config = watched = _WatchedConfig(module.config)
     module.training = True  # so that a dropout shows
-    ours = partial(attention.standard_attention, rope, attention.norm_widths(module), module)
+    ours = partial(fast.standard_attention, rope, fast.norm_widths(module), module)
     same = _same(lambda: observe(ours), lambda: observe(module.forward))
     module.config, module.training = watched.config, False
-    rotates_alike = _same(lambda: attention.rotate(Rope, *heads_and_tables), lambda: rope(*heads_and_tables))
+    rotates_alike = _same(lambda: fast.rotate(Rope, *heads_and_tables), lambda: rope(*heads_and_tables))
     return same and rotates_alike and watched.read <= {"_attn_implementation", "model_type", "sliding_window"}
 
 
 def _as_offset_norm(replica: Replica, module: nn.Module) -> Found | None:
-    same = _computes_norm(replica, module, partial(fused.offset_norm, compiled.wide_norm_definition))
-    return (partial(fused.offset_norm, compiled.wide_norm), []) if same else None
+    same = _computes_norm(replica, module, partial(fast.offset_norm, compiled.wide_norm_definition))
+    return (partial(fast.offset_norm, compiled.wide_norm), []) if same else None
 
 
 def _as_gated_mlp(replica: Replica, module: Any) -> Found | None:
@@ -110,7 +115,7 @@ def _as_gated_mlp(replica: Replica, module: Any) -> Found | None:
     if width is None or len(others) != 1 or not _takes_one(module):
         return None
     own, x = getattr(module, others[0]).train(), _inputs(replica, width)
-    unfused = partial(fused.gated_mlp, "", lambda gate, up, _: own(gate) * up, module)
+    unfused = partial(fast.gated_mlp, "", lambda gate, up, _: own(gate) * up, module)
     if (
         not list(own.parameters())
         and not is_users_class(own)
@@ -118,7 +123,7 @@ def _as_gated_mlp(replica: Replica, module: Any) -> Found | None:
     ):
         for activation in compiled.ACTIVATIONS:
             if _same(partial(compiled.activate, x, activation), lambda: own(x)):
-                return partial(fused.gated_mlp, activation, compiled.gated), others
+                return partial(fast.gated_mlp, activation, compiled.gated), others
     return None
 
 
@@ -128,13 +133,50 @@ def _as_lora(replica: Replica, module: Any) -> Found | None:
         return None
     x = _inputs(replica, module.in_features)
     module.scaling = dict.fromkeys(module.scaling, 2.0)  # which rounds alike in either place
-    return (fused.lora, ["lora_B"]) if _same(lambda: fused.lora(module, x), lambda: module(x)) else None
+    return (fast.lora, ["lora_B"]) if _same(lambda: fast.lora(module, x), lambda: module(x)) else None
 
 
-def fusable_modules(replica: Replica) -> Iterator[tuple[str, Found]]:
+def fusable_modules(backbone: nn.Module) -> Iterator[tuple[str, Found]]:
     """Those for `fuse_layers`, by name."""
+    replica, _ = running_replica(backbone)
     for name, module in replica.model.named_modules():
         module.training = True  # so that its own dropout shows, and not an adapter's inside it
         for recognise in (_as_gated_mlp, _as_offset_norm, _as_lora):
             if found := recognise(replica, module):
                 yield name, found
+
+
+def trace_head(replica: Replica) -> Head | None:
+    """Has the output layer return known values, and fits a scale and a cap to the logits that result."""
+    sent: list[Tensor] = []
+
+    def send(_: Any, __: Any, output: Tensor) -> Tensor:
+        values = torch.linspace(-200, 200, output.numel(), dtype=torch.float64, device=output.device)
+        values[0], values[1] = _TINY, _HUGE
+        sent.append(values.view(output.shape))
+        return sent[-1].clone()
+
+    layer = replica.model.get_output_embeddings()
+    name = next(name for name, module in replica.model.named_modules() if module is layer)
+    with layer.register_forward_hook(send):
+        logits = replica.result(replica.tokens[:, :_FEW_TOKENS]).double()
+    if len(sent) != 1 or logits.shape != sent[0].shape or logits.shape[:2] != (1, _FEW_TOKENS):
+        return None
+    scale, largest = logits[0, 0, 0].item() / _TINY, logits[0, 0, 1].item()
+    cap = None if math.isclose(largest, scale * _HUGE, rel_tol=1e-6) else largest
+    head = Head(name, scale, cap, logit_settings(replica.model))
+    fitted = scale * sent[0] if head.cap is None else head.cap * torch.tanh(scale * sent[0] / head.cap)
+    return head if torch.allclose(fitted, logits, rtol=1e-5, atol=1e-5) else None
+
+
+def has_plain_loss(replica: Replica) -> bool:
+    tokens = replica.tokens[:, :_FEW_TOKENS]
+    routed = hasattr(replica.model.config.get_text_config(), "output_router_logits")
+    try:
+        output = replica(tokens, labels=tokens, **({"output_router_logits": True} if routed else {}))
+        plain = F.cross_entropy(output.logits[0, :-1].float(), tokens[0, 1:])
+        if output.get("aux_loss") is not None:
+            plain = plain + router_loss_weight(replica.model) * output.aux_loss
+        return math.isclose(output.loss, plain, rel_tol=1e-5)
+    except Exception:  # whatever the family does with labels, it will be left to do
+        return False

@@ -1,9 +1,10 @@
-"""The keywords that a converted model takes, beside its family's."""
+"""The keywords that a converted model takes and the fields that it returns, beside its family's."""
 
+import dataclasses
 import difflib
 import functools
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -78,3 +79,21 @@ def text_positions(keywords: dict[str, Any]) -> Tensor | None:
     if position_ids is None or position_ids.dim() != 3:
         return position_ids
     return position_ids[0] if len(position_ids) == 4 else None
+
+
+@functools.cache
+def _extended(base: type) -> type:
+    fields = [
+        (name, Tensor | None, dataclasses.field(default=None)) for name in ("lm_loss", "kl", "log_probs")
+    ]
+    members = {"__reduce__": lambda self: (extended_output, (base, dict(self)))}
+    return dataclasses.make_dataclass(f"MSA{base.__name__}", fields, bases=(base,), namespace=members)
+
+
+def extended_output(base: type, values: Mapping[str, Any]) -> Any:
+    """An instance of a subclass of `base` that also has `lm_loss`, `kl` and `log_probs`."""
+    return _extended(base)(**values)
+
+
+def as_asked(output: Any, config: Any, return_dict: bool | None) -> Any:
+    return output if (config.return_dict if return_dict is None else return_dict) else output.to_tuple()

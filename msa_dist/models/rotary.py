@@ -134,3 +134,8 @@ def change_rope(model: nn.Module, settings: Mapping[str, Any]) -> None:
     for module in filter(is_rotary, conversion.backbone.modules()):
         _rebuild(module)
     make_exact(conversion)
+
+
+def split_tables(tables: Any) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, from a pair or from one complex tensor."""
+    return (tables.real, tables.imag) if isinstance(tables, Tensor) else (tables[0], tables[1])

@@ -1,12 +1,15 @@
-"""The attention module that most families share, with a RoPE that writes one tensor in place of five."""
+"""Forwards for attention, norms, gated MLPs and LoRA layers that run fewer elementwise kernels."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from msa_dist.kernels.backend import accumulator_dtype
 from msa_dist.models.conversion import Conversion
 from msa_dist.models.m3 import M3
 from msa_dist.models.sharded import full_shape
@@ -38,6 +41,7 @@ def standard_attention(
     attention_mask: Any = None,
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
+    """The attention that most families share, with a RoPE that writes one tensor in place of five."""
     if position_embeddings[0].requires_grad:  # our rotation has no gradient for the tables
         return type(module).forward(module, hidden_states, position_embeddings, attention_mask, **keywords)
     rows, heads = hidden_states.shape[:-1], []
@@ -65,3 +69,38 @@ def use_standard_attention(conversion: Conversion, module: Any, kind: type[Rope]
     norms = [name for name, width in zip(_NORMS, widths, strict=True) if width is not None]
     function = partial(standard_attention, partial(rotate, kind), widths)
     conversion.use_fast_forward(module, function, bypassed=norms, functions=(ROPE_FUNCTION, "rotate_half"))
+
+
+def rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
+    """transformers' own makes several float32 copies of its input, and keeps one for the backward."""
+    if module.weight.itemsize > hidden_states.itemsize and not torch.is_autocast_enabled(
+        hidden_states.device.type
+    ):
+        return type(module).forward(module, hidden_states)  # whose result has the weight's dtype
+    weight = module.weight.to(hidden_states.dtype)
+    return F.rms_norm(hidden_states, weight.shape, weight, module.variance_epsilon)
+
+
+def offset_norm(norm: Callable[..., Tensor], module: Any, x: Tensor) -> Tensor:
+    """Gemma's and MiniMax-M3's RMSNorm, whose gain is one more than the weight."""
+    return norm(x, 1 + module.weight.to(accumulator_dtype(x.dtype)), module.eps)
+
+
+def gated_mlp(activation: str, gated: Callable[..., Tensor], mlp: Any, x: Tensor) -> Tensor:
+    joined = "gate_up_proj" in mlp._modules
+    halves = mlp.gate_up_proj(x).chunk(2, -1) if joined else (mlp.gate_proj(x), mlp.up_proj(x))
+    return mlp.down_proj(gated(*halves, activation))
+
+
+def lora(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Scales an adapter between its two matmuls, where a token has only `rank` values."""
+    adapters = [name for name in layer.active_adapters if name in layer.lora_A]
+    unusual = args or kwargs or layer.disable_adapters or layer.merged or layer.lora_variant
+    if unusual or any(layer.lora_B[name].bias is not None for name in adapters):
+        return type(layer).forward(layer, x, *args, **kwargs)
+    result = base = layer.base_layer(x)
+    for name in adapters:
+        down, up = layer.lora_A[name], layer.lora_B[name]
+        x = layer._cast_input_dtype(x, down.weight.dtype)
+        result = result + up(down(layer.lora_dropout[name](x)) * layer.scaling[name])
+    return result.to(base.dtype)

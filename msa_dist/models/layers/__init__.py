@@ -1,1 +1,0 @@
-"""Exact or faster forwards for single modules."""
