@@ -4,8 +4,7 @@ That needs no change to its losses: a group's tokens count `cp` times in `num_it
 gradient `cp` times in the mean over ranks. Only what is read and what is reported must know the groups.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -64,8 +63,9 @@ class _Groups:
             loader._is_accelerate_prepared = True
         return own(loader, device_placement, **options)  # which then only registers it
 
-    @contextmanager
-    def _gathering_each_group_once(self) -> Iterator[None]:
+    def counted_once(self, method: Callable[..., Any], *args: Any) -> Any:
+        """Calls a method that gathers, and lets it see only the first rank of each group."""
+
         def of_first_ranks(gathered: Tensor) -> Tensor:
             return torch.cat(gathered.tensor_split(self._accelerator.num_processes)[:: self._cp.degree])
 
@@ -73,13 +73,9 @@ class _Groups:
             self._accelerator, "gather", lambda gather, data: recursively_apply(of_first_ranks, gather(data))
         )
         try:
-            yield
+            return method(*args)
         finally:
             del self._accelerator.gather
-
-    def counted_once(self, method: Callable[..., Any], *args: Any) -> Any:
-        with self._gathering_each_group_once():
-            return method(*args)
 
     def gather_for_metrics(self, own: Callable[..., Any], data: Any, use_gather_object: bool = False) -> Any:
         if use_gather_object or not all(isinstance(leaf, Tensor) for leaf in tree_leaves(data)):

@@ -22,8 +22,6 @@ from msa_dist.models.rotary import ExactRotary, is_rotary, rope_types
 from msa_dist.models.run.attention import MaskRequest, check_keywords, eager_attention
 from msa_dist.models.run.forward_pass import KEYWORD
 from msa_dist.models.settings import check_architecture
-from msa_dist.nn.packing import Packing
-from msa_dist.op.arguments import MAX_DIM
 
 _SOME = [1, 2, 5, 8, 9, 11]  # of the replica's tokens
 
@@ -105,11 +103,6 @@ class Probe:
 
     def _watch(self) -> list[Request]:
         """Runs the replica once, and notes how each module and the attention function are called."""
-        requests: list[Request] = []
-
-        def answer(request: Request) -> Tensor:
-            requests.append(request)
-            return request.token_by_token()
 
         def note_arguments(module: nn.Module, args: Any, kwargs: Any) -> Any:
             if isinstance(module, PreTrainedModel):
@@ -120,7 +113,7 @@ class Probe:
             return args, kwargs
 
         unused = f"{self._name} has no layer that uses transformers' attention interface"
-        with contextlib.ExitStack() as hooks, attending(answer):
+        with contextlib.ExitStack() as hooks, attending(Request.token_by_token) as requests:
             for module in self._paths:
                 hooks.enter_context(module.register_forward_pre_hook(note_arguments, with_kwargs=True))
                 hooks.enter_context(
@@ -130,7 +123,7 @@ class Probe:
                 self.replica()
             except Exception as error:
                 for request in requests:
-                    self._check(request)
+                    request.check(self._name, self.replica.tokens)
                 if not any(map(eager_attention, self._paths)):
                     raise ValueError(unused) from error
                 raise ValueError(
@@ -151,19 +144,6 @@ class Probe:
         if not stacks or "last_hidden_state" not in self._outputs[models[0]]:
             raise ValueError(f"{self._name} has no backbone with one list of decoder layers")
         self._stack, self.backbone = stacks[-1], models[0]
-
-    def _check(self, request: Request) -> None:
-        check_keywords(request.keywords, [KEYWORD])
-        if request.v.shape != request.k.shape:
-            raise ValueError(
-                f"{self._name} has value heads of another size than its key heads, which MSA does not support"
-            )
-        if not isinstance(request.mask, MaskRequest | None):
-            raise ValueError(f"{self._name} makes its own attention mask or bias; MSA takes none")
-        if request.mask is not None:
-            request.mask.check_causal(
-                Packing.of(self.replica.tokens, None, None, None), {None, request.mask.window}
-            )
 
     def _sort(self, requests: list[Request]) -> list[AttentionLayer]:
         """The layers that convert. One whose keys are not its own stays, as does any unusual windowed one."""
@@ -192,16 +172,10 @@ class Probe:
             )
         return layers
 
-    def _check_window(self, request: Request) -> None:
-        if not request.has_plain_window():
-            raise ValueError(f"{self._name}'s mask is not each token's last {request.window} tokens")
-        if (size := request.q.shape[3]) % 2 or size > MAX_DIM:
-            raise ValueError(f"head_dim is {size}; it must be even and at most {MAX_DIM}")
-
     def _describe(self, request: Request, window: int | None) -> AttentionLayer:
-        self._check(request)
+        request.check(self._name, self.replica.tokens)
         if window is not None:
-            self._check_window(request)
+            request.check_window(self._name)
         module, arguments = request.module, self._arguments[request.module]
         reached = KEYWORD in arguments or any(isinstance(x, MaskRequest) for x in arguments.values())
         if not reached or not self._hands_on(module, arguments):
@@ -244,19 +218,13 @@ class Probe:
     def _request_of(
         self, module: nn.Module, weights: Mapping[str, Tensor], arguments: Mapping[Place, Any]
     ) -> Request:
-        requests = []
-
-        def answer(request: Request) -> Tensor:
-            check_keywords(request.keywords, [KEYWORD])
-            requests.append(request)
-            return request.token_by_token()
-
         args, kwargs = _split(arguments)
-        with attending(answer):
+        with attending(Request.token_by_token) as requests:
             if weights:
                 torch.func.functional_call(module, dict(weights), args, kwargs)
             else:
                 module(*args, **kwargs)
+        check_keywords(requests[0].keywords, [KEYWORD])
         return requests[0]
 
     def _heads_of(self, module: nn.Module, *call: Any) -> Heads:

@@ -10,7 +10,10 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from msa_dist.models.probe.replica import agree
-from msa_dist.models.run.attention import SINKS, MaskRequest, eager_attention
+from msa_dist.models.run.attention import SINKS, MaskRequest, check_keywords, eager_attention
+from msa_dist.models.run.forward_pass import KEYWORD
+from msa_dist.nn.packing import Packing
+from msa_dist.op.arguments import MAX_DIM
 
 IMPLEMENTATION = "msa_probe"
 _LARGE_SCORES = 30.0  # enough to show the highest cap in use, 50
@@ -42,12 +45,25 @@ class Request(NamedTuple):
     def sinks(self) -> Tensor | None:
         return self.keywords.get(SINKS)
 
-    def has_plain_window(self) -> bool:
+    def check(self, name: str, tokens: Tensor) -> None:
+        """Raises if the model of this name asks for more than causal attention over these tokens."""
+        check_keywords(self.keywords, [KEYWORD])
+        if self.v.shape != self.k.shape:
+            raise ValueError(
+                f"{name} has value heads of another size than its key heads, which MSA does not support"
+            )
+        if not isinstance(self.mask, MaskRequest | None):
+            raise ValueError(f"{name} makes its own attention mask or bias; MSA takes none")
+        if self.mask is not None:
+            self.mask.check_causal(Packing.of(tokens, None, None, None), {None, self.mask.window})
+
+    def check_window(self, name: str) -> None:
         """Eager attention takes the window from the mask and flash attention from the keyword."""
-        stated = self.keywords.get("sliding_window")
-        return (
-            isinstance(self.mask, MaskRequest) and stated in (None, self.mask.window) and self.mask.slides()
-        )
+        mask, stated = self.mask, self.keywords.get("sliding_window")
+        if not (isinstance(mask, MaskRequest) and stated in (None, mask.window) and mask.slides()):
+            raise ValueError(f"{name}'s mask is not each token's last {self.window} tokens")
+        if (size := self.q.shape[3]) % 2 or size > MAX_DIM:
+            raise ValueError(f"head_dim is {size}; it must be even and at most {MAX_DIM}")
 
     def as_the_family_does(self) -> Tensor:
         mask = self.mask.build("eager") if isinstance(self.mask, MaskRequest) else self.mask
@@ -86,14 +102,18 @@ class Request(NamedTuple):
 
 
 @contextlib.contextmanager
-def attending(answer: Callable[[Request], Tensor]) -> Iterator[None]:
+def attending(answer: Callable[[Request], Tensor]) -> Iterator[list[Request]]:
+    """Gives each call in the block this answer, and yields the list of those calls."""
+    requests: list[Request] = []
+
     def attend(
         module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **keywords: Any
     ) -> Any:
-        return answer(Request(module, query, key, value, attention_mask, keywords)), None
+        requests.append(Request(module, query, key, value, attention_mask, keywords))
+        return answer(requests[-1]), None
 
     _thread.attend = attend
     try:
-        yield
+        yield requests
     finally:
         del _thread.attend
