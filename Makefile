@@ -4,6 +4,8 @@ VENV ?= .venv
 # The release that CI tests. `make demo TORCH=torch` takes the newest.
 TORCH ?= torch==2.13.0
 JOBS ?= 2
+# Which tests `make test` runs. CI adds the slow ones to the same run, whose workers share their launches.
+MARKS ?= not slow and not gpu
 # CI names uv's, which is several times as fast.
 INSTALL ?= pip install
 
@@ -20,21 +22,17 @@ DEPENDENT_TESTS := $(addprefix tests/, \
 # More of them, for which CI has no time on the oldest releases.
 MORE ?= tests/nn/test_recomputation.py tests/train/test_export_fidelity.py
 
-.PHONY: demo test test-slow test-ci test-long test-gpu test-install test-oldest test-newest test-dependent lint format
+.PHONY: demo test test-slow test-long test-gpu test-install test-oldest test-newest test-dependent lint format
 
 demo: $(VENV)/train.installed
 	OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --standalone --local-addr 127.0.0.1 \
 		--nproc-per-node 2 -m msa_dist train --config launch/recipes/tiny.yaml --output_dir runs/demo
 
 test: $(VENV)/dev.installed
-	$(PYTEST) $(WORKERS) -m "not slow and not gpu"
+	$(PYTEST) $(WORKERS) -m "$(MARKS)" --durations 15
 
 test-slow: $(VENV)/dev.installed
 	$(PYTEST) $(WORKERS) -m "slow and not long and not gpu"
-
-# `test` and `test-slow` in one run, whose workers make their imports and share their launches once.
-test-ci: $(VENV)/dev.installed
-	$(PYTEST) $(WORKERS) -m "not long and not gpu" --durations 25
 
 test-long: $(VENV)/dev.installed
 	$(PYTEST) $(WORKERS) -m "long and not gpu"

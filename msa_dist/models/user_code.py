@@ -17,6 +17,7 @@ _LIBRARIES = {"deepspeed", "msa_dist", "peft", "torch", "torchao", "transformers
 # The hooks from these files gather weights, count or record, and change no activation.
 _HARMLESS_HOOKS = (
     "deepspeed.runtime.",
+    "deepspeed.utils.nvtx",  # which wraps ZeRO-3's
     "msa_dist.",
     "peft.peft_model",
     "peft.utils.other",
