@@ -18,8 +18,8 @@ def main(argv: list[str]) -> None:
     from msa_dist.data import load_corpus, load_tokenizer
     from msa_dist.data.cache import cache_folder
     from msa_dist.data.sources import all_sources
+    from msa_dist.plan.checks import check_ranges
     from msa_dist.recipe import model_config
-    from msa_dist.train.checks import check_ranges
 
     show_log()
     check_ranges(recipe)

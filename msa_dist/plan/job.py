@@ -20,12 +20,12 @@ from msa_dist.models.conversion import conversion_of
 from msa_dist.models.run.checkpointing import keepable_results
 from msa_dist.nn import MSAConfig, is_indexer_parameter
 from msa_dist.parallel.cost import LayerShape, Network, Split, fastest_split
+from msa_dist.plan.checks import Family
 from msa_dist.plan.hardware import CUDNN_HEAD_DIM, Cluster
+from msa_dist.plan.host import host_use, in_flight
 from msa_dist.recipe import model_config
 from msa_dist.recipe.keys import ModelRecipe, Recipe
 from msa_dist.recipe.phases import Phase, sequences_at_once
-from msa_dist.train.checks import Family
-from msa_dist.train.memory import host_use, in_flight
 
 BF16, FP32 = 2, 4
 

@@ -12,11 +12,7 @@ from msa_dist.experts.spread import adapts_experts
 from msa_dist.memory.budget import GIB, Result
 from msa_dist.models.m3 import M3
 from msa_dist.nn.loss import LOGITS_AT_ONCE
-from msa_dist.plan.job import BF16, FP32, Job, Layer
-from msa_dist.plan.op_memory import op_memory, selections_on_device
-from msa_dist.plan.zero import ZeroMemory, zero_memory
-from msa_dist.recipe.model_config import is_pretrained
-from msa_dist.train.memory import (
+from msa_dist.plan.host import (
     device_budget_gib,
     groups_cut,
     holds_mlp_results,
@@ -24,6 +20,10 @@ from msa_dist.train.memory import (
     selection_bytes,
     selections_on_host,
 )
+from msa_dist.plan.job import BF16, FP32, Job, Layer
+from msa_dist.plan.op_memory import op_memory, selections_on_device
+from msa_dist.plan.zero import ZeroMemory, zero_memory
+from msa_dist.recipe.model_config import is_pretrained
 
 CUBLAS_WORKSPACES = 64 << 20
 

@@ -8,8 +8,8 @@ from msa_dist.kernels.backend import Heads
 from msa_dist.kernels.cute_coverage import shares_tiles
 from msa_dist.kernels.triton.scratch import Footprint
 from msa_dist.parallel.shards import CHUNKS_PER_RANK
+from msa_dist.plan import host
 from msa_dist.plan.job import BF16, FP32, Job
-from msa_dist.train import memory
 
 
 class OpMemory(NamedTuple):
@@ -46,8 +46,8 @@ def selections_on_device(job: Job) -> float:
         return 0
     selections = job.model.msa.pattern.count("F")
     plans = selections if job.host.input_every == 1 else min(selections, 1)
-    away = memory.selections_on_host(job.phase, job.model.msa, job.host.input_every)
-    indices = (selections - max(away - 1, 0)) * memory.selection_bytes(job.phase, job.model.msa)
+    away = host.selections_on_host(job.phase, job.model.msa, job.host.input_every)
+    indices = (selections - max(away - 1, 0)) * host.selection_bytes(job.phase, job.model.msa)
     return indices * (1 + (job.split.head_degree > 1)) + plans * _footprint(job).plan
 
 

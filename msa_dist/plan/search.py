@@ -8,6 +8,7 @@ from typing import Any
 
 from msa_dist.errors import UserError
 from msa_dist.parallel.cost import possible_splits
+from msa_dist.plan.checks import check_against_family, check_against_model, check_recipe
 from msa_dist.plan.hardware import Cluster
 from msa_dist.plan.job import Job, ModelShape
 from msa_dist.plan.memory import Memory, peak_memory, spend_budget
@@ -15,7 +16,6 @@ from msa_dist.plan.schedule import PhasePlan, plan_phase
 from msa_dist.plan.timing import StepTime, StepTraffic
 from msa_dist.recipe.keys import MemoryRecipe, Recipe
 from msa_dist.recipe.phases import last_batches, phases_of
-from msa_dist.train.checks import check_against_family, check_against_model, check_recipe
 
 _MLP_TILES = 8
 

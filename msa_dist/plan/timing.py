@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 from msa_dist.kernels.neighbours import scored_share
 from msa_dist.parallel.cost import LayerTraffic, Traffic, direct, layer_traffic
 from msa_dist.plan import hardware
+from msa_dist.plan.flops import attended_pairs
 from msa_dist.plan.job import BF16, FP32, Job, Layer
 from msa_dist.plan.zero import zero_traffic
-from msa_dist.train.flops import attended_pairs
 
 # A forward pass is about a third of a step's arithmetic and traffic, recomputation aside.
 FORWARD_SHARE = 1 / 3

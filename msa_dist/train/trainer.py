@@ -42,14 +42,15 @@ from msa_dist.models.load.placeholders import inside
 from msa_dist.models.rotary import change_rope
 from msa_dist.models.sharded import full_shape
 from msa_dist.parallel.mesh import destroy_groups
+from msa_dist.plan import checks
+from msa_dist.plan.flops import FlopCounter, peak_tflops
+from msa_dist.plan.host import host_use
 from msa_dist.recipe import model_config
 from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.phases import Phase, check_new_stages, learning_rates, mesh_of, phases_of, warn_of_a_jump
 from msa_dist.recipe.stage_rope import REACH, check_same_rope, rope_of_phases, rope_settings
-from msa_dist.train import checks
 from msa_dist.train.batches import Data, deal
-from msa_dist.train.flops import FlopCounter, peak_tflops
-from msa_dist.train.memory import MemoryBudget, host_use, limit_fragmentation
+from msa_dist.train.memory import MemoryBudget, limit_fragmentation
 from msa_dist.train.metrics import MONITORS, Reporter, peak_memory_gib, profiled
 from msa_dist.train.out_of_memory import explained
 

@@ -102,7 +102,7 @@ def test_peak_memory_is_linear_in_the_length(dense):
 
 # From the top down: a part may import only those at its own depth or below.
 ORDER = (
-    "__main__ cli > doctor evaluate plan tune > train > checkpoints > engines > experts > data > recipe > "
+    "__main__ cli > doctor tune > train > evaluate plan > checkpoints > engines > experts > data > recipe > "
     "cluster > __init__ > integrations > models > nn > memory > op > parallel > kernels > "
     "reference errors exports scope torch_internals"
 )

@@ -15,12 +15,12 @@ import pytest
 
 from msa_dist.parallel.cost import Network
 from msa_dist.plan.hardware import GIB, GPUS, Cluster
+from msa_dist.plan.host import device_budget_gib
 from msa_dist.plan.job import ModelShape
 from msa_dist.plan.memory import CUBLAS_WORKSPACES, peak_memory
 from msa_dist.plan.search import estimate
 from msa_dist.plan.timing import StepTraffic
 from msa_dist.recipe.parsing import parse_recipe
-from msa_dist.train.memory import device_budget_gib
 from tests.ranks import python
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]

@@ -18,6 +18,7 @@ from msa_dist.cli import main
 from msa_dist.models.conversion import conversion_of
 from msa_dist.parallel.cost import Network, Traffic
 from msa_dist.plan import hardware
+from msa_dist.plan.flops import FlopCounter
 from msa_dist.plan.hardware import GPUS, Cluster
 from msa_dist.plan.job import ModelShape
 from msa_dist.plan.search import estimate, ranked_plans
@@ -25,7 +26,6 @@ from msa_dist.plan.timing import step_time
 from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.recipe.phases import phases_of
-from msa_dist.train.flops import FlopCounter
 from tests.nn.models import tiny_config
 
 CONFIGS = Path(__file__).with_name("configs")

@@ -17,12 +17,12 @@ from msa_dist.cli import main
 from msa_dist.engines.deepspeed_config import deepspeed_config
 from msa_dist.engines.pipeline_stages import split_layers
 from msa_dist.errors import UserError
+from msa_dist.plan.checks import check_recipe
+from msa_dist.plan.flops import FlopCounter
 from msa_dist.recipe import model_config
 from msa_dist.recipe.keys import ModelRecipe, Recipe, TrainRecipe
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.recipe.phases import lr_factor, phases_of
-from msa_dist.train.checks import check_recipe
-from msa_dist.train.flops import FlopCounter
 from msa_dist.train.trainer import Trainer
 from tests.train.runs import ARCHITECTURE
 

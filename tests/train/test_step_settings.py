@@ -10,6 +10,7 @@ import torch
 
 from msa_dist.errors import UserError
 from msa_dist.nn import MSAConfig
+from msa_dist.plan import host
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.recipe.phases import phases_of
 from msa_dist.train import memory, trainer
@@ -27,8 +28,8 @@ WIDE = {"hidden_size": 384, "intermediate_size": 384, "head_dim": 96, "initializ
 def run_uncompiled(command_lines):
     """On hosts that differ a little in size."""
     total = psutil.virtual_memory().total + 2**20 * torch.distributed.get_rank()
-    with torch.compiler.set_stance("force_eager"), mock.patch.object(memory, "psutil") as host:
-        host.virtual_memory().total = total
+    with torch.compiler.set_stance("force_eager"), mock.patch.object(memory, "psutil") as machine:
+        machine.virtual_memory().total = total
         run_each(command_lines)
 
 
@@ -72,7 +73,7 @@ def host_use(*changes, closes_with_norm=False, pattern="FSSS" * 8):
     settings = ["--memory.recompute=true", "--memory.offload_activations=true", "--train.batch_size=1"]
     recipe = parse_recipe(["--model.path=any", "--warmup.steps=0", *settings, *changes])
     phase = phases_of(recipe, recipe.parallel.pipeline)[0]
-    return memory.host_use(recipe, phase, MSAConfig(pattern, index_heads=8), 8192, closes_with_norm)
+    return host.host_use(recipe, phase, MSAConfig(pattern, index_heads=8), 8192, closes_with_norm)
 
 
 def test_the_host_holds_fewer_inputs_only_when_it_must():
