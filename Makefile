@@ -26,7 +26,8 @@ MORE ?= tests/nn/test_recomputation.py tests/train/test_export_fidelity.py
 
 demo: $(VENV)/train.installed
 	OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --standalone --local-addr 127.0.0.1 \
-		--nproc-per-node 2 -m msa_dist train --config launch/recipes/tiny.yaml --output_dir runs/demo
+		--nproc-per-node 2 -m msa_dist train --config launch/recipes/tiny.yaml --output_dir runs/demo \
+		--parallel.device cpu
 
 test: $(VENV)/dev.installed
 	$(PYTEST) $(WORKERS) -m "$(MARKS)" --durations 15

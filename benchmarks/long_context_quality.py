@@ -42,7 +42,7 @@ from msa_dist.op.arguments import DEFAULT_TOPK
 from msa_dist.recipe.keys import Recipe, WarmupRecipe
 from msa_dist.recipe.model_config import load_config
 from msa_dist.recipe.parsing import parse_recipe
-from msa_dist.recipe.phases import last_batches
+from msa_dist.recipe.phases import batches_of
 from msa_dist.train.trainer import Trainer
 
 RECIPE = Path(__file__).with_name("plain-32k.yaml")
@@ -97,7 +97,7 @@ class Experiment:
             model.path = str(self.trained(without(variant, "rewarm"), seed))
             steps = math.ceil(recipe.warmup.steps / 2)
             recipe.train, recipe.stages = (
-                replace(last_batches(recipe), steps=steps, ramp_steps=steps // 4),
+                replace(batches_of(recipe)[-1], steps=steps, ramp_steps=steps // 4),
                 [],
             )
             recipe.warmup = WarmupRecipe(steps, freeze_backbone=True)
@@ -110,7 +110,7 @@ class Experiment:
             unfinished = found.with_suffix(".part")
             text = {
                 "data": recipe.data,
-                "seq_len": last_batches(recipe).seq_len,
+                "seq_len": batches_of(recipe)[-1].seq_len,
                 "sequences": SEARCHED_SEQUENCES,
             }
             search_share(SearchOptions(str(model), **text, lazy=True, output=str(unfinished)))
@@ -141,7 +141,7 @@ class Experiment:
                 topk=(recipe.model.topk or DEFAULT_TOPK) * (2 if "topk" in variant else 1),
                 block_size=recipe.model.block_size,
                 data=replace(recipe.data, path=options.held_out, facts=0.0),
-                seq_len=last_batches(recipe).seq_len,
+                seq_len=batches_of(recipe)[-1].seq_len,
                 sequences=options.sequences,
                 seed=options.prompt_seed,
             )

@@ -12,10 +12,11 @@ train:
   batch_size: 1
   lr: 2.0e-4
   indexer_lr: 3.0e-4
-  schedule: cosine
+  ramp_steps: 0
 warmup:
   steps: 20
   seq_len: 8192
+  batch_size: 1
   freeze_backbone: true
 memory:
   recompute: true

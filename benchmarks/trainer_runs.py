@@ -25,7 +25,7 @@ PLAIN = [*RECIPE.split(), "--train.steps=2"]
 # The third step is the first that spends the budget.
 FAST = [*PLAIN, "--train.steps=4", "--model.fuse=true", "--memory.budget_gib=auto"]
 FAST += ["--memory.host_gib=70", "--memory.mlp_tiles=4"]
-ONE_DOCUMENT = ["--model.tokenizer=bytes", "--data.path=null", "--data.packing=concatenate"]
+ONE_DOCUMENT = ["--model.tokenizer=bytes", "--data.path=python:stdlib", "--data.packing=concatenate"]
 LONGEST = [*ONE_DOCUMENT, "--warmup.steps=0", "--train.steps=2"]
 SMOLLM2 = [f"--config={RECIPES}/smollm2-convert.yaml", "--model.block_size=128", "--model.fuse=true"]
 SMOLLM2 += ["--train.steps=200", "--train.seq_len=8192", "--train.batch_size=1", "--warmup.steps=10"]

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from msa_dist.models.load.pretrained import from_pretrained
     from msa_dist.nn.attention import MSAttention
 
+__version__ = "0.2.0"
 __all__ = [
     "ContextParallel",
     "Layout",

@@ -14,11 +14,9 @@ model:
     rope_theta: 1000000.0
     # At the usual 0.02 attention starts flat, and the KL starts at zero and rises as attention sharpens.
     initializer_range: 0.125
-  dtype: bfloat16
-  block_size: 128
-  topk: 16
   index_dim: 64
 data:
+  path: python:stdlib
   packing: concatenate
 train:
   steps: 40
@@ -26,12 +24,10 @@ train:
   batch_size: 1
   lr: 5.0e-4
   indexer_lr: 3.0e-3
-  schedule: cosine
 warmup:
   steps: 8
 parallel:
   cp: 2
-  zero_stage: 2
   device: cuda
 eval:
   every: 20

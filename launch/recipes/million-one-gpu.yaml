@@ -13,22 +13,14 @@ model:
     head_dim: 128
     max_position_embeddings: 1048576
     rope_theta: 50000000.0
-  dtype: bfloat16
-  block_size: 128
-  topk: 16
 data:
+  path: python:stdlib
   packing: concatenate
 train:
   steps: 5
   seq_len: 1048576
-  batch_size: 1
   lr: 3.0e-4
 warmup:
   steps: 2
-  seq_len: 16384
 parallel:
-  zero_stage: 1
   device: cuda
-memory:
-  recompute: true
-  mlp_tiles: 4

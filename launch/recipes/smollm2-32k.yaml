@@ -3,22 +3,16 @@
 output_dir: runs/smollm2-32k
 model:
   path: HuggingFaceTB/SmolLM2-135M
-  fuse: true
   topk: 32
 data:
+  path: python:stdlib
   min_tokens: 4096
   packing: concatenate
   facts: 0.1
-train:
-  micro_batch_size: 4
-  lr: 2.0e-4
-  indexer_lr: 4.8e-3 # far above lr, or the indexers end half trained
-  schedule: cosine
-  ramp_steps: 10
 warmup:
   steps: 40
+  freeze_backbone: false
   seq_len: 8192
-  batch_size: 4
 stages:
   - steps: 40
     seq_len: 16384
@@ -27,9 +21,6 @@ stages:
   - steps: 80
     seq_len: 32768
     batch_size: 1
-memory:
-  recompute: true
-  budget_gib: 15
 eval:
   every: 40
   fraction: 0.05

@@ -3,24 +3,16 @@
 output_dir: runs/smollm2-chat
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
-  fuse: true
 data:
   path: HuggingFaceTB/smol-smoltalk
   max_tokens: 8192
 train:
   steps: 120
   seq_len: 8192
-  batch_size: 4
-  micro_batch_size: 4
   lr: 5.0e-5
-  indexer_lr: 4.8e-3
-  schedule: cosine
   ramp_steps: 10
 warmup:
   steps: 20
   batch_size: 1
-  freeze_backbone: true
-memory:
-  recompute: true
 eval:
   every: 20

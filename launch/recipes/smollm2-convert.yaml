@@ -6,6 +6,7 @@ model:
   block_size: 32
   topk: 16
 data:
+  path: python:stdlib
   min_tokens: 2048
 train:
   steps: 12
@@ -16,4 +17,5 @@ train:
   schedule: linear
 warmup:
   steps: 12
-  freeze_backbone: true
+eval:
+  every: 0 # `msa-dist eval` measures the export

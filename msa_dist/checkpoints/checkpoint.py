@@ -112,6 +112,7 @@ class Checkpoint:
                     raise Damaged(f"{name} does not match its checksum")
 
     def _open_format_1(self) -> None:
+        _refuse_round_robin(self.folder, self.state["recipe"]["parallel"])
         self.seals = {}
         self._whole = {key: name for name in self.state["files"] for key in self._file(name).tensors}
         self.shapes = {key: self._file(name).tensors[key].shape for key, name in self._whole.items()}
@@ -168,6 +169,25 @@ class Checkpoint:
             is_shared = isinstance(error, Damaged) and "frozen-" in cause
             cure = _REMAKE_FROZEN if is_shared else "move it away to use the one before it"
             raise UserError(f"{self.folder} is damaged ({cause}): {cure}") from None
+
+
+def _refuse_round_robin(folder: Path, parallel: dict[str, Any]) -> None:
+    """Only format 1 was saved with that option."""
+    config = parallel["deepspeed"] or {}
+    if parallel["zero_stage"] not in (1, 2):
+        return
+    if isinstance(config, str) and not Path(config).is_file():
+        raise UserError(
+            f"{folder} was saved with the DeepSpeed config {config}, which is needed to tell whether its "
+            "weights are whole: put that file back, or work from the folder in which the run was launched"
+        )
+    config = json.loads(Path(config).read_bytes()) if isinstance(config, str) else config
+    zero = config.get("zero_optimization", {})
+    if zero.get("round_robin_gradients") or config.get("zero_optimization.round_robin_gradients"):
+        raise UserError(
+            f"{folder} was saved with DeepSpeed's round_robin_gradients, which scrambled its weights: "
+            "train it again without that option"
+        )
 
 
 class Pruned(UserError):

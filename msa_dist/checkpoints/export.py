@@ -1,6 +1,8 @@
 """Turns a training checkpoint into a folder for `msa_dist.from_pretrained`, a few tensors at a time."""
 
+import contextlib
 import functools
+import glob
 import json
 import logging
 import resource
@@ -19,10 +21,12 @@ from transformers.core_model_loading import revert_weight_conversion
 from msa_dist.checkpoints import description, merging, published
 from msa_dist.checkpoints.checkpoint import STATE, Checkpoint, newest_checkpoint
 from msa_dist.checkpoints.engine_state import stored_buffers
+from msa_dist.checkpoints.model_card import model_card
 from msa_dist.checkpoints.multimodal_base import MultimodalBase
 from msa_dist.checkpoints.tensor_file import Entry, write_tensors
 from msa_dist.engines.model import empty_model
 from msa_dist.errors import UserError
+from msa_dist.models import transformers_internals as internals
 from msa_dist.models.m3 import M3
 from msa_dist.nn import is_indexer_parameter
 from msa_dist.recipe.keys import ModelRecipe
@@ -76,18 +80,32 @@ def export(
         if config.model_type == M3:
             log.warning("This is MiniMax-M3's text model alone: --published writes what its servers read")
 
-    # The files are made inside the destination, which may be a mount point or the working directory.
-    destination.mkdir(parents=True, exist_ok=True)
-    for abandoned in destination.glob(f"{_SCRATCH}*"):
-        shutil.rmtree(abandoned)
-    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=destination) as name:
-        scratch = Path(name)
-        _write_shards({entry.key: entry for entry in entries}, scratch)
-        description.write_description(files, scratch)
-        # Nothing loads the folder before it has its config.
-        for path in sorted(scratch.iterdir(), key=lambda path: path.name == description.CONFIG):
-            path.rename(destination / path.name)
+    files["README.md"] = model_card(checkpoint, config, dense=dense).encode()
+    with _appearing_whole(destination) as folder:
+        _write_shards({entry.key: entry for entry in entries}, folder)
+        description.write_description(files, folder)
     return checkpoint.progress.step
+
+
+@contextlib.contextmanager
+def _appearing_whole(destination: Path) -> Iterator[Path]:
+    """Yields a hidden folder to write in: inside a destination that exists, which may be a mount point."""
+    exists = destination.exists()
+    home, prefix = (
+        (destination, _SCRATCH) if exists else (destination.parent, f"{_SCRATCH}{destination.name}-")
+    )
+    home.mkdir(parents=True, exist_ok=True)
+    for abandoned in home.glob(glob.escape(prefix) + "?" * 8):
+        shutil.rmtree(abandoned)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=home) as scratch:
+        (folder := Path(scratch, "export")).mkdir()
+        yield folder
+        if not exists:
+            folder.rename(destination)
+            return
+        # Nothing loads the folder before it has its config.
+        for path in sorted(folder.iterdir(), key=lambda path: path.name == description.CONFIG):
+            path.rename(destination / path.name)
 
 
 def _open(source: Path) -> Checkpoint:
@@ -119,6 +137,7 @@ def _plain_config(converted: bytes) -> bytes:
 
 def _entries(checkpoint: Checkpoint, model: Any, likes: dict[str, Tensor]) -> Iterator[Entry]:
     """The tensors to write, named as by `save_pretrained`, which may split or fuse a block's tensors."""
+    internals.settle_saved_names(model)
     blocks: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, like in likes.items():
         blocks[name.rsplit(".", 2)[0]][name] = like

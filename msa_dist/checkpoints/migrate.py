@@ -28,7 +28,7 @@ from msa_dist.data.sources import Source, stream_of
 from msa_dist.errors import UserError
 from msa_dist.models.m3 import M3
 from msa_dist.models.settings import checkpoint_settings
-from msa_dist.recipe.keys import ModelRecipe, Recipe
+from msa_dist.recipe.keys import STANDARD_LIBRARY, ModelRecipe, Recipe
 from msa_dist.recipe.model_config import load_config, split_rope
 from msa_dist.recipe.paths import expanded
 
@@ -47,6 +47,8 @@ def upgraded(checkpoint: Checkpoint) -> Checkpoint:
     if state["format_version"] == 1:
         state["identity"] = _identity_of_format_1(checkpoint)
     recipe, first = state["recipe"], state["identity"][identity.DATA_DIGEST]
+    if recipe["data"]["path"] is None and not recipe["data"].get("sources"):
+        recipe["data"]["path"] = STANDARD_LIBRARY  # which was the default
     in_warmup = progress.step <= recipe["warmup"]["steps"]
     seq_len = (in_warmup and recipe["warmup"]["seq_len"]) or recipe["train"]["seq_len"]
     data = progress.data or {"shares": {}, "starts": {}}

@@ -9,14 +9,13 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers.utils import cached_file
 
 from msa_dist.checkpoints.checkpoint import Checkpoint
 from msa_dist.checkpoints.description import CONFIG
 from msa_dist.checkpoints.identity import are_base_weights
 from msa_dist.checkpoints.tensor_file import TensorFile
 from msa_dist.errors import UserError
-from msa_dist.models.load.weight_files import weight_files
+from msa_dist.models.load.weight_files import find_file, weight_files
 from msa_dist.models.m3 import M3, M3_WITH_VISION
 from msa_dist.recipe.model_config import blamed_on
 from msa_dist.recipe.paths import could_be_on_the_hub
@@ -43,7 +42,9 @@ class MultimodalBase:
     def __init__(self, checkpoint: Checkpoint, config: Any, named: str | None) -> None:
         if config.model_type != M3:
             raise UserError(f"--published and --base are for MiniMax-M3, not {config.model_type}: drop them")
-        self._path = named or checkpoint.state["recipe"]["model"]["path"]
+        own = checkpoint.state["recipe"]["model"]
+        self._path: str = named or own["path"]
+        self._revision: str | None = None if named else own.get("revision")
         if self._path is None or (not named and Path(self._path).is_file()):
             raise UserError(f"the run began with random weights, so it has no vision tower: {_CURE}")
         try:
@@ -56,7 +57,9 @@ class MultimodalBase:
     def _open(self, config: Any) -> list[Path]:
         if not could_be_on_the_hub(self._path) and not Path(self._path).is_dir():
             raise ValueError("no such folder")
-        self.config = transformers.AutoConfig.from_pretrained(self._path, trust_remote_code=False)
+        self.config = transformers.AutoConfig.from_pretrained(
+            self._path, revision=self._revision, trust_remote_code=False
+        )
         if self.config.model_type != M3_WITH_VISION:
             raise ValueError(f"it is a {self.config.model_type}, with no vision tower to take")
         if getattr(self.config, "quantization_config", None):
@@ -66,7 +69,7 @@ class MultimodalBase:
         found = {name: self._content(name) for name in (CONFIG, *_PROCESSOR_FILES)}
         self.processor_files = {name: content for name, content in found.items() if content is not None}
         self.written_config = json.loads(self.processor_files.pop(CONFIG))
-        files = weight_files(self._path)
+        files = weight_files(self._path, revision=self._revision)
         self._files = {key: file for file in map(TensorFile, files) for key in file.tensors}
         self.tensors = {key: file.tensors[key] for key, file in self._files.items()}
         for prefix in (TEXT_MODEL, "vision_tower.", "multi_modal_projector."):
@@ -75,9 +78,9 @@ class MultimodalBase:
         return files
 
     def _content(self, name: str) -> bytes | None:
-        if (file := cached_file(self._path, name, _raise_exceptions_for_missing_entries=False)) is None:
+        if (file := find_file(self._path, name, revision=self._revision)) is None:
             return None
-        content = Path(file).read_bytes()
+        content = file.read_bytes()
         if name.endswith(".json") and b'"auto_map"' in content:  # the code that it names is not exported
             without = json.loads(content, object_hook=lambda x: {k: x[k] for k in x if k != "auto_map"})
             return json.dumps(without, indent=2).encode()

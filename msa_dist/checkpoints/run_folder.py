@@ -1,7 +1,6 @@
 """A run's `output_dir`: who owns it, what it resumes from, and its saves."""
 
 import contextlib
-import dataclasses
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+import yaml
 
 from msa_dist.checkpoints import engine_state, identity, migrate
 from msa_dist.checkpoints.checkpoint import Checkpoint, complete_checkpoints, newest_checkpoint
@@ -18,10 +18,12 @@ from msa_dist.cluster.ranks import check_shared, failing_together, from_every_ra
 from msa_dist.data.sources import Source
 from msa_dist.engines.engine import Engine
 from msa_dist.errors import UserError
-from msa_dist.recipe.keys import Recipe
+from msa_dist.recipe.keys import DEVICE_KEYS, Recipe
 from msa_dist.recipe.model_config import is_pretrained, load_config
 
 log = logging.getLogger(__name__)
+
+_HEADER = "# Written by msa-dist, which chose what its recipe left out:"
 
 
 class RunFolder:
@@ -29,6 +31,7 @@ class RunFolder:
 
     Attributes:
         checkpoint: The one to resume from, until `restore` has loaded it.
+        stored_recipe: That checkpoint's.
         held_out: The share of the documents that the run has kept out of training so far.
         saver: Writes the checkpoints while the folder is `owned`.
     """
@@ -40,6 +43,27 @@ class RunFolder:
         self.held_out: float = (
             self.checkpoint.state["identity"][identity.HELD_OUT] if self.checkpoint else 0.0
         )
+        self.stored_recipe = self.checkpoint.state["recipe"] if self.checkpoint else None
+
+    def _stored_recipe(self) -> dict[str, Any]:
+        """With the folder's first name, by which a copy of the folder knows the run's own recipe file."""
+        stored = self._recipe.stored()
+        return stored | {"output_dir": (self.stored_recipe or stored)["output_dir"]}
+
+    def write_recipe(self, choices: list[str]) -> None:
+        """Writes a recipe that repeats or resumes the run, but never over one of the user's."""
+        recipe = self._recipe.stored()
+        del recipe["output_dir"], recipe["chosen"]
+        for key in {*DEVICE_KEYS, "train.steps"}.intersection(self._recipe.chosen.left_out):
+            section, name = key.split(".")
+            recipe[section][name] = None
+        comments = [_HEADER, *(f"#   {line}" for line in choices)]
+        for file in (self.path / "recipe.yaml", self.path / "recipe.used.yaml"):
+            is_ours = file.exists() and file.read_bytes().startswith(_HEADER.encode())
+            if not file.exists() or (is_ours and not any(map(file.samefile, self._recipe.files))):
+                text = "\n".join([*comments, yaml.safe_dump(recipe, sort_keys=False)])
+                file.write_text(text, encoding="utf-8")
+                return
 
     def model_config(self) -> Any:
         """The transformers config of the run's model."""
@@ -72,12 +96,13 @@ class RunFolder:
             digests = [source.digest for source in self._sources]
             identity.check_ranks_agree(self._recipe, self._identity | {"the sources": digests}, step)
             settings = {
-                "recipe": dataclasses.asdict(self._recipe),
                 "identity": self._identity,
                 "sources": {x.digest: identity.source_identity(x.corpus) for x in self._sources},
                 "base": self._checked_base(),
             }
-            self.saver = Saver(self._recipe, settings, self.checkpoint, own)
+            self.saver = Saver(
+                self._recipe, lambda: settings | {"recipe": self._stored_recipe()}, self.checkpoint, own
+            )
             try:
                 yield
             except UserError:  # perhaps on this rank alone, so no collective may follow

@@ -48,13 +48,17 @@ class Saver:
     """Writes a run's checkpoints. All ranks make one, and call its methods together.
 
     Args:
-        settings: What every `state.json` of this launch holds besides the save's own entries.
+        settings: Gives what a `state.json` holds besides the save's own entries.
         resumed: The checkpoint that the run resumes from. Its frozen weights need not be written again.
         own: The claim on the run's folder, which rank 0 holds.
     """
 
     def __init__(
-        self, recipe: Recipe, settings: Mapping[str, Any], resumed: Checkpoint | None, own: claim.Claim
+        self,
+        recipe: Recipe,
+        settings: Callable[[], dict[str, Any]],
+        resumed: Checkpoint | None,
+        own: claim.Claim,
     ) -> None:
         self._recipe, self._settings, self._claim = recipe, settings, own
         self._description: Mapping[str, bytes] = {}
@@ -224,7 +228,7 @@ class Saver:
         state = {
             "format_version": FORMAT_VERSION,
             "progress": dataclasses.asdict(progress),
-            **self._settings,
+            **self._settings(),
             "files": seals,
             "tensors": _index([report["parts"] for report in reports]),
         }

@@ -5,6 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from msa_dist import __version__
 from msa_dist.errors import UserError, explained
 from msa_dist.kernels.tile_store import UnusableTiles
 
@@ -19,8 +20,8 @@ COMMANDS = {
     "tune": "find and store the fastest Triton tiles for this GPU",
 }
 _TRAIN_EXTRA = (
-    *("accelerate", "datasets", "deepspeed", "fsspec", "huggingface_hub", "jsonargparse", "psutil"),
-    *("pyarrow", "safetensors", "tokenizers", "tqdm", "transformers", "xxhash", "yaml"),
+    *("accelerate", "datasets", "deepspeed", "filelock", "fsspec", "huggingface_hub", "jsonargparse"),
+    *("psutil", "pyarrow", "safetensors", "tokenizers", "tqdm", "transformers", "xxhash", "yaml"),
 )
 
 
@@ -29,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="msa-dist", description="Context-parallel training with MiniMax Sparse Attention."
     )
+    parser.add_argument("--version", action="version", version=f"msa-dist {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)

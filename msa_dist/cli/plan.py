@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from msa_dist.errors import UserError
 from msa_dist.parallel.cost import Network
-from msa_dist.plan.hardware import GIB, GPUS, STORAGE_BYTES_PER_S, Cluster
+from msa_dist.plan.hardware import GIB, GPUS, HOST_GIB_FOR_A_GPU, STORAGE_BYTES_PER_S, Cluster
+from msa_dist.recipe.keys import DEVICE_KEYS
 
 
 def _positive(kind: type) -> Callable[[str], float]:
@@ -47,6 +48,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="GB/S",
         help="gigabytes a second that a node writes to output_dir (%(default)g)",
     )
+    parser.add_argument(
+        "--host-memory", type=speed, default=HOST_GIB_FOR_A_GPU, metavar="GIB", help="for a GPU (%(default)g)"
+    )
     parser.add_argument("--rows", type=count, default=10, help="plans to show (%(default)s)")
     return parser
 
@@ -56,34 +60,45 @@ def main(argv: list[str]) -> None:
     gpu = GPUS[options.gpu]
     inside_node = options.inside_node * 1e9 if options.inside_node else gpu.nvlink
     network = Network(options.gpus_per_node, inside_node, options.between_nodes * 1e9)
-    cluster = Cluster(gpu, options.nodes, network, options.storage * 1e9)
+    cluster = Cluster(gpu, options.nodes, network, options.storage * 1e9, options.host_memory * GIB)
 
     from msa_dist.recipe.parsing import parse_recipe
 
     recipe = parse_recipe(arguments)
 
-    from msa_dist.plan import report
-    from msa_dist.plan.job import ModelShape
-    from msa_dist.plan.search import estimate, ranked_plans
+    from msa_dist.plan import defaults, placement, report
+    from msa_dist.plan.checks import check_ranges
+    from msa_dist.plan.search import best_plan, check_modelled, ranked_plans
+    from msa_dist.plan.shape import ModelShape
+    from msa_dist.recipe.model_config import load_config
 
-    model = ModelShape.of(recipe.model)
+    if recipe.train.epochs:
+        raise UserError("train.epochs follows from the data, which is not read here: pass --train.steps")
+    check_ranges(recipe)
+    check_modelled(recipe)
+    defaults.choose_rope(recipe)
+    model = ModelShape.of(recipe.model, config := load_config(recipe.model))
+    defaults.choose_training(recipe, config, model.msa)
+    placement.choose_without_devices(recipe, on_gpu=True)
     plans = ranked_plans(recipe, model, cluster)
     shown = {str(place): plan for place, plan in enumerate(plans[: options.rows], 1)}
     print(report.describe(recipe, model, cluster, options.gpu), end="\n\n")
+    print("Left out, and chosen:", *report.choices(recipe), sep="\n  ", end="\n\n")
     try:
-        shown["as given"] = estimate(recipe, model, cluster)
+        if any(key not in recipe.chosen.left_out for key in DEVICE_KEYS) or recipe.parallel.pipeline > 1:
+            shown["as given"] = best_plan(recipe, model, cluster)
     except UserError as error:
         print(f"As given, the recipe cannot run here: {error}", end="\n\n")
     print(report.table(shown), report.explain(plans[0]), sep="\n\n", end="\n\n")
     print(report.whole_job("row 1", plans[0]), end="\n\n")
-    if "as given" in shown and shown["as given"].fits and recipe != plans[0].job.recipe:
-        print(report.whole_job("as given", shown["as given"]), end="\n\n")
+    if (given := shown.get("as given")) and given.fits and given.job_seconds != plans[0].job_seconds:
+        print(report.whole_job("as given", given), end="\n\n")
     if recipe.parallel.deepspeed:
         print("Of parallel.deepspeed, only reduce_bucket_size was taken into account.", end="\n\n")
     if not plans[0].fits:
         raise UserError(
             f"nothing fits: the smallest plan needs {plans[0].memory.peak / GIB:.1f} GiB a GPU. Add nodes, "
-            "shorten the sequences, or try --parallel.offload_optimizer true or --model.lora.rank 16"
+            "shorten the sequences, or try --model.lora.rank 16"
         )
     where = " on every node, with MASTER_ADDR naming one of them" if cluster.nodes > 1 else ""
     print(f"To run row 1{where}:", report.command(plans[0], recipe, arguments), sep="\n")

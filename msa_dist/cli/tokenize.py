@@ -19,11 +19,17 @@ def main(argv: list[str]) -> None:
     from msa_dist.data.cache import cache_folder
     from msa_dist.data.sources import all_sources
     from msa_dist.plan.checks import check_ranges
+    from msa_dist.plan.defaults import keep_choices
     from msa_dist.recipe import model_config
+    from msa_dist.recipe.hub import use_snapshots
 
     show_log()
     check_ranges(recipe)
-    vocab_size = RunFolder(recipe).model_config().vocab_size
+    folder = RunFolder(recipe)
+    if folder.stored_recipe:
+        keep_choices(recipe, folder.stored_recipe)
+    use_snapshots(recipe)
+    vocab_size = folder.model_config().vocab_size
     tokenizer = load_tokenizer(model_config.tokenizer_name(recipe.model))
     sources, named = {}, all_sources(recipe)
     for name, data, eval_path, _ in named:

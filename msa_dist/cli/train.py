@@ -1,6 +1,5 @@
 """`msa-dist train`."""
 
-import signal
 import sys
 import warnings
 
@@ -19,7 +18,7 @@ def main(argv: list[str]) -> None:
     # DeepSpeed's calls of collectives that torch has renamed; nothing a user could act on.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
-    finished = train(recipe)
+    stopped_by = train(recipe)
     dist.destroy_process_group()
-    if not finished:
-        sys.exit(128 + signal.SIGTERM)
+    if stopped_by:
+        sys.exit(128 + stopped_by)

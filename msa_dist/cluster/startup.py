@@ -25,12 +25,12 @@ def ranks_on_this_node() -> int:
 def choose_device(wanted: str = "auto", option: str = "parallel.device") -> torch.device:
     """This rank's device. `option` is the command-line option that `wanted` came from."""
     gpus, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
-    local_ranks = ranks_on_this_node()
-    if wanted == "auto" and 0 < gpus < local_ranks:
-        log.warning(
-            "%d ranks but only %d GPU(s), and each rank needs its own: using the CPU", local_ranks, gpus
+    if wanted == "auto" and 0 < gpus < ranks_on_this_node():
+        raise UserError(
+            f"{ranks_on_this_node()} ranks started here, but torch sees {gpus} GPU(s), and each needs its "
+            f"own: launch with torchrun --nproc-per-node {gpus}, or pass --{option} cpu"
         )
-    if wanted == "cpu" or (wanted == "auto" and gpus < local_ranks):
+    if wanted == "cpu" or (wanted == "auto" and not gpus):
         return torch.device("cpu")
     if local_rank >= gpus:
         raise UserError(
@@ -52,6 +52,7 @@ def start_ranks(device: torch.device, timeout_s: int = 1800) -> None:
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             timeout=timedelta(seconds=timeout_s),
+            device_id=device if device.type == "cuda" else None,  # or torch would guess it from the rank
             **({} if "MASTER_ADDR" in os.environ else alone),
         )
 

@@ -1,5 +1,6 @@
 """Documents over the cache's tokenized records. Only lengths are in memory; tokens are read on demand."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,12 @@ import numpy as np
 import xxhash
 
 from msa_dist.data.cache import TokenCache, cache_folder
-from msa_dist.data.files import find_files, standard_library_files
+from msa_dist.data.files import find_files
 from msa_dist.data.token_file import BY_FOLDER, Body, join_key
 from msa_dist.data.tokens import check_vocabulary
 from msa_dist.errors import UserError
 from msa_dist.parallel.layout import IGNORED_LABEL
-from msa_dist.recipe.keys import DataRecipe
+from msa_dist.recipe.keys import STANDARD_LIBRARY, DataRecipe
 
 
 def _is_masked(records: np.ndarray) -> np.ndarray:
@@ -72,6 +73,18 @@ class Corpus:
     def masked_records_over(self, length: int) -> int:
         return int(self._sums(_is_masked(self.records) & (self.records["length"] > length)).sum())
 
+    def longest_masked_record(self, up_to: int) -> int:
+        """Among those of at most `up_to` tokens."""
+        lengths = self.records["length"][_is_masked(self.records)]
+        return int(lengths[lengths <= up_to].max(initial=0))
+
+    def locate(self, document: int, start: int) -> str:
+        """The file of a document's token, and its record's number among those there that are not empty."""
+        offset = self.offsets[self.edges.searchsorted(self.starts[document] + start, side="right") - 1]
+        file = self.body_edges.searchsorted(offset, side="right") - 1
+        number = ((self.offsets >= self.body_edges[file]) & (self.offsets <= offset)).sum()
+        return f"record {number} of {self.files[file]}"
+
     def fingerprints(self) -> np.ndarray:
         """A number for each document, equal for documents of the same records."""
         return self._sums(self.records["digest"])
@@ -119,15 +132,19 @@ class Corpus:
         )
 
 
-def load_corpus(data: DataRecipe, tokenizer: Any, vocab_size: int) -> Corpus:
-    """Tokenizes the files, or finds them in the cache. Ranks that call it at once share the work."""
+def load_corpus(data: DataRecipe, tokenizer: Any, vocab_size: int, without: Sequence[Path] = ()) -> Corpus:
+    """Tokenizes the files, but those `without`, or finds them in the cache. Ranks share the work."""
     if data.sources:
         raise UserError("data.sources names several corpora, and this reads one: give data.path")
-    source = data.path or "the standard library"
-    if data.path is None:
-        files = standard_library_files()
-    elif not (files := find_files(data.path, data.include, cache_folder(data))):
+    if (source := data.path) is None:
+        raise UserError(
+            f"no data is named: set data.path to your documents, or for a trial to {STANDARD_LIBRARY}"
+        )
+    if not (files := find_files(source, data.include, cache_folder(data))):
         raise UserError("data.path names no file")
+    left_out = {file.resolve() for file in without}
+    if left_out and not (files := [file for file in files if file.resolve() not in left_out]):
+        raise UserError(f"every file of {source} is held out: name other files in eval.path")
     corpus = _all_documents(files, data, tokenizer, vocab_size)
     if not len(corpus):
         raise UserError(f"{source} has no text: every record is empty")

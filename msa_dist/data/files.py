@@ -11,11 +11,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
 
 from msa_dist.data.cache import publish
 from msa_dist.data.records import without_compression
 from msa_dist.errors import UserError, explained
+from msa_dist.recipe.keys import STANDARD_LIBRARY, TORCH_NN
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +31,19 @@ def standard_library_files() -> list[Path]:
     return sorted(file for file in files if left_out.isdisjoint(file.relative_to(root).parts))
 
 
+_BUILT_IN = {
+    STANDARD_LIBRARY: standard_library_files,
+    TORCH_NN: lambda: sorted(Path(torch.nn.__file__).parent.rglob("*.py")),
+}
+
+
 def find_files(paths: str | Sequence[str], include: Sequence[str], cache: Path) -> list[Path]:
     """The files of these files, folders, globs or hub datasets. `include` picks among a folder's."""
     files = []
     for name in [paths] if isinstance(paths, str) else paths:
+        if name in _BUILT_IN:
+            files += _BUILT_IN[name]()
+            continue
         found = [name] if os.path.lexists(name) else _matches(name)
         if not found and _is_dataset_name(name):
             files += _dataset_files(name, cache)

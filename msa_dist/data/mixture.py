@@ -39,6 +39,9 @@ class Mixture:
         periods = {digest: stream.periods for digest, stream in self._streams.items() if stream.periods}
         return {"segments": periods, "shares": self._shares, "starts": self._starts}
 
+    def rewind(self) -> None:
+        self.restore({"segments": dict.fromkeys(self._streams, ()), "shares": {}, "starts": {}})
+
     def restore(self, state: Mapping[str, Any]) -> None:
         self._shares, self._starts = state["shares"], state["starts"]
         for digest, periods in state["segments"].items():

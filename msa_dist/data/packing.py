@@ -109,9 +109,12 @@ class SequenceStream:
             self.periods = [*earlier, Period(seq_len, self._whole, position)]
         return sequences, position
 
+    def sequences_in_a_pass(self, seq_len: int) -> int:
+        return len(self._pass(0, seq_len).order)
+
     def sample(self, most: int, seq_len: int) -> list[Pieces]:
         """The first `most` sequences, or fewer rather than any text twice."""
-        return self.take(0, min(most, len(self._pass(0, seq_len).order)), seq_len)[0]
+        return self.take(0, min(most, self.sequences_in_a_pass(seq_len)), seq_len)[0]
 
     def read(self, sequences: Sequence[Pieces]) -> dict[str, Any]:
         """The sequences as one batch; see `read_batch`."""

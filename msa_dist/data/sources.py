@@ -1,17 +1,28 @@
 """The corpora that a recipe's `data` and its stages name, each with the documents that it holds out."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from itertools import chain, combinations, count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from msa_dist.data.corpus import Corpus, load_corpus
+from msa_dist.data.corpus import Corpus
 from msa_dist.data.packing import SequenceStream
 from msa_dist.errors import UserError
-from msa_dist.recipe.keys import DataRecipe, ReadingRecipe, Recipe, SourceRecipe, StageRecipe
+from msa_dist.recipe.keys import (
+    STANDARD_LIBRARY,
+    DataRecipe,
+    ReadingRecipe,
+    Recipe,
+    SourceRecipe,
+    StageRecipe,
+)
+
+log = logging.getLogger(__name__)
 
 
 class Named(NamedTuple):
@@ -58,7 +69,8 @@ def all_sources(recipe: Recipe) -> list[Named]:
         data = left[0].data
         mentions, left = [x for x in left if x.data == data], [x for x in left if x.data != data]
         first = data.path[0] if isinstance(data.path, list) and data.path else data.path
-        stem = _one("name", mentions) or Path(str(first or "python")).name.partition(".")[0] or "data"
+        first = "python" if first == STANDARD_LIBRARY else str(first)
+        stem = _one("name", mentions) or Path(first).name.partition(".")[0] or "data"
         names = chain([stem], (f"{stem}-{number}" for number in count(2)))
         name = next(name for name in names if all(name != other.name for other in found))
         found.append(Named(name, data, _one("eval_path", mentions), mentions[0].weight))
@@ -92,23 +104,37 @@ def _drawn_share(count: int, fraction: float, seed: int) -> np.ndarray:
 
 
 def load_sources(
-    recipe: Recipe, tokenizer: Any, vocab_size: int, share: float, measured: bool
-) -> list[Source]:
-    """Loads all sources, and keeps a `share` of their documents out, whether or not those are `measured`.
+    recipe: Recipe, load: Callable[..., Corpus], share: float, measured: bool, begun: Collection[str] = ()
+) -> tuple[list[Source], Corpus | None]:
+    """Loads all sources and `eval.path`. Keeps a `share` of the documents out, even if not `measured`.
 
     A document that several sources have is kept out of all of them or of none.
+
+    Args:
+        load: `load_corpus`, with its tokenizer.
+        begun: The digests of the sources that a resumed run has trained on.
     """
     sources, seen, kept_out = [], np.empty(0, np.uint64), np.empty(0, np.uint64)
-    named = all_sources(recipe)
+    named, common = all_sources(recipe), None
+    if recipe.eval.path is not None:
+        common = load(replace(recipe.data, path=recipe.eval.path, sources=[]))
+    own = {x.name: load(replace(x.data, path=x.eval_path)) for x in named if x.eval_path is not None}
+    apart = [*own.values(), *([] if common is None else [common])]
     for one, other in combinations(named if share else (), 2):
         splits = one.eval_path is None or other.eval_path is None
         if splits and one.data.path == other.data.path and one.data.join_by != other.data.join_by:
             raise UserError(
                 f"{one.name} and {other.name} join the same records differently, so one would train on what "
-                "the other holds out: name other files in eval.path"
+                "the other holds out: name other files in eval.path, or set eval.fraction to 0"
             )
     for name, data, eval_path, _ in named:
-        corpus, held_out = load_corpus(data, tokenizer, vocab_size), None
+        corpus, held_out = load(data), None
+        if apart and (cleared := _without(corpus, apart, partial(load, data), name)) is not corpus:
+            if corpus.digest() in begun:
+                log.warning("The run has trained on held-out documents of %s, so eval_loss is too low", name)
+            else:
+                log.info("Held-out documents are in %s too, and are left out of training", name)
+                corpus = cleared
         if share:
             marks = corpus.fingerprints() if len(named) > 1 else np.arange(len(corpus), dtype=np.uint64)
             out, new = np.flatnonzero(np.isin(marks, kept_out)), np.flatnonzero(~np.isin(marks, seen))
@@ -121,7 +147,16 @@ def load_sources(
                 )
             held_out = corpus.subset(out) if len(out) and measured else None
             corpus = corpus.subset(np.delete(np.arange(len(corpus)), out))
-        if eval_path is not None:
-            held_out = load_corpus(replace(data, path=eval_path), tokenizer, vocab_size)
-        sources.append(Source(name, data, corpus, corpus.digest(), held_out))
-    return sources
+        sources.append(Source(name, data, corpus, corpus.digest(), own.get(name, held_out)))
+    return sources, common
+
+
+def _without(corpus: Corpus, apart: list[Corpus], load: Callable[..., Corpus], name: str) -> Corpus:
+    """Leaves out the files of the corpora `apart`, and then the copies of their documents."""
+    files = [file for held_out in apart for file in held_out.files]
+    if not {file.resolve() for file in files}.isdisjoint(file.resolve() for file in corpus.files):
+        corpus = load(without=files)
+    is_copy = np.isin(corpus.fingerprints(), np.concatenate([x.fingerprints() for x in apart]))
+    if is_copy.all():
+        raise UserError(f"every document of {name} is held out: name other files in eval.path")
+    return corpus.subset(~is_copy) if is_copy.any() else corpus

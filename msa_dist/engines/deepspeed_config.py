@@ -35,7 +35,7 @@ def deepspeed_config(recipe: Recipe, dtype: torch.dtype) -> dict[str, Any]:
     parallel = recipe.parallel
     settings: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": 1,
-        "gradient_clipping": recipe.train.clip,
+        "gradient_clipping": recipe.train.clip,  # `Engine` clips in DeepSpeed's place
         "bf16.enabled": dtype == torch.bfloat16,
         "fp16.enabled": False,
         "torch_autocast.enabled": False,
@@ -68,6 +68,11 @@ def deepspeed_config(recipe: Recipe, dtype: torch.dtype) -> dict[str, Any]:
         settings[key] = value
     _refuse_wrong_results(settings, parallel)
     return Namespace(settings).as_dict()  # which nests the dotted keys
+
+
+def users_zero_stage(parallel: ParallelRecipe) -> int | None:
+    stage = dict(_flatten(_users_config(parallel.deepspeed))).get("zero_optimization.stage")
+    return stage if stage in (0, 1, 2, 3) else None
 
 
 def _refuse_wrong_results(settings: dict[str, Any], parallel: ParallelRecipe) -> None:

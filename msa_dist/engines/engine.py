@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from msa_dist.engines.clipping import SeparateClipping
 from msa_dist.engines.optimizer import build_optimizer, set_trainable
 from msa_dist.experts.balance import Balance
 from msa_dist.integrations.deepspeed.sharding import Shard
@@ -35,17 +36,14 @@ class Engine:
         self.parameters: dict[str, torch.nn.Parameter] = dict(model.named_parameters())
         self.optimizer = build_optimizer(self.parameters, recipe)
         trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        self._grad_norm: torch.Tensor | None = None
-        if recipe.parallel.zero_stage == 0 and not config["bf16"]["enabled"]:
-            # DeepSpeed leaves this optimizer bare: it reports no norm, and would apply a NaN.
-            self.optimizer.register_step_pre_hook(lambda *_: self._clip_or_drop(trained))
-            config = {**config, "gradient_clipping": 0.0}
+        config = config | {"gradient_clipping": 0.0}
         # DeepSpeed wants a name for each, which it looks up once.
         named = set(self.parameters.values())
         model.msa_placeholders = torch.nn.ParameterList(x for x in trained if x not in named)
         with contextlib.redirect_stdout(io.StringIO()):  # reports of its own insides, printed unasked
             self.deepspeed = initialize(model=self._module(), optimizer=self.optimizer, config=config)[0]
         del model.msa_placeholders
+        self._clipping = SeparateClipping(self.optimizer, self.deepspeed.optimizer, recipe.train.clip)
         for group in self._deepspeed_groups():
             group.set_timeout(timedelta(seconds=recipe.parallel.timeout_s))
         for state in self.optimizer.state.values():  # in bf16 without ZeRO, it has stepped on zero gradients
@@ -61,11 +59,6 @@ class Engine:
         """The process groups that DeepSpeed made, with torch's default timeout."""
         return [self.deepspeed.data_parallel_group]
 
-    def _clip_or_drop(self, parameters: list[torch.nn.Parameter]) -> None:
-        self._grad_norm = torch.nn.utils.clip_grad_norm_(parameters, self.recipe.train.clip or math.inf)
-        if not self._grad_norm.isfinite():
-            self.optimizer.zero_grad(set_to_none=True)
-
     def step(self, shards: Sequence[Shard], *, dense: bool, lr: float, indexer_lr: float) -> dict[str, float]:
         """Takes a step and returns its metrics. If `grad_norm` is not finite, no weight has changed."""
         for group in self.optimizer.param_groups:
@@ -75,9 +68,9 @@ class Engine:
             self._count_ahead(shards, dense)
         self.balance.reset()
         loss, kl = _sum_over_ranks(self._train(shards, dense))
-        norm = self.deepspeed.get_global_grad_norm() if self._grad_norm is None else self._grad_norm
-        load = self.balance.finish(update=not self.frozen and math.isfinite(norm))
-        return {"loss": loss, "kl": kl, "grad_norm": float(norm), **load}
+        norms = self._clipping.finish_step()
+        load = self.balance.finish(update=not self.frozen and math.isfinite(norms["grad_norm"]))
+        return {"loss": loss, "kl": kl, **norms, **load}
 
     def _sees_whole_step(self, shards: Sequence[Shard]) -> bool:
         """Whether all the step's forwards end before its first backward begins."""
@@ -94,6 +87,13 @@ class Engine:
         with torch.no_grad():
             loss, kl = _sum_over_ranks(self._evaluate(shards, dense))
         return {"eval_loss": loss, "eval_kl": kl}
+
+    def log_probs(self, shard: Shard) -> torch.Tensor | None:
+        """Of this rank's labels, with sparse attention. None on a pipeline stage that has no head."""
+        outputs = []
+        with self.model.register_forward_hook(lambda _, __, output: outputs.append(output.log_probs)):
+            self.evaluate([replace(shard, inputs=shard.inputs | {"return_log_probs": True})], dense=False)
+        return outputs[0] if outputs else None
 
     def _train(self, shards: Sequence[Shard], dense: bool) -> torch.Tensor:
         self.deepspeed.train()

@@ -27,7 +27,7 @@ from msa_dist.models.load.weight_files import weight_files
 from msa_dist.models.m3 import M3_WITH_VISION
 from msa_dist.models.settings import checkpoint_settings
 from msa_dist.models.sharded import gathered
-from msa_dist.nn import convert, fuse_layers, is_indexer_parameter, reconfigure, tile_mlp, use_fp8
+from msa_dist.nn import convert, fuse_layers, is_indexer_parameter, reconfigure, use_fp8
 from msa_dist.recipe.keys import LoraRecipe, ModelRecipe, Recipe
 from msa_dist.recipe.model_config import (
     blamed_on,
@@ -210,12 +210,9 @@ def add_lora(network: Any, lora: LoraRecipe) -> Any:
 
 
 def tune_layers(network: Any, recipe: Recipe) -> None:
-    """Applies fusion, FP8 and MLP tiles. Recomputation is set later, since it depends on the phase."""
+    """Applies fusion and FP8. What saves memory is set later, since it depends on the phase."""
     if recipe.model.fuse:
         log.info("Fusing the elementwise steps of %d modules", len(fuse_layers(network)))
     if recipe.model.fp8:
         with blamed_on("model.fp8"):
             use_fp8(network, recipe.model.fp8)
-    if recipe.memory.mlp_tiles > 1:
-        with blamed_on("memory.mlp_tiles"):
-            tile_mlp(network, recipe.memory.mlp_tiles)

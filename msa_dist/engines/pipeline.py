@@ -15,6 +15,7 @@ from msa_dist.engines.engine import Engine, loss_shares, poisoned_unless_finite
 from msa_dist.experts.balance import Balance
 from msa_dist.integrations.deepspeed.internals import pipeline_groups
 from msa_dist.integrations.deepspeed.sharding import Shard
+from msa_dist.models.run.interface import LOSS_KEYWORDS, take
 from msa_dist.parallel.mesh import destroy_groups
 
 
@@ -40,7 +41,7 @@ class PipelineStage(torch.nn.Module):
                 output = self.model(**inputs, return_logits=False)
                 self._losses.append((shard, output.lm_loss.detach(), output.kl))
                 return poisoned_unless_finite(shard.scale_loss(output.lm_loss))
-            del inputs["shift_labels"], inputs["num_items_in_batch"]
+            take(inputs, LOSS_KEYWORDS)
             output = self.model.model(**inputs)
             self._losses.append((shard, None, output.kl))
             return output.last_hidden_state

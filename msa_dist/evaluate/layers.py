@@ -6,27 +6,31 @@ import torch
 from torch import Tensor
 
 from msa_dist.evaluate.recall import RECALLS, block_masses, recalls, sample_queries
-from msa_dist.evaluate.runner import Runner, window_indices
+from msa_dist.evaluate.runner import summed, window_indices
 from msa_dist.models.conversion import conversion_of
 from msa_dist.nn import LayerTrace
+from msa_dist.parallel import ContextParallel, Layout
 
 MAP_CELLS = 128  # along each side of a selection map, at most
 
 
 class LayerProbe:
-    """An observer for a `Runner`'s calls with `index_loss=True`. It samples `queries` of each document."""
+    """An observer for a model's calls on one document each, with `index_loss=True`.
 
-    def __init__(self, runner: Runner, queries: int) -> None:
-        self._runner, self._queries = runner, queries
-        self._scales = {x.number: x.scale for x in conversion_of(runner.model).anatomy.layers}
-        layers = len(runner.settings.pattern)
-        like: dict[str, Any] = {"dtype": torch.float64, "device": runner.device}
+    It samples `queries` of each.
+    """
+
+    def __init__(self, model: Any, queries: int, device: torch.device) -> None:
+        self._settings, self._queries = conversion_of(model).settings, queries
+        self._scales = {x.number: x.scale for x in conversion_of(model).anatomy.layers}
+        layers = len(self._settings.pattern)
+        like: dict[str, Any] = {"dtype": torch.float64, "device": device}
         self._kl = torch.zeros(layers, 2, **like)  # summed over the tokens, and their number
         self._recalls = torch.zeros(layers, 2 * len(RECALLS) + 1, **like)  # own, the window's, their number
         self.maps: dict[int, Tensor] = {}  # of the first document, by F layer
 
     def __call__(self, trace: LayerTrace) -> None:
-        layout, settings = trace.call.layout, self._runner.settings
+        layout, settings = trace.call.layout, self._settings
         if trace.selection is None:
             return
         assert layout is not None
@@ -36,7 +40,7 @@ class LayerProbe:
         self._kl[trace.layer, 0] += trace.kl * layout.total_tokens
         self._kl[trace.layer, 1] += layout.mask.sum().item()
         if settings.pattern[trace.layer] == "F" and trace.layer not in self.maps:
-            self.maps[trace.layer] = self._map(indices, positions, layout.total_tokens)
+            self.maps[trace.layer] = self._map(indices, positions, layout)
 
         sampled = sample_queries(layout.total_tokens, settings.topk * settings.block_size, self._queries)
         rows = torch.isin(positions, sampled.to(indices.device)).nonzero().flatten()
@@ -51,9 +55,9 @@ class LayerProbe:
             found = recalls(masses, indices[rows, head]), recalls(masses, window[:, head])
             self._recalls[trace.layer] += torch.cat([*found, masses.new_ones(len(rows), 1)], dim=1).sum(0)
 
-    def _map(self, indices: Tensor, positions: Tensor, length: int) -> Tensor:
+    def _map(self, indices: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """`[cells, cells]`: for a range of queries, the share of a range of blocks that they selected."""
-        block_size, device = self._runner.settings.block_size, indices.device
+        block_size, device, length = self._settings.block_size, indices.device, layout.total_tokens
         blocks = -(-length // block_size)
         width = -(-blocks // MAP_CELLS)
         cells = -(-blocks // width)
@@ -62,15 +66,15 @@ class LayerProbe:
         queries = (torch.arange(length, device=device) // (block_size * width)).bincount()
         keys = (torch.arange(blocks, device=device) // width).bincount()
         possible = queries.outer(keys) * indices.shape[1]
-        return (self._runner.summed(counts).view(cells, cells) / possible).cpu()
+        return (summed(counts, layout.cp).view(cells, cells) / possible).cpu()
 
-    def results(self) -> list[dict[str, Any]]:
-        """A row for each sparse layer, with means over the documents seen. Every rank calls it."""
-        kl, sums = (self._runner.summed(x.clone()).cpu() for x in (self._kl, self._recalls))
+    def results(self, ranks: ContextParallel) -> list[dict[str, Any]]:
+        """A row for each sparse layer, with means over the documents seen. All `ranks` call it."""
+        kl, sums = (summed(x.clone(), ranks).cpu() for x in (self._kl, self._recalls))
         means = torch.cat([kl[:, :1] / kl[:, 1:], sums[:, :-1] / sums[:, -1:]], dim=1).tolist()
         names = ("kl", *RECALLS, *(f"window_{name}" for name in RECALLS))
         return [
             {"layer": layer, "role": role, **dict(zip(names, means[layer], strict=True))}
-            for layer, role in enumerate(self._runner.settings.pattern)
+            for layer, role in enumerate(self._settings.pattern)
             if role != "D"
         ]

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Literal, TypeVar, get_args
 
-from jsonargparse import ArgumentParser
-
-from msa_dist.recipe.keys import DataRecipe
+from msa_dist.recipe.keys import TORCH_NN, DataRecipe
+from msa_dist.recipe.parsing import ArgumentParser
 
 Baseline = Literal["dense", "window"]
 Task = Literal["passkey", "multikey", "multivalue", "variables"]
@@ -30,7 +29,7 @@ class SetupOptions:
         seed: Of the choice of text, and of the facts hidden in it.
         strategy: How the ranks exchange keys and values.
         head_degree: Above 1, that many ranks split the heads, and the strategy runs across such sets.
-        device: auto is the GPUs if every rank has one of its own, else the CPU.
+        device: auto is a GPU for each rank, or the CPU on a machine without any.
     """
 
     model: str | None = None
@@ -145,5 +144,6 @@ def parse_options(kind: type[Options], command: str, description: str, argv: Seq
     parser.add_class_arguments(kind, skip={"model", "data"})
     # How sequences are cut and ordered is for `concatenate` and `seed` to say.
     parser.add_class_arguments(DataRecipe, "data", skip={"packing", "shuffle", "sources"})
+    parser.set_defaults({"data.path": TORCH_NN})  # which no shipped recipe trains on
     parsed = parser.instantiate(parser.parse_args(list(argv)))
     return kind(**{field.name: parsed[field.name] for field in fields(kind)})

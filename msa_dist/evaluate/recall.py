@@ -13,7 +13,7 @@ def sample_queries(length: int, reach: int, count: int) -> Tensor:
 
     They are drawn at random: even steps could fall on the same place in every block.
     """
-    return reach + torch.randperm(length - reach, generator=torch.Generator().manual_seed(0))[:count]
+    return reach + torch.randperm(max(length - reach, 0), generator=torch.Generator().manual_seed(0))[:count]
 
 
 def block_masses(

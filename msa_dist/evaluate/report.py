@@ -47,11 +47,11 @@ def evaluate(options: EvalOptions) -> None:
     runner, attentions = setup.start(), ["sparse", *dict.fromkeys(options.baselines)]
 
     # The file is written after each part, so that a run that is cut short keeps its results.
-    probe, file = LayerProbe(runner, options.queries), folder / "eval.json"
+    probe, file = LayerProbe(runner.model, options.queries, runner.device), folder / "eval.json"
     report = _perplexities(setup, runner, attentions, probe if options.queries else None)
     setup.write(file, report)
     if options.queries:
-        report |= _layers(setup, probe)
+        report |= _layers(setup, probe.results(runner.cp))
         setup.write(file, report)
     for name, (header, start) in _RETRIEVAL_TABLES.items():
         if retrieval[name]:
@@ -84,8 +84,7 @@ def _perplexities(
     return results
 
 
-def _layers(setup: Setup, probe: LayerProbe) -> dict[str, Any]:
-    layers = probe.results()
+def _layers(setup: Setup, layers: list[dict[str, Any]]) -> dict[str, Any]:
     mean = {name: fmean(row[name] for row in layers) for name in layers[0] if name not in ("layer", "role")}
     widths = {name: max(len(name), 6) + 2 for name in _COLUMNS}
     setup.say("\nlayer" + "".join(f"{name:>{width}}" for name, width in widths.items()))

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from msa_dist.errors import UserError
 from msa_dist.evaluate.intervals import accuracy_interval, difference_interval
 from msa_dist.evaluate.options import PasskeyOptions, TaskOptions
-from msa_dist.evaluate.runner import Document, Runner
+from msa_dist.evaluate.runner import Document, Runner, summed
 from msa_dist.evaluate.setup import Setup, require_at_least
 from msa_dist.evaluate.tasks import build_prompt, draw_prompt, passkey
 from msa_dist.parallel.layout import IGNORED_LABEL
@@ -79,7 +79,9 @@ def score_answer(runner: Runner, prompt: Document, attention: str) -> tuple[bool
     rows = (labels != IGNORED_LABEL).nonzero().flatten()
     logits = runner.model(**inputs, logits_to_keep=rows).logits[0].float()
     wrong = (logits.argmax(-1) != labels[rows]).sum()
-    wrong, loss = runner.summed(torch.stack([wrong, F.cross_entropy(logits, labels[rows], reduction="sum")]))
+    wrong, loss = summed(
+        torch.stack([wrong, F.cross_entropy(logits, labels[rows], reduction="sum")]), runner.cp
+    )
     return bool(wrong == 0), loss.item() / count
 
 

@@ -27,6 +27,13 @@ def window_indices(positions: Tensor, index_heads: int, topk: int, block_size: i
     return recent.clamp_(min=-1).int()[:, None].expand(-1, index_heads, -1)
 
 
+def summed(x: Tensor, ranks: ContextParallel) -> Tensor:
+    """In place."""
+    if ranks.degree > 1:
+        dist.all_reduce(x, group=ranks.group)
+    return x
+
+
 class Runner:
     """Every rank of `cp` makes the same calls, and gets the same results."""
 
@@ -56,14 +63,8 @@ class Runner:
             labelled += inputs["num_items_in_batch"]
         if not labelled:
             raise UserError("the sequences have no labelled token: check the data's labels")
-        if not self.summed(total).isfinite():
+        if not summed(total, self.cp).isfinite():
             raise UserError(
                 f"the loss with {attention} attention is {total.item()}: check the model's weights"
             )
         return total.item() / labelled
-
-    def summed(self, x: Tensor) -> Tensor:
-        """Over the ranks, in place."""
-        if self.cp.degree > 1:
-            dist.all_reduce(x, group=self.cp.group)
-        return x

@@ -3,12 +3,10 @@
 import json
 import sys
 from collections.abc import Sequence
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import transformers
 from torch import Tensor
 
@@ -20,9 +18,10 @@ from msa_dist.engines import model
 from msa_dist.errors import UserError
 from msa_dist.evaluate.options import SetupOptions
 from msa_dist.evaluate.runner import Document, Runner
+from msa_dist.evaluate.tasks import filler_text
 from msa_dist.parallel import ContextParallel
-from msa_dist.recipe import model_config
-from msa_dist.recipe.keys import MOST_SEED, ModelRecipe
+from msa_dist.recipe import hub, model_config
+from msa_dist.recipe.keys import MOST_SEED, ModelRecipe, Recipe
 
 FORMAT_VERSION = 1
 _SETTINGS_DESCRIBED = ("pattern", "topk", "block_size", "index_candidates")
@@ -68,6 +67,10 @@ class Setup:
         if not (self.leads and sys.stderr.isatty()):
             transformers.logging.disable_progress_bar()
         self._options, self._recipe = options, _model_recipe(options)
+        self._device, self._named = choose_device(options.device, "device"), Recipe(model=self._recipe)
+        if launched_ranks()[1] > 1 and hub.is_hub_name(options.model):  # so that only one asks the hub
+            start_ranks(self._device)
+        hub.use_snapshots(self._named)
         self._config = model_config.load_config(self._recipe)
         anatomy = model_config.examine(self._config)
         self.settings = model_config.msa_settings(self._recipe, self._config, anatomy)
@@ -119,14 +122,7 @@ class Setup:
         return [{name: batch[name] for name in ("input_ids", "labels")} for batch in batches]
 
     def filler(self, length: int, trial: int) -> Tensor:
-        """`length` tokens of text, which repeats if there is too little."""
-        corpus, parts = self._stream.corpus, []
-        order = cycle(np.random.RandomState([self._options.seed, trial]).permutation(len(corpus)).tolist())
-        while length:
-            document = next(order)
-            parts.append(corpus.read(document, 0, min(length, int(corpus.lengths[document])))[0])
-            length -= len(parts[-1])
-        return torch.from_numpy(np.concatenate(parts))
+        return filler_text(self._stream.corpus, length, [self._options.seed, trial])
 
     def say(self, line: str) -> None:
         if self.leads:
@@ -151,7 +147,7 @@ class Setup:
 
     def start(self) -> Runner:
         """Meets the other ranks and loads the model."""
-        options, device = self._options, choose_device(self._options.device)
+        options, device = self._options, self._device
         if launched_ranks()[1] > 1:
             start_ranks(device)
         try:
@@ -169,5 +165,6 @@ class Setup:
             f"top {settings.topk} of blocks of {settings.block_size}; "
             f"{len(self.documents)} × {self.seq_len:,} tokens on {cp.degree} {device.type} rank(s)"
         )
+        hub.download_base(self._named)
         network = model.build_model(self._recipe, self._config, model.weight_dtype(self._recipe, device))
         return Runner(network.to(device), cp)

@@ -1,13 +1,15 @@
 """Retrieval tasks of RULER's kinds (arXiv 2404.06654), worded for a base model to continue."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import cycle, pairwise
 from random import Random
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from msa_dist.data import Corpus
 from msa_dist.errors import UserError
 from msa_dist.parallel.layout import IGNORED_LABEL
 
@@ -32,13 +34,13 @@ def passkey(random: Random) -> Problem:
     )
 
 
-def multikey(random: Random, keys: int = 4) -> Problem:
+def multikey(random: Random, keys: int = 4, *, asks_all: bool = False) -> Problem:
     """Several names have a number each, and one of them is asked for."""
     pairs = list(zip(random.sample(_NAMES, keys), random.sample(_NUMBERS, keys), strict=True))
-    name, number = random.choice(pairs)
+    asked = random.sample(pairs, keys) if asks_all else [random.choice(pairs)]
     return Problem(
         [f"\nThe pass key for {name} is {number}.\n" for name, number in pairs],
-        [(f"\nWhat is the pass key for {name}? The pass key for {name} is ", str(number))],
+        [(f"\nWhat is the pass key for {name}? The pass key for {name} is ", str(x)) for name, x in asked],
     )
 
 
@@ -71,6 +73,16 @@ def variables(random: Random, chains: int = 2, hops: int = 2) -> Problem:
 TASKS: dict[str, Callable[[Random], Problem]] = {
     task.__name__: task for task in (passkey, multikey, multivalue, variables)
 }
+
+
+def filler_text(corpus: Corpus, length: int, seed: list[int]) -> Tensor:
+    """`length` tokens, which repeat if there are too few."""
+    order, parts = cycle(np.random.RandomState(seed).permutation(len(corpus)).tolist()), []
+    while length:
+        document = next(order)
+        parts.append(corpus.read(document, 0, min(length, int(corpus.lengths[document])))[0])
+        length -= len(parts[-1])
+    return torch.from_numpy(np.concatenate(parts))
 
 
 def draw_prompt(task: str, tokenizer: Any, filler: Tensor, seed: int | str) -> dict[str, Tensor]:

@@ -51,6 +51,16 @@ def save_under_own_names(model: Any) -> None:
     model._weight_conversions = []
 
 
+def settle_saved_names(model: Any) -> None:
+    """`revert_weight_conversion` then no longer walks a model that was not loaded, at each call."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange
+
+    if getattr(model, "_weight_conversions", None) is None:
+        conversions = get_model_conversion_mapping(model, add_legacy=False)
+        model._weight_conversions = [x for x in conversions if not isinstance(x, PrefixChange)]
+
+
 def compute_buffers(model: Any, module: nn.Module) -> None:
     """As after loading, since the meta device has no values."""
     model._init_weights(module)

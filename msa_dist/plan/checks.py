@@ -16,9 +16,10 @@ from msa_dist.experts.find import count_experts, expert_blocks, has_switch_loss,
 from msa_dist.experts.spread import adapts_experts
 from msa_dist.kernels import BACKENDS
 from msa_dist.models.anatomy import Anatomy
+from msa_dist.models.convert.optimize import can_tile
 from msa_dist.models.load.pretrained import weightless_model
 from msa_dist.nn import MSAConfig
-from msa_dist.recipe.keys import DataRecipe, MemoryRecipe, Recipe, StageDataRecipe
+from msa_dist.recipe.keys import STANDARD_LIBRARY, DataRecipe, MemoryRecipe, Recipe, StageDataRecipe
 from msa_dist.recipe.model_config import blamed_on
 from msa_dist.recipe.phases import phases_of
 
@@ -38,7 +39,7 @@ def _check_numbers(section: Any, naming: str = "{}") -> None:
 
 
 def _check_sources(name: str, data: DataRecipe | StageDataRecipe) -> None:
-    if data.sources and data.path is not None:
+    if data.sources and data.path not in (None, STANDARD_LIBRARY):  # which the demo's recipes name
         raise UserError(f"{name} has both a path and sources: keep one")
     for number, source in enumerate(data.sources, start=1):
         where = f"source {number} of {name}"
@@ -56,7 +57,9 @@ def check_ranges(recipe: Recipe) -> None:
         _check_numbers(stage, f"the {{}} of stage {number}")
         if stage.data is not None:
             _check_sources(f"stage {number}'s data", stage.data)
-    if recipe.stages and recipe.train.steps != recipe.staged_steps:
+    if recipe.stages and recipe.train.epochs:
+        raise UserError("train.epochs does not go with stages, which have their own steps: leave it out")
+    if recipe.stages and recipe.train.steps != recipe.staged_steps and not recipe.is_open("warmup.steps"):
         raise UserError(
             f"train.steps is {recipe.train.steps}, but the warm-up and the stages have "
             f"{recipe.staged_steps}: leave train.steps out or make it that, and change the stages' own steps"
@@ -65,8 +68,14 @@ def check_ranges(recipe: Recipe) -> None:
         raise UserError(f"data.facts must be at most {MOST_FACTS}, but is {recipe.data.facts}")
     if not math.isfinite(recipe.model.lora.alpha):
         raise UserError("model.lora.alpha must be finite")
-    if not 0 < recipe.eval.fraction < 1:
-        raise UserError(f"eval.fraction must be between 0 and 1, not {recipe.eval.fraction}")
+    if not 0 <= recipe.eval.fraction < 1:
+        raise UserError(f"eval.fraction must be at least 0 and below 1, not {recipe.eval.fraction}")
+
+
+def needs_recomputing(memory: MemoryRecipe) -> str | None:
+    """A key that is set, and has no effect without `recompute`."""
+    keys = ("offload_activations", "budget_gib", "host_gib")
+    return next((key for key in keys if getattr(memory, key) != getattr(MemoryRecipe(), key)), None)
 
 
 def check_recipe(recipe: Recipe, world_size: int) -> None:
@@ -74,14 +83,14 @@ def check_recipe(recipe: Recipe, world_size: int) -> None:
     memory, steps = recipe.memory, recipe.train.steps
     if not all(0 <= beta < 1 for beta in recipe.train.betas):
         raise UserError("train.betas must be at least 0 and below 1")
-    if not recipe.eval.every and recipe.eval.path is not None:
-        raise UserError("eval.path is given, but eval.every is 0: set how often to measure")
-    if not recipe.eval.every and any(source.eval_path is not None for source in all_sources(recipe)):
-        raise UserError("a source has an eval_path, but eval.every is 0: set how often to measure")
-    for key in ("offload_activations", "budget_gib", "host_gib"):
-        if not memory.recompute and getattr(memory, key) != getattr(MemoryRecipe(), key):
-            raise UserError(f"memory.{key} is for what recomputed layers keep: set memory.recompute too")
-    if not all(1 <= step <= steps for step in recipe.log.profile):
+    if not recipe.eval.every and not recipe.is_open("eval.every"):
+        if recipe.eval.path is not None:
+            raise UserError("eval.path is given, but eval.every is 0: set how often to measure")
+        if any(source.eval_path is not None for source in all_sources(recipe)):
+            raise UserError("a source has an eval_path, but eval.every is 0: set how often to measure")
+    if not memory.recompute and not recipe.is_open("memory.recompute") and (key := needs_recomputing(memory)):
+        raise UserError(f"memory.{key} is for what recomputed layers keep: set memory.recompute too")
+    if not all(1 <= step <= steps for step in recipe.log.profile) and not recipe.is_open("train.steps"):
         raise UserError(f"log.profile is {recipe.log.profile}, but the steps are 1 to {steps}")
     _check_ranks(recipe, world_size)
     for key, wanted, package in [
@@ -149,7 +158,7 @@ def check_against_model(recipe: Recipe, world_size: int, settings: MSAConfig) ->
                 "warmup.freeze_backbone leaves some ranks nothing to train: "
                 f"of the layers {settings.pattern}, each pipeline stage needs an F"
             )
-        degree = phase.cp if recipe.parallel.strategy == "heads" else phase.head_degree
+        degree = phase.cp if phase.strategy == "heads" else phase.head_degree
         if index_heads % degree:
             raise UserError(
                 f"{degree} ranks cannot split the model's {index_heads} index heads: "
@@ -171,6 +180,20 @@ class Family:
     @functools.cached_property
     def experts(self) -> int:
         return count_experts(self.model)
+
+    @functools.cached_property
+    def spreadable_experts(self) -> int:
+        """Of a layer; 1 if `parallel.ep` cannot spread them."""
+        try:
+            return self.experts
+        except ValueError:
+            return 1
+
+    @functools.cached_property
+    def can_tile(self) -> bool:
+        if getattr(self.config, "output_router_logits", False) and not self.has_switch_loss:
+            return False
+        return can_tile(self.model.get_submodule(self.anatomy.backbone), self.anatomy)
 
     @functools.cached_property
     def has_routing_bias(self) -> bool:
@@ -198,6 +221,11 @@ def check_against_family(recipe: Recipe, world_size: int, family: Family) -> Non
             "set data.packing to concatenate and train.micro_batch_size to 1"
         )
     _check_experts(recipe, family)
+    if any(phase.memory.mlp_tiles > 1 for phase in phases) and not family.can_tile:
+        raise UserError(
+            f"memory.mlp_tiles: the MLPs of {name} cannot run in tiles, which needs a module `mlp` or "
+            "`feed_forward` in each layer that turns every token into one vector by itself: set it to 1"
+        )
     if recipe.parallel.pipeline > 1 and not family.can_split:
         raise UserError(
             f"{name} cannot be cut into pipeline stages, since it does more outside its layers than embed, "

@@ -1,8 +1,16 @@
 """The GPUs that can be planned for, and every rate that a projected time rests on."""
 
+import contextlib
+import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+import torch
+
+from msa_dist.cluster.ranks import from_every_rank
+from msa_dist.cluster.startup import launched_ranks, ranks_on_this_node
 from msa_dist.memory.budget import GIB
 from msa_dist.parallel.cost import Network
 from msa_dist.recipe.keys import USABLE_MEMORY
@@ -37,6 +45,11 @@ FP8_SPEEDUP = {None: 1.0, "tensorwise": 1.43, "rowwise": 1.35}
 # Assumed: a GPU's copy into fresh host memory, and a node's transfers to shared storage.
 TO_HOST_BYTES_PER_S = 2e9
 STORAGE_BYTES_PER_S = 1e9
+# Assumed: copies into pinned host memory, of one GPU and of all a node's together.
+_HOST_LINK, _HOST_LINKS = 25e9, 100e9
+HOST_GIB_FOR_A_GPU = 256
+# The rest is for the processes, the data, and the copy from which a checkpoint is written.
+_USABLE_HOST_MEMORY = 0.7
 
 
 class Gpu(NamedTuple):
@@ -53,6 +66,7 @@ GPUS = {
     "H200": Gpu(140.4 * GIB, 1.0, 450e9, True),
     "B200": Gpu(179.0 * GIB, 2250 / 989, 900e9, False),
 }
+_OTHER_GPU = 0.3, 25e9, False  # about an A100 on PCIe
 
 
 @dataclass(frozen=True)
@@ -61,6 +75,7 @@ class Cluster:
     nodes: int
     network: Network
     storage: float = STORAGE_BYTES_PER_S  # of one node
+    host_memory: float = HOST_GIB_FOR_A_GPU * GIB  # a rank's share of its node's
 
     @property
     def world_size(self) -> int:
@@ -69,3 +84,36 @@ class Cluster:
     @property
     def usable_memory(self) -> float:
         return USABLE_MEMORY * self.gpu.memory
+
+    @property
+    def usable_host_memory(self) -> float:
+        return _USABLE_HOST_MEMORY * self.host_memory
+
+    @property
+    def host_link(self) -> float:
+        return min(_HOST_LINK, _HOST_LINKS / self.network.node_size)
+
+
+def found_cluster(device: torch.device) -> Cluster:
+    """Collective. The ranks' devices, each taken to be as small as the smallest. A CPU counts as a GPU."""
+    host = host_memory() / ranks_on_this_node()
+    gpu = Gpu(host, *_OTHER_GPU)
+    if device.type == "cuda":
+        found = torch.cuda.get_device_properties(device)
+        gpu = next((GPUS[name] for name in GPUS if name in found.name), gpu)._replace(
+            memory=found.total_memory
+        )
+    gpus, hosts, node_sizes = zip(*from_every_rank((gpu, host, ranks_on_this_node())), strict=True)
+    gpu, world_size = min(gpus), launched_ranks()[1]
+    network = Network(math.gcd(world_size, *node_sizes), gpu.nvlink)
+    return Cluster(gpu, world_size // network.node_size, network, host_memory=min(hosts))
+
+
+def host_memory() -> int:
+    """This node's bytes, or fewer where a container or Slurm limits the job."""
+    limits = [psutil.virtual_memory().total]
+    with contextlib.suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text(encoding="utf-8").strip().rpartition("::/")[2])
+        files = (Path("/sys/fs/cgroup", group, "memory.max") for group in (own, *own.parents))
+        limits += [int(text) for x in files if x.exists() and (text := x.read_bytes().strip()).isdigit()]
+    return min(limits)

@@ -4,6 +4,7 @@ A segment is a run of `every` layers that are recomputed together, from the inpu
 """
 
 import math
+import re
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -32,24 +33,22 @@ def local_tokens(phase: Phase) -> float:
     return sequences_at_once(phase) * phase.seq_len / phase.cp
 
 
-def holds_mlp_results(recipe: Recipe, input_every: int, closes_with_norm: bool) -> bool:
+def holds_mlp_results(phase: Phase, input_every: int, closes_with_norm: bool) -> bool:
     """Whether MLP results are held beside the inputs, so that tiles before a norm do not run thrice."""
-    return closes_with_norm and recipe.memory.mlp_tiles > 1 and input_every == 1
+    return closes_with_norm and phase.memory.mlp_tiles > 1 and input_every == 1
 
 
-def inputs_on_host(recipe: Recipe, layers: int, batches: int, every: int, closes_with_norm: bool) -> int:
+def inputs_on_host(phase: Phase, layers: int, batches: int, every: int, closes_with_norm: bool) -> int:
     """How many layer inputs the host holds. All but the last inside a segment wait there too."""
-    held = 1 + holds_mlp_results(recipe, every, closes_with_norm)
-    return recipe.memory.offload_activations * (
-        batches * held * math.ceil(layers / every) + max(every - 2, 0)
-    )
+    held = 1 + holds_mlp_results(phase, every, closes_with_norm)
+    return phase.memory.offload_activations * (batches * held * math.ceil(layers / every) + max(every - 2, 0))
 
 
 def selections_on_host(phase: Phase, settings: MSAConfig, every: int) -> int:
     """How many selections of a micro-batch the host holds: in segments, those of a single layer."""
     if every == 1 or phase.cp > 1 or phase.dense:
         return 0
-    return sum(role == "F" and settings.served_by(x) == [x] for x, role in enumerate(settings.pattern))
+    return len(re.findall("F(?!D*S)", settings.pattern))
 
 
 def selection_bytes(phase: Phase, settings: MSAConfig) -> float:
@@ -59,8 +58,8 @@ def selection_bytes(phase: Phase, settings: MSAConfig) -> float:
 
 def groups_cut(settings: MSAConfig, every: int) -> int:
     """IndexShare groups that reach into a later segment, for which the device holds the index."""
-    indexers = (layer for layer, role in enumerate(settings.pattern) if role == "F")
-    return sum(layer // every != settings.served_by(layer)[-1] // every for layer in indexers)
+    groups = re.finditer("F[DS]*S", settings.pattern)
+    return sum(group.start() // every != (group.end() - 1) // every for group in groups)
 
 
 def host_use(
@@ -70,14 +69,14 @@ def host_use(
 
     If not all fit, the segments are those that cut the fewest IndexShare groups.
     """
-    memory, one_input = recipe.memory, local_tokens(phase) * token_bytes / GIB
+    memory, one_input = phase.memory, local_tokens(phase) * token_bytes / GIB
     pipeline_stages = [
         (replace(settings, pattern=settings.pattern[own.start : own.stop]), in_flight(recipe, phase, number))
         for number, own in enumerate(split_layers(settings.pattern, recipe.parallel.pipeline))
     ]
 
     def needed_gib(own: MSAConfig, batches: int, every: int) -> float:
-        inputs = one_input * inputs_on_host(recipe, len(own.pattern), batches, every, closes_with_norm)
+        inputs = one_input * inputs_on_host(phase, len(own.pattern), batches, every, closes_with_norm)
         return inputs + batches * selections_on_host(phase, own, every) * selection_bytes(phase, own) / GIB
 
     def use(every: int, limit: float) -> HostUse:
@@ -87,9 +86,11 @@ def host_use(
 
     if memory.host_gib is None:
         return use(1, 0)._replace(attention_gib=0.0)
+    if (all_inputs := use(1, memory.host_gib)).inputs_gib <= memory.host_gib:
+        return all_inputs
     lengths = range(2, max(len(own.pattern) for own, _ in pipeline_stages) + 1)
     longer = sorted(lengths, key=lambda every: max(groups_cut(own, every) for own, _ in pipeline_stages))
-    choices = [use(x, memory.host_gib) for x in ([1] if recipe.parallel.zero_stage == 3 else [1, *longer])]
+    choices = [all_inputs, *(use(x, memory.host_gib) for x in longer if recipe.parallel.zero_stage < 3)]
     for choice in choices:
         if choice.inputs_gib <= memory.host_gib:
             return choice
@@ -101,6 +102,6 @@ def host_use(
     )
 
 
-def device_budget_gib(recipe: Recipe, device_bytes: float) -> float | None:
-    budget = recipe.memory.budget_gib
+def device_budget_gib(phase: Phase, device_bytes: float) -> float | None:
+    budget = phase.memory.budget_gib
     return USABLE_MEMORY * device_bytes / GIB if budget == "auto" else budget

@@ -12,6 +12,7 @@ from msa_dist.experts.spread import adapts_experts
 from msa_dist.memory.budget import GIB, Result
 from msa_dist.models.m3 import M3
 from msa_dist.nn.loss import LOGITS_AT_ONCE
+from msa_dist.plan.hardware import Cluster
 from msa_dist.plan.host import (
     device_budget_gib,
     groups_cut,
@@ -20,8 +21,9 @@ from msa_dist.plan.host import (
     selection_bytes,
     selections_on_host,
 )
-from msa_dist.plan.job import BF16, FP32, Job, Layer
+from msa_dist.plan.job import Job
 from msa_dist.plan.op_memory import op_memory, selections_on_device
+from msa_dist.plan.shape import BF16, FP32, Layer
 from msa_dist.plan.zero import ZeroMemory, zero_memory
 from msa_dist.recipe.model_config import is_pretrained
 
@@ -41,6 +43,14 @@ class Memory(NamedTuple):
     def peak(self) -> float:
         return self.state + self.kept + self.working + CUBLAS_WORKSPACES
 
+    def fits(self, cluster: Cluster) -> bool:
+        return self.peak <= cluster.usable_memory and self.host <= cluster.host_memory
+
+
+def needed_memory(jobs: list[Job]) -> Memory:
+    """That of the fullest of a phase's pipeline stages."""
+    return max(map(peak_memory, jobs), key=lambda memory: memory.peak)
+
 
 def peak_memory(job: Job) -> Memory:
     memory = max(_moments(job, zero_memory(job)), key=lambda memory: memory.peak)
@@ -48,22 +58,20 @@ def peak_memory(job: Job) -> Memory:
     return memory._replace(moment=where + memory.moment)
 
 
-def spend_budget(jobs: list[Job]) -> list[Job]:
+def spend_budget(jobs: list[Job], needed: Memory) -> list[Job]:
     """A phase's pipeline stages, each keeping as much as the fullest can.
 
     As in the trainer, that is what a step that keeps nothing leaves, less what early transfers then take.
     """
-    if (budget := device_budget_gib(jobs[0].recipe, jobs[0].cluster.gpu.memory)) is None:
+    if (budget := device_budget_gib(jobs[0].phase, jobs[0].cluster.gpu.memory)) is None:
         return jobs
 
     def keeping(gib: float) -> list[Job]:
         return [replace(job, keep_gib=max(gib, 0) / jobs[0].in_flight) for job in jobs]
 
-    def spare(jobs: list[Job]) -> float:
-        return budget - max(peak_memory(job).peak for job in jobs) / GIB
-
-    first = spare(jobs)
-    return keeping(first + min(spare(keeping(first)), 0))
+    spare = budget - needed.peak / GIB
+    excess = needed_memory(kept := keeping(spare)).peak / GIB - budget
+    return keeping(spare - excess) if excess > 0 else kept
 
 
 def _bytes(job: Job, results: Iterable[Result]) -> float:
@@ -72,10 +80,10 @@ def _bytes(job: Job, results: Iterable[Result]) -> float:
 
 def _waiting(job: Job, number: int) -> float:
     """What a layer holds on the device from its forward to its backward."""
-    settings, layer, every = job.recipe.memory, job.model.layers[number], job.host.input_every
+    settings, layer, every = job.phase.memory, job.model.layers[number], job.host.input_every
     if not settings.recompute:
         return job.local_tokens * (_attention_saves(job, layer) + _mlp_saves(job, layer))
-    held = (number % every == 0) + holds_mlp_results(job.recipe, every, job.model.closes_with_norm)
+    held = (number % every == 0) + holds_mlp_results(job.phase, every, job.model.closes_with_norm)
     kept = _bytes(job, job.kept[number].on_device)
     return kept if settings.offload_activations else kept + job.hidden_bytes * held
 
@@ -96,7 +104,7 @@ def _moments(job: Job, zero: ZeroMemory) -> Iterator[Memory]:
 
 def _on_host(job: Job) -> float:
     model, every = job.model, job.host.input_every
-    inputs = inputs_on_host(job.recipe, len(model.layers), job.in_flight, every, model.closes_with_norm)
+    inputs = inputs_on_host(job.phase, len(model.layers), job.in_flight, every, model.closes_with_norm)
     kept = selections_on_host(job.phase, model.msa, every) * selection_bytes(job.phase, model.msa)
     kept += sum(_bytes(job, layer.on_host) for layer in job.kept)
     return inputs * job.hidden_bytes + job.in_flight * kept
@@ -110,7 +118,7 @@ def _receiving(job: Job) -> float:
 def _passes(
     job: Job, zero: ZeroMemory, host: float, in_flight: int, *, accumulates: bool
 ) -> Iterator[Memory]:
-    model, settings, tokens, hidden = job.model, job.recipe.memory, job.local_tokens, job.hidden_bytes
+    model, settings, tokens, hidden = job.model, job.phase.memory, job.local_tokens, job.hidden_bytes
     waiting = [_waiting(job, number) for number in range(len(model.layers))]
     # The pipeline holds what a stage has received and what it has sent until their backward has ended.
     shared = _shared_by_layers(job) + hidden * ((job.pipeline_stage > 0) + (not model.has_head))
@@ -152,7 +160,7 @@ def _index_width(job: Job) -> int:
 def _shared_by_layers(job: Job) -> float:
     """What lives as long as the model call: selections, RoPE tables, and indices that S layers read."""
     msa = job.model.msa
-    shared = groups_cut(msa, job.host.input_every) if job.recipe.memory.recompute else 0
+    shared = groups_cut(msa, job.host.input_every) if job.phase.memory.recompute else 0
     per_token = BF16 * (shared * _index_width(job) + 2 * job.model.attention.head_dim)
     return selections_on_device(job) + job.local_tokens * per_token
 
@@ -188,13 +196,13 @@ def _inside_mlp(job: Job, layer: Layer) -> float:
 def _mlp_saves(job: Job, layer: Layer) -> float:
     if job.forward_only:
         return 0
-    inside = _inside_mlp(job, layer) if job.recipe.memory.mlp_tiles == 1 else 0
+    inside = _inside_mlp(job, layer) if job.phase.memory.mlp_tiles == 1 else 0
     return job.model.hidden * (_norm_saves(job) + BF16) + inside
 
 
 def _layer_peak(job: Job, number: int) -> float:
     layer = job.model.layers[number]
-    tokens, tiles, shape = job.local_tokens, job.recipe.memory.mlp_tiles, job.model.attention
+    tokens, tiles, shape = job.local_tokens, job.phase.memory.mlp_tiles, job.model.attention
     attention = _attention_saves(job, layer)
     # The backward adds two gradients to what the MLP saved; without one, its gate is freed early.
     passing = layer.mlp_width * BF16 * (-1 if job.forward_only else 2)

@@ -9,7 +9,8 @@ from msa_dist.kernels.cute_coverage import shares_tiles
 from msa_dist.kernels.triton.scratch import Footprint
 from msa_dist.parallel.shards import CHUNKS_PER_RANK
 from msa_dist.plan import host
-from msa_dist.plan.job import BF16, FP32, Job
+from msa_dist.plan.job import Job
+from msa_dist.plan.shape import BF16, FP32
 
 
 class OpMemory(NamedTuple):

@@ -1,19 +1,19 @@
 """Plans as text."""
 
+import json
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict
 
 from msa_dist.plan.hardware import GIB, Cluster
-from msa_dist.plan.job import ModelShape
-from msa_dist.plan.search import JobPlan
-from msa_dist.recipe.keys import USABLE_MEMORY, Recipe
-from msa_dist.recipe.phases import last_batches
+from msa_dist.plan.search import RUN_KEYS, JobPlan, settings_of
+from msa_dist.plan.shape import ModelShape
+from msa_dist.recipe.keys import DEVICE_KEYS, USABLE_MEMORY, Recipe
+from msa_dist.recipe.phases import batches_of
 
 
 def describe(recipe: Recipe, model: ModelShape, cluster: Cluster, gpu: str) -> str:
     network, pattern = cluster.network, model.msa.pattern
-    last = last_batches(recipe)
+    last = batches_of(recipe)[-1]
     layers = ", ".join(f"{pattern.count(role)} {role}" for role in "FSD" if role in pattern)
     return (
         f"Model:   {model.name}, {model.weights / 1e6:,.0f}M parameters, layers {layers}\n"
@@ -23,15 +23,29 @@ def describe(recipe: Recipe, model: ModelShape, cluster: Cluster, gpu: str) -> s
     )
 
 
+def choices(recipe: Recipe) -> list[str]:
+    """A line for each value that was chosen, with its reason."""
+    lines = []
+    for key, reason in recipe.chosen.reasons.items():
+        if key in recipe.chosen.phases:
+            settings = recipe.chosen.phases[key].items()
+            lines.append(
+                f"{key}: {', '.join(f'{name} {json.dumps(x)}' for name, x in settings if x)} ({reason})"
+            )
+        elif recipe[key] is not None:
+            lines.append(f"{key}: {json.dumps(recipe[key])} ({reason})")
+    return lines
+
+
 def _row(plan: JobPlan) -> dict[str, object]:
-    job, parallel, memory = plan.job, plan.job.recipe.parallel, plan.job.recipe.memory
+    job, parallel, memory = plan.job, plan.job.recipe.parallel, plan.job.phase.memory
     tiled = memory.mlp_tiles > 1
     saves = {"recompute": memory.recompute, "tiles": tiled, "offload": memory.offload_activations}
     return {
         "PP": parallel.pipeline,
         "DP": job.phase.groups,
         "CP": job.phase.cp,
-        "strategy": parallel.strategy,
+        "strategy": job.phase.strategy,
         "head_degree": job.split.head_degree,
         "EP": parallel.ep,
         "ZeRO": parallel.zero_stage,
@@ -56,7 +70,7 @@ def table(plans: dict[str, JobPlan]) -> str:
     rows = [{"": label} | _row(plan) for label, plan in plans.items()]
     unused = {
         "PP": not any(plan.job.pipelined for plan in plans.values()),
-        "EP": all(plan.job.whole.spreadable_experts == 1 for plan in plans.values()),
+        "EP": all(plan.job.whole.family.spreadable_experts == 1 for plan in plans.values()),
     }
     columns = [name for name in rows[0] if not unused.get(name)]
     return _aligned(columns, *([row[name] for name in columns] for row in rows))
@@ -110,11 +124,14 @@ def explain(plan: JobPlan) -> str:
 def command(plan: JobPlan, recipe: Recipe, arguments: Sequence[str]) -> str:
     """The line that runs the plan, given the `arguments` that made `recipe`."""
     cluster, changes = plan.job.cluster, []
-    given, planned = asdict(recipe), asdict(plan.job.recipe)
-    for section in ("parallel", "memory"):
-        for key, value in planned[section].items():
-            if value != given[section][key]:
-                changes += [f"--{section}.{key}", str(value).lower()]
+    settings = {key: plan.job.recipe[key] for key in ("parallel.pipeline", *RUN_KEYS)}
+    if not recipe.stages:  # whose own settings the trainer plans in the same way
+        last = settings_of(plan.job.phase)
+        settings |= {key: last[name] for key in DEVICE_KEYS if (name := key.partition(".")[2]) in last}
+        settings["warmup.cp"] = plan.phases[0].job.phase.cp if len(plan.phases) > 1 else None
+    for key, value in settings.items():
+        if value != recipe[key] or (value is not None and recipe.is_open(key) and key.startswith("parallel")):
+            changes += [f"--{key}", "null" if value is None else str(value).lower()]
     launcher = f"torchrun --nproc-per-node {cluster.network.node_size}"
     if cluster.nodes > 1:
         launcher += f' --nnodes {cluster.nodes} --rdzv-backend c10d --rdzv-endpoint "$MASTER_ADDR:29500"'

@@ -1,21 +1,22 @@
 """A whole job's time: the steps of each phase, its held-out measurements and its saves."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from msa_dist.data.sources import all_sources
 from msa_dist.plan import hardware
-from msa_dist.plan.job import BF16, Job
+from msa_dist.plan.job import Job
+from msa_dist.plan.memory import Memory, spend_budget
+from msa_dist.plan.shape import BF16
 from msa_dist.plan.timing import FORWARD_SHARE, StepTime, step_time
 from msa_dist.recipe.keys import MemoryRecipe
 
 
 @dataclass(frozen=True)
 class PhasePlan:
-    """What a phase spends its time on. Seconds are those of one step, one measurement and one save."""
+    """What a phase needs, and spends its time on. Seconds are those of one step, measurement and save."""
 
-    job: Job
+    jobs: list[Job]  # its pipeline stages, with their budget spent
+    memory: Memory  # that the fullest needs with nothing kept
     step: StepTime
     measurements: int
     measurement_seconds: float
@@ -23,6 +24,14 @@ class PhasePlan:
     save_bytes: float  # over all ranks, without the frozen weights, which are written once
     frozen_bytes: float
     save_seconds: float  # for which training waits
+
+    @property
+    def job(self) -> Job:
+        return self.jobs[0]
+
+    @property
+    def fits(self) -> bool:
+        return self.memory.fits(self.job.cluster)
 
     @property
     def seconds(self) -> float:
@@ -42,18 +51,13 @@ def _times_due(job: Job, every: int) -> int:
 
 
 def _measuring(job: Job) -> Job:
-    recipe, phase = job.recipe, job.phase
-    micro_batches = math.ceil(recipe.eval.sequences / (phase.groups * phase.micro_batch_size))
-    return replace(
-        job,
-        keep_gib=0.0,
-        recipe=replace(recipe, memory=MemoryRecipe()),
-        phase=replace(phase, frozen=False, batch_size=recipe.eval.sequences, micro_batches=micro_batches),
-    )
+    phase = replace(job.phase, frozen=False, batch_size=job.recipe.eval.sequences, memory=MemoryRecipe())
+    return replace(job, keep_gib=0.0, phase=phase)
 
 
-def plan_phase(jobs: Sequence[Job]) -> PhasePlan:
-    """`jobs` are the phase's pipeline stages."""
+def plan_phase(jobs: list[Job], memory: Memory) -> PhasePlan:
+    """`jobs` are the phase's pipeline stages, and `memory` is their `needed_memory`."""
+    jobs = spend_budget(jobs, memory)
     job, recipe, step = jobs[0], jobs[0].recipe, step_time(jobs)
     trained = job.whole.trained(job.phase.frozen)
     size = trained * job.optimizer_bytes
@@ -65,7 +69,8 @@ def plan_phase(jobs: Sequence[Job]) -> PhasePlan:
     else:
         waiting = writing
     return PhasePlan(
-        job,
+        jobs,
+        memory,
         step,
         _times_due(job, recipe.eval.every) * (1 if recipe.eval.path else len(all_sources(recipe))),
         FORWARD_SHARE * step_time(list(map(_measuring, jobs))).total,

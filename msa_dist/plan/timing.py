@@ -8,7 +8,8 @@ from msa_dist.kernels.neighbours import scored_share
 from msa_dist.parallel.cost import LayerTraffic, Traffic, direct, layer_traffic
 from msa_dist.plan import hardware
 from msa_dist.plan.flops import attended_pairs
-from msa_dist.plan.job import BF16, FP32, Job, Layer
+from msa_dist.plan.job import Job
+from msa_dist.plan.shape import BF16, FP32, Layer
 from msa_dist.plan.zero import zero_traffic
 
 # A forward pass is about a third of a step's arithmetic and traffic, recomputation aside.
@@ -56,7 +57,7 @@ def _traffic_of(job: Job, layer: Layer, keeps_results: bool) -> LayerTraffic:
     shape, node_size = job.attention(layer.role, layer.window), job.cluster.network.node_size
     sent = partial(layer_traffic, shape, job.tokens, job.phase.cp, job.split, node_size)
     sent = partial(sent, fast_path=not job.forward_only, moves_index_keys=layer.role == "F")
-    step = sent(recompute=job.recipe.memory.recompute, keeps_results=keeps_results)
+    step = sent(recompute=job.phase.memory.recompute, keeps_results=keeps_results)
     if not job.counts_ahead:
         return step
     forward = sent(recompute=True).total + sent(recompute=False).total * -1
@@ -65,7 +66,7 @@ def _traffic_of(job: Job, layer: Layer, keeps_results: bool) -> LayerTraffic:
 
 def _expert_traffic(job: Job) -> Traffic:
     """Tokens go to their experts and back in every pass, and the load is taken to be even."""
-    ep, memory, rows = job.recipe.parallel.ep, job.recipe.memory, 0.0
+    ep, memory, rows = job.recipe.parallel.ep, job.phase.memory, 0.0
     backward = 0 if job.forward_only else 1 + (memory.recompute or memory.mlp_tiles > 1)
     passes = 1 + job.counts_ahead + backward
     for number, layer in enumerate(job.model.layers):
@@ -117,14 +118,23 @@ def _passes_time(job: Job) -> tuple[float, float]:
     waiting = 0.0
     for number, layer in enumerate(model.layers):
         attention = _attention(job, number) * to_seconds
-        computing += attention + (_linear(job, number) + _selection(job, layer.role)) * to_seconds
+        computing += (
+            seconds := attention + (_linear(job, number) + _selection(job, layer.role)) * to_seconds
+        )
         mlp_backward = 6 * model.hidden * layer.mlp_width * gradients / _linear_rate(job) * to_seconds
         for traffic, beside in zip(_layer_traffic(job, number), (0, attention, mlp_backward), strict=True):
             waiting += max(traffic.seconds(network) - beside, 0)
+        # What goes to the host leaves beside the layer's forward, and returns beside its longer backward.
+        waiting += max(_offloaded(job, number) / job.cluster.host_link - FORWARD_SHARE * seconds, 0)
     computing, waiting = computing * job.phase.micro_batches, waiting * job.phase.micro_batches
     computing *= 1 + FORWARD_SHARE * job.counts_ahead
     # DeepSpeed's sends and receives both block, and a rank receives about as much as it sends.
     return computing, waiting + (_expert_traffic(job) + _pipeline_traffic(job) * 2).seconds(network)
+
+
+def _offloaded(job: Job, number: int) -> float:
+    results = job.local_tokens * sum(result.size for result in job.kept[number].on_host)
+    return results + job.hidden_bytes * job.phase.memory.offload_activations
 
 
 def _backward_matmuls(job: Job) -> float:
@@ -139,7 +149,7 @@ def _linear_rate(job: Job) -> float:
 
 def _linear(job: Job, number: int) -> float:
     """Picoseconds a token."""
-    layer, memory = job.model.layers[number], job.recipe.memory
+    layer, memory = job.model.layers[number], job.phase.memory
     mlp, tiled = 3 * job.model.hidden * layer.mlp_width, memory.mlp_tiles > 1
     # Recomputation stops before the last projection, unless a norm needs its output.
     of_mlp = 1 if job.model.closes_with_norm and not tiled else 2 / 3
@@ -169,7 +179,7 @@ def _attention(job: Job, number: int) -> float:
         seen = min(seen, (msa.topk - 0.5) * msa.block_size)
         forward, backward = rates.sparse_forward, rates.sparse_backward
     matmul = 2 * shape.heads.query * shape.head_dim * seen
-    again = 0 if job.keeps_attention(number) else job.recipe.memory.recompute + job.runs_for_next(number)
+    again = 0 if job.keeps_attention(number) else job.phase.memory.recompute + job.runs_for_next(number)
     return (
         2 * matmul * (1 + again) / forward
         + matmul * (2 if job.forward_only else 5) / backward

@@ -6,7 +6,8 @@ import torch
 
 from msa_dist.engines.deepspeed_config import deepspeed_config
 from msa_dist.parallel.cost import Traffic, relayed
-from msa_dist.plan.job import BF16, FP32, Job
+from msa_dist.plan.job import Job
+from msa_dist.plan.shape import BF16, FP32
 
 # DeepSpeed's defaults for stage3_max_live_parameters and sub_group_size.
 _MOST_GATHERED = _MOST_UPDATED = 1e9

@@ -1,7 +1,11 @@
-"""What a training run is made of. Every field is a YAML key and a dotted command-line option."""
+"""What a training run is made of. Every field is a YAML key and a dotted command-line option.
+
+The values that stand here for the `OPEN_KEYS` are only placeholders: `plan/defaults.py` and `plan/search.py`
+choose those that a recipe leaves out.
+"""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from msa_dist.recipe.paths import expanded
@@ -12,6 +16,22 @@ MOST_SEED = 2**32 - 1
 _MOST_STEPS = 10**8 - 1  # the digits in a checkpoint's name
 _MOST_TOKENS = 2**31 - 1
 _MOST_SEQUENCES = 2**20
+STANDARD_LIBRARY, TORCH_NN = "python:stdlib", "python:torch.nn"  # corpora that need no download
+
+# These decide what is learned, so a run keeps them to its end.
+TRAINING_KEYS = (
+    *("model.revision", "model.rope", "data.path", "eval.every", "eval.fraction"),
+    *("train.batch_size", "train.lr", "train.indexer_lr", "train.schedule", "train.ramp_steps"),
+    *("warmup.steps", "warmup.freeze_backbone", "warmup.seq_len", "warmup.batch_size"),
+)
+# These fit the run to its devices, and are chosen anew for others.
+DEVICE_KEYS = (
+    *("model.fuse", "train.micro_batch_size", "warmup.cp", "parallel.cp", "parallel.strategy"),
+    *("parallel.head_degree", "parallel.zero_stage", "parallel.offload_optimizer", "parallel.ep"),
+    *("memory.recompute", "memory.mlp_tiles", "memory.offload_activations", "memory.budget_gib"),
+    "memory.host_gib",
+)
+OPEN_KEYS = (*TRAINING_KEYS, *DEVICE_KEYS, "train.steps")
 
 
 def _number(default: float | None, *, least: float, most: float = math.inf) -> Any:
@@ -45,26 +65,29 @@ class LoraRecipe:
 
 @dataclass
 class ModelRecipe(_WithPaths):
-    """The model and its sparse attention. A setting left null is the checkpoint's, else `convert`'s default.
+    """The model and its sparse attention. A converted model brings its own defaults for the sparsity.
 
     Args:
         path: Hub name or folder of a pretrained model, or a config.json to train from scratch.
+        revision: Branch, tag or commit of a hub model. Default: main. The run keeps the commit.
         config: Changes to the transformers config at path, or a whole config if it has a model_type.
         tokenizer: Hub name or folder, or "bytes". Default: the pretrained model's, or bytes from scratch.
         dtype: The weights' type; auto is bfloat16 on GPUs and float32 on the CPU.
-        rope: RoPE scaling, merged into the config's rope_parameters. A factor replaces the model's own.
-        topk: Blocks that a query attends to.
-        block_size: Tokens in a block.
-        index_heads: Index heads; each makes its own selection.
-        index_key_heads: Index key heads.
-        index_dim: Size of an index head.
+        rope: RoPE scaling, merged into the config's rope_parameters; {} scales nothing. Default: as much as
+            a pretrained model needs to reach the sequences' length.
+        topk: Blocks that a query attends to. Default: 16.
+        block_size: Tokens in a block. Default: 128.
+        index_heads: Index heads; each makes its own selection. Default: one for each KV head.
+        index_key_heads: Index key heads. Default: one for each KV head.
+        index_dim: Size of an index head. Default: that of an attention head.
         index_share: A pattern of F, S and D repeated over the layers, or the number of layers per indexer.
-        index_loss_weight: Weight of the index loss.
-        index_fp8: Score the blocks in FP8.
+            Default: F.
+        index_loss_weight: Weight of the index loss. Default: 1.
+        index_fp8: Score the blocks in FP8. Default: false.
         backend: The kernels to use.
-        fuse: Compile the layers' elementwise steps into fused kernels.
-        index_candidates: Choose among this many blocks, which neighbouring queries share; null scores all.
-        fp8: Run the decoder's matmuls in FP8, with one scale per tensor or per row.
+        fuse: Compile the layers' elementwise steps into fused kernels. Default: on a GPU.
+        index_candidates: Choose among this many blocks, which neighbouring queries share. Default: all.
+        fp8: Run the decoder's matmuls in FP8, with one scale per tensor or per row. Default: off.
     """
 
     path: str | None = None
@@ -85,6 +108,7 @@ class ModelRecipe(_WithPaths):
     fuse: bool = False
     fp8: Literal["tensorwise", "rowwise"] | None = None
     index_candidates: int | None = None
+    revision: str | None = None
 
 
 @dataclass
@@ -122,7 +146,7 @@ class DataRecipe(_WithPaths):
     """The text, and how its records become documents and sequences.
 
     Args:
-        path: Files, folders, globs or hub datasets. Default: Python's standard-library source.
+        path: Files, folders, globs or hub datasets; python:stdlib is Python's own source.
         include: Which files of a folder to read, compressed or not.
         text_key: The field that holds a record's text or its messages, unless the record has input_ids.
         join_by: Records with the same value in this field form one document. Text files have "folder".
@@ -159,24 +183,30 @@ class TrainRecipe:
     """The optimizer, and the batches of the sparse phase.
 
     Args:
-        steps: Optimizer steps in all, those of the warm-up included. With stages, it follows from them.
+        steps: Optimizer steps in all, those of the warm-up included. Default: 1000, or what the stages or
+            the epochs take.
+        epochs: Passes over the data, in place of steps. A frozen warm-up then uses up no data.
         seq_len: Tokens in a sequence.
-        batch_size: Sequences in a step, over all ranks.
-        micro_batch_size: Sequences that one context-parallel group takes at once.
+        batch_size: Sequences in a step, over all ranks. Default: 8, or fewer for long sequences and few
+            trained weights.
+        micro_batch_size: Sequences that one context-parallel group takes at once. Default: 1, or as many as
+            keep a GPU busy.
         optimizer: AdamW, or SGD without momentum.
-        lr: Peak learning rate.
-        indexer_lr: Peak learning rate of the indexers. Default: lr.
-        schedule: How the learning rates fall towards the last step.
-        ramp_steps: Steps over which the learning rates first rise to their peak.
+        lr: Peak learning rate. Default: by the model's width, for all weights, LoRA or from scratch.
+        indexer_lr: Peak learning rate of the indexers. Default: by the size of their weights.
+        schedule: How the learning rates fall towards the last step. Default: cosine.
+        ramp_steps: Steps over which the learning rates first rise to their peak. Default: a sixteenth of
+            the steps, up to 20, or from scratch up to 2000.
         final_lr_ratio: Share of the peak at which a falling schedule ends.
         betas: AdamW's betas.
         weight_decay: Weight decay of the matrices; norms and biases get none.
-        clip: Largest gradient norm; 0 turns clipping off.
+        clip: Largest gradient norm of the backbone, and apart from it of the indexers; 0 turns it off.
         deterministic: Use deterministic algorithms, so that every run gives the same bits.
         routing_bias_rate: After each step, move each expert's routing bias this far towards an even load.
     """
 
     steps: int = _number(1000, least=1, most=_MOST_STEPS)
+    epochs: float | None = _number(None, least=1e-6)
     seq_len: int = _number(8192, least=2, most=_MOST_TOKENS)
     batch_size: int = _number(8, least=1, most=_MOST_SEQUENCES)
     micro_batch_size: int = _number(1, least=1, most=_MOST_SEQUENCES)
@@ -198,11 +228,11 @@ class WarmupRecipe:
     """The first steps, in which attention is dense and the indexers learn to imitate it.
 
     Args:
-        steps: Steps of warm-up.
-        freeze_backbone: Train the indexers alone.
-        seq_len: Default: train.seq_len.
-        batch_size: Default: train.batch_size.
-        cp: Default: parallel.cp.
+        steps: Steps of warm-up. Default: a tenth of all steps, up to 100; none for trained indexers.
+        freeze_backbone: Train the indexers alone. Default: for a pretrained model.
+        seq_len: Default: four times the tokens that a sparse query sees, up to the first sparse length.
+        batch_size: Default: as many tokens as a sparse step has, up to 524,288.
+        cp: Default: parallel.cp if that is given, else planned.
         indexer_lr: Default: train.indexer_lr.
     """
 
@@ -249,17 +279,18 @@ class ParallelRecipe(_WithPaths):
     """How the work is spread. The ranks are pipeline stages × data-parallel groups × cp.
 
     Args:
-        cp: Ranks that share a sequence. Default: all those of a pipeline stage.
-        strategy: How those ranks exchange keys and values.
+        cp: Ranks that share a sequence. Default: planned for each phase.
+        strategy: How those ranks exchange keys and values. Default: planned for each phase.
         head_degree: Above 1, that many ranks split the heads, and the strategy runs across such sets.
+            Default: planned with the strategy, or 1 if that is given.
         order: How a sequence's blocks are dealt to the ranks.
-        zero_stage: DeepSpeed's ZeRO stage.
-        offload_optimizer: Keep the optimizer's state in host memory.
+        zero_stage: DeepSpeed's ZeRO stage. Default: planned.
+        offload_optimizer: Keep the optimizer's state in host memory. Default: if nothing else fits.
         pipeline: Pipeline stages.
         deepspeed: Your own DeepSpeed config, as a JSON file or in place, merged over the trainer's.
-        device: auto is the GPUs if every rank has one of its own, else the CPU.
+        device: auto is a GPU for each rank, or the CPU on a machine without any.
         timeout_s: How long a rank waits for the others before the job fails.
-        ep: Ranks that share a layer's routed experts, whatever cp is.
+        ep: Ranks that share a layer's routed experts, whatever cp is. Default: planned.
     """
 
     cp: int | None = _number(None, least=1)
@@ -281,10 +312,12 @@ class MemoryRecipe:
 
     Args:
         recompute: Keep only each layer's input and selection, and run the layer again in the backward pass.
-        mlp_tiles: Run each MLP on one of this many parts of the tokens at a time.
-        offload_activations: Keep the inputs of recomputed layers in host memory.
-        budget_gib: Keep activations instead of recomputing them, up to this peak; auto is 85% of the GPU.
-        host_gib: Host memory for each rank's activations. Default: enough for all layer inputs.
+            Default: planned for each phase.
+        mlp_tiles: Run each MLP on one of this many parts of the tokens at a time. Default: planned.
+        offload_activations: Keep the inputs of recomputed layers in host memory. Default: planned.
+        budget_gib: Keep activations instead of recomputing them, up to this peak; auto is 85% of the GPU,
+            and 0 keeps none. Default: auto on a GPU.
+        host_gib: Host memory for each rank's activations. Default: 70% of its share of the node's.
     """
 
     recompute: bool = False
@@ -299,7 +332,7 @@ class CheckpointRecipe:
     """Checkpoints go to output_dir/checkpoints, and the same command resumes from the newest.
 
     Args:
-        every: Save after every so many steps, and after the last; 0 saves only on SIGTERM.
+        every: Save after every so many steps, and after the last; 0 saves only if the run is stopped.
         keep: How many of the newest checkpoints to keep.
         background: Write while training goes on, from a copy in host memory.
     """
@@ -311,12 +344,14 @@ class CheckpointRecipe:
 
 @dataclass
 class EvalRecipe(_WithPaths):
-    """Loss on held-out documents.
+    """The loss on held-out documents, each layer's recall, and a retrieval probe.
 
     Args:
-        every: Measure after every so many steps, and after the last; 0 holds nothing out.
+        every: Measure after every so many steps, and after the last; 0 holds nothing out. Default: a fifth
+            of the steps, from 50 to 500.
         path: Held-out files or folders, read as data.path is. Default: a share of the training documents.
-        fraction: Share of the training documents to hold out when there is no eval.path.
+        fraction: Share of the training documents to hold out when there is no eval.path. Default: 0.01, or
+            0 if that would take over a tenth of a source.
         sequences: The most sequences to measure.
     """
 
@@ -344,6 +379,27 @@ class LogRecipe:
 
 
 @dataclass
+class Choices:
+    """What was worked out for a recipe. It is no section of keys, but checkpoints store it.
+
+    Attributes:
+        left_out: The `OPEN_KEYS` that the user did not give.
+        reasons: For the values that were chosen, by key or by the name of a phase.
+        phases: The device keys of single phases, by the phase's name and the key's last word.
+        planned_for: The devices and batches for which the device keys were chosen.
+        hub_names: Of the keys that now hold a folder in the hub's cache.
+        earlier_ends: For each schedule, pairs of a step and the last step that it aimed at until then.
+    """
+
+    left_out: list[str] = field(default_factory=list)
+    reasons: dict[str, str] = field(default_factory=dict)
+    phases: dict[str, dict[str, Any]] = field(default_factory=dict)
+    planned_for: str = ""
+    hub_names: dict[str, str] = field(default_factory=dict)
+    earlier_ends: dict[str, list[list[int]]] = field(default_factory=dict)
+
+
+@dataclass
 class Recipe:
     """A training run.
 
@@ -365,6 +421,8 @@ class Recipe:
     eval: EvalRecipe = field(default_factory=EvalRecipe)
     log: LogRecipe = field(default_factory=LogRecipe)
     stages: list[StageRecipe] = field(default_factory=list)
+    chosen: Choices = field(default_factory=Choices, compare=False, repr=False)
+    files: list[str] = field(default_factory=list, compare=False, repr=False)  # that it was read from
 
     def __post_init__(self) -> None:
         self.output_dir = expanded(self.output_dir)
@@ -374,3 +432,30 @@ class Recipe:
     @property
     def staged_steps(self) -> int:
         return self.warmup.steps + sum(stage.steps for stage in self.stages)
+
+    def __getitem__(self, key: str) -> Any:
+        """The value of a dotted key, in which a stage has its number from 0."""
+        value: Any = self
+        for name in key.split("."):
+            value = value[int(name)] if name.isdigit() else getattr(value, name)
+        return value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        section, _, name = key.rpartition(".")
+        setattr(self[section], name, value)
+
+    def is_open(self, key: str) -> bool:
+        """Whether the key was left out, and has no value yet."""
+        return key in self.chosen.left_out and key not in self.chosen.reasons
+
+    def choose(self, key: str, value: Any, reason: str) -> None:
+        """Sets the key if it is open."""
+        if self.is_open(key):
+            self[key], self.chosen.reasons[key] = value, reason
+
+    def stored(self) -> dict[str, Any]:
+        """As a checkpoint holds it."""
+        stored = asdict(self)
+        del stored["files"]
+        stored["model"] |= stored["chosen"].pop("hub_names")
+        return stored

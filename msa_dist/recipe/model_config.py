@@ -1,6 +1,7 @@
 """From a recipe's `model` section to a transformers config and MSA settings. No weights are loaded."""
 
 import contextlib
+import difflib
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
@@ -67,14 +68,18 @@ def load_config(model: ModelRecipe) -> Any:
             config = transformers.AutoConfig.for_model(model_type, **changes)
             unknown = [key for key in changes if not hasattr(known, key) and key not in _OPTIONAL_CONFIG_KEYS]
         else:
-            config = transformers.AutoConfig.from_pretrained(_existing(model.path), trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(
+                _existing(model.path), revision=model.revision, trust_remote_code=False
+            )
             config = config.text_config if config.model_type == M3_WITH_VISION else config
             with blamed_on("model.config"):
                 _change_rope(config, changes)
             unknown = [key for key in changes if not hasattr(config, key)]
             config.update(changes)
     if unknown:
-        raise UserError(f"model.config: a {config.model_type} config has no {', '.join(unknown)}")
+        close = difflib.get_close_matches(unknown[0], sorted(config.to_dict().keys() - set(unknown)), n=1)
+        hint = f". Did you mean {close[0]}?" if close else ""
+        raise UserError(f"model.config: a {config.model_type} config has no {', '.join(unknown)}{hint}")
     if config.get_text_config() is not config:
         raise UserError(
             f"model: {config.model_type} is multimodal, and recipes train text models: save its text model "
@@ -146,7 +151,9 @@ def _learns_positions(config: Any) -> bool:
     return any(0 <= table.num_embeddings - config.max_position_embeddings <= 2 for table in tables)
 
 
-def fit_length(model: ModelRecipe, config: Any, seq_len: int, *, rebased: bool = False) -> None:
+def fit_length(
+    model: ModelRecipe, config: Any, seq_len: int, *, rebased: bool = False, warns: bool = True
+) -> None:
     """Records in the config the length that the model is about to train at.
 
     Args:
@@ -162,7 +169,7 @@ def fit_length(model: ModelRecipe, config: Any, seq_len: int, *, rebased: bool =
             )
         return
     rebased = kinds == {"default"} and (rebased or "rope_theta" in (model.rope or {}))
-    if is_pretrained(model) and not rebased:
+    if is_pretrained(model) and not rebased and warns:
         log.warning(
             "Sequences have %d tokens, but the model's RoPE is set for %d: consider model.rope",
             *(seq_len, config.max_position_embeddings),

@@ -1,20 +1,57 @@
 """Recipes from YAML files and dotted command-line options."""
 
+import contextlib
+import difflib
 import functools
+import json
 import os
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import field, fields, make_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, Optional, cast
 
+import jsonargparse
 import yaml
-from jsonargparse import ArgumentParser, Namespace, get_loader
+from jsonargparse import DefaultHelpFormatter, Namespace, get_loader
 
 from msa_dist.errors import UserError, explained
-from msa_dist.recipe.keys import Recipe
+from msa_dist.recipe.keys import OPEN_KEYS, Choices, Recipe, SourceRecipe, StageRecipe
+from msa_dist.recipe.paths import expanded
 
 DEFAULT_RECIPE = Path(__file__).with_name("tiny.yaml")
 _TRAIN = "Trains a model with sparse attention. With no recipe and no model, trains a tiny one."
-_SECTIONS = (*(name for name, value in vars(Recipe()).items() if hasattr(value, "__dict__")), "model.lora")
+_KEYS = [key.name for key in fields(Recipe) if key.compare]
+_SECTIONS = (*(name for name in _KEYS if hasattr(Recipe()[name], "__dict__")), "model.lora")
+_UNKNOWN_KEY = re.compile(
+    r"unrecognized arguments:.*?--([\w.-]+)|(?:Group '(.*)' does not accept o|O)ption '(.*?)'"
+)
+
+
+class _Help(DefaultHelpFormatter):
+    def _expand_help(self, action: Any) -> str:
+        """A key whose default is null says in words what that stands for."""
+        return super()._expand_help(action).replace(", default: null)", ")")
+
+
+class ArgumentParser(jsonargparse.ArgumentParser):
+    """Suggests the keys that a mistyped one may have meant."""
+
+    def __init__(self, **options: Any) -> None:
+        options.setdefault("formatter_class", _Help)
+        super().__init__(**options)
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if (found := _UNKNOWN_KEY.search(message)) and "Did you mean" not in message:
+            wrong = ".".join(filter(None, found.groups())).replace("-", "_").replace("learning_rate", "lr")
+            keys = [action.dest for action in self._actions]
+            if "class_path" in message:  # inside a list
+                keys = [key.name for key in fields(StageRecipe if "StageRecipe" in message else SourceRecipe)]
+            elsewhere = [key for key in keys if key.rpartition(".")[2] == wrong.rpartition(".")[2]]
+            close = difflib.get_close_matches(wrong, keys, n=1, cutoff=0.8) or elsewhere
+            if close := close or difflib.get_close_matches(wrong, keys, n=1):
+                message += f". Did you mean {' or '.join(close)}?"
+        super().error(message, ex)
 
 
 def parse_recipe(argv: Sequence[str], command: str = "train", description: str = _TRAIN) -> Recipe:
@@ -22,9 +59,9 @@ def parse_recipe(argv: Sequence[str], command: str = "train", description: str =
 
     With neither a file nor a model, the options apply to the default recipe. A bad key or value exits.
     """
-    parser = _parser(command, description)
+    parser, files = _parser(command, description), list[str]()
     try:
-        arguments = list(_with_files_read(argv))
+        arguments = list(_with_files_read(argv, files))
     except UserError as error:
         parser.error(str(error))
     parsed = parser.parse_args(arguments)
@@ -35,8 +72,19 @@ def parse_recipe(argv: Sequence[str], command: str = "train", description: str =
             parser.error(
                 f"{name} is {parsed[name]!r}, but it is a section: give it keys, as --help lists them"
             )
+    if parsed.train.steps is not None and parsed.train.epochs is not None:
+        options = [word.partition("=")[0] for word in argv]
+        if len(in_file := [key for key in ("train.steps", "train.epochs") if f"--{key}" not in options]) != 1:
+            parser.error("train.steps and train.epochs are both given: keep one")
+        parsed[in_file[0]] = None
+    left_out = [key for key in OPEN_KEYS if parsed[key] is None]
+    for key in left_out:
+        parsed[key] = Recipe()[key]
     sections = parser.instantiate(parsed)
-    return Recipe(**{name: sections[name] for name in Recipe.__dataclass_fields__})
+    for name in {key.partition(".")[0] for key in OPEN_KEYS}:  # back to the classes in `keys`
+        sections[name] = type(Recipe()[name])(**vars(sections[name]))
+    left_out += [f"stages.{number}.rope" for number, x in enumerate(sections["stages"]) if x.rope is None]
+    return Recipe(**{name: sections[name] for name in _KEYS}, chosen=Choices(left_out), files=files)
 
 
 @functools.cache
@@ -44,19 +92,34 @@ def _parser(command: str, description: str) -> ArgumentParser:
     usage = "%(prog)s [--config RECIPE.yaml] [--section.key VALUE ...]"
     parser = ArgumentParser(prog=f"msa-dist {command}", usage=usage, description=description)
     parser.add_argument("--config", action="config", help="a YAML recipe")
-    parser.add_class_arguments(Recipe)
+    parser.add_class_arguments(_with_null_defaults(Recipe), skip={"chosen", "files"})
     return parser
 
 
-def _with_files_read(argv: Sequence[str]) -> Iterator[str]:
-    """Replaces each `--config` file by its text. The parser would read it in the locale's encoding."""
+def _with_null_defaults(section: type, prefix: str = "") -> type:
+    """A subclass in which the open keys take null, and have it by default."""
+    changed = []
+    for key in fields(section):
+        if (name := prefix + key.name) in OPEN_KEYS:
+            changed.append((key.name, Optional[key.type], field(default=None)))  # noqa: UP045
+        elif any(other.startswith(f"{name}.") for other in OPEN_KEYS):
+            inner: Any = _with_null_defaults(cast(type, key.type), f"{name}.")
+            changed.append((key.name, inner, field(default_factory=inner)))
+    members = {"__doc__": section.__doc__}
+    return make_dataclass(section.__name__, changed, bases=(section,), namespace=members)
+
+
+def _with_files_read(argv: Sequence[str], files: list[str]) -> Iterator[str]:
+    """Replaces each `--config` file by its text, and lists it. The parser would use the locale's encoding."""
     words = iter(argv)
     for word in words:
         option, joined, value = word.partition("=")
         is_config = len(option) > 3 and "--config".startswith(option)  # options may be abbreviated
         if is_config and (value := value if joined else next(words, "")):
-            is_text = ("{" in value or ": " in value) and not os.path.exists(value)  # noqa: PTH110
-            yield f"--config={value if is_text else _read(Path(value).expanduser())}"
+            if ("{" not in value and ": " not in value) or os.path.exists(value):  # noqa: PTH110
+                files.append(str(file := Path(value).expanduser()))
+                value = _read(file)
+            yield f"--config={value}"
         else:
             yield word
 
@@ -74,7 +137,20 @@ def _read(file: Path) -> str:
         raise UserError(f"{file}: {error}") from None
     if not isinstance(recipe, dict):
         raise UserError(f"{file} holds no recipe: it must have keys such as model and train")
+    if _belongs_to_its_folder(file, recipe.get("output_dir")):
+        recipe["output_dir"] = str(file.parent)
     return _as_text(_with_sections_settled(recipe, "", file.parent))
+
+
+def _belongs_to_its_folder(file: Path, output_dir: object) -> bool:
+    """Whether it is the recipe of the run in whose folder it lies, which may have been copied or moved."""
+    first_names = set()
+    for state in file.parent.glob("checkpoints/step-*/state.json"):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # resuming reports the damage
+            first_names.add(Path(json.loads(state.read_bytes())["recipe"]["output_dir"]))
+    if first_names and output_dir is not None:
+        return Path(expanded(str(output_dir))) in first_names
+    return file.name.startswith("recipe.") and file.with_name("metrics.jsonl").exists()
 
 
 def _as_text(recipe: dict[str, Any]) -> str:

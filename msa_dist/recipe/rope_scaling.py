@@ -61,6 +61,18 @@ def scale_rope(config: Any, rope: Mapping[str, Any]) -> None:
     config.validate_rope()
 
 
+def scaling_to_reach(config: Any, tokens: int) -> dict[str, Any] | None:
+    """What `scale_rope` needs for that: a larger factor, or YaRN. None if it needs none, or none would do."""
+    rope, reach = (
+        getattr(config, "rope_parameters", None) or {},
+        getattr(config, "max_position_embeddings", None),
+    )
+    if not reach or tokens <= reach or rope.get("rope_type") not in ("default", "linear", "llama3", "yarn"):
+        return None
+    factor = math.ceil(100 * _own_factor(config) * tokens / reach) / 100
+    return {"rope_type": "yarn", "factor": factor} if rope["rope_type"] == "default" else {"factor": factor}
+
+
 def _own_factor(config: Any) -> float:
     """The config's scaling factor. LongRoPE's follows from the two lengths."""
     parameters, reach = config.rope_parameters, config.max_position_embeddings

@@ -21,7 +21,9 @@ def rope_settings(config: Any) -> RopeSettings:
     return {key: value for key in _KEYS if (value := getattr(config, key, None)) is not None}
 
 
-def rope_of_phases(model: ModelRecipe, config: Any, phases: Sequence[Phase]) -> dict[Phase, RopeSettings]:
+def rope_of_phases(
+    model: ModelRecipe, config: Any, phases: Sequence[Phase], *, warns: bool = True
+) -> dict[Phase, RopeSettings]:
     """The RoPE settings of each phase. A stage's `rope` is merged into those of the stage before."""
     settings, current, rebased = {}, copy.deepcopy(config), False
     for before, phase in zip([None, *phases], phases, strict=False):
@@ -32,7 +34,7 @@ def rope_of_phases(model: ModelRecipe, config: Any, phases: Sequence[Phase]) -> 
                 scale_rope(current, phase.stage.rope)
                 weightless_model(current)  # what its RoPE cannot compute would else end the run at that stage
             rebased |= "rope_theta" in phase.stage.rope
-        fit_length(model, current, phase.seq_len, rebased=rebased)
+        fit_length(model, current, phase.seq_len, rebased=rebased, warns=warns)
         settings[phase] = copy.deepcopy(rope_settings(current))
     return settings
 

@@ -16,6 +16,8 @@ model:
   index_heads: 4
   index_key_heads: 1
   index_dim: 16
+data:
+  path: python:stdlib
 train:
   steps: 20
   seq_len: 256

@@ -1,8 +1,8 @@
 """A recipe's data, as the micro-batches of this rank's context-parallel group."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from msa_dist.checkpoints.checkpoint import Checkpoint
@@ -10,22 +10,31 @@ from msa_dist.data import Corpus, SequenceStream, load_corpus
 from msa_dist.data.facts import FactWriter
 from msa_dist.data.mixture import Mixture
 from msa_dist.data.packing import Drawn, read_batch
-from msa_dist.data.sources import Source, cuts_records, load_sources, sources_of, stages_of, stream_of
+from msa_dist.data.sources import (
+    Source,
+    all_sources,
+    cuts_records,
+    load_sources,
+    sources_of,
+    stages_of,
+    stream_of,
+)
 from msa_dist.errors import UserError
 from msa_dist.integrations.deepspeed.sharding import Shard, Sharder
+from msa_dist.plan.defaults import DataSize
 from msa_dist.recipe.keys import Recipe, StageRecipe
 from msa_dist.recipe.model_config import tokenizer_is_known
-from msa_dist.recipe.phases import Phase
+from msa_dist.recipe.phases import Phase, batches_of
 
 log = logging.getLogger(__name__)
 
 
 class Data:
-    """The streams of all stages. Loading them warns where the data does not suit the run.
+    """The streams of all stages.
 
     Args:
-        reach: The most tokens that a sparse query sees.
         kept_out: The share of documents that a resumed run has held out. They stay out even if not measured.
+        begun: The digests of the sources that it has trained on.
 
     Attributes:
         stream: The first source's.
@@ -34,29 +43,43 @@ class Data:
     """
 
     def __init__(
-        self, recipe: Recipe, tokenizer: Any, vocab_size: int, reach: int, *, kept_out: float = 0.0
+        self,
+        recipe: Recipe,
+        tokenizer: Any,
+        vocab_size: int,
+        kept_out: float = 0.0,
+        begun: Collection[str] = (),
     ) -> None:
-        self._recipe = recipe
-        measures_own = recipe.eval.every > 0 and recipe.eval.path is None
-        share = recipe.eval.fraction if measures_own else kept_out
-        self.sources = load_sources(recipe, tokenizer, vocab_size, share, measures_own)
+        self._recipe, load = recipe, partial(load_corpus, tokenizer=tokenizer, vocab_size=vocab_size)
+        self._measures_own = recipe.eval.every > 0 and recipe.eval.path is None
+        share = recipe.eval.fraction if self._measures_own else kept_out
+        self.sources, common = load_sources(recipe, load, share, self._measures_own, begun)
+        if self._measures_own and "eval.every" in recipe.chosen.left_out and recipe.is_open("eval.fraction"):
+            drawn = (
+                x for x, named in zip(self.sources, all_sources(recipe), strict=True) if not named.eval_path
+            )
+            if any(x.held_out and 9 * x.held_out.tokens > x.corpus.tokens for x in drawn):
+                recipe.choose("eval.fraction", share := 0.0, "one document is over a tenth of a source")
+                self.sources, common = load_sources(recipe, load, share, self._measures_own, begun)
         held_out = [(x, stream_of(recipe, x.held_out, held_out=True)) for x in self.sources if x.held_out]
         self.held_out_share = share if held_out else kept_out
-        self._measured, self._common = held_out if recipe.eval.every else [], None
-        if recipe.eval.path is not None:
-            common = load_corpus(
-                replace(recipe.data, path=recipe.eval.path, sources=[]), tokenizer, vocab_size
-            )
-            self._common = stream_of(recipe, common, held_out=True)
-            log.info("Held out: %s", common.describe())
-        _log_sources(self.sources, measures_own)
+        self._measured = held_out if recipe.eval.every else []
+        self._common = None if common is None else stream_of(recipe, common, held_out=True)
         self._facts = _fact_writer(recipe, self.sources, tokenizer, vocab_size)
         self._streams = {source.digest: stream_of(recipe, source.corpus) for source in self.sources}
         self.mixture, self.stream = Mixture(self._streams), self._streams[self.sources[0].digest]
         self.held_out = self._common or next((stream for _, stream in self._measured), None)
-        self._warn(reach)
 
-    def _warn(self, reach: int) -> None:
+    def size(self) -> DataSize:
+        seq_len, streams = batches_of(self._recipe)[0].seq_len, self._streams.values()
+        sequences = sum(x.sequences_in_a_pass(seq_len) for x in streams) if self._recipe.train.epochs else 0
+        return DataSize(sequences, max(x.corpus.longest_masked_record(seq_len) for x in streams))
+
+    def describe(self, reach: int) -> None:
+        """Logs the sources, and where they do not suit the run. A sparse query sees `reach` tokens."""
+        _log_sources(self.sources, self._measures_own)
+        if self._common:
+            log.info("Held out: %s", self._common.corpus.describe())
         recipe, concatenates = self._recipe, self._recipe.data.packing == "concatenate"
         if cuts_records(recipe) and any(source.corpus.masked.any() for source in self.sources):
             log.warning(
@@ -129,8 +152,8 @@ def _log_sources(sources: list[Source], measures_own: bool) -> None:
             log.info("Held out%s: %s", of, source.held_out.describe())
         elif measures_own:
             log.warning(
-                "No held-out loss%s: the data is a single document or trains in another source, and there is "
-                "no eval.path",
+                "No held-out loss%s: the data has too few documents or trains in another source, and there "
+                "is no eval.path",
                 of,
             )
 
@@ -180,6 +203,13 @@ def _warn_of_cut_records(corpora: list[Corpus], seq_len: int, key: str) -> None:
             "from their prompts, for the rest of that pass: raise %s, or drop them with data.max_tokens",
             *(too_long, seq_len, key),
         )
+
+
+def name_records(sequences: Sequence[Drawn], most: int = 8) -> str:
+    """Where the sequences' pieces begin."""
+    pieces = [(drawn.stream.corpus, piece) for drawn in sequences for piece in drawn.pieces]
+    named = dict.fromkeys(corpus.locate(piece.document, piece.start) for corpus, piece in pieces[:most])
+    return ", ".join(named) + f" and {len(pieces) - most} more" * (len(pieces) > most)
 
 
 def deal(sequences: Sequence[Drawn], sharder: Sharder, micro_batch_size: int) -> list[Shard]:

@@ -4,13 +4,15 @@ import logging
 import os
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from msa_dist.cluster.startup import ranks_on_this_node
 from msa_dist.memory.budget import GIB
+from msa_dist.models.conversion import conversion_of
+from msa_dist.models.convert.optimize import set_tiles, stop_saving_memory
 from msa_dist.nn import recompute_layers
+from msa_dist.plan.hardware import host_memory
 from msa_dist.plan.host import HostUse, device_budget_gib, in_flight, local_tokens
 from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.phases import Phase
@@ -22,7 +24,9 @@ _MEASURED_STEP = 2
 
 
 class MemoryBudget:
-    """Sets a phase's recomputation. It measures a step that keeps nothing on the device, and spends the rest.
+    """Sets a phase's recomputation and tiles.
+
+    It measures a step that keeps nothing on the device, and spends the rest.
 
     All ranks make one together. What is kept changes no result, so a resumed run may decide otherwise.
     """
@@ -30,13 +34,13 @@ class MemoryBudget:
     def __init__(self, model: Any, recipe: Recipe, phase: Phase, host: HostUse, device: torch.device) -> None:
         self._model, self._recipe, self._phase, self._host, self._device = model, recipe, phase, host, device
         self._steps, self._keep_gib = 0, 0.0
-        on_host = psutil.virtual_memory().total / ranks_on_this_node()
+        on_host = host_memory() / ranks_on_this_node()
         total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else on_host
         # Ranks must keep the same, and nodes with the same GPUs can report different totals.
         least = torch.tensor(total, dtype=torch.float64, device=device)
-        if recipe.memory.budget_gib == "auto":
+        if phase.memory.budget_gib == "auto":
             dist.all_reduce(least, op=dist.ReduceOp.MIN)
-        self._budget_gib = device_budget_gib(recipe, least.item())
+        self._budget_gib = device_budget_gib(phase, least.item())
         if host.inputs_gib > on_host / GIB:
             log.warning(
                 "The layers' inputs take %.0f GiB of a rank's %.0f of host memory: set memory.host_gib",
@@ -46,13 +50,16 @@ class MemoryBudget:
             log.info(
                 "The host holds the input of one layer in %d; the others run once more", host.input_every
             )
+        stop_saving_memory(model)
+        if phase.memory.mlp_tiles > 1:
+            set_tiles(conversion_of(model), phase.memory.mlp_tiles)
         self._apply()
 
     def _apply(self) -> None:
-        if self._recipe.memory.recompute:
+        if self._phase.memory.recompute:
             recompute_layers(
                 self._model,
-                offload=self._recipe.memory.offload_activations,
+                offload=self._phase.memory.offload_activations,
                 input_every=self._host.input_every,
                 keep_gib=self._keep_gib / in_flight(self._recipe, self._phase),
                 keep_host_gib=self._host.attention_gib,
@@ -84,9 +91,9 @@ class MemoryBudget:
         return resident + (peak_gib - resident) * max(local_tokens(self._phase) / longest, 1)
 
 
-def limit_fragmentation(recipe: Recipe, device: torch.device) -> None:
+def limit_fragmentation(phases: list[Phase], device: torch.device) -> None:
     """Turns on expandable segments, since huge tensors leave gaps in the allocator's fixed ones."""
-    fills_memory = recipe.memory.budget_gib is not None or recipe.memory.host_gib is not None
+    fills_memory = any(x.memory.budget_gib is not None or x.memory.host_gib is not None for x in phases)
     chosen = os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
     if device.type == "cuda" and fills_memory and not chosen:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")

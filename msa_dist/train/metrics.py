@@ -7,7 +7,9 @@ import logging
 import math
 import os
 import resource
+import statistics
 import sys
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,18 +18,27 @@ import torch
 from tqdm import tqdm
 
 from msa_dist.recipe.keys import Recipe
-from msa_dist.recipe.phases import mesh_of
+from msa_dist.recipe.phases import Phase, mesh_of
 
 log = logging.getLogger(__name__)
 
 MONITORS = ("tensorboard", "wandb", "csv_monitor", "comet")
-_SHOWN = {"loss": ".4f", "kl": ".4f", "grad_norm": ".3f", "tokens_per_s": ",.0f", "eval_loss": ".4f"}
+_SHOWN = {
+    "loss": "loss {:.4f}",
+    "kl": "kl {:.4f}",
+    "backbone_grad_norm": "grad norm {:.3g}",
+    "indexer_grad_norm": "indexers' {:.3g}",
+    "tokens_per_s": "{:,.0f} tokens/s",
+    "step_s": "{:.2f} s",
+    "peak_memory_gib": "{:.1f} GiB",
+}
+_MEASURED = {"eval_loss": "eval_loss {:.4f}", "recall": "recall {:.3f}", "retrieval": "retrieval {:.0%}"}
 
 
 class Reporter:
     """Writes the metrics, on rank 0. It drops the lines after step `done`, which will be taken again."""
 
-    def __init__(self, output_dir: Path, done: int, steps: int, monitors: dict[str, Any]) -> None:
+    def __init__(self, output_dir: Path, done: int, phases: list[Phase], monitors: dict[str, Any]) -> None:
         from deepspeed.monitor.config import get_monitor_config
         from deepspeed.monitor.monitor import MonitorMaster
 
@@ -36,9 +47,10 @@ class Reporter:
         lines = self._file.read().splitlines(keepends=True)
         self._file.truncate(sum(map(len, itertools.takewhile(lambda line: _step(line) <= done, lines))))
         self._monitor = MonitorMaster(get_monitor_config(monitors))
-        self._steps = steps
+        self._phases, self._steps = phases, phases[-1].steps[-1]
+        self._paces: deque[float] = deque(maxlen=9)  # the latest steps' seconds for a token
         # disable=None shows the bar on a terminal only; a log file gets the lines.
-        self._bar = tqdm(total=steps, initial=done, unit="step", disable=None, leave=False)
+        self._bar = tqdm(total=self._steps, initial=done, unit="step", disable=None, leave=False)
 
     def report(self, metrics: dict[str, Any]) -> None:
         numbers = {key: value for key, value in metrics.items() if isinstance(value, float)}
@@ -47,10 +59,31 @@ class Reporter:
         self._monitor.write_events(
             [(f"train/{key}", value, metrics["step"]) for key, value in numbers.items()]
         )
-        shown = "  ".join(f"{key} {metrics[key]:{form}}" for key, form in _SHOWN.items() if key in metrics)
-        self._bar.write(f"step {metrics['step']}/{self._steps}  {metrics['phase']}  {shown}")
+        self._bar.write("\n".join(self._lines(metrics)))
         sys.stdout.flush()
         self._bar.update()
+
+    def _lines(self, metrics: dict[str, Any]) -> Iterator[str]:
+        def shown(forms: dict[str, str]) -> str:
+            return "  ".join(form.format(metrics[key]) for key, form in forms.items() if key in metrics)
+
+        left = tqdm.format_interval(self._seconds_left(metrics["step"], metrics["step_s"]))
+        yield f"step {metrics['step']}/{self._steps}  {metrics['phase']}  {shown(_SHOWN)}  {left} left"
+        if measured := shown(_MEASURED):
+            yield f"  {measured}"
+        for name in ("kl", "recall"):
+            if layers := [f"{x:.2f}" for key, x in metrics.items() if key.startswith(f"{name}/")]:
+                yield f"  {name} by layer: {' '.join(layers)}"
+
+    def _seconds_left(self, step: int, seconds: float) -> float:
+        """At this phase's pace for each token, where a frozen step has a third of the arithmetic."""
+        work = {x: x.batch_size * x.seq_len / (3 if x.frozen else 1) for x in self._phases}
+        phase = next(x for x in self._phases if step in x.steps)
+        if step == phase.steps[0]:
+            self._paces.clear()
+        self._paces.append(seconds / work[phase])
+        ahead = sum(work[x] * len(range(max(step + 1, x.steps.start), x.steps.stop)) for x in work)
+        return ahead * statistics.median_low(self._paces)
 
     def flush(self) -> None:
         """Syncs the file, so that no checkpoint outlives the lines of its steps."""

@@ -13,16 +13,16 @@ class OutOfMemory(UserError, torch.OutOfMemoryError):
 
 def explained(cause: Exception, recipe: Recipe, world_size: int, phase: Phase | None) -> OutOfMemory:
     """Names the three cheapest settings that would still save memory. `phase` is None outside the steps."""
-    memory, parallel, when = recipe.memory, recipe.parallel, "while the model and the optimizer were set up"
+    parallel, when = recipe.parallel, "while the model and the optimizer were set up"
     free = parallel.pipeline == 1
     cures = {
         "raise parallel.zero_stage": free and parallel.zero_stage < 3 and world_size > 1,
         "set parallel.offload_optimizer": free and not (parallel.offload_optimizer or recipe.model.lora.rank),
     }
     if phase is not None:
-        when = f"in the {phase.name} phase"
+        memory, when = phase.memory, f"in the {phase.name} phase"
         cures = {
-            "lower memory.budget_gib": memory.budget_gib is not None,
+            "lower memory.budget_gib": bool(memory.budget_gib),
             f"set {phase.key('micro_batch_size')} to 1": phase.micro_batch_size > 1,
             "set memory.recompute": not memory.recompute,
             "set memory.mlp_tiles to 8": memory.mlp_tiles < 8,

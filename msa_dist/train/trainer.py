@@ -1,24 +1,18 @@
 """Runs a recipe."""
 
-import copy
-import dataclasses
 import gc
 import logging
 import math
+import os
 import signal
 import time
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import yaml
 
 from msa_dist.checkpoints import description, engine_state
 from msa_dist.checkpoints.checkpoint import Checkpoint, Progress
-from msa_dist.checkpoints.identity import run_identity
-from msa_dist.checkpoints.run_folder import RunFolder
 from msa_dist.cluster.ranks import waiting_for_the_slowest
 from msa_dist.cluster.startup import (
     choose_device,
@@ -27,10 +21,8 @@ from msa_dist.cluster.startup import (
     share_cores,
     start_ranks,
 )
-from msa_dist.data import load_tokenizer
 from msa_dist.data.packing import Drawn, document_lengths
 from msa_dist.engines import model, pipeline_stages
-from msa_dist.engines.deepspeed_config import deepspeed_config
 from msa_dist.engines.engine import Engine
 from msa_dist.errors import UserError
 from msa_dist.experts.balance import Balance
@@ -39,28 +31,32 @@ from msa_dist.experts.spread import adapts_experts, spread_experts
 from msa_dist.integrations.deepspeed.internals import forget_earlier_groups, start_deepspeed
 from msa_dist.integrations.deepspeed.sharding import Sharder
 from msa_dist.models.load.placeholders import inside
+from msa_dist.models.rates import indexer_rate
 from msa_dist.models.rotary import change_rope
 from msa_dist.models.sharded import full_shape
 from msa_dist.parallel.mesh import destroy_groups
-from msa_dist.plan import checks
+from msa_dist.plan import checks, report
 from msa_dist.plan.flops import FlopCounter, peak_tflops
-from msa_dist.plan.host import host_use
 from msa_dist.recipe import model_config
 from msa_dist.recipe.keys import Recipe
-from msa_dist.recipe.phases import Phase, check_new_stages, learning_rates, mesh_of, phases_of, warn_of_a_jump
-from msa_dist.recipe.stage_rope import REACH, check_same_rope, rope_of_phases, rope_settings
-from msa_dist.train.batches import Data, deal
+from msa_dist.recipe.phases import Phase, mesh_of
+from msa_dist.recipe.schedule import go_on_from, learning_rates
+from msa_dist.recipe.stage_rope import check_same_rope, rope_settings
+from msa_dist.train.batches import deal, name_records
+from msa_dist.train.health import measure_health
 from msa_dist.train.memory import MemoryBudget, limit_fragmentation
-from msa_dist.train.metrics import MONITORS, Reporter, peak_memory_gib, profiled
+from msa_dist.train.metrics import Reporter, peak_memory_gib, profiled
 from msa_dist.train.out_of_memory import explained
+from msa_dist.train.preparation import Preparation
 
 log = logging.getLogger(__name__)
 
 MOST_SKIPPED_IN_A_ROW = 5
+_STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def train(recipe: Recipe) -> bool:
-    """Runs a recipe, on every rank. Returns False if SIGTERM ended the run early, after a checkpoint."""
+def train(recipe: Recipe) -> int:
+    """Runs a recipe, on every rank. Returns 0, or the signal that ended the run early, after a checkpoint."""
     checks.check_recipe(recipe, launched_ranks()[1])
     # The ranks meet first, so that they can tell a node that still tokenizes from one that has died.
     start_ranks(choose_device(recipe.parallel.device), recipe.parallel.timeout_s)
@@ -69,94 +65,60 @@ def train(recipe: Recipe) -> bool:
     return trainer.run()
 
 
-class Trainer:
-    def __init__(self, recipe: Recipe) -> None:
-        """Checks all that can be checked and prepares the data, without a model or another rank."""
-        self.recipe, self.output_dir = recipe, Path(recipe.output_dir)
-        self.rank, self.world_size = launched_ranks()
-        checks.check_recipe(recipe, self.world_size)
-        self.phases = phases_of(recipe, self.world_size)
-        self.device = choose_device(recipe.parallel.device)
-        checks.check_device(recipe, self.device)
-        self.dtype = model.weight_dtype(recipe.model, self.device)
-        self.deepspeed_config = deepspeed_config(recipe, self.dtype)
-        self.monitors = {name: self.deepspeed_config.pop(name, {}) for name in MONITORS}
-        self.folder = RunFolder(recipe)
-        self.config = self.folder.model_config()
-        self.ropes = rope_of_phases(recipe.model, self.config, self.phases) if recipe.stages else {}
-        if not recipe.stages:
-            model_config.fit_length(recipe.model, self.config, max(phase.seq_len for phase in self.phases))
-        own_config = copy.deepcopy(self.config)
-        # Whether a layer has a window at all depends on the model's reach.
-        if reaches := [rope[REACH] for rope in self.ropes.values() if REACH in rope]:
-            setattr(self.config, REACH, max(reaches))
-        anatomy = model_config.examine(self.config)
-        self.settings = model_config.msa_settings(recipe.model, self.config, anatomy)
-        if "F" not in self.settings.pattern and recipe.model.index_share is None:
-            log.warning(
-                "No layer is sparse. One with a sliding window shorter than the run's reach keeps it: "
-                "to make those sparse, set model.config.sliding_window to null"
-            )
-        checks.check_against_model(recipe, self.world_size, self.settings)
-        self.family = checks.Family(self.config, anatomy)
-        checks.check_against_family(recipe, self.world_size, self.family)
-        token_bytes = self.config.get_text_config().hidden_size * self.dtype.itemsize
-        self.host_use = {
-            phase: host_use(recipe, phase, self.settings, token_bytes, anatomy.closes_with_norm)
-            for phase in self.phases
-        }
-        self.pipeline_layers = pipeline_stages.split_layers(self.settings.pattern, recipe.parallel.pipeline)
-        self.tokenizer = load_tokenizer(model_config.tokenizer_name(recipe.model))
-        reach = self.settings.topk * self.settings.block_size
-        self.data = Data(recipe, self.tokenizer, self.config.vocab_size, reach, kept_out=self.folder.held_out)
-        self.stream, self.held_out, share = self.data.stream, self.data.held_out, self.data.held_out_share
-        self.folder.identify(
-            run_identity(recipe, own_config, vars(self.settings), self.tokenizer, self.stream.corpus, share),
-            self.data.sources,
-        )
-        self._terminated = False
-        self._skipped_in_a_row = 0
-        self._stepping_in: Phase | None = None
-        self._cp_group: dist.ProcessGroup | None = None
+class Trainer(Preparation):
+    _signal = 0  # that asked this rank to stop
+    _skipped_in_a_row = 0
+    _stepping_in: Phase | None = None
+    _cp_group: dist.ProcessGroup | None = None
 
-    def run(self) -> bool:
+    def run(self) -> int:
         start_ranks(self.device, self.recipe.parallel.timeout_s)
-        handler = signal.getsignal(signal.SIGTERM)
+        handlers = {number: signal.getsignal(number) for number in _STOPPING}
         try:
             with self.folder.owned():
                 try:
                     return self._run()
                 except torch.OutOfMemoryError as error:
                     raise explained(error, self.recipe, self.world_size, self._stepping_in) from error
-        finally:  # ours is set with the first step, and must outlast the last save
-            signal.signal(signal.SIGTERM, handler)
+        finally:  # ours are set with the first step, and must outlast the last save
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
 
-    def _run(self) -> bool:
+    def _stop_after_this_step(self, number: int, _: object) -> None:
+        if number == self._signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._signal = number
+        if number == signal.SIGINT and self.rank == 0:  # not through the log, whose lock may be held
+            os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop without saving\n")
+
+    def _run(self) -> int:
         checkpoint = self.folder.checkpoint
         self.progress = checkpoint.progress if checkpoint else Progress(frozen=self.phases[0].frozen)
         if checkpoint is not None:
-            check_new_stages(self.recipe, checkpoint.state["recipe"], self.progress.step)
+            go_on_from(self.recipe, checkpoint.state["recipe"], self.progress.step)
         if self.progress.step >= self.recipe.train.steps:
             more = "add a stage" if self.recipe.stages else "raise train.steps"
-            log.info("%s is at step %d already: %s to go on", self.output_dir, self.progress.step, more)
-            return True
+            more = "raise train.epochs" if self.recipe.train.epochs else more
+            log.info("%s is at step %d already: %s to go on", self.folder.path, self.progress.step, more)
+            return 0
         if checkpoint is not None:
             self._take_up(checkpoint)
         if self.recipe.train.deterministic:
             make_deterministic()
         if self.deepspeed_config["zero_optimization"].get("offload_optimizer", {}).get("device") == "cpu":
             share_cores()
-        limit_fragmentation(self.recipe, self.device)
+        limit_fragmentation(self.phases, self.device)
         start_deepspeed()
         forget_earlier_groups()
         self._build_model()
         self.engine = self._new_engine(self.progress.frozen)
         self.reporter = self._start_reporting() if self.rank == 0 else None
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
+        for number in _STOPPING:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                signal.signal(number, self._stop_after_this_step)
         try:
-            return all(
-                self._run_phase(phase) for phase in self.phases if phase.steps[-1] > self.progress.step
-            )
+            ahead = (phase for phase in self.phases if phase.steps[-1] > self.progress.step)
+            return next(filter(None, map(self._run_phase, ahead)), 0)
         finally:
             if self.reporter:
                 self.reporter.close()
@@ -167,7 +129,6 @@ class Trainer:
         if self.ropes or recipe.get("stages"):
             ropes = self.ropes or dict.fromkeys(self.phases, rope_settings(self.config))
             check_same_rope(description.stored_config(checkpoint), step, ropes)
-        warn_of_a_jump(self.recipe, self.world_size, recipe, step)
 
     def _describe(self) -> dict[str, bytes]:
         corpora = [source.corpus for source in self.data.sources]
@@ -211,6 +172,8 @@ class Trainer:
         self.balance = Balance(self.model, recipe.train.routing_bias_rate, self.device)
         if len(self.pipeline_layers) > 1:
             pipeline_stages.keep_stage(self.model, own)
+        if recipe.is_open("train.indexer_lr"):
+            recipe.choose("train.indexer_lr", *indexer_rate(self.model, trained=self.has_trained_indexers))
         if recipe.parallel.ep > 1 or adapts_experts(recipe):
             spread_experts(self.model, recipe, resuming=checkpoint is not None)
 
@@ -222,40 +185,52 @@ class Trainer:
         return PipelineEngine(self.model, self.recipe, self.deepspeed_config, self.balance, frozen=frozen)
 
     def _start_reporting(self) -> Reporter:
-        recipe = yaml.safe_dump(dataclasses.asdict(self.recipe), sort_keys=False)
-        (self.output_dir / "recipe.yaml").write_text(recipe, encoding="utf-8")
+        if choices := report.choices(self.recipe):
+            log.info("Left out, and chosen:\n  %s", "\n  ".join(choices))
+        self.folder.write_recipe(choices)
         if not self.recipe.checkpoint.every:
             log.info("No weights will be saved: checkpoint.every is 0")
-        return Reporter(self.output_dir, self.progress.step, self.recipe.train.steps, self.monitors)
+        return Reporter(self.folder.path, self.progress.step, self.phases, self.monitors)
 
-    def _run_phase(self, phase: Phase) -> bool:
+    def _run_phase(self, phase: Phase) -> int:
+        """Returns the signal that stopped it, or 0."""
         self._stepping_in = None
         budget = MemoryBudget(self.model, self.recipe, phase, self.host_use[phase], self.device)
         sharder, self._stepping_in = self._enter(phase), phase
         for step in range(self.progress.step + 1, phase.steps.stop):
+            sequences = self.data.take(phase)
             with profiled(self.recipe, step):
-                metrics, longest_shard = self._step(step, phase, sharder)
+                metrics, longest_shard = self._step(step, phase, sharder, sequences)
             if self._is_due(self.recipe.eval.every, step):
-                metrics |= self.data.measure(phase, partial(self._evaluate, phase, sharder))
-            own = [peak_memory_gib(self.device), self._terminated, self.folder.saver.is_troubled()]
+                metrics |= self._evaluate(phase, sharder)
+            own = [peak_memory_gib(self.device), self._signal, self.folder.saver.is_troubled()]
             worst = torch.tensor(own, device=self.device)
             dist.all_reduce(worst, op=dist.ReduceOp.MAX)
-            metrics["peak_memory_gib"], terminated, troubled = worst.tolist()
+            metrics["peak_memory_gib"], stopped_by, troubled = worst.tolist()
             if troubled:
                 self.folder.saver.raise_trouble()
             budget.note_step(metrics["peak_memory_gib"], longest_shard)
             if self.reporter:
                 self.reporter.report(metrics)
-            self._count_skipped(metrics)
-            if terminated or self._is_due(self.recipe.checkpoint.every, step):
+            self._count_skipped(metrics, sequences)
+            if stopped_by or self._is_due(self.recipe.checkpoint.every, step):
                 self._save()
-            if terminated and step < self.recipe.train.steps:
-                log.info("Stopped by SIGTERM; the same command resumes")
-                return False
-        return True
+            if stopped_by and step < self.recipe.train.steps:
+                log.info("Stopped by %s; the same command resumes", signal.Signals(int(stopped_by)).name)
+                return int(stopped_by)
+        return 0
 
-    def _evaluate(self, phase: Phase, sharder: Sharder, sequences: list[Drawn]) -> dict[str, float]:
-        return self.engine.evaluate(deal(sequences, sharder, phase.micro_batch_size), dense=phase.dense)
+    def _evaluate(self, phase: Phase, sharder: Sharder) -> dict[str, float]:
+        def losses(sequences: list[Drawn]) -> dict[str, float]:
+            return self.engine.evaluate(deal(sequences, sharder, phase.micro_batch_size), dense=phase.dense)
+
+        corpus, has_text = (self.held_out or self.stream).corpus, self.stream.corpus.has_text()
+        tokenizer = (
+            self.tokenizer if model_config.tokenizer_is_known(self.recipe.model, has_text=has_text) else None
+        )
+        return self.data.measure(phase, losses) | measure_health(
+            self.engine, sharder, corpus, tokenizer, phase.seq_len
+        )
 
     def _is_due(self, every: int, step: int) -> bool:
         return every > 0 and (step % every == 0 or step == self.recipe.train.steps)
@@ -266,7 +241,7 @@ class Trainer:
             "Phase %s: steps %d-%d, %d × %d tokens a step%s; pipeline %d × DP %d × CP %d (%s), ZeRO-%d%s",
             *(phase.name, phase.steps[0], phase.steps[-1], phase.batch_size, phase.seq_len),
             ", indexers only" if phase.frozen else "",
-            *(parallel.pipeline, phase.groups, phase.cp, parallel.strategy, parallel.zero_stage),
+            *(parallel.pipeline, phase.groups, phase.cp, phase.strategy, parallel.zero_stage),
             f", EP {parallel.ep}" if parallel.ep > 1 else "",
         )
         if phase.batch_size % phase.groups:
@@ -280,7 +255,7 @@ class Trainer:
         sharder = Sharder(
             phase.cp,
             block_size=self.settings.block_size,
-            strategy=parallel.strategy,
+            strategy=phase.strategy,
             head_degree=phase.head_degree,
             order=parallel.order,
             stages=parallel.pipeline,
@@ -290,6 +265,8 @@ class Trainer:
             lambda: self.engine.step(sharder.shard([None]), dense=phase.dense, lr=0.0, indexer_lr=0.0),
         )
         if self.engine.frozen != phase.frozen:
+            if self.recipe.train.epochs:  # of which the backbone has seen nothing yet
+                self.data.mixture.rewind()
             self.folder.saver.wait()  # a save may still be reading the frozen weights
             self.engine.close()
             del self.engine
@@ -300,12 +277,14 @@ class Trainer:
             self.folder.saver.write_frozen_ahead(self.progress.step, self.engine)
         return sharder
 
-    def _step(self, step: int, phase: Phase, sharder: Sharder) -> tuple[dict[str, Any], int]:
+    def _step(
+        self, step: int, phase: Phase, sharder: Sharder, sequences: list[Drawn]
+    ) -> tuple[dict[str, Any], int]:
         """Takes a step. Returns its metrics, and the most tokens that this rank took at once."""
         started = time.perf_counter()
         # Random numbers depend on the step alone, so there is no generator state to store.
         torch.manual_seed(hash((self.recipe.seed, step, self.rank)))
-        sequences, rates = self.data.take(phase), learning_rates(self.recipe, phase, step)
+        rates = learning_rates(self.recipe, phase, step)
         shards, mixture = deal(sequences, sharder, phase.micro_batch_size), self.data.mixture
         results = self.engine.step(shards, dense=phase.dense, **rates)
         seconds, lengths = time.perf_counter() - started, document_lengths(sequences)
@@ -330,16 +309,20 @@ class Trainer:
             "mfu": tflops / peak if peak else None,
         }, max(shard.inputs["input_ids"].numel() for shard in shards)
 
-    def _count_skipped(self, metrics: dict[str, Any]) -> None:
+    def _count_skipped(self, metrics: dict[str, Any], sequences: list[Drawn]) -> None:
         if math.isfinite(metrics["grad_norm"]):
             self._skipped_in_a_row = 0
             return
-        log.warning("Step %d changed no weight: its loss or gradient is not finite", metrics["step"])
+        step, records = metrics["step"], name_records(sequences)
+        log.warning("Step %d changed no weight: its loss or gradient is not finite on %s", step, records)
         self._skipped_in_a_row += 1
         if self._skipped_in_a_row == MOST_SKIPPED_IN_A_ROW:
+            self._save()
+            self.folder.saver.wait()
             raise UserError(
-                f"the loss or gradient was not finite in {MOST_SKIPPED_IN_A_ROW} steps in a row: "
-                "start again, from an earlier checkpoint if need be, with a lower learning rate"
+                f"the loss or gradient was not finite in {MOST_SKIPPED_IN_A_ROW} steps in a row, the last on "
+                f"{records}. The weights from before them are saved, and the same command goes on with the "
+                "next data. If it fails again, go back to an earlier checkpoint with a lower learning rate"
             )
 
     def _save(self) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 import random
 
 import torch
@@ -29,6 +30,7 @@ ARCHITECTURE = {
     "tie_word_embeddings": True,
 }
 SPARSITY = {"block_size": 16, "topk": 2, "index_heads": 2, "index_share": "FSF", "index_loss_weight": 0.7}
+NORMS = ("grad_norm", "backbone_grad_norm", "indexer_grad_norm")
 
 
 def write_inputs(folder):
@@ -62,12 +64,18 @@ def options(inputs, output_dir, changes=()):
         "train.lr": 0.1,
         "train.indexer_lr": 0.5,
         "train.clip": 0,
+        "train.schedule": "constant",
+        "train.ramp_steps": 0,
         "warmup.steps": 1,
+        "warmup.freeze_backbone": False,
+        "eval.every": 0,
         "parallel.device": "cpu",
         # By default ZeRO-3 would leave weights this small whole.
         "parallel.deepspeed": {"zero_optimization": {"stage3_param_persistence_threshold": 0}},
         **dict(changes),
     }
+    if not settings.get("stages"):
+        settings.setdefault("warmup.batch_size", settings["train.batch_size"])
     as_text = {key: json.dumps(x) if isinstance(x, dict | list | None) else x for key, x in settings.items()}
     return [f"--{key}={value}" for key, value in as_text.items()]
 
@@ -76,7 +84,7 @@ def run_each(command_lines):
     """For `run_ranks`: starting the ranks takes longer than a run."""
     gc.freeze()  # DeepSpeed collects often, and would walk all the imported modules every time
     for arguments in command_lines:
-        assert run_recipe(parse_recipe(arguments))
+        assert run_recipe(parse_recipe(arguments)) == 0
 
 
 def outcome_of(arguments):
@@ -96,7 +104,9 @@ def read_metrics(output_dir, key=None):
 def assert_same_metrics(output_dir, expected, rtol=1e-5):
     lines = read_metrics(output_dir)
     assert [line["step"] for line in lines] == list(range(1, len(expected) + 1))
-    for key in ("loss", "kl", "grad_norm", "eval_loss", "eval_kl"):
+    for key in ("loss", "kl", *NORMS, "eval_loss", "eval_kl"):
+        if key in NORMS[1:] and key not in expected[0]:  # the stored runs have only the whole norm
+            continue
         torch.testing.assert_close(
             [line.get(key, 0.0) for line in lines],
             [line.get(key, 0.0) for line in expected],
@@ -110,6 +120,12 @@ def whole_batch(stream, sequences):
     batch = stream.read(sequences)
     lengths = torch.tensor(batch.pop("cu_seqlens")).diff()
     return batch | {"position_ids": torch.cat([torch.arange(length) for length in lengths])[None]}
+
+
+def clip_apart(weights, limit):
+    parts = ([x for name, x in weights.items() if is_indexer_parameter(name) == kind] for kind in (False, True))
+    norms = [torch.nn.utils.clip_grad_norm_(part, limit or torch.inf).item() for part in parts]
+    return dict(zip(NORMS, [math.hypot(*norms), *norms], strict=True))
 
 
 class PlainRun:
@@ -136,12 +152,10 @@ class PlainRun:
             sequences, position = stream.take(position, train.batch_size, seq_len)
             output = self.model(**whole_batch(stream, sequences), dense=dense)
             output.loss.backward()
-            norm = torch.nn.utils.clip_grad_norm_(weights.values(), train.clip or torch.inf)
+            norms = clip_apart(weights, train.clip)
             optimizer.step()
             optimizer.zero_grad()
-            self.metrics.append(
-                {"loss": output.lm_loss.item(), "kl": output.kl.item(), "grad_norm": norm.item()}
-            )
+            self.metrics.append({"loss": output.lm_loss.item(), "kl": output.kl.item(), **norms})
 
     def assert_same_updates(self, output_dir, rtol=1e-4):
         """Tensor by tensor, so that the indexers cannot hide behind the backbone."""

@@ -1,13 +1,17 @@
 """A loss or gradient that is not finite, on one rank, changes no weight and no optimizer state."""
 
 import itertools
+import json
 import math
+import re
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from msa_dist.checkpoints.checkpoint import Checkpoint, newest_checkpoint
+from msa_dist.models.run import causal_lm
 from tests.ranks import run_ranks
 from tests.train.runs import options, read_metrics, run_each
 
@@ -23,18 +27,20 @@ COMMON = {
 
 
 def run_with_faults(runs, bad_steps):
+    summed_loss = causal_lm.chunked_summed_loss
     for arguments, fault in runs:
         steps = itertools.count(1)
 
-        def spoil(module, _, output, fault=fault, steps=steps):
-            is_head = isinstance(module, torch.nn.Linear) and output.dim() == 0  # it returns the summed loss
-            if not is_head or dist.get_rank() != dist.get_world_size() - 1 or next(steps) not in bad_steps:
-                return None
+        def spoiled(*args, fault=fault, steps=steps):
+            loss = summed_loss(*args)
+            if dist.get_rank() != dist.get_world_size() - 1 or next(steps) not in bad_steps:
+                return loss
             if fault == "loss":
-                return output + math.inf  # whose gradient is finite
-            output.register_hook(lambda grad: grad * math.nan)
+                return loss + math.inf  # whose gradient is finite
+            loss.register_hook(lambda grad: grad * math.nan)
+            return loss
 
-        with torch.nn.modules.module.register_module_forward_hook(spoil):
+        with mock.patch.object(causal_lm, "chunked_summed_loss", spoiled):
             run_each([arguments])
 
 
@@ -77,8 +83,13 @@ def test_the_step_is_skipped_and_training_goes_on(inputs, tmp_path, cases):
             assert not torch.equal(skipped.read(*key), after.read(*key)), which
 
 
-def test_a_run_that_stays_non_finite_ends(inputs, tmp_path):
-    arguments = options(inputs, tmp_path, COMMON | {"train.steps": 20})
-    with pytest.raises(AssertionError, match="not finite in 5 steps in a row"):
-        run_ranks(1, run_with_faults, [(arguments, "gradient")], range(2, 21))
-    assert newest_checkpoint(tmp_path).progress.optimizer_steps == 1
+def test_a_run_that_stays_non_finite_saves_its_good_steps_and_names_the_records(inputs, tmp_path):
+    arguments = options(inputs, tmp_path, COMMON | {"train.steps": 20, "checkpoint.every": 100})
+    with pytest.raises(AssertionError, match="not finite in 5 steps in a row") as raised:
+        run_ranks(1, run_with_faults, [([*arguments, "--data.shuffle=false"], "gradient")], range(3, 21))
+    saved = newest_checkpoint(tmp_path).progress
+    assert (saved.step, saved.optimizer_steps) == (7, 2)
+    lengths = [len(json.loads(line)["input_ids"]) for line in (inputs / "data.jsonl").read_text().splitlines()]
+    last_token = saved.position - 1
+    expected = next(n for n, end in enumerate(itertools.accumulate(lengths), 1) if end > last_token)
+    assert re.findall(r"record (\d+) of \S+data.jsonl", str(raised.value))[-1] == str(expected)

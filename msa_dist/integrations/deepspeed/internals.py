@@ -4,6 +4,7 @@ The rest is in `auto_ep.py`, and in `models/sharded.py` for what it notes on a p
 device when it is imported, so it is imported only inside functions.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -93,3 +94,38 @@ def link_moments(optimizer: Any) -> None:
     """ZeRO 1 and 2 link weights to their moments once, when only the first parameter group has any."""
     optimizer._hp_optimizer_states_linked = False
     optimizer._lazy_init_hp_params_optimizer_state()
+
+
+def watch_norms(optimizer: Any) -> list[tuple[int, Tensor]] | None:
+    """A list to which ZeRO adds each gradient norm that it takes, with the number of its parameter group.
+
+    The caller empties it after each step. None for the optimizers that take one norm over all groups.
+    """
+    if not hasattr(optimizer, "get_grad_norm_direct"):
+        return None
+    norms: list[tuple[int, Tensor]] = []
+    groups = getattr(optimizer, "sub_group_to_group_id", {})  # ZeRO-3 splits large ones
+
+    def noted(take: Any, *args: Any, **kwargs: Any) -> Tensor:
+        norms.append((groups.get(len(norms), len(norms)), take(*args, **kwargs)))
+        return norms[-1][1]
+
+    for name in ("get_grad_norm_direct", "complete_grad_norm_calculation_for_cpu_offload"):
+        setattr(optimizer, name, partial(noted, getattr(optimizer, name)))
+    return norms
+
+
+def gradient_shares(optimizer: Any) -> list[list[Tensor]] | None:
+    """Under ZeRO-1 in bf16, this rank's share of each group's gradients, which no other rank has."""
+    if not hasattr(optimizer, "fp32_groups_gradients"):
+        return None
+
+    def share(weight: Any, gradient: Tensor) -> Tensor:
+        if is_tied_copy(weight) or (fragment := float32_fragment(weight, None)) is None:
+            return gradient.new_zeros(1)
+        return gradient.view(-1)[fragment[1] :][: len(fragment[0])]
+
+    return [
+        list(map(share, *group))
+        for group in zip(optimizer.bf16_groups, optimizer.fp32_groups_gradients, strict=True)
+    ]

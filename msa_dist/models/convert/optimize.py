@@ -11,10 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 from msa_dist.memory.recompute import Recomputation
 from msa_dist.memory.tiles import in_tiles
-from msa_dist.models.anatomy import mlp_name
+from msa_dist.models.anatomy import Anatomy, mlp_name
 from msa_dist.models.conversion import Conversion, conversion_of
-from msa_dist.models.overrides import Change, is_patched
-from msa_dist.models.transformers_internals import enable_checkpointing
+from msa_dist.models.overrides import Change, is_patched, override_of
+from msa_dist.models.transformers_internals import SETS_CHECKPOINTING, enable_checkpointing
 from msa_dist.models.user_code import is_hooked, is_users_class
 from msa_dist.nn.fused import FusedRope
 from msa_dist.nn.linear import Matmuls, linear
@@ -58,18 +58,33 @@ def tile_mlp(model: nn.Module, tiles: int = 8) -> None:
     if type(tiles) is not int or tiles < 1:
         raise ValueError(f"tiles is {tiles!r}; it must be a positive integer")
     conversion = conversion_of(model)
-    from msa_dist.models.probe.replica import survives
-
-    if not survives(conversion.backbone, lambda replica: _tile(Conversion(replica, conversion.anatomy), 3)):
+    if not can_tile(conversion.backbone, conversion.anatomy):
         raise ValueError(
             f"the MLPs of {conversion.backbone.config.model_type} cannot run in tiles, which needs a module "
             "`mlp` or `feed_forward` in each layer that turns every token into one vector by itself"
         )
-    _tile(conversion, tiles)
+    set_tiles(conversion, tiles)
 
 
-def _tile(conversion: Conversion, tiles: int) -> None:
-    for layer in conversion.layers:
+def can_tile(backbone: nn.Module, anatomy: Anatomy) -> bool:
+    from msa_dist.models.probe.replica import survives
+
+    return survives(backbone, lambda replica: set_tiles(Conversion(replica, anatomy), 3))
+
+
+def stop_saving_memory(model: nn.Module) -> None:
+    """Undoes `recompute_layers` and `tile_mlp`."""
+    conversion = conversion_of(model)
+    if conversion.recomputation is not None:
+        getattr(conversion.backbone, SETS_CHECKPOINTING)(enable=False)
+    for override in filter(None, map(override_of, conversion.layers.modules())):
+        override.wrappers = {x: wrapper for x, wrapper in override.wrappers.items() if x != Change.TILES}
+    conversion.recomputation, conversion.tiled = None, False
+
+
+def set_tiles(conversion: Conversion, tiles: int) -> None:
+    """As `tile_mlp`, unchecked. Another pipeline stage's layers are empty."""
+    for layer in (x for x in conversion.layers if x._modules):
         mlp = getattr(layer, mlp_name(layer))
         probed = {
             getattr(type(module), "forward", None) for module in mlp.modules() if is_users_class(module)

@@ -1,0 +1,150 @@
+"""Chooses the keys that a recipe leaves out and that decide what is learned."""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from msa_dist.engines.pipeline_stages import split_layers
+from msa_dist.models.load.pretrained import weightless_model
+from msa_dist.models.rates import MOST_WARMUP_STEPS, warmup_length, warmup_steps
+from msa_dist.models.settings import checkpoint_settings
+from msa_dist.nn import MSAConfig
+from msa_dist.recipe.keys import TRAINING_KEYS, Recipe
+from msa_dist.recipe.model_config import is_pretrained, load_config, split_rope
+from msa_dist.recipe.phases import batches_of
+from msa_dist.recipe.rope_scaling import scale_rope, scaling_to_reach
+
+KEPT = "as the run had it"
+_MOST_SEQUENCES, _LEAST_TOKENS, _MOST_WARMUP_TOKENS = 8, 2**15, 2**19  # in a step
+_WEIGHTS_FOR_A_TOKEN = 4096  # of a step: 32,768 tokens for 135M weights, and 2M for 8B
+
+
+class DataSize(NamedTuple):
+    sequences: int = 0  # in a pass over all sources
+    longest_record: int = 0  # with masked labels, of those that fit a sequence
+
+
+def keep_choices(recipe: Recipe, stored: Mapping[str, Any]) -> None:
+    """Gives the open keys the values that a checkpoint's recipe has."""
+    model = stored["model"]
+    elsewhere = {"model.revision": recipe.model.path != model["path"], "data.path": recipe.data.sources}
+    for key in TRAINING_KEYS:
+        section, name = key.split(".")
+        if name in stored[section] and not elsewhere.get(key):
+            recipe.choose(key, stored[section][name], KEPT)
+    for number, (now, was) in enumerate(zip(recipe.stages, stored.get("stages", ()), strict=False)):
+        if now.seq_len == was["seq_len"]:
+            recipe.choose(f"stages.{number}.rope", was["rope"], KEPT)
+
+
+def choose_rope(recipe: Recipe) -> None:
+    """Scales a pretrained model's RoPE wherever the sequences pass its reach, unless the recipe sets one."""
+    model, stages = recipe.model, recipe.stages
+    if not is_pretrained(model) or "max_position_embeddings" in (model.config or {}):
+        return
+    keys = [f"stages.{number}.rope" for number in range(len(stages))] or ["model.rope"]
+    changes = split_rope(model)[1]
+    if (changes or model.rope is not None) and "model.rope" not in recipe.chosen.reasons:
+        return
+    if changes.keys() - {"rope"} or not any(map(recipe.is_open, keys)):
+        return
+    config = copy.deepcopy(load_config(model))
+    for key, batches in zip(keys, batches_of(recipe), strict=True):
+        if key not in recipe.chosen.left_out:
+            return  # how far the user's own reaches is for the user to say
+        if scaling := scaling_to_reach(config, batches.seq_len):
+            reach = config.max_position_embeddings
+            recipe.choose(key, scaling, f"the model reaches {reach:,} of {batches.seq_len:,} tokens")
+        if stages and recipe[key]:
+            scale_rope(config, recipe[key])
+
+
+def has_trained_indexers(recipe: Recipe, config: Any, settings: MSAConfig) -> bool:
+    """Indexers that serve other layers than before must learn those."""
+    return is_pretrained(recipe.model) and checkpoint_settings(config).get("pattern") == settings.pattern
+
+
+def choose_training(recipe: Recipe, config: Any, settings: MSAConfig, data: DataSize = DataSize()) -> None:  # noqa: B008
+    """All but the indexers' rate, which needs their weights, and the share that is held out."""
+    _choose_batch(recipe, config)
+    _choose_steps(recipe, config, settings, data)
+    _choose_warmup_batch(recipe, settings, data)
+    _choose_rates(recipe, config.hidden_size)
+    recipe.choose(
+        "eval.every", min(max(recipe.train.steps // 5, 50), 500), "a fifth of the steps, from 50 to 500"
+    )
+
+
+def _choose_batch(recipe: Recipe, config: Any) -> None:
+    if recipe.is_open("train.batch_size"):
+        weights = 0 if recipe.model.lora.rank else weightless_model(config).num_parameters()
+        tokens = max(weights // _WEIGHTS_FOR_A_TOKEN, _LEAST_TOKENS)
+        sequences = max(tokens // max(x.seq_len for x in batches_of(recipe)), 1)
+        reason = f"{'LoRA learns' if recipe.model.lora.rank else 'a model of this size learns'} well from "
+        reason += f"steps of {tokens:,} tokens, and a step has 1 to {_MOST_SEQUENCES} sequences"
+        recipe.choose("train.batch_size", min(2 ** (sequences.bit_length() - 1), _MOST_SEQUENCES), reason)
+
+
+def _choose_steps(recipe: Recipe, config: Any, settings: MSAConfig, data: DataSize) -> None:
+    train, warmup, pretrained = recipe.train, recipe.warmup, is_pretrained(recipe.model)
+    parts = (
+        settings.pattern[x.start : x.stop] for x in split_layers(settings.pattern, recipe.parallel.pipeline)
+    )
+    if not pretrained:
+        recipe.choose("warmup.freeze_backbone", False, "the backbone has nothing to lose")
+    recipe.choose(
+        "warmup.freeze_backbone",
+        all("F" in part for part in parts),
+        "the indexers learn from the pretrained attention, if every pipeline stage has one",
+    )
+
+    sparse = sum(stage.steps for stage in recipe.stages)
+    passes = max(math.ceil((train.epochs or 0) * data.sequences / train.batch_size), 1)
+    if train.epochs and warmup.freeze_backbone:
+        sparse = passes
+    elif train.epochs:
+        recipe.choose("train.steps", passes, f"{train.epochs:g} × {data.sequences:,} sequences")
+    elif not sparse:
+        recipe.choose("train.steps", 1000, "neither steps nor epochs are given")
+
+    if recipe.stages and not recipe.is_open("train.steps"):
+        recipe.choose("warmup.steps", max(train.steps - sparse, 0), "what the stages leave of train.steps")
+    if "F" not in settings.pattern or has_trained_indexers(recipe, config, settings):
+        recipe.choose("warmup.steps", 0, "no indexer is new")
+    steps = warmup_steps(sparse * 10 // 9 if sparse else train.steps)
+    recipe.choose("warmup.steps", steps, f"a tenth of the steps, up to {MOST_WARMUP_STEPS}")
+    after = "the stages" if recipe.stages else f"{train.epochs} × {data.sequences:,} sequences"
+    recipe.choose("train.steps", warmup.steps + sparse, f"the warm-up, then {after}")
+
+
+def _choose_warmup_batch(recipe: Recipe, settings: MSAConfig, data: DataSize) -> None:
+    first, short = batches_of(recipe)[0], warmup_length(settings)
+    reason = "dense attention is quadratic, and this is four times what a sparse query sees"
+    if data.longest_record > short:
+        short, reason = data.longest_record, "the longest record with masked labels stays whole"
+    if short < first.seq_len:
+        recipe.choose("warmup.seq_len", short, reason)
+    recipe.choose("warmup.seq_len", None, "the sparse steps' sequences are short enough")
+    tokens = min(first.batch_size * first.seq_len, _MOST_WARMUP_TOKENS)
+    if (sequences := tokens // (recipe.warmup.seq_len or first.seq_len)) > first.batch_size:
+        recipe.choose(
+            "warmup.batch_size", sequences, f"a sparse step's tokens, up to {_MOST_WARMUP_TOKENS:,}"
+        )
+    recipe.choose("warmup.batch_size", None, "as in the sparse steps")
+
+
+def _choose_rates(recipe: Recipe, width: int) -> None:
+    """The rules pass through rates that are usual for AdamW at 135M and at 8B weights."""
+    pretrained = is_pretrained(recipe.model)
+    kind, lr = "all weights", min(2e-4 * (576 / width) ** 1.5, 2e-4)
+    if not pretrained:
+        kind, lr = "training from scratch", min(0.5 / width, 3e-3)
+    elif recipe.model.lora.rank:
+        kind, lr = "LoRA", min(10 * lr, 1e-3)
+    recipe.choose("train.lr", float(f"{lr:.2g}"), f"for {kind}, at a width of {width:,}")
+    recipe.choose("train.schedule", "cosine", "a falling rate ends at a lower loss")
+    most = 20 if pretrained else 2000
+    recipe.choose(
+        "train.ramp_steps", min(recipe.train.steps // 16, most), f"a sixteenth of the steps, up to {most}"
+    )

@@ -1,0 +1,184 @@
+"""The sizes of a model, from its config alone."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from msa_dist.engines import model as models
+from msa_dist.engines.optimizer import set_trainable
+from msa_dist.experts.find import routed_experts
+from msa_dist.kernels.backend import Heads
+from msa_dist.memory.budget import Result
+from msa_dist.models.convert.install import install
+from msa_dist.models.load.pretrained import weightless_model
+from msa_dist.models.run.checkpointing import keepable_results
+from msa_dist.nn import MSAConfig, is_indexer_parameter
+from msa_dist.parallel.cost import LayerShape
+from msa_dist.plan.checks import Family
+from msa_dist.recipe import model_config
+from msa_dist.recipe.keys import ModelRecipe
+
+BF16, FP32 = 2, 4
+
+
+class Layer(NamedTuple):
+    """A decoder layer's kind, and counts of its weights."""
+
+    role: str  # F, S or D
+    window: int | None
+    weights: int
+    largest: int  # of its tensors
+    active: int  # weights that a token is multiplied by
+    mlp_width: int  # of all the MLPs and experts that a token passes
+    experts: int  # that a token passes
+    routed: int  # of the weights, those of the routed experts
+    largest_routed: int  # tensor; `largest` is of the others
+    trained: int
+    trained_routed: int
+    indexer_weights: int
+
+    def on_a_rank(self, ep: int) -> "Layer":
+        weights, largest = self.weights - self.routed + self.routed // ep, self.largest_routed // ep
+        return self._replace(weights=weights, largest=max(self.largest, largest))
+
+
+@dataclass
+class ModelShape:
+    """The sizes of a whole model, or of one pipeline stage's part."""
+
+    family: Family  # of the first layers alone
+    msa: MSAConfig
+    hidden: int
+    vocab: int
+    attention: LayerShape  # of an F layer
+    qk_norm: bool
+    layers: tuple[Layer, ...]
+    outside: int  # weights outside the layers
+    lora: bool
+    results: tuple[Result, ...]  # that recomputation can keep; a matmul's key is its name
+    first_layer: int = 0
+    has_head: bool = True
+
+    def __post_init__(self) -> None:
+        self.name: str = self.family.config.model_type
+        self.closes_with_norm = self.family.anatomy.closes_with_norm
+        self.embedding = self.vocab * self.hidden  # weights, and as many in the head
+        self.weights = self.outside + sum(layer.weights for layer in self.layers)
+        self.indexer_weights = sum(layer.indexer_weights for layer in self.layers)
+
+    @classmethod
+    def of(cls, recipe: ModelRecipe, config: Any = None) -> Self:
+        """Builds and probes only as many of the layers as it takes to meet every kind."""
+        config = config or model_config.load_config(recipe)
+        with model_config.blamed_on(f"there is no plan for {config.model_type}"):
+            kinds = _first_of_its_kind(config)
+            shallow = _shallow(config, max(*kinds, 1) + 1)
+            return cls._of_kinds(recipe, config, Family(shallow, model_config.examine(shallow)), kinds)
+
+    @classmethod
+    def _of_kinds(cls, recipe: ModelRecipe, config: Any, family: Family, kinds: list[int]) -> Self:
+        anatomy, network = family.anatomy, weightless_model(family.config)
+        conversion, first = install(network, anatomy), anatomy.layers[0]
+        alike = len(anatomy.layers) == anatomy.depth and len({layer.heads for layer in anatomy.layers}) == 1
+        if anatomy.unshardable or not alike or not all(hasattr(layer, "mlp") for layer in conversion.layers):
+            raise ValueError(
+                "the planner knows models that run under context parallelism, and whose layers are all "
+                "attention of one size and an MLP"
+            )
+        attention = tuple(replace(anatomy.layers[kind], number=number) for number, kind in enumerate(kinds))
+        msa = model_config.msa_settings(recipe, config, replace(anatomy, depth=len(kinds), mixers=attention))
+        if recipe.lora.rank:
+            conversion.backbone.msa = msa
+            with torch.device("meta"):
+                models.add_lora(network, recipe.lora)
+        set_trainable(network, frozen=False, lora=recipe.lora.rank > 0)
+        index_heads, index_key_heads, index_dim = msa.index_shape(first.heads, first.kv_heads, first.head_dim)
+        indexer = ((index_heads + index_key_heads) * config.hidden_size + 2) * index_dim
+        heads = Heads(first.heads, first.kv_heads, index_heads)
+        names = {module: name for layer in conversion.layers for name, module in layer.named_modules()}
+        results = [x._replace(key=names.get(x.key, "")) for x in keepable_results(conversion, BF16)]
+        return cls(
+            family=family,
+            msa=msa,
+            hidden=config.hidden_size,
+            vocab=config.vocab_size,
+            attention=LayerShape(heads, first.head_dim, index_dim, index_key_heads, msa.topk),
+            qk_norm=first.normalises_heads,
+            layers=tuple(
+                _layer(role, x.window, conversion.layers[kind], config, indexer * (role == "F"))
+                for role, x, kind in zip(msa.pattern, attention, kinds, strict=True)
+            ),
+            outside=network.num_parameters() - sum(x.numel() for x in conversion.layers.parameters()),
+            lora=recipe.lora.rank > 0,
+            results=tuple(
+                x._replace(layer=n) for n, kind in enumerate(kinds) for x in results if x.layer == kind
+            ),
+        )
+
+    def part(self, own: range) -> Self:
+        """A pipeline stage with these layers, which it numbers from 0."""
+        has_head, here = own.stop == len(self.layers), slice(own.start, own.stop)
+        return replace(
+            self,
+            msa=replace(self.msa, pattern=self.msa.pattern[here]),
+            layers=self.layers[here],
+            outside=self.embedding * ((own.start == 0) + has_head),
+            results=tuple(x._replace(layer=x.layer - own.start) for x in self.results if x.layer in own),
+            first_layer=own.start,
+            has_head=has_head,
+        )
+
+    def trained(self, frozen: bool) -> int:
+        if frozen:
+            return self.indexer_weights
+        return self.outside * (not self.lora) + sum(layer.trained for layer in self.layers)
+
+
+def _per_layer(config: Any) -> dict[str, Any]:
+    values, depth = vars(config).items(), config.num_hidden_layers
+    return {key: value for key, value in values if isinstance(value, list) and len(value) == depth}
+
+
+def _first_of_its_kind(config: Any) -> list[int]:
+    """For each layer, the number of the first that has the same modules and entries in the config."""
+    lists = (x for x in weightless_model(config).modules() if isinstance(x, torch.nn.ModuleList))
+    layers = next((x for x in lists if len(x) == config.num_hidden_layers), None)
+    if layers is None:
+        raise ValueError("the planner knows models with one list of decoder layers")
+    kinds = [(repr(x), [entries[n] for entries in _per_layer(config).values()]) for n, x in enumerate(layers)]
+    return [kinds.index(kind) for kind in kinds]
+
+
+def _shallow(config: Any, depth: int) -> Any:
+    shallow = copy.deepcopy(config)
+    vars(shallow).update({key: entries[:depth] for key, entries in _per_layer(config).items()})
+    shallow.num_hidden_layers = min(depth, config.num_hidden_layers)
+    return shallow
+
+
+def _layer(role: str, window: int | None, layer: Any, config: Any, indexer_weights: int) -> Layer:
+    own = [weight for name, weight in layer.named_parameters() if not is_indexer_parameter(name)]
+    experts = config.num_experts_per_tok if any(x.dim() == 3 for x in layer.mlp.parameters()) else 0
+
+    def active(weights: Any) -> int:
+        return sum(x.shape[1:].numel() * experts if x.dim() == 3 else x.numel() for x in weights)
+
+    of_experts = {weight for module in routed_experts(layer).values() for weight in module.parameters()}
+    spread = [weight.numel() for weight in of_experts]
+    others = [weight.numel() for weight in own if weight not in of_experts]
+    return Layer(
+        role=role,
+        window=window,
+        weights=sum(others + spread) + indexer_weights,
+        largest=max(others),
+        active=active(own) + indexer_weights,
+        mlp_width=active(layer.mlp.parameters()) // (3 * config.hidden_size),
+        experts=experts,
+        routed=sum(spread),
+        largest_routed=max(spread, default=0),
+        trained=sum(x.numel() for x in own if x.requires_grad) + indexer_weights,
+        trained_routed=sum(x.numel() for x in of_experts if x.requires_grad),
+        indexer_weights=indexer_weights,
+    )
