@@ -39,7 +39,7 @@ from msa_dist.evaluate.retrieval import score_answer, task_cases
 from msa_dist.evaluate.search import search_share
 from msa_dist.evaluate.setup import Setup
 from msa_dist.op.arguments import DEFAULT_TOPK
-from msa_dist.recipe.keys import Recipe, WarmupRecipe
+from msa_dist.recipe.keys import DEVICE_KEYS, Recipe, WarmupRecipe
 from msa_dist.recipe.model_config import load_config
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.recipe.phases import batches_of
@@ -101,6 +101,7 @@ class Experiment:
                 [],
             )
             recipe.warmup = WarmupRecipe(steps, freeze_backbone=True)
+            recipe.chosen.left_out = [key for key in recipe.chosen.left_out if key in DEVICE_KEYS]
         return recipe
 
     def _searched(self, sparse: Variant, recipe: Recipe) -> str:
@@ -122,8 +123,8 @@ class Experiment:
         folder = self._options.folder / "+".join(variant) / str(seed)
         if not (folder / "export/config.json").exists():
             trainer = Trainer(self.recipe(variant, seed, folder))
-            if not trainer.run():
-                sys.exit("stopped by SIGTERM")
+            if trainer.run():
+                sys.exit("stopped by a signal")
             if hasattr(trainer, "engine"):
                 trainer.engine.close()
             export(folder / "run", folder / "export", dense="dense" in variant)

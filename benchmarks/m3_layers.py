@@ -50,7 +50,7 @@ RECIPE = [
 ]
 RECIPE += [f"--train.steps={STEPS}", "--train.batch_size=1", "--warmup.steps=0", "--checkpoint.every=0"]
 RECIPE += ["--data.packing=concatenate", "--memory.recompute=true", "--memory.budget_gib=auto"]
-RECIPE += ["--model.fuse=true"]  # or M3's float32 norms take 11 GiB more
+RECIPE += ["--memory.offload_activations=false", "--eval.every=0"]
 TILE_TOKENS = 16_384
 
 

@@ -3,6 +3,7 @@ model:
   path: HuggingFaceTB/SmolLM2-135M
   fuse: true
 data:
+  path: python:stdlib
   min_tokens: 4096
   packing: concatenate
 train:
@@ -13,6 +14,7 @@ train:
   ramp_steps: 10
 warmup:
   steps: 40
+  freeze_backbone: false
   seq_len: 8192
   batch_size: 4
 stages:
@@ -25,6 +27,7 @@ stages:
     batch_size: 1
 memory:
   recompute: true
+  offload_activations: false
   budget_gib: 15
 eval:
   every: 40

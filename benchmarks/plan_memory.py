@@ -14,8 +14,8 @@ from statistics import median
 
 from msa_dist.parallel.cost import Network
 from msa_dist.plan.hardware import GIB, GPUS, Cluster
-from msa_dist.plan.job import ModelShape
-from msa_dist.plan.search import estimate
+from msa_dist.plan.search import best_plan
+from msa_dist.plan.shape import ModelShape
 from msa_dist.recipe.parsing import parse_recipe
 
 TOLERANCE = 0.15
@@ -29,7 +29,7 @@ def compare(run: str, gpu: str) -> float:
     ranks = ranks or recipe.parallel.cp or 1
     node_size = min(ranks, Network.node_size)
     cluster = Cluster(GPUS[gpu], ranks // node_size, Network(node_size, GPUS[gpu].nvlink))
-    plan = estimate(recipe, ModelShape.of(recipe.model), cluster)
+    plan = best_plan(recipe, ModelShape.of(recipe.model), cluster)
 
     steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     predicted, measured = plan.peak / GIB, max(step["peak_memory_gib"] for step in steps)

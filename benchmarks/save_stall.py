@@ -22,7 +22,8 @@ from msa_dist.train.trainer import Trainer
 RECIPE = (
     "--model.tokenizer=bytes --model.index_share=FSSS --model.lora.rank=16 --data.packing=concatenate "
     "--train.seq_len=131072 --train.batch_size=1 --train.steps=8 --warmup.steps=0 --checkpoint.every=2 "
-    "--memory.recompute=true --memory.mlp_tiles=8 --memory.offload_activations=true"
+    "--memory.recompute=true --memory.mlp_tiles=8 --memory.offload_activations=true "
+    "--memory.budget_gib=0 --model.fuse=false --data.path=python:stdlib --eval.every=0"
 )
 
 

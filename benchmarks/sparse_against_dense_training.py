@@ -35,12 +35,12 @@ def sparse_steps(recipe: Recipe) -> list[dict[str, Any]]:
 
 def dense_steps(recipe: Recipe) -> list[dict[str, Any]]:
     setup = Trainer(recipe)
+    recipe = setup.recipe
     torch.manual_seed(recipe.seed)
     model = transformers.AutoModelForCausalLM.from_config(
         setup.config, dtype=setup.dtype, attn_implementation="sdpa"
     )
-    if recipe.memory.recompute:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.gradient_checkpointing_enable({"use_reentrant": False})
     optimizer = build_optimizer(dict(model.named_parameters()), recipe)
     for group in optimizer.param_groups:
         group["lr"] = recipe.train.lr
@@ -65,6 +65,9 @@ def dense_steps(recipe: Recipe) -> list[dict[str, Any]]:
 def main() -> None:
     same_work = ["--warmup.steps=0", "--train.batch_size=1", "--data.packing=concatenate"]
     no_extras = ["--checkpoint.every=0", "--eval.every=0"]
+    # What the dense side has too.
+    same_work += ["--memory.recompute=true", "--memory.budget_gib=0", "--memory.offload_activations=false"]
+    same_work += ["--model.fuse=false", "--parallel.zero_stage=1"]
     recipe = parse_recipe([*sys.argv[1:], *same_work, *no_extras])
     seconds = {}
     for name, run in {"MSA": sparse_steps, "dense": dense_steps}.items():

@@ -26,7 +26,9 @@ PLAIN = [*RECIPE.split(), "--train.steps=2"]
 FAST = [*PLAIN, "--train.steps=4", "--model.fuse=true", "--memory.budget_gib=auto"]
 FAST += ["--memory.host_gib=70", "--memory.mlp_tiles=4"]
 ONE_DOCUMENT = ["--model.tokenizer=bytes", "--data.path=python:stdlib", "--data.packing=concatenate"]
-LONGEST = [*ONE_DOCUMENT, "--warmup.steps=0", "--train.steps=2"]
+# Nothing about memory or speed is set.
+PLANNED = [*ONE_DOCUMENT, "--model.lora.rank=16", "--warmup.steps=0", "--eval.every=0"]
+LONGEST = [*ONE_DOCUMENT, "--warmup.steps=0", "--train.steps=2", "--eval.every=0"]
 SMOLLM2 = [f"--config={RECIPES}/smollm2-convert.yaml", "--model.block_size=128", "--model.fuse=true"]
 SMOLLM2 += ["--train.steps=200", "--train.seq_len=8192", "--train.batch_size=1", "--warmup.steps=10"]
 SMOLLM2 += ["--eval.every=200", "--eval.fraction=0.05", "--eval.sequences=16"]
@@ -34,6 +36,8 @@ RUNS = {
     "8b-bf16": FAST,
     "8b-fp8": [*FAST, "--model.fp8=tensorwise"],
     "8b-cudnn": [*FAST, "--train.steps=2", "--model.index_share=D"],
+    "8b-by-hand": [*FAST, "--model.index_share=F"],
+    "8b-planned": [*PLANNED, "--train.seq_len=131072", "--train.steps=4"],
     "8b-512k": [f"--config={RECIPES}/llama-8b-512k-one-h100.yaml", *LONGEST],
     "8b-1m": [f"--config={RECIPES}/llama-8b-1m-one-h200.yaml", *LONGEST],
     "smollm2-bf16": SMOLLM2,

@@ -44,7 +44,7 @@ for word; do
     previous=$word
 done
 if [[ -z $output_dir && ${1:-} == train ]]; then
-    ask_recipe='import sys, msa_dist.train.parsing as p; print(p.parse_recipe(sys.argv[2:]).output_dir)'
+    ask_recipe='import sys, msa_dist.recipe.parsing as p; print(p.parse_recipe(sys.argv[2:]).output_dir)'
     output_dir=$("${PYTHON:-python}" -c "$ask_recipe" "$@")
 fi
 checkpoints=${output_dir/#\~\//${HOME:-}/}/checkpoints

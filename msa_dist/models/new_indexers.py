@@ -48,6 +48,11 @@ class NewIndexers:
         """All have been loaded."""
         self._samples, self._stale, self._unchecked = {}, set(), set()
 
+    def are_untrained(self) -> bool:
+        """Whether any is still as it was made, as far as its weights can be read here."""
+        samples = ((self._samples[name], _sample(x)) for name, x in self._indexers(self._samples).items())
+        return any(None in pair or pair[0] == pair[1] for pair in samples)
+
     def _note_loading(self, backbone: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
         held = dict(backbone.named_parameters(prefix=prefix.rstrip(".")))
 

@@ -26,14 +26,14 @@ def warmup_length(settings: MSAConfig) -> int:
 @torch.no_grad()
 def indexer_rate(model: nn.Module, *, trained: bool) -> tuple[float, str]:
     """Collective. AdamW's peak rate for the indexers, and its reason. Trained ones need only follow."""
-    sizes = []
+    sums = torch.zeros(2, dtype=torch.float64)
     for indexer in (module for module in model.modules() if isinstance(module, Indexer)):
-        weights = [weight for x in (indexer.q_proj, indexer.k_proj) for weight in list(x.parameters())[:1]]
+        weights = [weight for name, weight in indexer.named_parameters() if name.endswith("_proj.weight")]
         with gathered(weights):
-            sizes += [whole(x).float().square().mean().sqrt().item() for x in weights if not x.is_meta]
-    sums = torch.tensor([sum(sizes), len(sizes)], dtype=torch.float64)
-    if dist.is_initialized():
+            for values in map(whole, weights):
+                sums += torch.tensor([values.float().square().sum().item(), values.numel()])
+    if dist.is_initialized():  # a pipeline stage has only its own
         dist.all_reduce(sums := sums.to(communication_device()))
-    size = (sums[0] / sums[1].clamp(min=1)).item()
+    size = (sums[0] / sums[1].clamp(min=1)).sqrt().item()
     rate = _SHARE_OF_A_WEIGHT * size / (10 if trained else 1)
     return float(f"{rate:.2g}"), f"for {'trained' if trained else 'new'} weights of about {size:.2g}"

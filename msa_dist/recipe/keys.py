@@ -389,6 +389,7 @@ class Choices:
         planned_for: The devices and batches for which the device keys were chosen.
         hub_names: Of the keys that now hold a folder in the hub's cache.
         earlier_ends: For each schedule, pairs of a step and the last step that it aimed at until then.
+        held_rates: For a stage that was added after one with its own schedule, the rates at which that ended.
     """
 
     left_out: list[str] = field(default_factory=list)
@@ -397,6 +398,7 @@ class Choices:
     planned_for: str = ""
     hub_names: dict[str, str] = field(default_factory=dict)
     earlier_ends: dict[str, list[list[int]]] = field(default_factory=dict)
+    held_rates: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
 @dataclass

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from msa_dist.errors import UserError
 from msa_dist.recipe.keys import Recipe, TrainRecipe
-from msa_dist.recipe.phases import Phase, given
+from msa_dist.recipe.phases import Phase, given, phases_of
 
 _WHOLE_RUN = "run"  # the name of the schedule that stages follow unless they have their own
 _SCHEDULE_KEYS = ("lr", "indexer_lr", "schedule", "ramp_steps")
@@ -16,6 +16,8 @@ _SCHEDULE_KEYS = ("lr", "indexer_lr", "schedule", "ramp_steps")
 
 def learning_rates(recipe: Recipe, phase: Phase, step: int) -> dict[str, float]:
     own, thaws = given(phase.stage, *_SCHEDULE_KEYS), recipe.warmup.steps * recipe.warmup.freeze_backbone + 1
+    if not own and phase.name in recipe.chosen.held_rates:
+        return recipe.chosen.held_rates[phase.name]
     if own and not phase.dense:
         name, firsts = phase.name, (phase.steps[0],) * 2
         train = replace(recipe.train, steps=phase.steps[-1], **own)
@@ -60,7 +62,7 @@ def _ends(recipe: Mapping[str, Any]) -> dict[str, int]:
 
 
 def go_on_from(recipe: Recipe, stored: Mapping[str, Any], step: int) -> None:
-    """Refuses a recipe that tells another story of the steps up to `step`. Notes the ends that have moved."""
+    """Refuses a recipe that changes the steps up to `step`. Keeps the rates from jumping."""
     now = asdict(recipe)
     _check_warmup(now["warmup"], stored["warmup"], step)
     _check_stages(now, stored, step)
@@ -68,6 +70,11 @@ def go_on_from(recipe: Recipe, stored: Mapping[str, Any], step: int) -> None:
     for name, end in _ends(stored).items():
         if _ends(now).get(name, end) != end:
             noted[name] = [*noted.get(name, ()), [step, end]]
+    recipe.chosen.held_rates = held = dict(stored.get("chosen", {}).get("held_rates", {}))
+    for before, phase in pairwise(phases_of(recipe, recipe.parallel.pipeline)):
+        has_left_the_run = given(before.stage, *_SCHEDULE_KEYS) or before.name in held
+        if has_left_the_run and not before.dense and phase.name not in _ends(stored):
+            held[phase.name] = learning_rates(recipe, before, before.steps[-1])
 
 
 def _check_warmup(now: Mapping[str, Any], was: Mapping[str, Any], step: int) -> None:

@@ -11,8 +11,8 @@ import transformers
 
 from msa_dist.parallel.cost import Network
 from msa_dist.plan.hardware import GPUS, Cluster
-from msa_dist.plan.job import ModelShape
 from msa_dist.plan.search import estimate, ranked_plans
+from msa_dist.plan.shape import ModelShape
 from msa_dist.recipe.model_config import load_config
 from msa_dist.recipe.parsing import parse_recipe
 from tests.nn.models import EXTRAS, M3

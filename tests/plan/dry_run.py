@@ -8,6 +8,7 @@ is computed or sent. Its pages are never touched, so a million tokens take secon
 
 import contextlib
 import importlib
+import json
 import mmap
 import multiprocessing
 import os
@@ -32,6 +33,7 @@ _OVERRIDES = (
     "--model.backend=triton",
     "--parallel.device=cpu",
     "--checkpoint.every=0",
+    "--eval.every=0",
 )
 _META = torch.device("meta")
 
@@ -226,6 +228,28 @@ def _as_on_a_gpu(meter):
     ]
 
 
+def _as_given(recipe):
+    from msa_dist.train.trainer import Trainer
+
+    recipe.chosen.left_out.clear()
+    return Trainer(recipe)
+
+
+def _as_planned(recipe, world_size):
+    """The trainer finds GPUs of the kind that the recipe's name ends in, or H100s."""
+    from msa_dist.plan import hardware, placement
+    from msa_dist.train import memory, preparation, trainer
+
+    gpu = hardware.GPUS.get(Path(recipe.files[0]).stem[-4:].upper(), hardware.GPUS["H100"])
+    network = hardware.Network(min(8, world_size), gpu.nvlink)
+    cluster = hardware.Cluster(gpu, world_size // network.node_size, network, host_memory=128 * 2**30)
+    preparation.Placer = lambda family, *_: placement.Placer(
+        family, cluster, torch.device("cuda"), torch.bfloat16
+    )
+    memory.host_memory = lambda: gpu.memory * network.node_size  # by which a budget goes on the CPU
+    return trainer.Trainer(recipe)
+
+
 def dry_run(world_size, rank, arguments, meter):
     """Writes the usual metrics to the recipe's output_dir, with sent_bytes.txt and host_bytes.txt."""
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(min(8, world_size)))
@@ -235,12 +259,13 @@ def dry_run(world_size, rank, arguments, meter):
     from msa_dist.train import trainer
 
     recipe = parse_recipe([*arguments, *_OVERRIDES])
-    run = trainer.Trainer(recipe)
+    run = _as_planned(recipe, world_size) if arguments[0] == "--config" else _as_given(recipe)
     startup.start_ranks(run.device)
     trainer.start_deepspeed()
     from deepspeed.runtime.pipe.engine import PipelineEngine
 
     Path(recipe.output_dir).mkdir(parents=True, exist_ok=True)
+    Path(recipe.output_dir, "stored.json").write_text(json.dumps(run.recipe.stored()))
     step, run_phase, hidden_shape = trainer.Engine.step, trainer.Trainer._run_phase, []
 
     def reported_phase(run, phase):

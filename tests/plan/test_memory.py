@@ -16,10 +16,11 @@ import pytest
 from msa_dist.parallel.cost import Network
 from msa_dist.plan.hardware import GIB, GPUS, Cluster
 from msa_dist.plan.host import device_budget_gib
-from msa_dist.plan.job import ModelShape
 from msa_dist.plan.memory import CUBLAS_WORKSPACES, peak_memory
 from msa_dist.plan.search import estimate
+from msa_dist.plan.shape import ModelShape
 from msa_dist.plan.timing import StepTraffic
+from msa_dist.recipe.keys import Choices, ParallelRecipe
 from msa_dist.recipe.parsing import parse_recipe
 from tests.ranks import python
 
@@ -89,9 +90,9 @@ EXPERT_STAGES += " --parallel.pipeline 2 --parallel.ep 8 --train.seq_len 262144 
 CASES = {
     "offload": f"1 {SMALL} --memory.recompute true --memory.mlp_tiles 2 --memory.offload_activations true",
     "hybrid": f"8 {SMALL} --memory.recompute true --parallel.head_degree 2 --parallel.zero_stage 3",
-    "llama-64k": f"2 {recipe('llama-64k')} --eval.every 0",
+    "llama-64k": f"2 {recipe('llama-64k')}",
     "million": f"1 {recipe('million-one-gpu')} --model.index_share FSSS",
-    "warm-up": f"2 {recipe('llama-64k')} --eval.every 0 --warmup.steps 2",
+    "warm-up": f"2 {recipe('llama-64k')} --warmup.steps 2",
     "all-saved": f"2 {SMALL}",
     "frozen-recomputed": f"2 {SMALL} {SAVING} {FROZEN}",
     "lora": f"2 {SMALL} {SAVING} --model.lora.rank 8",
@@ -105,8 +106,7 @@ CASES = {
     # Its peak is where the experts' results are weighted.
     "experts": f"8 {NARROW_EXPERTS} --train.seq_len 262144 --memory.recompute true --parallel.ep 8",
 }
-# Here `auto` would be a share of this machine's memory.
-CLUSTER = f"{WIDE} --train.batch_size 2 --eval.every 0 --memory.budget_gib null"
+CLUSTER = f"{WIDE} --train.batch_size 2"
 MORE_CASES = {
     "128k": f"1 {recipe('million-one-gpu')} --train.seq_len 131072",
     "frozen": f"2 {SMALL} {FROZEN}",
@@ -163,7 +163,11 @@ def assert_predicted(place, run):
     """`place` is the number of ranks, and after a colon the one that ran, if not the first."""
     ranks, rank = map(int, f"{place}:0".split(":")[:2])
     recipe = parse_recipe(["--config", str(run / "recipe.yaml")])
-    cluster = Cluster(GPUS["H100"], -(-ranks // 8), Network(min(ranks, 8)))
+    stored = json.loads((run / "stored.json").read_text())
+    recipe.chosen = Choices(phases=stored["chosen"]["phases"])
+    recipe.model.fuse = stored["model"]["fuse"]
+    recipe.parallel = ParallelRecipe(**stored["parallel"])
+    cluster = Cluster(GPUS.get(run.name[-4:].upper(), GPUS["H100"]), -(-ranks // 8), Network(min(ranks, 8)))
     plan = estimate(recipe, ModelShape.of(recipe.model), cluster)
     job = plan.pipeline_stages[rank * recipe.parallel.pipeline // ranks]
     needed, filled = peak_memory(replace(job, keep_gib=0)), peak_memory(job)
@@ -172,9 +176,9 @@ def assert_predicted(place, run):
     peaks = [step["peak_memory_gib"] for step in steps]
     sent, predicted = float((run / "sent_bytes.txt").read_text()), StepTraffic.of(job).total.total
     assert (needed.peak - CUBLAS_WORKSPACES) / GIB == pytest.approx(max(peaks[:2]), rel=0.1), run.name
-    if recipe.memory.budget_gib:
+    if job.phase.memory.budget_gib and len(steps) > 2:
         assert (filled.peak - CUBLAS_WORKSPACES) / GIB == pytest.approx(peaks[-1], rel=0.1), run.name
-        assert peaks[1] < peaks[-1] <= device_budget_gib(recipe, cluster.gpu.memory), run.name
+        assert peaks[1] < peaks[-1] <= device_budget_gib(job.phase, cluster.gpu.memory), run.name
     assert needed.host == pytest.approx(int((run / "host_bytes.txt").read_text()), rel=0.03), run.name
     windowed = any(layer.window for layer in job.model.layers)
     if (

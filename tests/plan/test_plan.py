@@ -20,8 +20,8 @@ from msa_dist.parallel.cost import Network, Traffic
 from msa_dist.plan import hardware
 from msa_dist.plan.flops import FlopCounter
 from msa_dist.plan.hardware import GPUS, Cluster
-from msa_dist.plan.job import ModelShape
 from msa_dist.plan.search import estimate, ranked_plans
+from msa_dist.plan.shape import ModelShape
 from msa_dist.plan.timing import step_time
 from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.recipe.parsing import parse_recipe

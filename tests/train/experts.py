@@ -10,7 +10,7 @@ from msa_dist.nn import is_indexer_parameter
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train.trainer import Trainer
 from tests.nn.models import M3, perturb, tiny_config
-from tests.train.runs import options, read_metrics, whole_batch
+from tests.train.runs import clip_apart, options, read_metrics, whole_batch
 
 EXPERTS, TOPK = 8, 2
 _COMMON = {"vocab_size": 261, "head_dim": 16, "num_experts_per_tok": TOPK, "router_aux_loss_coef": 0.3}
@@ -100,17 +100,17 @@ class PlainExpertsRun:
             output = self.model(**whole_batch(stream, sequences), dense=dense)
             self.model.zero_grad()
             output.loss.backward()
-            norm = torch.nn.utils.clip_grad_norm_(trained.values(), train.clip or torch.inf)
+            norms = clip_apart(trained, train.clip)
             relative = torch.stack([counts / counts.mean() for counts in load.values()])
             with torch.no_grad():
                 for name, weight in trained.items():
                     weight -= weight.grad * (train.indexer_lr if is_indexer_parameter(name) else train.lr)
                 for bias, share in zip(self.biases.values(), relative, strict=False):
                     bias += (not frozen) * train.routing_bias_rate * (1 - share).sign()
-            figures = {"loss": output.lm_loss, "kl": output.kl, "grad_norm": norm}
+            figures = {"loss": output.lm_loss, "kl": output.kl}
             figures |= {"expert_load_max": relative.max(), "expert_load_min": relative.min()}
             figures |= {"router_loss": output.aux_loss} if output.get("aux_loss") is not None else {}
-            self.metrics.append({name: value.item() for name, value in figures.items()})
+            self.metrics.append({name: value.item() for name, value in figures.items()} | norms)
 
     def _watch_load(self):
         load = {}

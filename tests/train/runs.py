@@ -123,7 +123,9 @@ def whole_batch(stream, sequences):
 
 
 def clip_apart(weights, limit):
-    parts = ([x for name, x in weights.items() if is_indexer_parameter(name) == kind] for kind in (False, True))
+    parts = (
+        [x for name, x in weights.items() if is_indexer_parameter(name) == kind] for kind in (False, True)
+    )
     norms = [torch.nn.utils.clip_grad_norm_(part, limit or torch.inf).item() for part in parts]
     return dict(zip(NORMS, [math.hypot(*norms), *norms], strict=True))
 

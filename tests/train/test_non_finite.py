@@ -89,7 +89,9 @@ def test_a_run_that_stays_non_finite_saves_its_good_steps_and_names_the_records(
         run_ranks(1, run_with_faults, [([*arguments, "--data.shuffle=false"], "gradient")], range(3, 21))
     saved = newest_checkpoint(tmp_path).progress
     assert (saved.step, saved.optimizer_steps) == (7, 2)
-    lengths = [len(json.loads(line)["input_ids"]) for line in (inputs / "data.jsonl").read_text().splitlines()]
+    lengths = [
+        len(json.loads(line)["input_ids"]) for line in (inputs / "data.jsonl").read_text().splitlines()
+    ]
     last_token = saved.position - 1
     expected = next(n for n, end in enumerate(itertools.accumulate(lengths), 1) if end > last_token)
     assert re.findall(r"record (\d+) of \S+data.jsonl", str(raised.value))[-1] == str(expected)

@@ -22,7 +22,8 @@ from msa_dist.plan.flops import FlopCounter
 from msa_dist.recipe import model_config
 from msa_dist.recipe.keys import ModelRecipe, Recipe, TrainRecipe
 from msa_dist.recipe.parsing import parse_recipe
-from msa_dist.recipe.phases import lr_factor, phases_of
+from msa_dist.recipe.phases import phases_of
+from msa_dist.recipe.schedule import lr_factor
 from msa_dist.train.trainer import Trainer
 from tests.train.runs import ARCHITECTURE
 
@@ -113,7 +114,7 @@ def test_a_path_means_the_same_in_every_key(tmp_path, monkeypatch):
         ("--parallel.pipeline 2 --model.index_share FS", "an IndexShare group stays whole"),
         ("--parallel.pipeline 2 --model.index_share DF --warmup.freeze_backbone true", "nothing to train"),
         ("--parallel.zero_stage 0 --parallel.offload_optimizer true", "needs parallel.zero_stage 1, 2 or 3"),
-        ("--memory.offload_activations true", "set memory.recompute too"),
+        ("--memory.offload_activations true --memory.recompute false", "set memory.recompute too"),
         ("--train.batch_size 0", "train.batch_size must be at least 1"),
         ("--train.seq_len 1000000000000", "train.seq_len must be at most 2,147,483,647"),
         ("--train.batch_size 1000000000000", "train.batch_size must be at most"),

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import random
 import shutil
 from pathlib import Path
@@ -21,7 +20,8 @@ from msa_dist.models.load.pretrained import weightless_model
 from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.recipe.model_config import load_config
 from msa_dist.recipe.parsing import parse_recipe
-from msa_dist.recipe.phases import check_new_stages, learning_rates, phases_of, warn_of_a_jump
+from msa_dist.recipe.phases import phases_of
+from msa_dist.recipe.schedule import go_on_from, learning_rates
 from msa_dist.recipe.stage_rope import rope_of_phases
 from msa_dist.train.trainer import Trainer, train
 from tests.ranks import run_ranks
@@ -209,21 +209,31 @@ def test_a_stage_follows_the_runs_schedule_unless_it_has_its_own(inputs, tmp_pat
     assert rates(recipe) == pytest.approx([1, 0.9, 0.8, 0.25, 0.5, 0.5, 0.2])
 
 
-@pytest.mark.parametrize(("schedule", "warns"), [("cosine", True), ("constant", False)])
-def test_more_steps_that_lift_the_learning_rate_are_pointed_out(inputs, tmp_path, caplog, schedule, warns):
-    recipe = parse_recipe(options(inputs, tmp_path, {"train.steps": 20, "train.schedule": schedule}))
-    with caplog.at_level(logging.WARNING):
-        warn_of_a_jump(recipe, 1, {"train": {"steps": 10}}, step=10)
-    assert ("jumps from 0.01 to 0.0587" in caplog.text) == warns
+def resumed_rates(inputs, folder, launches):
+    """Each launch is a recipe's changes and the step that it reaches."""
+    found, stored = [], None
+    for changes, stop in launches:
+        recipe = parse_recipe(options(inputs, folder, {"train.lr": 1, "train.schedule": "linear"} | changes))
+        if stored:
+            go_on_from(recipe, json.loads(json.dumps(stored)), len(found))
+        found, stored = found + rates(recipe)[len(found) : stop], recipe.stored()
+    return found
 
 
-@pytest.mark.parametrize(("added", "warns"), [({}, True), ({"lr": 0.05}, False)])
-def test_so_is_a_further_stage_that_falls_back_to_the_runs_rate(inputs, tmp_path, caplog, added, warns):
-    stages = [{"steps": 1, "lr": 0.001}, {"steps": 1, **added}]
-    recipe = parse_recipe(options(inputs, tmp_path, {"stages": stages}))
-    with caplog.at_level(logging.WARNING):
-        warn_of_a_jump(recipe, 1, {"train": {"steps": 2}, "stages": stages[:1]}, step=2)
-    assert ("jumps from 0.001 to 0.1" in caplog.text) == warns
+def test_more_steps_spread_what_is_left_of_the_fall(inputs, tmp_path):
+    launches = [({"train.steps": steps}, stop) for steps, stop in [(4, 2), (8, 4), (8, 5), (6, 6), (8, 8)]]
+    assert resumed_rates(inputs, tmp_path, launches) == pytest.approx([1, 0.7, 0.6, 0.5, 0.4, 0.1, 0.1, 0.1])
+
+
+def test_a_longer_stage_and_an_added_one_go_on_from_the_rate_so_far(inputs, tmp_path):
+    def staged(*stages):
+        return {"stages": list(stages), "train.steps": 1 + sum(stage["steps"] for stage in stages)}
+
+    short, long = {"steps": 3, "lr": 0.5}, {"steps": 5, "lr": 0.5}
+    launches = [(staged(short), 3), (staged(long), 6), (staged(long, {"steps": 2}), 7)]
+    launches += [(staged(long, {"steps": 2}, {"steps": 1, "lr": 0.3}), 9)]
+    expected = [0.5, 0.5, 0.275, 0.2, 0.125, 0.05, 0.05, 0.05, 0.3]
+    assert resumed_rates(inputs, tmp_path, launches) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -314,15 +324,43 @@ def test_a_new_base_does_not_hide_that_scaled_rope_is_passed(inputs, tmp_path, c
         ([], 5, [2], "stage 1 is new, .* a stage of 4 step"),
         ([4], 5, [6], None),
         ([4], 5, [4, 6], None),
-        ([4], 5, [3, 6], "stage 2 is new, .* a stage of 1 step"),
+        ([4], 5, [3, 6], "has done 4 step.s. of stage 1"),
+        ([2, 2], 4, [2], "has done 1 step.s. of stage 2"),
+        ([2, 2], 4, [1, 2, 2], "has done 2 step.s. of stage 1"),
+        ([2, 2], 4, [3, 2], "has done 2 step.s. of stage 1"),
+        ([2, 2], 4, [2, 1], None),
+        ([2, 2], 3, [2], None),
+        ([1, 3], 2, [3], "has done 1 step.s. of stage 1"),
+        ([1, 3], 2, [], "has done 1 step.s. of stage 1"),
     ],
 )
-def test_a_new_stage_may_not_cover_steps_that_are_done(inputs, tmp_path, had, step, stages, refusal):
+def test_the_stages_that_are_done_stay_as_they_were(inputs, tmp_path, had, step, stages, refusal):
     """After one step of warm-up, in a run that was to have five."""
-    changes = {"stages": [{"steps": steps} for steps in stages], "train.steps": 1 + sum(stages)}
-    stored = {"train": {"steps": 5}, "stages": [{"steps": steps} for steps in had]}
+
+    def recipe(lengths):
+        changes = {"stages": [{"steps": steps} for steps in lengths], "train.steps": 1 + (sum(lengths) or 4)}
+        return parse_recipe(options(inputs, tmp_path, changes))
+
     with pytest.raises(UserError, match=refusal) if refusal else contextlib.nullcontext():
-        check_new_stages(parse_recipe(options(inputs, tmp_path, changes)), stored, step)
+        go_on_from(recipe(stages), recipe(had).stored(), step)
+
+
+@pytest.mark.parametrize(
+    ("step", "change", "refusal"),
+    [
+        (3, {"warmup.steps": 4}, "2 of the run's 3 steps so far were its warm-up: set it to 2$"),
+        (3, {"warmup.steps": 1}, "set it to 2$"),
+        (1, {"warmup.steps": 0}, "set it to 1 or more"),
+        (1, {"warmup.freeze_backbone": True}, "began with warmup.freeze_backbone False"),
+        (2, {"warmup.steps": 4}, None),
+        (1, {"warmup.steps": 1}, None),
+    ],
+)
+def test_the_warm_up_that_is_done_stays_as_it_was(inputs, tmp_path, step, change, refusal):
+    before = {"warmup.steps": 2, "train.steps": 5}
+    stored, now = (parse_recipe(options(inputs, tmp_path, x)) for x in (before, before | change))
+    with pytest.raises(UserError, match=refusal) if refusal else contextlib.nullcontext():
+        go_on_from(now, stored.stored(), step)
 
 
 @pytest.mark.parametrize("seq_len", [8, None])

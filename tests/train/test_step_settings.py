@@ -28,8 +28,10 @@ WIDE = {"hidden_size": 384, "intermediate_size": 384, "head_dim": 96, "initializ
 def run_uncompiled(command_lines):
     """On hosts that differ a little in size."""
     total = psutil.virtual_memory().total + 2**20 * torch.distributed.get_rank()
-    with torch.compiler.set_stance("force_eager"), mock.patch.object(memory, "psutil") as machine:
-        machine.virtual_memory().total = total
+    with (
+        torch.compiler.set_stance("force_eager"),
+        mock.patch.object(memory, "host_memory", return_value=total),
+    ):
         run_each(command_lines)
 
 
@@ -169,8 +171,8 @@ def test_running_out_of_memory_names_the_next_setting(one_rank):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"memory.budget_gib": "auto"}, "set memory.recompute too"),
-        ({"memory.host_gib": 8}, "set memory.recompute too"),
+        ({"memory.budget_gib": "auto", "memory.recompute": False}, "set memory.recompute too"),
+        ({"memory.host_gib": 8, "memory.recompute": False}, "set memory.recompute too"),
         (BUDGETS | {"memory.budget_gib": -1}, "memory.budget_gib must be at least 0"),
         (BUDGETS | {"memory.host_gib": 1e-9}, "the layers' inputs and selections need at least"),
         ({"log.profile": [4]}, "the steps are 1 to 3"),

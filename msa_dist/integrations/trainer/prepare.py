@@ -1,5 +1,6 @@
 """Checks a trainer, and puts the other parts of this package in place on that one object."""
 
+import math
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -15,7 +16,13 @@ _SHARDING_TRL_TRAINERS = ("SFTTrainer", "DPOTrainer")
 
 
 def prepare_trainer(
-    trainer: Trainer, cp: int = 1, strategy: str = "allgather", head_degree: int = 1
+    trainer: Trainer,
+    cp: int = 1,
+    strategy: str = "allgather",
+    head_degree: int = 1,
+    *,
+    warmup_steps: int | None = None,
+    indexer_lr: float | None = None,
 ) -> Trainer:
     """Makes a transformers or TRL trainer train a converted model exactly, and returns the trainer.
 
@@ -25,11 +32,18 @@ def prepare_trainer(
 
     At any degree, the index loss gets its weight in the whole step and the loss scale, and is logged as
     `kl`. A reference model that is still dense gets the trained model's attention.
+
+    For the first `warmup_steps`, attention is dense within short pieces of each document, and only the
+    indexers train. `indexer_lr` is their peak rate. Left None, both are chosen as for a recipe.
     """
     require_transformers("prepare_trainer")
-    from msa_dist.integrations.trainer import shared_batches, supervisor, trl_models
+    from msa_dist.integrations.trainer import indexer_training, shared_batches, supervisor, trl_models
 
     _check_trainer(trainer)
+    if warmup_steps is not None and (type(warmup_steps) is not int or warmup_steps < 0):
+        raise ValueError(f"warmup_steps is {warmup_steps!r}; it must be an int of at least 0")
+    if indexer_lr is not None and (type(indexer_lr) not in (int, float) or not 0 <= indexer_lr < math.inf):
+        raise ValueError(f"indexer_lr is {indexer_lr!r}; it must be a finite number of at least 0")
     bound: Any = trainer
     _check_degree(bound, cp)
     ranks = _context_parallel(bound, cp, strategy, head_degree)
@@ -39,7 +53,8 @@ def prepare_trainer(
     if cp > 1 and _trl_class(bound) is not None:
         for model in filter(None, (bound.model, getattr(bound, "ref_model", None))):
             trl_models.keep_shards(model)
-    bound.msa_supervisor = supervisor.TrainerSupervisor(bound, ranks if cp > 1 else None)
+    indexers = indexer_training.IndexerTraining(bound, warmup_steps, indexer_lr)
+    bound.msa_supervisor = supervisor.TrainerSupervisor(bound, ranks if cp > 1 else None, indexers)
     return trainer
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from msa_dist.integrations.trainer.indexer_training import IndexerTraining
 from msa_dist.integrations.trainer.shared_batches import check_same_batches, intercept
 from msa_dist.models.conversion import conversion_of
 from msa_dist.models.run.forward_pass import current_step
@@ -40,8 +41,8 @@ def _real_tokens(batch: Any) -> Tensor | None:
 class TrainerSupervisor:
     """A `TrainerStep`. The index loss of a step is the mean over all its real tokens."""
 
-    def __init__(self, trainer: Any, cp: ContextParallel | None) -> None:
-        self.cp, self.wants_logits = cp, True
+    def __init__(self, trainer: Any, cp: ContextParallel | None, indexers: IndexerTraining) -> None:
+        self.cp, self.wants_logits, self._indexers = cp, True, indexers
         self._trainer, self._accelerator = trainer, trainer.accelerator
         self._degree = 1 if cp is None else cp.degree
         self._groups = self._accelerator.num_processes // self._degree
@@ -61,6 +62,10 @@ class TrainerSupervisor:
         for name in ("get_batch_samples", "training_step", "prediction_step", "evaluation_loop", "log"):
             intercept(trainer, name, getattr(self, f"_{name}"))
         intercept(self._accelerator, "backward", self._backward)
+
+    @property
+    def warms_up(self) -> bool:
+        return self._training and self._indexers.warms_up
 
     def wants_index_loss(self) -> bool:
         """Not of a reference model, which runs without gradients and after the trained one."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from msa_dist.models.anatomy import Anatomy
+from msa_dist.models.rates import warmup_length
 from msa_dist.models.run.attention import MaskRequest
 from msa_dist.models.run.cache import cached_tokens
 from msa_dist.models.run.forward_pass import ForwardPass, autocast_dtype
@@ -23,6 +25,7 @@ from msa_dist.parallel.agreement import digest
 # They describe the whole batch, and no layer of a model that can be sharded reads them.
 _UNUSED = {"attention_mask", "cache_position", "cu_seq_lens_q", "cu_seq_lens_k", "logits_to_keep"}
 _UNUSED |= {"labels", "shift_labels", "num_items_in_batch"}
+_CHOICES = ("dense", "selection")  # of the attention, by the caller
 
 
 def _unmovable(keywords: dict[str, Any], packing: Packing) -> list[str]:
@@ -98,7 +101,7 @@ def start(this: ForwardPass, keywords: dict[str, Any]) -> OneRow | None:
     if past := cached_tokens(cache):
         _continue_cache(this, keywords, config, past)
         return None
-    row = _arrange(this, keywords, config.block_size, generating)
+    row = _arrange(this, keywords, config, generating)
     this.attention = _new_call(this, keywords, config, generating)
     return row
 
@@ -123,7 +126,9 @@ def _continue_cache(this: ForwardPass, keywords: dict[str, Any], config: MSAConf
     this.longest = shape[1]
 
 
-def _arrange(this: ForwardPass, keywords: dict[str, Any], block_size: int, generating: bool) -> OneRow | None:
+def _arrange(
+    this: ForwardPass, keywords: dict[str, Any], config: MSAConfig, generating: bool
+) -> OneRow | None:
     backbone, anatomy = this.conversion.backbone, this.conversion.anatomy
     inputs, (requests, padding) = batch_inputs(keywords), _read_mask(this, keywords)
     layout: Layout | None = this.options.get("layout")
@@ -138,6 +143,15 @@ def _arrange(this: ForwardPass, keywords: dict[str, Any], block_size: int, gener
     if layout is not None and layout.local_tokens == layout.total_tokens and not layout.distributed:
         packing = replace(packing, cu_seqlens=bounds, one_document_a_row=this.longest == this.tokens)
     this.caller_packing = this.packing = packing
+    this.bounds, this.dense = bounds, this.options.get("dense", False)
+    if (
+        this.step is not None
+        and this.step.warms_up
+        and not generating
+        and this.options.keys().isdisjoint(_CHOICES)
+    ):
+        pieces = (torch.arange(*pair, warmup_length(config)) for pair in pairwise(bounds.tolist()))
+        this.bounds, this.dense = torch.cat([*pieces, bounds[-1:].cpu()]), True
     _check_documents(this, keywords, packing, sharded=cp is not None or packing.cu_seqlens is None)
 
     can_cache = packing.one_document_a_row and cp is None
@@ -157,7 +171,7 @@ def _arrange(this: ForwardPass, keywords: dict[str, Any], block_size: int, gener
     if cp is not None or (drops_padding and not keywords["use_cache"] and not _unmovable(keywords, packing)):
         for request in requests:
             request.check_causal(packing, {None, *anatomy.windows})
-        this.own_layout = None if cp is None else cp.layout(bounds, block_size)
+        this.own_layout = None if cp is None else cp.layout(this.bounds, config.block_size)
         row = OneRow(packing, this.own_layout)
         row.rewrite(keywords)
         this.packing = row.packing
@@ -207,12 +221,11 @@ def _check_documents(this: ForwardPass, keywords: dict[str, Any], packing: Packi
 def _new_call(this: ForwardPass, keywords: dict[str, Any], config: MSAConfig, generating: bool) -> MSACall:
     options, step, layout = this.options, this.step, this.options.get("layout", this.own_layout)
     wanted = (step is None or step.wants_index_loss()) and (torch.is_grad_enabled() or not generating)
-    assert this.caller_packing is not None
     call = MSACall(
         config,
-        cu_seqlens=this.caller_packing.cu_seqlens if layout is None else None,
+        cu_seqlens=this.bounds if layout is None else None,
         layout=layout,
-        dense=options.get("dense", False),
+        dense=this.dense,
         selection=options.get("selection"),
         observer=options.get("observer"),
         index_loss=options.get("index_loss", True) and wanted,

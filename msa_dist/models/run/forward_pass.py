@@ -34,6 +34,10 @@ class TrainerStep(Protocol):
     defers_kl: bool  # nothing reads `kl` before the backward
     label_repeats: int  # how often `num_items_in_batch` counts each label
 
+    @property
+    def warms_up(self) -> bool:
+        """Whether attention is dense, within short pieces of each document."""
+
     def wants_index_loss(self) -> bool: ...
 
     def record(self, kl: Tensor, tokens: int) -> Callable[[], float | Tensor]:
@@ -65,6 +69,8 @@ class ForwardPass:
     caller_packing: Packing | None = None  # the documents in the caller's tensors; None with cached tokens
     packing: Packing | None = None  # those in the layers' tensors
     own_layout: Layout | None = None  # if the pass, and not its caller, shards the batch
+    bounds: Tensor  # of the documents that attention sees, on all ranks
+    dense = False
     tokens = longest = 0  # real ones on all ranks, and those of the longest document
 
     def __init__(self, conversion: Conversion, options: dict[str, Any]) -> None:
