@@ -16,7 +16,7 @@ import msa_dist
 import msa_dist.nn
 import msa_dist.train
 from msa_dist.cli import COMMANDS
-from msa_dist.recipe.keys import Recipe
+from msa_dist.recipe.keys import OPEN_KEYS, Recipe
 
 PAGE = Path(__file__).with_name("reference.md")
 # Where the manual explains each public name.
@@ -91,7 +91,7 @@ def keys(section: type, prefix: str, seen: dict[type, str]) -> Iterator[tuple[st
     seen[section] = prefix
     hints, described = typing.get_type_hints(section), descriptions(section)
     overrides, inner = [], []
-    for field in dataclasses.fields(section):
+    for field in (field for field in dataclasses.fields(section) if field.compare):
         key, hint, text = prefix + field.name, hints[field.name], described.get(field.name, "")
         nested = next(filter(dataclasses.is_dataclass, parts(hint)), None)
         if nested in seen:
@@ -105,7 +105,7 @@ def keys(section: type, prefix: str, seen: dict[type, str]) -> Iterator[tuple[st
         if text and len(choices) > 1:
             text += f" One of {', '.join(choices)}."
         if text or default(field):
-            yield f"`{key}`", default(field), text
+            yield f"`{key}`", "" if key in OPEN_KEYS else default(field), text
         else:
             overrides.append(f"`{field.name}`")
     if overrides:
@@ -132,8 +132,8 @@ These names, and the members that the manual describes, are stable. Everything e
 {"".join(public_names())}
 ## Recipe keys
 
-An empty default means unset. Unset sparsity keys take the checkpoint's values, or else
-[`convert`'s defaults](own-code.md#converting-a-model).
+Where the default is empty, the key is unset or [chosen for the run](recipes.md#what-is-chosen-for-you), as its meaning
+says. Null is the same as leaving a key out. A converted model brings its own defaults for the sparsity.
 
 {table(("key", "default", "meaning"), keys(Recipe, "", {}))}"""
 

@@ -28,7 +28,7 @@ PAGES = ["README.md", "CHANGELOG.md", *sorted(f"docs/{page.name}" for page in (R
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # Python blocks that run in order and share their names: a page, and the headings that they stand under.
 EXAMPLES = {
-    "walk-through": ("README.md", "Make a pretrained model sparse"),
+    "walk-through": ("README.md", "Try it on a CPU"),
     "op": ("docs/op.md", "`msa_attention`", "Selections"),
     "sharding": ("docs/op.md", "Sharding a sequence"),
     "model": ("docs/own-code.md", "Converting a model", "Saving and generating", "A model of your own"),
@@ -109,7 +109,8 @@ def test_the_reference_is_current():
 
 def test_the_reference_describes_every_key():
     def keys(recipe, prefix=""):
-        for name, value in vars(recipe).items():
+        for name in (field.name for field in dataclasses.fields(recipe) if field.compare):
+            value = getattr(recipe, name)
             yield from keys(value, f"{prefix}{name}.") if dataclasses.is_dataclass(value) else [prefix + name]
 
     described = re.findall(r"^\| `(\S+)` \|[^|]*\| \S.* \|$", text("docs/reference.md"), re.MULTILINE)

@@ -1,7 +1,6 @@
 """A loss or gradient that is not finite, on one rank, changes no weight and no optimizer state."""
 
 import itertools
-import json
 import math
 import re
 from unittest import mock
@@ -12,6 +11,8 @@ import torch.distributed as dist
 
 from msa_dist.checkpoints.checkpoint import Checkpoint, newest_checkpoint
 from msa_dist.models.run import causal_lm
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.train.trainer import Trainer
 from tests.ranks import run_ranks
 from tests.train.runs import options, read_metrics, run_each
 
@@ -89,9 +90,6 @@ def test_a_run_that_stays_non_finite_saves_its_good_steps_and_names_the_records(
         run_ranks(1, run_with_faults, [([*arguments, "--data.shuffle=false"], "gradient")], range(3, 21))
     saved = newest_checkpoint(tmp_path).progress
     assert (saved.step, saved.optimizer_steps) == (7, 2)
-    lengths = [
-        len(json.loads(line)["input_ids"]) for line in (inputs / "data.jsonl").read_text().splitlines()
-    ]
-    last_token = saved.position - 1
-    expected = next(n for n, end in enumerate(itertools.accumulate(lengths), 1) if end > last_token)
-    assert re.findall(r"record (\d+) of \S+data.jsonl", str(raised.value))[-1] == str(expected)
+    stream = Trainer(parse_recipe([*arguments, "--data.shuffle=false"])).stream
+    records = {piece.document + 1 for piece in stream.take(0, 7, 64)[0][-1]}
+    assert set(map(int, re.findall(r"record (\d+) of \S+data.jsonl", str(raised.value)))) == records

@@ -184,18 +184,24 @@ def test_zero3_after_a_frozen_warm_up_trains_as_zero1(inputs, tmp_path):
         assert_same_metrics(tmp_path / name, read_metrics(tmp_path / same), rtol=1e-4)
 
 
-def run_with_sigterm_in_a_step(arguments, step=Engine.step):
-    def terminated(*args, **kwargs):
+def run_with_signals_in_a_step(runs, step=Engine.step):
+    def signalled(*args, **kwargs):
         if dist.get_rank() == 1:
-            os.kill(os.getpid(), signal.SIGTERM)
+            os.kill(os.getpid(), number)
         return step(*args, **kwargs)
 
-    with mock.patch.object(Engine, "step", terminated):
-        return Trainer(parse_recipe(arguments)).run()
+    stopped_by = []
+    with mock.patch.object(Engine, "step", signalled):
+        for number, arguments in runs.items():
+            signal.signal(number, signal.SIG_DFL)  # a job in the background ignores some
+            stopped_by.append(Trainer(parse_recipe(arguments)).run())
+    return stopped_by
 
 
-def test_sigterm_to_one_rank_saves_and_stops_all(inputs, tmp_path):
-    arguments = options(inputs, tmp_path, {"checkpoint.every": 0, "train.batch_size": 1})
-    assert run_ranks(2, run_with_sigterm_in_a_step, arguments) == [False, False]
-    assert newest_checkpoint(tmp_path).progress.step == 1
-    assert read_metrics(tmp_path, "step") == [1]
+def test_a_signal_to_one_rank_saves_and_stops_all(inputs, tmp_path):
+    numbers, changes = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP], {"checkpoint.every": 0}
+    runs = {number: options(inputs, tmp_path / number.name, changes) for number in numbers}
+    assert run_ranks(2, run_with_signals_in_a_step, runs) == [numbers, numbers]
+    for number in numbers:
+        assert newest_checkpoint(tmp_path / number.name).progress.step == 1
+        assert read_metrics(tmp_path / number.name, "step") == [1]

@@ -259,3 +259,31 @@ def test_changed_data_is_still_refused(mid_pass, mend_the_reader, name, change, 
         os.utime(file, (1e9, 1e9))
     with pytest.raises(UserError, match=r"another run \(the training data was 300 documents"):
         resumed(name, *["--data.min_tokens=10"] * (change == "setting"))
+
+
+@pytest.mark.parametrize("in_a_file", [False, True])
+def test_a_format_1_checkpoint_that_deepspeed_scrambled_is_refused(tmp_path, in_a_file):
+    (file,) = shutil.copytree(STORED[0] / "run", tmp_path / "run").glob("checkpoints/*2/state.json")
+    state, config = json.loads(file.read_text()), {"zero_optimization": {"round_robin_gradients": True}}
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    state["recipe"]["parallel"] |= {
+        "zero_stage": 2,
+        "deepspeed": str(tmp_path / "ds.json") if in_a_file else config,
+    }
+    file.write_text(json.dumps(state))
+    with pytest.raises(SystemExit, match="round_robin_gradients, which scrambled its weights"):
+        main(["export", str(file.parent), str(tmp_path / "export")])
+
+
+def test_an_export_that_is_killed_leaves_no_folder_and_the_next_cleans_up(tmp_path):
+    def export():
+        main(["export", str(STORED[-1] / "run"), str(tmp_path / "export")])
+
+    if not (child := os.fork()):
+        with mock.patch("msa_dist.checkpoints.export._write_shards", side_effect=lambda *_: os._exit(9)):
+            export()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+    assert [path.name[0] for path in tmp_path.iterdir()] == ["."]
+    export()
+    assert [path.name for path in tmp_path.iterdir()] == ["export"]
+    assert_stored_logits(tmp_path / "export", STORED[-1])

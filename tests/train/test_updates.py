@@ -1,7 +1,10 @@
 """Every way to spread a step over ranks gives one process's update."""
 
 import pytest
+import torch
 
+from msa_dist.checkpoints.checkpoint import newest_checkpoint
+from msa_dist.nn import is_indexer_parameter
 from tests.ranks import run_ranks
 from tests.train.runs import PlainRun, assert_same_metrics, options, read_metrics, run_each
 
@@ -106,3 +109,27 @@ def test_three_pipeline_stages_with_lora_and_held_out_loss(inputs, tmp_path):
     run_ranks(3, run_each, piped)
     run_ranks(1, run_each, [options(inputs, tmp_path / "alone", common)])
     assert_same_metrics(tmp_path / "piped", read_metrics(tmp_path / "alone"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+def test_clipping_keeps_the_index_losss_weight_out_of_the_backbones_update(inputs, tmp_path, dtype):
+    cases = {f"zero{zero}": {"parallel.zero_stage": zero} for zero in range(4)}
+    cases |= {"pipeline": {"parallel.pipeline": 2}, "offload": OFFLOAD | {"parallel.zero_stage": 2}}
+    common, weights = {"train.steps": 1, "warmup.steps": 0, "train.clip": 0.1, "model.dtype": dtype}, (1, 64)
+    runs = [
+        options(inputs, tmp_path / f"{name}-{weight}", common | case | {"model.index_loss_weight": weight})
+        for name, case in cases.items()
+        for weight in weights
+    ]
+    run_ranks(2, run_each, runs)
+    plain = PlainRun(options(inputs, tmp_path / "plain", common))
+    for name in cases:
+        light, heavy = (newest_checkpoint(tmp_path / f"{name}-{weight}") for weight in weights)
+        squares = [0.0, 0.0]
+        for key, initial in plain.initial.items():
+            trained = heavy.read("weights", key)
+            assert is_indexer_parameter(key) or torch.equal(light.read("weights", key), trained), (name, key)
+            squares[is_indexer_parameter(key)] += (trained - initial).square().sum().item()
+        # Each of the two has moved by its rate times the limit.
+        assert squares[0] ** 0.5 == pytest.approx(0.1 * 0.1, rel=1e-3), name
+        assert squares[1] ** 0.5 == pytest.approx(0.5 * 0.1, rel=1e-3), name

@@ -25,7 +25,7 @@ class IndexerTraining(TrainerCallback):
         self._trainer, self._given = trainer, {"warmup_steps": warmup_steps, "indexer_lr": indexer_lr}
         self._are_new = conversion_of(trainer.model).new_indexers.are_untrained()
         self._warmup_steps = 0
-        self._factor = 1.0
+        self._factor: float = 1.0
         self._has_split = False  # the indexers off from other weights, whose rate they would have had
         self._hooks: list[Any] = []
         self._undo: list[Callable[[], None]] = []
@@ -90,7 +90,8 @@ class IndexerTraining(TrainerCallback):
                 "indexer_lr needs a learning_rate above 0, and an optimizer that the trainer makes and that "
                 "began with it: leave it None, and give the indexers a parameter group of their own"
             )
-        self._factor, self._are_new = 1.0 if rate is None else rate / args.learning_rate, False
+        self._factor = 1.0 if rate is None else rate / args.learning_rate
+        self._are_new = False  # for a further call of `train`
         self._indexers = self._indexer_weights()
         for hook in self._hooks:
             hook.remove()

@@ -1,0 +1,206 @@
+"""What is chosen for the keys that a recipe leaves out, for real models on GPUs."""
+
+import functools
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from msa_dist import convert
+from msa_dist.errors import UserError
+from msa_dist.models.load.pretrained import weightless_model
+from msa_dist.nn import is_indexer_parameter
+from msa_dist.parallel.cost import Network
+from msa_dist.plan import defaults, report, search
+from msa_dist.plan.checks import Family
+from msa_dist.plan.hardware import GIB, GPUS, Cluster
+from msa_dist.plan.placement import Placer
+from msa_dist.plan.shape import ModelShape
+from msa_dist.recipe import model_config
+from msa_dist.recipe.keys import ModelRecipe
+from msa_dist.recipe.parsing import parse_recipe
+from msa_dist.recipe.phases import phases_of
+from tests.nn.families import family_model
+
+CONFIGS = Path(__file__).with_name("configs")
+LLAMA, QWEN = (f"--model.path={CONFIGS / name}" for name in ("llama-3.1-8b", "qwen3-30b-a3b"))
+LORA, LONG, MILLION = "--model.lora.rank=16", "--train.seq_len=131072", "--train.seq_len=1048576"
+
+
+def cluster(gpus, name="H100"):
+    network = Network(min(gpus, 8))
+    return Cluster(GPUS[name], gpus // network.node_size, network, host_memory=128 * GIB)
+
+
+@functools.cache
+def shape(path, rank):
+    recipe = ModelRecipe(path=path)
+    recipe.lora.rank = rank
+    return ModelShape.of(recipe)
+
+
+def settled(*arguments, on=None, stored=None):
+    """The recipe as the trainer makes it, and its phases."""
+    recipe, on = parse_recipe(arguments), on or cluster(1)
+    if stored:
+        defaults.keep_choices(recipe, stored)
+    defaults.choose_rope(recipe)
+    model, config = shape(recipe.model.path, recipe.model.lora.rank), model_config.load_config(recipe.model)
+    defaults.choose_training(recipe, config, model.msa)
+    Placer(Family(config, model.family.anatomy), on, torch.device("cuda"), torch.bfloat16).place(
+        recipe, stored
+    )
+    return recipe, phases_of(recipe, on.world_size)
+
+
+def plan_of(recipe, on):
+    return search.estimate(recipe, shape(recipe.model.path, recipe.model.lora.rank), on)
+
+
+def test_an_8b_with_lora_is_planned_as_fast_as_the_run_that_was_set_by_hand():
+    by_hand = ["--model.fuse=true", "--memory.recompute=true", "--memory.offload_activations=true"]
+    by_hand += ["--memory.budget_gib=auto", "--memory.host_gib=70", "--memory.mlp_tiles=4"]
+    h200 = cluster(1, "H200")
+    ours, theirs = (plan_of(settled(LLAMA, LORA, LONG, *more, on=h200)[0], h200) for more in ([], by_hand))
+    assert ours.fits
+    assert ours.step.total <= 1.01 * theirs.step.total
+
+
+@pytest.mark.parametrize(("tokens", "gpu"), [(8192, "H100"), (524288, "H100"), (1048576, "H200")])
+def test_an_8b_with_lora_fits_one_gpu_and_its_host(tokens, gpu):
+    recipe, (*_, sparse) = settled(LLAMA, LORA, f"--train.seq_len={tokens}", on=cluster(1, gpu))
+    plan = plan_of(recipe, cluster(1, gpu))
+    assert plan.fits
+    assert plan.memory.host <= 0.7 * 128 * GIB
+    assert sparse.memory.recompute == sparse.memory.offload_activations == (tokens > 8192)
+    assert (recipe.train.lr, recipe.model.fuse) == (1.1e-4, True)
+
+
+def test_a_30b_at_a_million_tokens_spends_little_of_its_time_warming_up():
+    for steps in (20, 1000):
+        recipe, (warmup, sparse) = settled(QWEN, MILLION, f"--train.steps={steps}", on=cluster(32))
+        plan = plan_of(recipe, cluster(32))
+        assert plan.fits
+        assert 0 < plan.phases[0].seconds < 0.05 * plan.job_seconds
+        assert (warmup.frozen, warmup.seq_len, warmup.cp, warmup.memory.recompute) == (True, 8192, 1, False)
+        assert sparse.cp >= 8
+        assert sparse.memory.recompute
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"parallel.cp": 4, "parallel.zero_stage": 2},
+        {"parallel.strategy": "ring", "warmup.cp": 2, "train.micro_batch_size": 2},
+        {"parallel.strategy": "heads", "memory.mlp_tiles": 3, "memory.budget_gib": 0},
+        {"parallel.head_degree": 2, "memory.offload_activations": True, "model.fuse": False},
+        {"memory.recompute": False, "parallel.zero_stage": 3, "train.seq_len": 16384},
+        {"parallel.pipeline": 2, "memory.offload_activations": False, "train.seq_len": 16384},
+    ],
+    ids=lambda given: ",".join(given),
+)
+def test_a_given_key_wins(given):
+    options = [f"--{key}={value}" for key, value in given.items()]
+    recipe, (warmup, sparse) = settled(LLAMA, "--train.seq_len=65536", *options, on=cluster(8))
+    assert {key: recipe[key] for key in given} == given
+    assert given.keys().isdisjoint(recipe.chosen.reasons)
+    for key, value in given.items():
+        section, name = key.split(".")
+        for phase in {"warmup": [warmup], "parallel": [sparse]}.get(section, [warmup, sparse]):
+            assert search.settings_of(phase).get(name, value) == value, (key, phase.name)
+    assert plan_of(recipe, cluster(8)).fits
+
+
+def test_a_resumed_run_keeps_its_choices_and_plans_anew_only_for_other_devices(monkeypatch):
+    first, phases = settled(LLAMA, "--train.seq_len=262144", "--train.steps=200", on=cluster(8))
+    stored, longer = json.loads(json.dumps(first.stored())), ["--train.seq_len=262144", "--train.steps=5000"]
+    with monkeypatch.context() as patched:
+        patched.setattr(search, "best_plan", lambda *_: pytest.fail("it planned again"))
+        again, its_phases = settled(LLAMA, *longer, on=cluster(8), stored=stored)
+    assert list(map(search.settings_of, its_phases)) == list(map(search.settings_of, phases))
+    assert again.parallel == first.parallel
+    moved, (_, sparse) = settled(LLAMA, *longer, on=cluster(32), stored=stored)
+    assert sparse.cp * sparse.groups == 32
+    for recipe in (again, moved):
+        assert (recipe.warmup, recipe.model, recipe.train.ramp_steps) == (first.warmup, first.model, 12)
+        assert "warmup.steps: 20 (as the run had it)" in report.choices(recipe)
+
+
+def test_a_run_that_cannot_fit_is_refused_with_the_cure():
+    with pytest.raises(UserError, match=r"smallest plan needs .* use more GPUs"):
+        settled(QWEN, MILLION)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss"])
+def test_a_model_without_a_plan_gets_safe_settings_and_is_told_so(family, tmp_path, caplog):
+    family_model(family).config.save_pretrained(tmp_path)
+    small = Cluster(GPUS["H100"]._replace(memory=2**24), 1, Network(2))
+    recipe = parse_recipe([f"--model.path={tmp_path}", LONG, "--model.backend=torch", "--warmup.steps=0"])
+    config = model_config.load_config(recipe.model)
+    anatomy = model_config.examine(config)
+    Placer(Family(config, anatomy), small, torch.device("cuda"), torch.bfloat16).place(recipe, None)
+    (phase,) = phases_of(recipe, 2)
+    assert "safe ones, perhaps not the fastest" in caplog.text
+    assert phase.cp == (1 if anatomy.unshardable else 2)
+    assert (phase.memory.recompute, phase.memory.offload_activations) == (True, True)
+    assert (phase.memory.mlp_tiles > 1) == (family != "gpt_oss")  # whose MLP returns a pair
+
+
+@pytest.mark.parametrize("name", ["llama-3.1-8b", "qwen3-8b"])
+@pytest.mark.parametrize("tokens", [4096, 131073, 1_000_000])
+def test_the_rope_is_scaled_to_the_length_and_no_further(name, tokens):
+    plain = ModelRecipe(path=str(CONFIGS / name))
+    reach = max(model_config.load_config(plain).max_position_embeddings, tokens)
+    recipe = parse_recipe([f"--model.path={plain.path}", f"--train.seq_len={tokens}"])
+    defaults.choose_rope(recipe)
+    assert (recipe.model.rope is None) == (tokens == 4096)
+    assert reach <= model_config.load_config(recipe.model).max_position_embeddings <= 1.01 * reach
+
+
+@pytest.mark.parametrize(
+    "own", ["--model.rope={}", "--model.rope.rope_theta=1.0e+7", "--model.config.rope_theta=1.0e+7"]
+)
+def test_the_users_rope_stays(own):
+    recipe, given = (parse_recipe([QWEN, MILLION, own]) for _ in range(2))
+    defaults.choose_rope(recipe)
+    assert recipe == given
+
+
+def test_each_stage_scales_the_rope_that_it_outgrows():
+    stages = [{"steps": 1, "seq_len": tokens} for tokens in (8192, 81920, 65536, 163840)]
+    recipe = parse_recipe([QWEN, f"--stages={json.dumps(stages)}"])
+    defaults.choose_rope(recipe)
+    assert [x.rope for x in recipe.stages] == [None, {"rope_type": "yarn", "factor": 2}, None, {"factor": 4}]
+
+
+def test_trained_indexers_get_no_warm_up_unless_they_serve_other_layers():
+    m3 = f"--model.path={CONFIGS / 'minimax-m3'}"
+    for more, steps in ([], 0), (["--model.index_share=FS"], 100):
+        recipe = parse_recipe([m3, *more])
+        model = ModelShape.of(recipe.model, config := model_config.load_config(recipe.model))
+        defaults.choose_training(recipe, config, model.msa)
+        assert recipe.warmup.steps == steps
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "qwen3_moe", "mlp_only_layers": [0, 4], "num_experts": 4},
+        {"model_type": "qwen3", "use_sliding_window": True, "sliding_window": 64, "max_window_layers": 3},
+    ],
+    ids=["dense and routed", "full and windowed"],
+)
+def test_the_shape_from_a_few_layers_is_that_of_the_whole_model(config):
+    sizes = {"num_hidden_layers": 7, "hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    recipe = ModelRecipe(config=config | sizes, index_share="FS")
+    found = ModelShape.of(recipe)
+    model = convert(weightless_model(transformers.AutoConfig.for_model(**recipe.config)), index_share="FS")
+    assert found.family.config.num_hidden_layers < 7
+    assert found.msa.pattern == model.model.msa.pattern
+    assert [x.weights for x in found.layers] == [
+        sum(weight.numel() for weight in layer.parameters()) for layer in model.model.layers
+    ]
+    named = model.named_parameters()
+    assert found.indexer_weights == sum(x.numel() for name, x in named if is_indexer_parameter(name))
