@@ -102,7 +102,7 @@ def measure_fp8(folder: Path, model: Path) -> dict[str, dict[str, float]]:
     data = DataRecipe(path=[str(folder / f"text/{text}.jsonl") for text in ("code", "prose")])
     setup = Setup(SetupOptions(model=str(model), dtype="float32", data=data))
     runner = setup.start()
-    probes = {name: LayerProbe(runner, queries=256) for name in ("bf16", "fp8")}
+    probes = {name: LayerProbe(runner.model, 256, runner.device) for name in ("bf16", "fp8")}
 
     def observer(trace: LayerTrace) -> None:
         index = trace.index_q.bfloat16(), trace.index_k.bfloat16()
@@ -114,7 +114,7 @@ def measure_fp8(folder: Path, model: Path) -> dict[str, dict[str, float]]:
 
     runner.loss(setup.documents[:3], observer=observer, index_loss=True)
     return {
-        name: {recall: fmean(row[recall] for row in probe.results()) for recall in RECALLS}
+        name: {recall: fmean(row[recall] for row in probe.results(runner.cp)) for recall in RECALLS}
         for name, probe in probes.items()
     }
 

@@ -132,8 +132,9 @@ These names, and the members that the manual describes, are stable. Everything e
 {"".join(public_names())}
 ## Recipe keys
 
-Where the default is empty, the key is unset or [chosen for the run](recipes.md#what-is-chosen-for-you), as its meaning
-says. Null is the same as leaving a key out. A converted model brings its own defaults for the sparsity.
+Where the default is empty, the key is unset or [chosen for the run](recipes.md#what-is-chosen-for-you), as
+its meaning says. Null is the same as leaving a key out. A converted model brings its own defaults for the
+sparsity.
 
 {table(("key", "default", "meaning"), keys(Recipe, "", {}))}"""
 

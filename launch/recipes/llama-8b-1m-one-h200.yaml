@@ -1,4 +1,4 @@
-# LoRA on Llama 3.1 8B at 1,048,576 tokens a sequence, on one H200 with 110 GiB of host memory:
+# LoRA on Llama 3.1 8B at 1,048,576 tokens a sequence, on one H200 with 128 GiB of host memory:
 #   msa-dist train --config launch/recipes/llama-8b-1m-one-h200.yaml --data.path FOLDER
 output_dir: runs/llama-8b-1m-one-h200
 model:

@@ -1,4 +1,4 @@
-# LoRA on Llama 3.1 8B at 524,288 tokens a sequence, on one H100 with 110 GiB of host memory:
+# LoRA on Llama 3.1 8B at 524,288 tokens a sequence, on one H100 with 128 GiB of host memory:
 #   msa-dist train --config launch/recipes/llama-8b-512k-one-h100.yaml --data.path FOLDER
 output_dir: runs/llama-8b-512k-one-h100
 model:

@@ -62,7 +62,9 @@ def choose_rope(recipe: Recipe) -> None:
 
 def has_trained_indexers(recipe: Recipe, config: Any, settings: MSAConfig) -> bool:
     """Indexers that serve other layers than before must learn those."""
-    return is_pretrained(recipe.model) and checkpoint_settings(config).get("pattern") == settings.pattern
+    stored = checkpoint_settings(config) if is_pretrained(recipe.model) else {}
+    unshared = settings.pattern.replace("S", "F")  # as MiniMax-M3 is published
+    return bool(stored) and stored.get("pattern", unshared) == settings.pattern
 
 
 def choose_training(recipe: Recipe, config: Any, settings: MSAConfig, data: DataSize = DataSize()) -> None:  # noqa: B008

@@ -49,7 +49,7 @@ STORAGE_BYTES_PER_S = 1e9
 _HOST_LINK, _HOST_LINKS = 25e9, 100e9
 HOST_GIB_FOR_A_GPU = 256
 # The rest is for the processes, the data, and the copy from which a checkpoint is written.
-_USABLE_HOST_MEMORY = 0.7
+HOST_SHARES = 0.7, 0.8  # as a rule, and as the last resort
 
 
 class Gpu(NamedTuple):
@@ -84,10 +84,6 @@ class Cluster:
     @property
     def usable_memory(self) -> float:
         return USABLE_MEMORY * self.gpu.memory
-
-    @property
-    def usable_host_memory(self) -> float:
-        return _USABLE_HOST_MEMORY * self.host_memory
 
     @property
     def host_link(self) -> float:

@@ -10,7 +10,7 @@ from msa_dist.errors import UserError
 from msa_dist.memory.budget import GIB
 from msa_dist.parallel.cost import possible_splits
 from msa_dist.plan.checks import check_against_family, check_against_model, check_recipe, needs_recomputing
-from msa_dist.plan.hardware import Cluster
+from msa_dist.plan.hardware import HOST_SHARES, Cluster
 from msa_dist.plan.job import Job
 from msa_dist.plan.memory import Memory, needed_memory
 from msa_dist.plan.schedule import PhasePlan, plan_phase
@@ -231,19 +231,21 @@ def _splits(recipe: Recipe, model: ModelShape, cp: int) -> list[Settings]:
 
 
 def savings(recipe: Recipe, phase: Phase, cluster: Cluster, can_tile: bool) -> list[Settings]:
-    """The open keys for: no saving; recomputation; that with offloading; and that with the smallest tiles."""
+    """The open keys for: no saving; recomputation; that with offloading; and all that can be saved."""
     tokens, given = sequences_at_once(phase) * phase.seq_len // phase.cp, phase.memory
     large, small = (math.ceil(tokens / size) if can_tile and tokens else 1 for size in TILE_TOKENS)
+    usual, most = (share * cluster.host_memory // GIB for share in HOST_SHARES)
     recomputed: Settings = {"mlp_tiles": large}
     offloaded: Settings = {}
     if given.recompute or recipe.is_open("memory.recompute"):
         recomputed |= {"recompute": True, "budget_gib": "auto"}
         if given.offload_activations or recipe.is_open("memory.offload_activations"):
-            offloaded = {"offload_activations": True, "host_gib": cluster.usable_host_memory // GIB}
+            offloaded = {"offload_activations": True, "host_gib": usual}
     if given.offload_activations:
         recomputed |= offloaded
     least = recomputed if given.recompute or needs_recomputing(given) else {}
-    ladder = least, recomputed, recomputed | offloaded, recomputed | offloaded | {"mlp_tiles": small}
+    utmost = recomputed | {"mlp_tiles": small} | (offloaded and offloaded | {"host_gib": most})
+    ladder = least, recomputed, recomputed | offloaded, utmost
     return [{key: value for key, value in rung.items() if recipe.is_open(f"memory.{key}")} for rung in ladder]
 
 
@@ -254,9 +256,9 @@ def _fitted(recipe: Recipe, phase: Phase, model: ModelShape, cluster: Cluster) -
         try:
             jobs = _jobs(recipe, phase.placed(settings), model, cluster)
         except UserError:  # the host is too small
-            if not tried:
+            if not tried and rung == 3:
                 raise
-            break
+            continue
         tried.append((jobs, needed_memory(jobs)))
         if tried[-1][1].fits(cluster):
             plans.append(plan_phase(*tried[-1]))

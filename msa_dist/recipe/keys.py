@@ -317,7 +317,7 @@ class MemoryRecipe:
         offload_activations: Keep the inputs of recomputed layers in host memory. Default: planned.
         budget_gib: Keep activations instead of recomputing them, up to this peak; auto is 85% of the GPU,
             and 0 keeps none. Default: auto on a GPU.
-        host_gib: Host memory for each rank's activations. Default: 70% of its share of the node's.
+        host_gib: Host memory for each rank's activations. Default: 70 to 80% of its share of the node's.
     """
 
     recompute: bool = False

@@ -38,7 +38,7 @@ def make_documents():
 
 
 def watch(runner, documents, queries):
-    probe = LayerProbe(runner, queries)
+    probe = LayerProbe(runner.model, queries, runner.device)
     runner.loss(documents, observer=probe, index_loss=True)
     return probe
 
@@ -91,7 +91,7 @@ def test_layer_figures_match_loops_over_queries(monkeypatch, settings, queries):
     if queries < 1000:
         documents, positions = documents[:1], set(recall.sample_queries(103, TOPK * BLOCK, queries).tolist())
         assert len(positions) == queries
-    rows = watch(Runner(model, ContextParallel()), documents, queries).results()
+    rows = watch(Runner(model, ContextParallel()), documents, queries).results(ContextParallel())
 
     traces = [traces_of(model, document) for document in documents]
     sparse = [(layer, role) for layer, role in enumerate(settings["index_share"]) if role != "D"]
@@ -109,7 +109,7 @@ def test_layer_figures_match_loops_over_queries(monkeypatch, settings, queries):
 def test_layer_figures_skip_windows_leave_sinks_out_and_take_the_layers_scale(family, overrides, sharpness):
     model = convert(family_model(family, **overrides), topk=TOPK, block_size=BLOCK, index_key_heads=1)
     document = make_documents()[1]
-    rows = watch(Runner(model, ContextParallel()), [document], 1000).results()
+    rows = watch(Runner(model, ContextParallel()), [document], 1000).results(ContextParallel())
     assert [(row.pop("layer"), row.pop("role")) for row in rows] == [(1, "F"), (3, "F")]
     expected = layer_figures([traces_of(model, document)[3]], range(TOPK * BLOCK, 77), sharpness)
     assert rows[1] == pytest.approx(expected, rel=1e-4)
@@ -189,7 +189,7 @@ def everything(strategies):
         results.append(
             {
                 "losses": [runner.loss(documents, attention) for attention in ATTENTIONS],
-                "layers": [[x for x in row.values() if x != row["role"]] for row in probe.results()],
+                "layers": [[x for x in row.values() if x != row["role"]] for row in probe.results(runner.cp)],
                 "maps": probe.maps,
                 "answers": [score_answer(runner, x, name) for x in prompts for name in ("sparse", "window")],
             }

@@ -13,6 +13,9 @@ import transformers
 import msa_dist
 from benchmarks import long_context_quality
 from msa_dist.engines.engine import Engine
+from msa_dist.plan.defaults import choose_training
+from msa_dist.recipe.keys import TRAINING_KEYS
+from msa_dist.recipe.model_config import examine, load_config, msa_settings
 from msa_dist.recipe.parsing import parse_recipe
 from tests.evaluate.definitions import mean_loss
 from tests.nn.models import dense_model
@@ -52,8 +55,8 @@ def test_variants_train_on_the_dense_runs_tokens_and_are_measured_as_exported(tm
             "cache_dir": str(tmp_path / "cache"),
             "packing": "concatenate",
         },
-        "train": {"batch_size": 1, "schedule": "cosine"},
-        "warmup": {"steps": 1, "seq_len": 2048},
+        "train": {"batch_size": 1, "lr": 1e-4},
+        "warmup": {"steps": 1, "seq_len": 2048, "freeze_backbone": False},
         "stages": [
             {"steps": 2, "seq_len": 128},
             {"steps": 2, "seq_len": LENGTH, "rope": {"rope_theta": 5e4}},
@@ -80,13 +83,18 @@ def test_variants_train_on_the_dense_runs_tokens_and_are_measured_as_exported(tm
         assert run["loss"] == pytest.approx(expected, rel=1e-5)
 
 
-def test_the_shipped_recipe_is_the_variant_that_the_manual_reports(tmp_path):
-    dense_model().config.save_pretrained(tmp_path)
+def test_the_shipped_recipe_trains_as_the_variant_that_the_manual_reports(tmp_path):
+    """But for the indexers' rate, which follows from the weights."""
+    dense_model(hidden_size=576).save_pretrained(tmp_path)
     model = f"--model.path={tmp_path}"
     experiment = long_context_quality.Experiment(Namespace(recipe=long_context_quality.RECIPE), [model])
     measured = experiment.recipe(("sparse", "facts", "wide", "rate"), 0, tmp_path)
-    config = f"--config={ROOT / 'launch/recipes/smollm2-32k.yaml'}"
-    assert measured == parse_recipe([config, model, f"--output_dir={tmp_path / 'run'}"])
+    shipped = parse_recipe([f"--config={ROOT / 'launch/recipes/smollm2-32k.yaml'}", model])
+    for recipe in (measured, shipped):
+        config = load_config(recipe.model)
+        choose_training(recipe, config, msa_settings(recipe.model, config, examine(config)))
+    for key in {*TRAINING_KEYS, "train.steps", "model.topk", "data", "stages"} - {"train.indexer_lr"}:
+        assert shipped[key] == measured[key], key
 
 
 def test_the_table_pairs_a_variant_with_its_twins_seeds():

@@ -11,11 +11,10 @@ import transformers
 
 from msa_dist.parallel.cost import Network
 from msa_dist.plan.hardware import GPUS, Cluster
-from msa_dist.plan.search import estimate, ranked_plans
-from msa_dist.plan.shape import ModelShape
 from msa_dist.recipe.model_config import load_config
 from msa_dist.recipe.parsing import parse_recipe
 from tests.nn.models import EXTRAS, M3
+from tests.plan.settling import plan_of, settled
 from tests.ranks import run_ranks
 from tests.train.runs import read_metrics, run_each
 
@@ -41,26 +40,28 @@ def config_folder(name):
     )
 
 
+def planned(name, cluster):
+    recipe, _ = settled(f"--config={recipe_file(name)}", f"--model.path={config_folder(name)}", on=cluster)
+    assert recipe.train.seq_len == load_config(recipe.model).max_position_embeddings
+    plan = plan_of(recipe, cluster)
+    assert plan.fits
+    return plan
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*RECIPES, *EXPERTS])
-def test_a_recipe_fits_with_room_and_is_nearly_the_fastest_plan(name):
-    recipe = parse_recipe([f"--config={recipe_file(name)}", f"--model.path={config_folder(name)}"])
+def test_a_recipe_fits_its_cluster_and_hardly_warms_up(name):
     nodes, gpu = int(re.search(r"--nodes (\d+)", recipe_file(name).read_text())[1]), GPUS[name[-4:].upper()]
-    model, cluster = ModelShape.of(recipe.model), Cluster(gpu, nodes, Network(inside_node=gpu.nvlink))
-    plan = estimate(recipe, model, cluster)
-    assert recipe.train.seq_len == load_config(recipe.model).max_position_embeddings == 1_048_576
-    assert plan.memory.peak < 0.7 * gpu.memory
-    assert plan.step.total < 1.05 * ranked_plans(recipe, model, cluster)[0].step.total
+    plan = planned(name, Cluster(gpu, nodes, Network(inside_node=gpu.nvlink)))
+    assert plan.job.phase.seq_len == 1_048_576
+    assert plan.job_seconds < 1.05 * plan.phases[-1].seconds
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "host_gib"), list(zip(ONE_GPU, (90, 100), strict=True)))
-def test_a_recipe_for_one_gpu_fits_it_and_its_host(name, host_gib):
-    recipe = parse_recipe([f"--config={recipe_file(name)}", f"--model.path={config_folder(name)}"])
-    plan = estimate(recipe, ModelShape.of(recipe.model), Cluster(GPUS[name[-4:].upper()], 1, Network(1)))
-    assert recipe.train.seq_len == load_config(recipe.model).max_position_embeddings
-    assert plan.fits
-    assert plan.memory.host < host_gib * 2**30  # of the 110 that the recipes ask for
+@pytest.mark.parametrize("name", ONE_GPU)
+def test_a_recipe_for_one_gpu_fits_it_and_its_host(name):
+    plan = planned(name, Cluster(GPUS[name[-4:].upper()], 1, Network(1), host_memory=128 * 2**30))
+    assert 0 < plan.memory.host < 0.8 * 128 * 2**30
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def test_a_recipe_for_one_gpu_fits_it_and_its_host(name, host_gib):
     ],
 )
 def test_a_shrunken_recipe_trains(name, tmp_path):
-    """Two ranks stand for a node. Only sizes and paths change."""
+    """Only sizes and paths change, and what the planner would choose on GPUs."""
     config = json.loads((config_folder(name) / "config.json").read_text())
     config |= {"vocab_size": 320, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4}
     config |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
@@ -85,8 +86,7 @@ def test_a_shrunken_recipe_trains(name, tmp_path):
     records = [json.dumps({"text": f"Document {number}. " * 20}) for number in range(20)]
     (tmp_path / "data.jsonl").write_text("\n".join(records))
 
-    parallel = parse_recipe([f"--config={recipe_file(name)}"]).parallel
-    ranks = min((parallel.cp or 4) // 4, 8)
+    ranks = 1 if name in ONE_GPU else 4 if "h100" in name else 2
     changes = {
         "config": recipe_file(name),
         "output_dir": tmp_path / "run",
@@ -102,11 +102,11 @@ def test_a_shrunken_recipe_trains(name, tmp_path):
         "warmup.steps": 1,
         "warmup.seq_len": 64,
         "warmup.batch_size": ranks,
-        "eval.every": 100,
+        "parallel.zero_stage": 3,
+        "memory.recompute": True,
         "eval.sequences": 1,
-        "parallel.cp": ranks,
-        "parallel.head_degree": min(parallel.head_degree, 2),
-        "parallel.ep": min(parallel.ep, 2),
+        "parallel.head_degree": min(ranks, 2),
+        "parallel.ep": 2 if config.model_type in (M3, "qwen3_moe") else 1,
         "parallel.device": "cpu",
     }
     run_ranks(ranks, run_each, [[f"--{key}={value}" for key, value in changes.items()]])

@@ -122,7 +122,7 @@ def imports_of(path):
         elif isinstance(node, ast.ImportFrom):
             source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             for alias in node.names:
-                exported = source == "msa_dist" and alias.name in msa_dist.__all__
+                exported = source == "msa_dist" and alias.name in [*msa_dist.__all__, "__version__"]
                 yield source if exported else f"{source}.{alias.name}"
 
 

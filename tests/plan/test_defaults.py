@@ -1,8 +1,6 @@
 """What is chosen for the keys that a recipe leaves out, for real models on GPUs."""
 
-import functools
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -23,8 +21,8 @@ from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.recipe.phases import phases_of
 from tests.nn.families import family_model
+from tests.plan.settling import CONFIGS, plan_of, settled
 
-CONFIGS = Path(__file__).with_name("configs")
 LLAMA, QWEN = (f"--model.path={CONFIGS / name}" for name in ("llama-3.1-8b", "qwen3-30b-a3b"))
 LORA, LONG, MILLION = "--model.lora.rank=16", "--train.seq_len=131072", "--train.seq_len=1048576"
 
@@ -32,31 +30,6 @@ LORA, LONG, MILLION = "--model.lora.rank=16", "--train.seq_len=131072", "--train
 def cluster(gpus, name="H100"):
     network = Network(min(gpus, 8))
     return Cluster(GPUS[name], gpus // network.node_size, network, host_memory=128 * GIB)
-
-
-@functools.cache
-def shape(path, rank):
-    recipe = ModelRecipe(path=path)
-    recipe.lora.rank = rank
-    return ModelShape.of(recipe)
-
-
-def settled(*arguments, on=None, stored=None):
-    """The recipe as the trainer makes it, and its phases."""
-    recipe, on = parse_recipe(arguments), on or cluster(1)
-    if stored:
-        defaults.keep_choices(recipe, stored)
-    defaults.choose_rope(recipe)
-    model, config = shape(recipe.model.path, recipe.model.lora.rank), model_config.load_config(recipe.model)
-    defaults.choose_training(recipe, config, model.msa)
-    Placer(Family(config, model.family.anatomy), on, torch.device("cuda"), torch.bfloat16).place(
-        recipe, stored
-    )
-    return recipe, phases_of(recipe, on.world_size)
-
-
-def plan_of(recipe, on):
-    return search.estimate(recipe, shape(recipe.model.path, recipe.model.lora.rank), on)
 
 
 def test_an_8b_with_lora_is_planned_as_fast_as_the_run_that_was_set_by_hand():
@@ -73,7 +46,7 @@ def test_an_8b_with_lora_fits_one_gpu_and_its_host(tokens, gpu):
     recipe, (*_, sparse) = settled(LLAMA, LORA, f"--train.seq_len={tokens}", on=cluster(1, gpu))
     plan = plan_of(recipe, cluster(1, gpu))
     assert plan.fits
-    assert plan.memory.host <= 0.7 * 128 * GIB
+    assert plan.memory.host <= 0.8 * 128 * GIB
     assert sparse.memory.recompute == sparse.memory.offload_activations == (tokens > 8192)
     assert (recipe.train.lr, recipe.model.fuse) == (1.1e-4, True)
 
@@ -187,7 +160,7 @@ def test_trained_indexers_get_no_warm_up_unless_they_serve_other_layers():
 @pytest.mark.parametrize(
     "config",
     [
-        {"model_type": "qwen3_moe", "mlp_only_layers": [0, 4], "num_experts": 4},
+        {"model_type": "qwen3_moe", "mlp_only_layers": [0, 4], "num_experts": 8},
         {"model_type": "qwen3", "use_sliding_window": True, "sliding_window": 64, "max_window_layers": 3},
     ],
     ids=["dense and routed", "full and windowed"],

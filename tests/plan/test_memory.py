@@ -92,7 +92,7 @@ CASES = {
     "hybrid": f"8 {SMALL} --memory.recompute true --parallel.head_degree 2 --parallel.zero_stage 3",
     "llama-64k": f"2 {recipe('llama-64k')}",
     "million": f"1 {recipe('million-one-gpu')} --model.index_share FSSS",
-    "warm-up": f"2 {recipe('llama-64k')} --warmup.steps 2",
+    "warm-up": f"2 {recipe('llama-64k')} --warmup.steps 2 --warmup.seq_len 65536",
     "all-saved": f"2 {SMALL}",
     "frozen-recomputed": f"2 {SMALL} {SAVING} {FROZEN}",
     "lora": f"2 {SMALL} {SAVING} --model.lora.rank 8",

@@ -5,7 +5,7 @@ import math
 import shlex
 import subprocess
 from dataclasses import replace
-from pathlib import Path
+from itertools import combinations
 
 import pytest
 import torch
@@ -27,8 +27,8 @@ from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.recipe.phases import phases_of
 from tests.nn.models import tiny_config
+from tests.plan.settling import CONFIGS, settled
 
-CONFIGS = Path(__file__).with_name("configs")
 LLAMA = [f"--model.path={CONFIGS / 'llama-3.1-8b'}", "--warmup.steps=0", "--train.batch_size=1"]
 MILLION = [*LLAMA, "--train.seq_len=1048576"]
 
@@ -54,7 +54,7 @@ def test_the_printed_command_runs_the_first_row(capsys, llama):
     command, *arguments = macros.substitute(launch.training_script_args, local_rank="0")
     assert (launch.module, launch.training_script, command) == (True, "msa_dist", "train")
 
-    recipe = parse_recipe(arguments)
+    recipe, _ = settled(*arguments, on=cluster(4))
     assert recipe.output_dir == awkward
     plan, parallel = estimate(recipe, llama, cluster(4)), recipe.parallel
     row = next(line.split() for line in printed.splitlines() if line.strip().startswith("1 "))
@@ -66,13 +66,15 @@ def test_plans_that_fit_come_first_and_the_fastest_of_them_first(llama):
     plans = ranked_plans(parse_recipe(MILLION), llama, cluster(4))
     fitting = [plan for plan in plans if plan.fits]
     assert 0 < len(fitting) < len(plans)
-    assert plans[: len(fitting)] == sorted(fitting, key=lambda plan: plan.step.total)
+    assert plans[: len(fitting)] == fitting
+    # A plan must gain 2% for each of five features that cost the host time.
+    assert all(first.step.total < 1.02**5 * second.step.total for first, second in combinations(fitting, 2))
     assert plans[0].job.split == ("ring", 8)
 
 
 def test_memory_is_saved_only_as_far_as_needed(llama):
     def best(nodes, *more):
-        memory = ranked_plans(parse_recipe([*MILLION, *more]), llama, cluster(nodes))[0].job.recipe.memory
+        memory = ranked_plans(parse_recipe([*MILLION, *more]), llama, cluster(nodes))[0].job.phase.memory
         return memory.recompute, memory.mlp_tiles, memory.offload_activations
 
     assert best(4, "--train.seq_len=32768") == (False, 1, False)
@@ -92,7 +94,14 @@ def test_a_short_warm_up_on_one_gpu_can_be_the_peak(llama):
 @pytest.mark.slow
 def test_the_whole_job_is_planned_phase_by_phase(llama, capsys):
     options = [*MILLION, "--memory.recompute=true", "--parallel.zero_stage=3", "--train.steps=25"]
-    options += ["--checkpoint.every=10", "--warmup.freeze_backbone=true"]
+    options += ["--checkpoint.every=10", "--warmup.freeze_backbone=true", "--eval.every=0"]
+    options += [
+        "--warmup.seq_len=1048576",
+        "--model.fuse=false",
+        "--memory.budget_gib=0",
+        "--memory.mlp_tiles=1",
+    ]
+    options += ["--memory.offload_activations=false", "--parallel.cp=32", "--parallel.strategy=allgather"]
     plan = estimate(parse_recipe([*options, "--warmup.steps=12"]), llama, cluster(4))
     dense_alone = estimate(parse_recipe([*options, "--warmup.steps=25"]), llama, cluster(4))
     warmup, sparse = plan.phases

@@ -260,7 +260,11 @@ def test_a_run_has_the_loss_of_the_answers_and_its_export_stops_at_their_end(tmp
 
     # Two fit a sequence, with room for a part of a third.
     changes = {"model.tokenizer": None, "data.packing": "split", "train.seq_len": 156, "train.batch_size": 3}
-    run_ranks(2, run_each, [options(tmp_path, tmp_path / "run", changes | {"train.steps": 1})])
+    run_ranks(
+        2,
+        run_each,
+        [options(tmp_path, tmp_path / "run", changes | {"train.steps": 1, "warmup.seq_len": 156})],
+    )
     assert read_metrics(tmp_path / "run", "loss") == [
         pytest.approx(torch.stack(losses).mean().item(), rel=1e-5)
     ]

@@ -230,7 +230,7 @@ def logits(run, tmp_path_factory):
 
 
 def test_an_export_into_the_working_folder_after_a_killed_one(run, logits, tmp_path, monkeypatch):
-    (tmp_path / "here/.msa-dist-export-abc").mkdir(parents=True)
+    (tmp_path / "here/.msa-dist-export-k2m_x0qa").mkdir(parents=True)
     (tmp_path / "plain").touch()
     monkeypatch.chdir(tmp_path / "here")
     monkeypatch.setattr(export, "SHARD_BYTES", 30_000)

@@ -70,7 +70,7 @@ def books(tmp_path_factory):
 
 def with_facts(inputs, books, output_dir, changes=()):
     settings = {"data.path": books, "data.facts": 0.5, "train.seq_len": 700, "train.batch_size": 2}
-    return options(inputs, output_dir, settings | dict(changes))
+    return options(inputs, output_dir, settings | {"warmup.seq_len": 700} | dict(changes))
 
 
 @pytest.mark.parametrize("packing", ["split", "whole", "concatenate"])

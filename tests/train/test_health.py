@@ -65,7 +65,8 @@ def test_a_number_is_found_if_all_its_tokens_together_are_likelier_than_not():
     assert health._of_answers(chances.log(), labels)["retrieval"] == pytest.approx(2 / 3)
 
 
-def test_the_progress_line_has_time_memory_and_the_time_left(inputs, tmp_path, capsys):
+def test_the_progress_line_has_time_memory_and_the_time_left(inputs, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("deepspeed.comm.get_rank", lambda: 0)
     changes = {"train.steps": 12, "warmup.steps": 2, "warmup.freeze_backbone": True}
     reporter = Reporter(tmp_path, 0, Trainer(parse_recipe(options(inputs, tmp_path, changes))).phases, {})
     for step, seconds in enumerate([50.0, 2.0, 70.0, 7.0], start=1):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from msa_dist.checkpoints.checkpoint import newest_checkpoint
 from msa_dist.errors import UserError
 from msa_dist.recipe.parsing import parse_recipe
-from msa_dist.train import trainer
+from msa_dist.train import preparation, trainer
 from tests.ranks import MSA_DIST, free_port, python, run_ranks, torchrun
 from tests.train.runs import assert_same_metrics, options, read_metrics, run_each
 
@@ -147,7 +147,7 @@ def test_ranks_with_different_recipes_all_say_so(inputs, tmp_path):
 
 def start_with_a_slow_rank(arguments, fault):
     """Rank 1 prepares for three times as long as a collective would wait."""
-    load_data = trainer.Data
+    load_data = preparation.Data
 
     def slowly(*args, **kwargs):
         time.sleep(6)
@@ -156,7 +156,7 @@ def start_with_a_slow_rank(arguments, fault):
         return load_data(*args, **kwargs)
 
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
-    with mock.patch.object(trainer, "Data", slowly if dist.get_rank() else load_data):
+    with mock.patch.object(preparation, "Data", slowly if dist.get_rank() else load_data):
         try:
             with mock.patch.object(trainer.Trainer, "run", side_effect=lambda: dist.barrier() or "trained"):
                 return trainer.train(parse_recipe([*arguments, "--parallel.timeout_s=2"]))

@@ -53,9 +53,10 @@ def books(tmp_path_factory):
 
 def curriculum(inputs, books, output_dir, changes=(), last=()):
     mixed = [{"path": str(inputs / "data.jsonl"), "name": "chat"}, {"path": str(books), "weight": 3}]
+    slower = {"lr": 0.002, "indexer_lr": 0.002}
     stages = [
         {"steps": 2, "seq_len": 48, "cp": 1, "rope": THETA},
-        {"steps": 2, "seq_len": 96, "batch_size": 3, "data": {"sources": mixed}, "rope": YARN, "lr": 0.002},
+        {"steps": 2, "seq_len": 96, "batch_size": 3, "data": {"sources": mixed}, "rope": YARN} | slower,
         {
             "steps": 2,
             "seq_len": 128,
@@ -66,7 +67,7 @@ def curriculum(inputs, books, output_dir, changes=(), last=()):
         },
     ]
     settings = {"stages": stages, "train.steps": 1000, "train.optimizer": "adamw", "train.lr": 0.004}
-    settings |= {"train.indexer_lr": None, "data.packing": "split", "eval.every": 7, "eval.fraction": 0.2}
+    settings |= {"train.indexer_lr": 0.004, "data.packing": "split", "eval.every": 7, "eval.fraction": 0.2}
     settings |= {"checkpoint.every": 1, "checkpoint.keep": 9}
     return options(inputs, output_dir, settings | dict(changes))
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import lzma
+import math
 import os
 import shutil
 import zlib
@@ -21,12 +22,14 @@ from msa_dist.cli import main
 from msa_dist.data import cache
 from msa_dist.data.encoder import Encoder
 from msa_dist.data.packing import read_batch
+from msa_dist.engines import engine
+from msa_dist.engines.clipping import SeparateClipping
 from msa_dist.errors import UserError
 from msa_dist.nn import config
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train.trainer import Trainer
 from tests.ranks import run_ranks
-from tests.train.runs import assert_same_metrics, read_metrics, run_each
+from tests.train.runs import NORMS, assert_same_metrics, read_metrics, run_each
 
 STORED = sorted(Path(__file__).with_name("stored").glob("v*"))
 every_format = pytest.mark.parametrize("stored", STORED, ids=lambda folder: folder.name)
@@ -73,10 +76,22 @@ def test_a_checkpoint_exports(stored, tmp_path):
     assert_stored_logits(tmp_path / "export", stored)
 
 
+class OneNorm(SeparateClipping):
+    """As the runs of formats 1 to 3 clipped."""
+
+    def _measure(self, optimizer):
+        return [math.hypot(*super()._measure(optimizer))] * 2
+
+    def finish_step(self):
+        return dict.fromkeys(NORMS, super().finish_step()["backbone_grad_norm"])
+
+
 def run_on_the_same_samples(command_lines):
     """In data this small, the old order of a pass is today's, so the stored place can stay as it is."""
     with mock.patch.object(migrate, "_carried_over", lambda recipe, source, periods, was: periods[-1]):
-        run_each(command_lines)
+        with mock.patch.object(engine, "SeparateClipping", OneNorm):
+            run_each(command_lines[:3])
+        run_each(command_lines[3:])
 
 
 def test_every_format_resumes_with_its_weights_optimizer_state_and_step(tmp_path):

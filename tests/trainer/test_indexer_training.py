@@ -44,15 +44,21 @@ def prepared(job, folder, **choices):
 
 
 def unbroken_and_resumed(engines, folder):
-    results = {}
+    """For each engine: the weights after SGD, after Adam, and after Adam resumed within the warm-up."""
+
+    def weights(job, name, checkpoint=None, **choices):
+        trainer = prepared(job, folder / job.engine / name, **choices)
+        trainer.train(resume_from_checkpoint=checkpoint and str(folder / job.engine / checkpoint))
+        return weights_of(trainer.model)
+
+    results = []
     for engine in engines:
-        job = Job(engine=engine, arguments=STEADY | SAVING | {"gradient_accumulation_steps": 4})
-        first = prepared(job, folder / engine, warmup_steps=1, indexer_lr=INDEXER_LR)
-        first.train()
-        results[engine] = weights_of(first.model)
-        again = prepared(job, folder / f"{engine}-again")
-        again.train(resume_from_checkpoint=str(folder / engine / "checkpoint-1"))
-        results[f"{engine}, resumed"] = weights_of(again.model)
+        sgd = Job(engine=engine, arguments=STEADY | {"gradient_accumulation_steps": 4})
+        adam = Job(engine=engine, arguments=ADAM | SAVING | {"max_steps": 3})
+        plain = weights(sgd, "sgd", warmup_steps=1, indexer_lr=INDEXER_LR)
+        results.append(
+            (plain, weights(adam, "adam", warmup_steps=2), weights(adam, "again", "adam/checkpoint-1"))
+        )
     return results
 
 
@@ -61,8 +67,11 @@ def unbroken_and_resumed(engines, folder):
 )
 def test_the_steps_are_those_made_by_hand_and_a_resumed_run_keeps_the_choices(engines, tmp_path):
     expected = by_hand()
-    for found in run_ranks(2, unbroken_and_resumed, engines, tmp_path)[0].values():
-        assert_same_tensors(found, expected)
+    results = run_ranks(2, unbroken_and_resumed, engines, tmp_path)[0]
+    for plain, unbroken, resumed in results:
+        assert_same_tensors(plain, expected)
+        torch.testing.assert_close(unbroken, results[0][1], rtol=0, atol=2e-6)  # a step of Adam is 1e-4
+        torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
 class StopsAndNotes(transformers.TrainerCallback):

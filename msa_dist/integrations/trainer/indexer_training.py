@@ -80,7 +80,8 @@ class IndexerTraining(TrainerCallback):
         while hasattr(optimizer, "optimizer"):
             optimizer = optimizer.optimizer
         given = {key: value for key, value in self._given.items() if value is not None}
-        chosen = state.stateful_callbacks[_STORED] = (self._stored() or self._choose(optimizer)) | given
+        chosen: dict[str, Any] = (self._stored() or self._choose(optimizer)) | given
+        state.stateful_callbacks[_STORED] = chosen
         self._warmup_steps, rate = chosen["warmup_steps"], chosen["indexer_lr"]
         groups = [group.get("indexer") for group in optimizer.param_groups]
         if self._warmup_steps and not self._steps_in_one_call():
@@ -95,6 +96,8 @@ class IndexerTraining(TrainerCallback):
         self._indexers = self._indexer_weights()
         for hook in self._hooks:
             hook.remove()
+        if self.warms_up and self._trainer.is_fsdp_enabled and not optimizer.state:
+            _start_state(optimizer)
         self._hooks = [
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),
@@ -129,3 +132,18 @@ class IndexerTraining(TrainerCallback):
     def _after(self, *_: Any) -> None:
         while self._undo:
             self._undo.pop()()
+
+
+def _start_state(optimizer: torch.optim.Optimizer) -> None:
+    """Takes a step that changes nothing, since FSDP loads no checkpoint in which a weight has no state."""
+    peaks = [group["lr"] for group in optimizer.param_groups]
+    for group in optimizer.param_groups:
+        group["lr"] = 0.0
+        for weight in (x for x in group["params"] if x.requires_grad):
+            weight.grad = torch.zeros_like(weight)
+    optimizer.step()
+    optimizer.zero_grad()
+    for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+        group["lr"] = peak
+    for state in (x for x in optimizer.state.values() if "step" in x):
+        state["step"] *= 0
