@@ -1,5 +1,6 @@
 """Measures tensor memory on the CPU."""
 
+import gc
 import re
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 
 
 def _live_bytes(function):
+    gc.collect()  # or freeing an earlier test's tensors would count against the function's
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         function()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]

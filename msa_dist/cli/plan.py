@@ -1,8 +1,10 @@
 """`msa-dist plan`."""
 
 import argparse
+import contextlib
+import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from msa_dist.errors import UserError
 from msa_dist.parallel.cost import Network
@@ -55,6 +57,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Python's collector would take a third of the time, walking the imported modules."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@_without_collecting()
 def main(argv: list[str]) -> None:
     options, arguments = _parser().parse_known_args(argv)
     gpu = GPUS[options.gpu]

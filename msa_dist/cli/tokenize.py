@@ -15,8 +15,9 @@ def main(argv: list[str]) -> None:
     recipe = parse_recipe(argv, "tokenize", _DESCRIPTION)
 
     from msa_dist.checkpoints.run_folder import RunFolder
-    from msa_dist.data import load_corpus, load_tokenizer
+    from msa_dist.data import load_tokenizer
     from msa_dist.data.cache import cache_folder
+    from msa_dist.data.corpus import corpus_loader
     from msa_dist.data.sources import all_sources
     from msa_dist.plan.checks import check_ranges
     from msa_dist.plan.defaults import keep_choices
@@ -30,7 +31,7 @@ def main(argv: list[str]) -> None:
         keep_choices(recipe, folder.stored_recipe)
     use_snapshots(recipe)
     vocab_size = folder.model_config().vocab_size
-    tokenizer = load_tokenizer(model_config.tokenizer_name(recipe.model))
+    load = corpus_loader(load_tokenizer(model_config.tokenizer_name(recipe.model)), vocab_size)
     sources, named = {}, all_sources(recipe)
     for name, data, eval_path, _ in named:
         of = f" of {name}" if len(named) > 1 else ""
@@ -40,6 +41,6 @@ def main(argv: list[str]) -> None:
     if recipe.eval.path is not None:
         sources["Held out"] = replace(recipe.data, path=recipe.eval.path, sources=[])
     for name, data in sources.items():
-        corpus = load_corpus(data, tokenizer, vocab_size)
+        corpus = load(data)
         print(f"{name}: {corpus.describe()}; digest {corpus.digest()}")
     print(f"The tokens are in {cache_folder(recipe.data)}")

@@ -30,7 +30,6 @@ from msa_dist.data.chat import ChatEncoder
 from msa_dist.data.encoder import Encoder
 from msa_dist.data.records import file_kind, read_records
 from msa_dist.data.token_file import Table, Tokens, read_table, write_tokens
-from msa_dist.data.tokenizer import behaviour_digest
 from msa_dist.data.tokens import tokenize_records
 from msa_dist.errors import UserError, explained
 from msa_dist.recipe.keys import DataRecipe
@@ -80,10 +79,10 @@ def _changed_while_read(file: Path) -> UserError:
 class TokenCache:
     """The cached tokens of files, for one tokenizer and one way to read them."""
 
-    def __init__(self, data: DataRecipe, tokenizer: Any, vocab_size: int) -> None:
+    def __init__(self, data: DataRecipe, tokenizer: Any, vocab_size: int, tokenizer_digest: str) -> None:
         self._data, self._vocab_size, self._folder = data, vocab_size, cache_folder(data)
         self._encoder, self._chats = Encoder(tokenizer), ChatEncoder(tokenizer)
-        self._reading = behaviour_digest(tokenizer), data.text_key, data.join_by
+        self._reading = tokenizer_digest, data.text_key, data.join_by
         self._settings = READER_VERSION, *self._reading, False  # existing caches have that flag in their keys
 
     def load(self, files: Sequence[Path]) -> tuple[list[Table], str]:

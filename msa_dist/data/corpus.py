@@ -1,7 +1,8 @@
 """Documents over the cache's tokenized records. Only lengths are in memory; tokens are read on demand."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import xxhash
 from msa_dist.data.cache import TokenCache, cache_folder
 from msa_dist.data.files import find_files
 from msa_dist.data.token_file import BY_FOLDER, Body, join_key
+from msa_dist.data.tokenizer import behaviour_digest
 from msa_dist.data.tokens import check_vocabulary
 from msa_dist.errors import UserError
 from msa_dist.parallel.layout import IGNORED_LABEL
@@ -132,7 +134,19 @@ class Corpus:
         )
 
 
-def load_corpus(data: DataRecipe, tokenizer: Any, vocab_size: int, without: Sequence[Path] = ()) -> Corpus:
+def corpus_loader(tokenizer: Any, vocab_size: int) -> Callable[..., Corpus]:
+    """`load_corpus` for many corpora. It digests the tokenizer once, which can take a second."""
+    digest = behaviour_digest(tokenizer)
+    return partial(load_corpus, tokenizer=tokenizer, vocab_size=vocab_size, tokenizer_digest=digest)
+
+
+def load_corpus(
+    data: DataRecipe,
+    tokenizer: Any,
+    vocab_size: int,
+    without: Sequence[Path] = (),
+    tokenizer_digest: str = "",
+) -> Corpus:
     """Tokenizes the files, but those `without`, or finds them in the cache. Ranks share the work."""
     if data.sources:
         raise UserError("data.sources names several corpora, and this reads one: give data.path")
@@ -145,7 +159,8 @@ def load_corpus(data: DataRecipe, tokenizer: Any, vocab_size: int, without: Sequ
     left_out = {file.resolve() for file in without}
     if left_out and not (files := [file for file in files if file.resolve() not in left_out]):
         raise UserError(f"every file of {source} is held out: name other files in eval.path")
-    corpus = _all_documents(files, data, tokenizer, vocab_size)
+    cache = TokenCache(data, tokenizer, vocab_size, tokenizer_digest or behaviour_digest(tokenizer))
+    corpus = _all_documents(files, data, cache, vocab_size)
     if not len(corpus):
         raise UserError(f"{source} has no text: every record is empty")
     wanted = (corpus.lengths >= data.min_tokens) & (corpus.lengths <= (data.max_tokens or np.inf))
@@ -161,8 +176,8 @@ def load_corpus(data: DataRecipe, tokenizer: Any, vocab_size: int, without: Sequ
     return corpus
 
 
-def _all_documents(files: list[Path], data: DataRecipe, tokenizer: Any, vocab_size: int) -> Corpus:
-    tables, inputs = TokenCache(data, tokenizer, vocab_size).load(files)
+def _all_documents(files: list[Path], data: DataRecipe, cache: TokenCache, vocab_size: int) -> Corpus:
+    tables, inputs = cache.load(files)
     for file, table in zip(files, tables, strict=True):
         check_vocabulary(str(file), np.array([table.largest]), vocab_size)
     bodies, counts = [x.body for x in tables], [len(x.records) for x in tables]

@@ -10,8 +10,8 @@ from msa_dist.nn.indexer import Indexer
 from msa_dist.parallel.mesh import communication_device
 
 MOST_WARMUP_STEPS = 100
-# A step of AdamW moves a weight by about its rate. 4.8e-3 suits SmolLM2's 0.14, and 1e-3 Qwen's 0.03.
-_SHARE_OF_A_WEIGHT = 0.035
+# A step of AdamW moves a weight by about its rate. The measured 4.8e-3 is this share of SmolLM2's 0.18.
+_SHARE_OF_A_WEIGHT = 0.027
 
 
 def warmup_steps(all_steps: int) -> int:

@@ -1,5 +1,6 @@
 """One phase of a recipe on one rank: the sizes that its memory and time follow from."""
 
+import functools
 import importlib.util
 import math
 from dataclasses import dataclass, replace
@@ -104,8 +105,10 @@ class Job:
         )
 
     def attention(self, role: str, window: int | None = None) -> LayerShape:
-        shape = self.model.attention
-        selects = role == "F" and not self.phase.dense
-        return replace(
-            shape, topk=shape.topk * selects, index_dim=shape.index_dim * (role != "D"), window=window
-        )
+        return _attention(self.model.attention, role, self.phase.dense, window)
+
+
+@functools.cache
+def _attention(shape: LayerShape, role: str, dense: bool, window: int | None) -> LayerShape:
+    topk, index_dim = shape.topk * (role == "F" and not dense), shape.index_dim * (role != "D")
+    return replace(shape, topk=topk, index_dim=index_dim, window=window)

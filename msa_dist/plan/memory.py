@@ -63,13 +63,13 @@ def spend_budget(jobs: list[Job], needed: Memory) -> list[Job]:
 
     As in the trainer, that is what a step that keeps nothing leaves, less what early transfers then take.
     """
-    if (budget := device_budget_gib(jobs[0].phase, jobs[0].cluster.gpu.memory)) is None:
+    budget = device_budget_gib(jobs[0].phase, jobs[0].cluster.gpu.memory)
+    if budget is None or (spare := budget - needed.peak / GIB) <= 0:
         return jobs
 
     def keeping(gib: float) -> list[Job]:
         return [replace(job, keep_gib=max(gib, 0) / jobs[0].in_flight) for job in jobs]
 
-    spare = budget - needed.peak / GIB
     excess = needed_memory(kept := keeping(spare)).peak / GIB - budget
     return keeping(spare - excess) if excess > 0 else kept
 

@@ -68,12 +68,13 @@ def plan_phase(jobs: list[Job], memory: Memory) -> PhasePlan:
         waiting = own / hardware.TO_HOST_BYTES_PER_S + max(writing - recipe.checkpoint.every * step.total, 0)
     else:
         waiting = writing
+    measurements = _times_due(job, recipe.eval.every) * (1 if recipe.eval.path else len(all_sources(recipe)))
     return PhasePlan(
         jobs,
         memory,
         step,
-        _times_due(job, recipe.eval.every) * (1 if recipe.eval.path else len(all_sources(recipe))),
-        FORWARD_SHARE * step_time(list(map(_measuring, jobs))).total,
+        measurements,
+        measurements and FORWARD_SHARE * step_time(list(map(_measuring, jobs))).total,
         _times_due(job, recipe.checkpoint.every),
         size,
         BF16 * (job.whole.weights - trained),

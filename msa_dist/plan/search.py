@@ -253,6 +253,8 @@ def _fitted(recipe: Recipe, phase: Phase, model: ModelShape, cluster: Cluster) -
     """Saves no more memory than it must, but offloads where that leaves room to recompute much less."""
     plans, tried = list[PhasePlan](), list[tuple[list[Job], Memory]]()
     for rung, settings in enumerate(savings(recipe, phase, cluster, model.family.can_tile)):
+        if tried and tried[-1][1].state > cluster.usable_memory and rung < 3:  # which no saving lowers
+            continue
         try:
             jobs = _jobs(recipe, phase.placed(settings), model, cluster)
         except UserError:  # the host is too small

@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from msa_dist.checkpoints.checkpoint import Checkpoint
-from msa_dist.data import Corpus, SequenceStream, load_corpus
+from msa_dist.data import Corpus, SequenceStream
+from msa_dist.data.corpus import corpus_loader
 from msa_dist.data.facts import FactWriter
 from msa_dist.data.mixture import Mixture
 from msa_dist.data.packing import Drawn, read_batch
@@ -50,7 +50,7 @@ class Data:
         kept_out: float = 0.0,
         begun: Collection[str] = (),
     ) -> None:
-        self._recipe, load = recipe, partial(load_corpus, tokenizer=tokenizer, vocab_size=vocab_size)
+        self._recipe, load = recipe, corpus_loader(tokenizer, vocab_size)
         self._measures_own = recipe.eval.every > 0 and recipe.eval.path is None
         share = recipe.eval.fraction if self._measures_own else kept_out
         self.sources, common = load_sources(recipe, load, share, self._measures_own, begun)

@@ -295,6 +295,7 @@ def test_a_padded_batch_keeps_its_shape_under_a_hook_and_its_positions_around_a_
 
 
 def test_compiled_and_scripted_modules_inside_a_layer():
+    torch.compiler.reset()  # which may have given up on the modules' code in an earlier test
     plain, model = dense_model().train(), convert(dense_model(), block_size=BLOCK).train()
     fuse_layers(model)
     recompute_layers(model)

@@ -80,7 +80,7 @@ def test_memory_is_saved_only_as_far_as_needed(llama):
     assert best(4, "--train.seq_len=32768") == (False, 1, False)
     assert best(4, "--train.seq_len=32768", "--memory.mlp_tiles=2") == (False, 2, False)
     assert best(4) == (True, 1, False)
-    assert best(1) == (True, 8, True)
+    assert best(1) == (True, 4, True)
 
 
 def test_a_short_warm_up_on_one_gpu_can_be_the_peak(llama):

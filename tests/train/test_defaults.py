@@ -74,7 +74,7 @@ def test_the_indexers_rate_follows_the_size_of_their_weights(base, run):
         x.flatten() for name, x in model.named_parameters() if is_indexer_parameter(name) and x.dim() > 1
     ]
     size = torch.cat(weights).square().mean().sqrt().item()
-    assert read_metrics(run, "indexer_lr")[0] == pytest.approx(size * 4.8e-3 / 0.14, rel=0.05)
+    assert read_metrics(run, "indexer_lr")[0] == pytest.approx(size * 4.8e-3 / 0.18, rel=0.05)
 
 
 def test_the_export_reaches_its_length_and_says_how_it_was_made(base, run, tmp_path):
