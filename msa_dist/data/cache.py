@@ -37,7 +37,7 @@ from msa_dist.recipe.keys import DataRecipe
 log = logging.getLogger(__name__)
 
 # Raise it when the same files would give other tokens. Runs under way are then migrated, not refused.
-READER_VERSION = 4
+READER_VERSION = 5
 _POLL_S = 0.1
 
 
@@ -83,7 +83,7 @@ class TokenCache:
         self._data, self._vocab_size, self._folder = data, vocab_size, cache_folder(data)
         self._encoder, self._chats = Encoder(tokenizer), ChatEncoder(tokenizer)
         self._reading = tokenizer_digest, data.text_key, data.join_by
-        self._settings = READER_VERSION, *self._reading, False  # existing caches have that flag in their keys
+        self._settings = READER_VERSION, *self._reading
 
     def load(self, files: Sequence[Path]) -> tuple[list[Table], str]:
         """Each file's tokens, from the cache or made now, and a digest of all but our code that made them."""
@@ -190,7 +190,7 @@ class TokenCache:
 
     def _tokens(
         self, file: Path, raw: IO[bytes], size: int, advance: Callable[[int], object]
-    ) -> Iterator[Tokens]:
+    ) -> Iterator[Tokens | None]:
         reported = raw.seek(0)
         records = read_records(file, raw, self._data.text_key)
         for tokens in tokenize_records(records, self._data, self._encoder, self._chats, self._vocab_size):

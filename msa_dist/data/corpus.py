@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ class Corpus:
     starts: np.ndarray  # of the documents, on the tape
     lengths: np.ndarray
     masked: np.ndarray  # which documents have a token with no label, other than a record's first
+    left_out: dict[str, int]  # how many records or documents, by the cause
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -72,8 +73,8 @@ class Corpus:
         first, stop = self.edges.searchsorted([self.starts, self.starts + self.lengths])
         return totals[stop] - totals[first]
 
-    def masked_records_over(self, length: int) -> int:
-        return int(self._sums(_is_masked(self.records) & (self.records["length"] > length)).sum())
+    def record_count(self) -> int:
+        return int(self._sums(np.ones(len(self.records), bool)).sum())
 
     def longest_masked_record(self, up_to: int) -> int:
         """Among those of at most `up_to` tokens."""
@@ -91,11 +92,18 @@ class Corpus:
         """A number for each document, equal for documents of the same records."""
         return self._sums(self.records["digest"])
 
-    def record_edges(self, document: int, start: int, length: int) -> np.ndarray:
-        """Where records begin in a range of a document, counted from `start`, with 0 and `length`."""
-        start += self.starts[document]
-        first, stop = self.edges.searchsorted([start + 1, start + length])
-        return np.concatenate([[0], self.edges[first:stop] - start, [length]])
+    def examples(self, document: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A document's records, each with any before it that have no label and so are its prompt.
+
+        Returns their bounds, which of them are plain text, and which have a label after their first token.
+        """
+        start = self.starts[document]
+        first, stop = self.edges.searchsorted([start, start + self.lengths[document]])
+        records = self.records[first:stop]
+        firsts = np.flatnonzero(np.append(True, records["labelled"][:-1] > 0))
+        has_targets = np.add.reduceat(records["labelled"], firsts) > records["first_is_labelled"][firsts]
+        bounds = self.edges[np.append(first + firsts, stop)] - start
+        return bounds, ~np.logical_or.reduceat(_is_masked(records), firsts), has_targets
 
     def closing_token(self) -> int | None:
         """The last labelled token of the first conversation or completion, if there is any."""
@@ -121,17 +129,18 @@ class Corpus:
         """Whether the tokenizer made any of the tokens."""
         return bool(self._sums(self.records["from_text"]).any())
 
-    def has_targets(self) -> bool:
-        """Whether any document has a label after its first token."""
+    @cached_property
+    def has_targets(self) -> np.ndarray:
+        """Which documents have a label after their first token."""
         firsts = self.records["first_is_labelled"][self.edges.searchsorted(self.starts)]
-        return bool((self._sums(self.records["labelled"]) > firsts).any())
+        return self._sums(self.records["labelled"]) > firsts
 
     def describe(self) -> str:
         least, median, upper, most = np.percentile(self.lengths, [0, 50, 90, 100], method="lower")
         return (
             f"{len(self):,} documents, {self.tokens:,} tokens; "
             f"lengths: shortest {least:,}, median {median:,}, 90% up to {upper:,}, longest {most:,}"
-        )
+        ) + "".join(f"; left out {count:,} {cause}" for cause, count in self.left_out.items() if count)
 
 
 def corpus_loader(tokenizer: Any, vocab_size: int) -> Callable[..., Corpus]:
@@ -168,8 +177,11 @@ def load_corpus(
         raise UserError(
             f"data.min_tokens and data.max_tokens leave nothing of {source} ({corpus.describe()})"
         )
-    corpus = corpus.subset(wanted)
-    if not corpus.has_targets() and not (data.packing == "concatenate" and corpus.records["labelled"].any()):
+    outside = {"outside data.min_tokens and data.max_tokens": int((~wanted).sum())}
+    corpus = replace(corpus.subset(wanted), left_out=corpus.left_out | outside)
+    if not corpus.has_targets.any() and not (
+        data.packing == "concatenate" and corpus.records["labelled"].any()
+    ):
         raise UserError(
             f"{source} has nothing to learn: no document has a label other than -100 after its first token"
         )
@@ -182,6 +194,7 @@ def _all_documents(files: list[Path], data: DataRecipe, cache: TokenCache, vocab
         check_vocabulary(str(file), np.array([table.largest]), vocab_size)
     bodies, counts = [x.body for x in tables], [len(x.records) for x in tables]
     records = np.concatenate([x.records for x in tables])
+    left_out = {"with no text": sum(x.empty for x in tables)}
     del tables  # so that memory holds one copy of the records
     sizes = records["length"].astype(np.int64) << records["has_labels"]
     offsets, firsts = sizes.cumsum() - sizes, np.arange(len(records))
@@ -195,4 +208,6 @@ def _all_documents(files: list[Path], data: DataRecipe, cache: TokenCache, vocab
     edges = np.append(0, records["length"].cumsum(dtype=np.int64))
     starts, body_edges = edges[firsts], np.cumsum([0, *(body.nbytes // 4 for body in bodies)])
     lengths, masked = np.diff(starts, append=edges[-1]), np.logical_or.reduceat(_is_masked(records), firsts)
-    return Corpus(files, inputs, bodies, body_edges, records, offsets, edges, starts, lengths, masked)
+    return Corpus(
+        files, inputs, bodies, body_edges, records, offsets, edges, starts, lengths, masked, left_out
+    )

@@ -2,7 +2,7 @@
 
 The shuffled documents are laid end to end, that line is cut, and the sequences are shuffled too, so that a
 batch does not come from one long document. Documents with masked labels are fitted into sequences of their
-own, since an answer that is cut from its prompt teaches the wrong thing.
+own, and left out if they do not fit, since an answer that is cut from its prompt teaches the wrong thing.
 """
 
 import bisect
@@ -74,13 +74,22 @@ def cuts_of(edges: np.ndarray, seq_len: int, whole: bool) -> np.ndarray:
     return np.array(cuts)
 
 
-def _shortened(ranges: Ranges, seq_len: int, corpus: Corpus) -> Ranges:
-    """Cuts each range that is longer than a sequence, between its records as far as those fit."""
-    edges, places = ranges.edges(), [0]
-    for index in np.flatnonzero(ranges.lengths > seq_len):
-        records = corpus.record_edges(ranges.documents[index], ranges.starts[index], ranges.lengths[index])
-        places.extend(cuts_of(edges[index] + records, seq_len, whole=True))
-    return ranges.cut_at(np.array(places))[0]
+def _trainable(ranges: Ranges, seq_len: int, corpus: Corpus) -> tuple[Ranges, Ranges]:
+    """Of ranges of masked documents: the parts that have their prompts, labels and room, and the others."""
+    edges, places, lost = ranges.edges(), [0], []
+    is_whole = (ranges.lengths == corpus.lengths[ranges.documents]) & (ranges.lengths <= seq_len)
+    for index in np.flatnonzero(~(is_whole & corpus.has_targets[ranges.documents])):
+        bounds, may_be_cut, has_targets = corpus.examples(ranges.documents[index])
+        within = (bounds - ranges.starts[index]).clip(0, ranges.lengths[index])
+        lengths = np.diff(within)
+        fits = may_be_cut | (has_targets & (lengths == np.diff(bounds)) & (lengths <= seq_len))
+        for run in np.split(np.arange(len(fits)), np.flatnonzero(np.diff(fits)) + 1):
+            own = edges[index] + within[run[0] : run[-1] + 2]
+            places.extend(cuts_of(own, seq_len, whole=True) if fits[run[0]] else own[[0, -1]])
+            lost += [own[0]] * int(not fits[run[0]] and own[0] < own[-1])
+    parts = ranges.cut_at(np.array(places))[0]
+    is_lost = np.isin(parts.edges()[:-1], lost)
+    return parts.picked(~is_lost), parts.picked(is_lost)
 
 
 def _best_fits(lengths: np.ndarray, seq_len: int) -> np.ndarray:
@@ -112,16 +121,16 @@ class Pass:
 
     Attributes:
         order: The sequences' numbers along the line, in the order in which they are given.
+        left_out: What no sequence of this length can take. It waits for a longer one until the pass ends.
     """
 
-    def __init__(
-        self, ranges: Ranges, seq_len: int, whole: bool, corpus: Corpus, permute: Permute, cuts_records: bool
-    ) -> None:
-        is_masked = corpus.masked[ranges.documents] & (not cuts_records)
-        masked, masked_cuts = _fitted(_shortened(ranges.picked(is_masked), seq_len, corpus), seq_len)
+    def __init__(self, ranges: Ranges, seq_len: int, whole: bool, corpus: Corpus, permute: Permute) -> None:
+        is_masked = corpus.masked[ranges.documents]
+        masked, self.left_out = _trainable(ranges.picked(is_masked), seq_len, corpus)
+        masked, masked_cuts = _fitted(masked, seq_len)
         plain = ranges.picked(~is_masked)
         cuts = cuts_of(plain.edges(), seq_len, whole)
-        self._line = Ranges(*map(np.concatenate, zip(masked, plain, strict=True)))
+        self._line = Ranges(*map(np.concatenate, zip(masked, plain, self.left_out, strict=True)))
         self._edges = self._line.edges()
         self._cuts = np.append(masked_cuts[:-1], masked_cuts[-1] + cuts)
 
@@ -135,8 +144,9 @@ class Pass:
         self._ends = np.diff(self._cuts)[self.order].cumsum()
 
     def sequence_at(self, offset: int) -> tuple[list[Piece], int]:
-        """The sequence that holds this token of the pass, and the offset after it."""
-        place = self._ends.searchsorted(offset, side="right")
+        """The sequence that holds this token of the pass, and the offset after it. At the end, none."""
+        if (place := self._ends.searchsorted(offset, side="right")) == len(self.order):
+            return [], int(self._edges[-1])
         start, stop = self._cuts[self.order[place] :][:2].tolist()
         pieces = []
         for index in range(self._edges.searchsorted(start, side="right") - 1, self._edges.searchsorted(stop)):
@@ -148,4 +158,5 @@ class Pass:
     def left_after(self, offset: int) -> Ranges:
         """What the sequences before this offset have not taken."""
         left = self.order[self._ends > offset]
-        return self._line.within(np.sort(np.append(self._cuts[left], self._cuts[left + 1])))
+        bounds = self._cuts[left], self._cuts[left + 1], [self._cuts[-1], self._edges[-1]]
+        return self._line.within(np.sort(np.concatenate(bounds)))

@@ -19,6 +19,7 @@ AT_ONCE = 2**20  # bytes of text in one call of the tokenizer
 LONGEST_PIECE = 2**24  # characters that cannot be cut
 _PIECE, _CONTEXT = 2**16, 512  # characters
 _MOST_ITEMS = 4096
+_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>")
 _PLACES = re.compile(r"(?<=\S)(?=\s)|(?<=\n)(?=\S)")
 
 
@@ -49,9 +50,20 @@ class Encoder:
         added, ids = marked["special_tokens_mask"], marked["input_ids"]
         own = [place for place, is_added in enumerate(added) if not is_added] or [len(ids)]
         self._opening, self._closing = ids[: own[0]], ids[own[-1] + 1 :]
+        known = tokenizer.get_added_vocab() if tokenizer.chat_template else {}
+        ends = [known[name] for name in _ENDS_OF_TEXT if name in known]
+        self._end_of_text = None if tokenizer.eos_token_id in ends else next(iter(ends), None)
+
+    def as_document(self, ids: np.ndarray) -> np.ndarray:
+        """A chat tokenizer's end token closes a turn, and a document ends as it did in pretraining."""
+        if self._end_of_text is None or ids[-1] != self._tokenizer.eos_token_id:
+            return ids
+        return (
+            ids[:-1] if ids[-2:-1].tolist() == [self._end_of_text] else np.append(ids[:-1], self._end_of_text)
+        )
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Each text's tokens as the tokenizer gives them, closed by the end-of-text token."""
+        """Each text's tokens as the tokenizer gives them, closed by its end token."""
         if takes_bytes(self._tokenizer):  # its own loop takes a second a megabyte
             offset, end = self._tokenizer.offset, np.int32(self._tokenizer.eos_token_id)
             return [np.append(np.frombuffer(x.encode(), np.uint8) + np.int32(offset), end) for x in texts]

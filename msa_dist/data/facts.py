@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from msa_dist.data.tokenizer import exportable
 from msa_dist.data.tokens import check_vocabulary
 from msa_dist.parallel.layout import IGNORED_LABEL
 
@@ -32,6 +33,7 @@ _WORDINGS = (
     ("After {name} comes", "Once more: after {name} comes"),
 )
 _VALUES_OF_A_NAME = (1, 1, 1, 2, 3)
+_MOST_STEPS = 16  # to a character's start
 
 _Line = tuple[float, list[int], list[int]]  # its depth in the document from 0 to 1, its tokens, their labels
 
@@ -54,6 +56,7 @@ class FactWriter:
 
     def __init__(self, tokenizer: Any, share: float, vocab_size: int) -> None:
         self._tokenizer, self._share, self._vocab_size = tokenizer, share, vocab_size
+        self._decoder = exportable(tokenizer)  # which shows a broken character
 
     @cached_property
     def least_length(self) -> int:
@@ -88,10 +91,23 @@ class FactWriter:
         if not lines:
             return ids, labels
         gap = random.randrange(1, len(ids) - taken)
-        text = np.delete(np.stack([ids, labels]), slice(gap, gap + taken), axis=1)
-        text[1, gap] = IGNORED_LABEL
+        start, stop = self._character_edge(ids, gap, -1), self._character_edge(ids, gap + taken, 1)
+        if spare := stop - start - taken:  # filled with the line break that ends a fact
+            lines.append((0.0, lines[0][1][-1:] * spare, [IGNORED_LABEL] * spare))
+        text = np.delete(np.stack([ids, labels]), slice(start, stop), axis=1)
+        text[1, start] = IGNORED_LABEL
         depths, *rows = zip(*sorted(lines, key=lambda line: line[0]), strict=True)
         places = 1 + (np.array(depths) * (text.shape[1] - 2)).astype(np.int64)
+        places = np.array([self._character_edge(text[0], place, 1) for place in places])
         added = np.stack([np.concatenate(row) for row in rows])
         ids, labels = np.insert(text, places.repeat(list(map(len, rows[0]))), added, axis=1)
         return ids, labels
+
+    def _character_edge(self, ids: np.ndarray, place: int, step: int) -> int:
+        """The nearest place in that direction at which a character starts, as tokens may be parts of one."""
+        for near in range(place, place + step * _MOST_STEPS, step):
+            if not 0 < near < len(ids):
+                break
+            if not self._decoder.decode(ids[near : near + 4].tolist()).startswith("\ufffd"):
+                return near
+        return place

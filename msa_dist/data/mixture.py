@@ -29,20 +29,21 @@ class Mixture:
 
         drawn = []
         for _ in range(count):
-            stream = self._streams[min(sorted(shares), key=ahead)]
-            (pieces,), _ = stream.take(stream.position, 1, seq_len)
+            stream = self._streams[digest := min(sorted(shares), key=ahead)]
+            (pieces,), end = stream.take(start := stream.position, 1, seq_len)
+            self._starts[digest] += end - start - sum(x.stop - x.start for x in pieces)  # what was left out
             drawn.append(Drawn(stream, pieces))
         return drawn
 
     def state(self) -> dict[str, Any]:
         """The place in each stream, under the keys of the checkpoints' format."""
         periods = {digest: stream.periods for digest, stream in self._streams.items() if stream.periods}
-        return {"segments": periods, "shares": self._shares, "starts": self._starts}
+        return {"segments": periods, "shares": self._shares, "starts": dict(self._starts)}
 
     def rewind(self) -> None:
         self.restore({"segments": dict.fromkeys(self._streams, ()), "shares": {}, "starts": {}})
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._shares, self._starts = state["shares"], state["starts"]
+        self._shares, self._starts = state["shares"], dict(state["starts"])
         for digest, periods in state["segments"].items():
             self._streams[digest].periods = [Period(*period) for period in periods]

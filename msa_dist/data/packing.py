@@ -16,6 +16,7 @@ import torch
 from msa_dist.data.corpus import Corpus
 from msa_dist.data.cutting import Pass, Permute, Piece, Ranges
 from msa_dist.data.facts import FactWriter
+from msa_dist.errors import UserError
 
 Pieces = Sequence[Piece]  # one sequence
 
@@ -47,18 +48,15 @@ class SequenceStream:
     Args:
         packing: As in `DataRecipe`.
         seed: None keeps the order of the files.
-        cuts_records: Fill the sequences even with records that have masked labels.
 
     Attributes:
         periods: What `take` has given in this pass, which it needs to go on with another length.
     """
 
-    def __init__(
-        self, corpus: Corpus, *, packing: str = "split", seed: int | None = None, cuts_records: bool = False
-    ) -> None:
+    def __init__(self, corpus: Corpus, *, packing: str = "split", seed: int | None = None) -> None:
         self.corpus, self.packing, self.seed = corpus, packing, seed
         self.periods: list[Period] = []
-        self._tokens, self._whole, self._cuts_records = corpus.tokens, packing == "whole", cuts_records
+        self._tokens, self._whole = corpus.tokens, packing == "whole"
         self._latest: dict[tuple[Any, ...], Pass] = {}
 
     @property
@@ -79,7 +77,7 @@ class SequenceStream:
             if period.left:
                 left = left.within(period.bounds_left())
             else:
-                cut = Pass(left, period.seq_len, period.whole, self.corpus, permute, self._cuts_records)
+                cut = Pass(left, period.seq_len, period.whole, self.corpus, permute)
                 left = cut.left_after(period.end - start)
             start = period.end
         return left, permute
@@ -87,7 +85,7 @@ class SequenceStream:
     def _pass(self, number: int, seq_len: int, earlier: Sequence[Period] = ()) -> Pass:
         if (key := (number, seq_len, *earlier)) not in self._latest:
             left, permute = self.left_of_pass(number, earlier)
-            self._latest = {key: Pass(left, seq_len, self._whole, self.corpus, permute, self._cuts_records)}
+            self._latest = {key: Pass(left, seq_len, self._whole, self.corpus, permute)}
         return self._latest[key]
 
     def take(self, position: int, count: int, seq_len: int) -> tuple[list[Pieces], int]:
@@ -98,16 +96,32 @@ class SequenceStream:
         earlier = self.periods if position == self.position else []
         earlier = [period for period in earlier if period != Period(seq_len, self._whole, position)]
         sequences: list[Pieces] = []
-        for _ in range(count):
+        first_pass = position // self._tokens
+        while len(sequences) < count:
             number = position // self._tokens
             earlier = [period for period in earlier if period.end > number * self._tokens]
             start = earlier[-1].end if earlier else number * self._tokens
             pieces, offset = self._pass(number, seq_len, earlier).sequence_at(position - start)
-            sequences.append(pieces)
             position = start + offset
+            if self._has_target(pieces):
+                sequences.append(pieces)
+                first_pass = number
+            elif number > first_pass + 1:
+                raise UserError(
+                    f"no record of the data fits in a sequence of {seq_len} tokens: raise that length"
+                )
         if count:
             self.periods = [*earlier, Period(seq_len, self._whole, position)]
         return sequences, position
+
+    def _has_target(self, pieces: Pieces) -> bool:
+        """Nothing predicts a document's first token, which may be all that a pass's last sequence has."""
+        lengths = [x.stop - x.start for x in pieces]
+        return (sum(lengths) if self.packing == "concatenate" else max(lengths, default=0)) > 1
+
+    def left_out(self, seq_len: int) -> Ranges:
+        """What a pass in sequences of this length leaves out."""
+        return self._pass(0, seq_len).left_out
 
     def sequences_in_a_pass(self, seq_len: int) -> int:
         return len(self._pass(0, seq_len).order)

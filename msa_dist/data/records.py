@@ -15,12 +15,13 @@ from typing import IO, Any
 import fsspec.compression
 import pyarrow.parquet
 
+from msa_dist.data import conversation
 from msa_dist.errors import UserError
 
 Record = tuple[str, dict[str, Any]]  # where it stands, for messages, and its fields
 
 LONGEST = 2**30  # characters of a line, a text file or a JSON array, each of which is in memory whole
-CONTENT_FIELDS = ("input_ids", "messages", "completion")  # each can stand in for the text
+CONTENT_FIELDS = ("input_ids", *conversation.CONTENT_FIELDS)  # each can stand in for the text
 FOLDER = object()  # a text file's `folder`, which is not part of its content
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 _JSON = (".jsonl", ".jsonlines", ".ndjson", ".json")

@@ -88,14 +88,9 @@ class Source:
     held_out: Corpus | None  # its own documents, or those of its eval_path
 
 
-def cuts_records(recipe: Recipe) -> bool:
-    """Whether even conversations are cut to fill sequences: Flash-MSA's kernels take one length only."""
-    return recipe.model.backend == "flash_msa"
-
-
 def stream_of(recipe: Recipe, corpus: Corpus, *, held_out: bool = False) -> SequenceStream:
     seed = recipe.seed if recipe.data.shuffle or held_out else None
-    return SequenceStream(corpus, packing=recipe.data.packing, seed=seed, cuts_records=cuts_records(recipe))
+    return SequenceStream(corpus, packing=recipe.data.packing, seed=seed)
 
 
 def _drawn_share(count: int, fraction: float, seed: int) -> np.ndarray:

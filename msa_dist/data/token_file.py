@@ -3,7 +3,8 @@
 body        int32: each record's ids, then its labels if it has any
 checksums   one for each 16 KiB of the body
 records     a row of `RECORD` for each
-footer      the body's length, the number of records, the largest token, and a checksum of the last two parts
+footer      the body's length, the number of records, the largest token, the number of empty records,
+            and a checksum of the last two parts
 """
 
 import array
@@ -22,7 +23,7 @@ from msa_dist.parallel.layout import IGNORED_LABEL
 BY_FOLDER = 1  # a key that stands for the folder in which the file is found
 _FLAGS = [("from_text", "?"), ("has_labels", "?"), ("first_is_labelled", "?")]
 RECORD = np.dtype([("length", "<u4"), *_FLAGS, ("labelled", "<u4"), ("key", "<u8"), ("digest", "<u8")])
-_ROW, _FOOTER = struct.Struct("<I???IQQ"), struct.Struct("<QQQ")
+_ROW, _FOOTER = struct.Struct("<I???IQQ"), struct.Struct("<QQQQ")
 _BLOCK = 2**14
 
 
@@ -65,6 +66,7 @@ class Table(NamedTuple):
     body: Body
     records: np.ndarray
     largest: int  # of the tokens and labels
+    empty: int  # the records that had nothing to train on
 
 
 def join_key(value: str) -> int:
@@ -76,9 +78,12 @@ def _checksums(data: bytes | memoryview) -> bytes:
     return array.array("Q", map(xxhash.xxh3_64_intdigest, blocks)).tobytes()
 
 
-def write_tokens(file: IO[bytes], records: Iterable[Tokens]) -> None:
-    sums, table, unsummed, largest = bytearray(), bytearray(), bytearray(), 0
+def write_tokens(file: IO[bytes], records: Iterable[Tokens | None]) -> None:
+    sums, table, unsummed, largest, empty = bytearray(), bytearray(), bytearray(), 0, 0
     for record in records:
+        if record is None:
+            empty += 1
+            continue
         ids = np.ascontiguousarray(record.ids, "<i4")
         labels = ids if record.labels is None else np.ascontiguousarray(record.labels, "<i4")
         digest = xxhash.xxh3_64(ids.data)
@@ -93,7 +98,7 @@ def write_tokens(file: IO[bytes], records: Iterable[Tokens]) -> None:
         in_whole_blocks = len(unsummed) // _BLOCK * _BLOCK
         sums += _checksums(memoryview(unsummed)[:in_whole_blocks])
         unsummed = unsummed[in_whole_blocks:]
-    table += _FOOTER.pack(file.tell(), len(table) // _ROW.size, largest)
+    table += _FOOTER.pack(file.tell(), len(table) // _ROW.size, largest, empty)
     file.write(sums + _checksums(bytes(unsummed)) + table + xxhash.xxh3_64_digest(table))
 
 
@@ -103,7 +108,7 @@ def read_table(path: Path) -> Table:
         if (size := file.seek(0, os.SEEK_END)) < _FOOTER.size + 8:
             raise ValueError(path)
         file.seek(-_FOOTER.size - 8, os.SEEK_END)
-        body, count, largest = _FOOTER.unpack(file.read(_FOOTER.size))
+        body, count, largest, empty = _FOOTER.unpack(file.read(_FOOTER.size))
         start = body + -(-body // _BLOCK) * 8
         if start + count * _ROW.size + _FOOTER.size + 8 != size:
             raise ValueError(path)
@@ -111,4 +116,4 @@ def read_table(path: Path) -> Table:
         rest = file.read()
     if xxhash.xxh3_64_digest(rest[:-8]) != rest[-8:]:
         raise ValueError(path)
-    return Table(Body(path, body), np.frombuffer(rest, RECORD, count), largest)
+    return Table(Body(path, body), np.frombuffer(rest, RECORD, count), largest, empty)

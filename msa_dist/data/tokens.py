@@ -1,127 +1,139 @@
 """Checks records, and turns each into tokens and labels."""
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from msa_dist.data import dialogue, encoder
+from msa_dist.data import conversation, encoder, tokenized
 from msa_dist.data.chat import ChatEncoder
+from msa_dist.data.conversation import Fields, is_blank
 from msa_dist.data.records import CONTENT_FIELDS, FOLDER, Record, Repeated
 from msa_dist.data.token_file import BY_FOLDER, Tokens, join_key
 from msa_dist.errors import UserError
 from msa_dist.parallel.layout import IGNORED_LABEL
 from msa_dist.recipe.keys import DataRecipe
 
-_TOKEN_FIELDS = ("input_ids", "labels", "attention_mask")
+_VERDICTS = ("label", "kto_tag", "weight")  # on a whole answer
 
 
 class _Content(NamedTuple):
-    """Either a text and perhaps the prompt that it starts with, or ids and their labels."""
+    """Either a text and perhaps the prompt that it starts with, or each document's ids and labels."""
 
     texts: tuple[str, ...] = ()
-    tokens: tuple[np.ndarray, np.ndarray | None] | None = None
+    documents: Sequence[tuple[np.ndarray, np.ndarray | None]] = ()
     from_text: bool = True
+    key: int = 0  # that joins it to others
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.texts)) if self.tokens is None else len(self.tokens[0])
+        return sum(map(len, self.texts)) + sum(len(ids) for ids, _ in self.documents)
 
 
 def tokenize_records(
     records: Iterable[Record], data: DataRecipe, texts: encoder.Encoder, chats: ChatEncoder, vocab_size: int
-) -> Iterator[Tokens]:
-    """The tokens and labels of each record that is not empty."""
-    contents = ((record[0], *_content(record, data, chats)) for record in records)
-    for batch in encoder.batches((x[1].size, x) for x in contents if x[1].size):
+) -> Iterator[Tokens | None]:
+    """The tokens and labels of each record's documents, or None for a record that is empty."""
+    contents = ((record[0], _read(record, data, chats)) for record in records)
+    for batch in encoder.batches((x[1].size, x) for x in contents):
         try:
-            encoded = iter(texts.encode([text for _, content, _ in batch for text in content.texts]))
+            encoded = iter(texts.encode([text for _, x in batch if x.size for text in x.texts]))
         except encoder.Uncuttable:  # so long a text is a batch of its own
             raise UserError(
-                f"{batch[0][0]} has over {encoder.LONGEST_PIECE:,} characters with no white space at which "
-                "to cut them: split it into records, and join those with data.join_by"
+                f"{max(batch, key=lambda x: x[1].size)[0]} has over {encoder.LONGEST_PIECE:,} characters "
+                "with no white space at which to cut them: split it into records, and join those with "
+                "data.join_by"
             ) from None
-        for where, content, key in batch:
-            ids, labels = content.tokens or _from_texts(*(next(encoded) for _ in content.texts))
-            check_vocabulary(where, ids, vocab_size)
-            if labels is not None:
-                check_vocabulary(where, labels[labels != IGNORED_LABEL], vocab_size)
-            if len(ids):
-                yield Tokens(ids, labels, key, content.from_text)
+        for where, content in batch:
+            if not content.size:
+                yield None
+                continue
+            for ids, labels in content.documents or [
+                _labelled(texts, *(next(encoded) for _ in content.texts))
+            ]:
+                check_vocabulary(where, ids, vocab_size)
+                if labels is not None:
+                    check_vocabulary(where, labels[labels != IGNORED_LABEL], vocab_size)
+                yield Tokens(ids, labels, content.key, content.from_text) if len(ids) else None
 
 
-def _from_texts(ids: np.ndarray, prompt: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray | None]:
+def _labelled(
+    texts: encoder.Encoder, ids: np.ndarray, prompt: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray | None]:
     """Masks the prompt's labels. A token that spans its end and the completion's start keeps its label."""
     if prompt is None:
-        return ids, None
-    shared = min(len(prompt), len(ids)) - 1  # without the end-of-text token
+        return texts.as_document(ids), None
+    shared = min(len(prompt), len(ids)) - 1  # without the end token
     masked = np.append(ids[:shared] == prompt[:shared], False).argmin()
     return ids, np.where(np.arange(len(ids)) < masked, IGNORED_LABEL, ids)
 
 
-def _content(record: Record, data: DataRecipe, chats: ChatEncoder) -> tuple[_Content, int]:
-    """What a record has to train on, and the key that joins it to others."""
+def _read(record: Record, data: DataRecipe, chats: ChatEncoder) -> _Content:
     where, fields = record
-    for name in (data.text_key, data.join_by, *_TOKEN_FIELDS, *dialogue.FIELDS):
-        if name is not None and isinstance(fields.get(name), Repeated):
-            raise UserError(f"{where} has {name!r} twice: keep one")
+    try:
+        for name in (data.text_key, data.join_by, *tokenized.FIELDS, *conversation.FIELDS):
+            if name in fields and _has_repeats(fields[name]):
+                raise ValueError(f"it has {name!r}, or a field in it, twice: keep one")
+        content = _content(fields, data.text_key, chats)
+        return content._replace(key=_key(fields, data.join_by)) if content.size else content
+    except ValueError as error:
+        raise UserError(f"{where}: {error}") from None
+
+
+def _has_repeats(value: Any) -> bool:
+    is_nested = isinstance(value, list) and value and not isinstance(value[0], int)
+    inner = value.values() if isinstance(value, dict) else value if is_nested else ()
+    return isinstance(value, Repeated) or any(map(_has_repeats, inner))
+
+
+def _content(fields: Fields, text_key: str, chats: ChatEncoder) -> _Content:
     if fields.get("input_ids") is not None:
-        content = _Content(tokens=_given_tokens(record), from_text=False)
-    elif (conversation := dialogue.conversation_of(record, data.text_key)) is not None:
-        try:
-            content = _Content(tokens=chats.encode(conversation))
-        except ValueError as error:
-            raise UserError(f"{where}: {error}") from None
-    elif dialogue.is_blank(fields.get(data.text_key)) and fields.get("completion") is not None:
-        prompt = _text(record, "prompt", keep_blank=True)
-        content = _Content((prompt + _text(record, "completion", keep_blank=True), prompt))
-    else:
-        content = _Content((_text(record, data.text_key),))
-    return content, _key(record, data.join_by) if content.size else 0
-
-
-def _text(record: Record, text_key: str, keep_blank: bool = False) -> str:
-    """The text to tokenize: none if it is blank."""
-    where, fields = record
-    if text_key not in fields and (keep_blank or fields.keys().isdisjoint(CONTENT_FIELDS)):
-        raise UserError(
-            f"{where} has neither {text_key!r} nor 'input_ids', only {sorted(fields)}: "
-            "give it messages, or a prompt and a completion, or name its text's field in data.text_key"
+        return _Content(documents=tokenized.documents_of(fields), from_text=False)
+    _refuse(fields, tokenized.MASKS, "is for input_ids: give those too, or remove it")
+    found = conversation.conversation_of(fields, text_key)
+    if not found and not (is_blank(fields.get(text_key)) and fields.get("completion") is not None):
+        return _Content((_document(fields, text_key),))
+    for key in (x for x in _VERDICTS if fields.get(x) in (False, "false", "False")):
+        raise ValueError(
+            f"its {key!r} is {fields[key]!r}, so its answer is not to be learned: remove the record"
         )
-    text = fields.get(text_key)
-    if text is None:
+    if found:
+        return _Content(documents=[chats.encode(found)])
+    _refuse(
+        fields, conversation.CONTEXT_FIELDS, "needs a template: give the prompt and completion as messages"
+    )
+    prompt = _text(fields, "prompt")
+    return _Content((prompt + _text(fields, "completion"), prompt))
+
+
+def _refuse(fields: Fields, keys: Sequence[str], cause: str) -> None:
+    for key in (x for x in keys if not is_blank(fields.get(x))):
+        raise ValueError(f"{key!r} {cause}")
+
+
+def _document(fields: Fields, text_key: str) -> str:
+    """The record's text, or none if it is blank. Prose in other columns of a null row is not passed over."""
+    present = {key: x for key, x in fields.items() if x is not None}
+    is_null = text_key not in present and not fields.keys().isdisjoint((text_key, *CONTENT_FIELDS))
+    if is_null and not any(" " in str(x) for x in present.values() if not is_blank(x)):
         return ""
-    if not isinstance(text, str):
-        raise UserError(f"{where}: {text_key!r} must be a string, but is of type {type(text).__name__}")
+    return "" if (text := _text(present, text_key)).isspace() else text
+
+
+def _text(fields: Fields, key: str) -> str:
+    if key not in fields:
+        raise ValueError(
+            f"it has neither {key!r} nor 'input_ids', only {sorted(fields)}: give it messages, a prompt and "
+            "a completion, or an instruction and an output. If one field is plain text, name it in "
+            "data.text_key"
+        )
+    if not isinstance(text := "" if fields[key] is None else fields[key], str):
+        raise ValueError(f"{key!r} must be a string, but is of type {type(text).__name__}")
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise UserError(
-            f"{where}: {text_key!r} has half a surrogate pair at character {error.start}"
-        ) from None
-    return "" if text.isspace() and not keep_blank else text
-
-
-def _given_tokens(record: Record) -> tuple[np.ndarray, np.ndarray | None]:
-    """The ids and labels of a record that came tokenized, without its padding."""
-    where, fields = record
-    columns = {}
-    for name in _TOKEN_FIELDS:
-        if (values := fields.get(name)) is None:
-            continue
-        allowed = {int, bool, float} if name == "attention_mask" else {int}
-        if not isinstance(values, list) or not set(map(type, values)) <= allowed:
-            raise UserError(f"{where}: {name!r} must be a flat list of integers")
-        if len(values) != len(fields["input_ids"]):
-            raise UserError(f"{where} has {len(fields['input_ids'])} input_ids but {len(values)} {name}")
-        if name == "attention_mask" and not all(value >= 0 and value % 1 == 0 for value in set(values)):
-            raise UserError(f"{where}: 'attention_mask' must be 1 for a token and 0 for padding")
-        try:
-            columns[name] = np.array(values, dtype=np.int64)
-        except OverflowError:
-            raise UserError(f"{where}: {name!r} has a number that is far too large") from None
-    real = columns["attention_mask"] != 0 if "attention_mask" in columns else slice(None)
-    return columns["input_ids"][real], columns["labels"][real] if "labels" in columns else None
+        raise ValueError(f"{key!r} has half a surrogate pair at character {error.start}") from None
+    return text
 
 
 def check_vocabulary(where: str, ids: np.ndarray, vocab_size: int) -> None:
@@ -133,12 +145,9 @@ def check_vocabulary(where: str, ids: np.ndarray, vocab_size: int) -> None:
         )
 
 
-def _key(record: Record, join_by: str | None) -> int:
-    where, fields = record
+def _key(fields: Fields, join_by: str | None) -> int:
     if join_by is None:
         return 0
     if fields.get(join_by) is None:
-        raise UserError(
-            f"{where} has no {join_by!r}, which data.join_by names; its fields are {sorted(fields)}"
-        )
+        raise ValueError(f"it has no {join_by!r}, which data.join_by names; its fields are {sorted(fields)}")
     return BY_FOLDER if fields[join_by] is FOLDER else join_key(str(fields[join_by]))

@@ -13,7 +13,6 @@ from msa_dist.data.packing import Drawn, read_batch
 from msa_dist.data.sources import (
     Source,
     all_sources,
-    cuts_records,
     load_sources,
     sources_of,
     stages_of,
@@ -27,6 +26,8 @@ from msa_dist.recipe.model_config import tokenizer_is_known
 from msa_dist.recipe.phases import Phase, batches_of
 
 log = logging.getLogger(__name__)
+
+_MOST_LEFT_OUT = 0.1  # of a source's records, for their length
 
 
 class Data:
@@ -75,28 +76,56 @@ class Data:
         sequences = sum(x.sequences_in_a_pass(seq_len) for x in streams) if self._recipe.train.epochs else 0
         return DataSize(sequences, max(x.corpus.longest_masked_record(seq_len) for x in streams))
 
-    def describe(self, reach: int) -> None:
-        """Logs the sources, and where they do not suit the run. A sparse query sees `reach` tokens."""
+    def describe(self, phases: Sequence[Phase], reach: int) -> None:
+        """Logs the sources, and refuses or warns where they do not suit the run.
+
+        A sparse query sees `reach` tokens.
+        """
         _log_sources(self.sources, self._measures_own)
         if self._common:
             log.info("Held out: %s", self._common.corpus.describe())
         recipe, concatenates = self._recipe, self._recipe.data.packing == "concatenate"
-        if cuts_records(recipe) and any(source.corpus.masked.any() for source in self.sources):
-            log.warning(
-                "Answers will be cut from their prompts, since model.backend flash_msa needs full sequences"
+        if recipe.model.backend == "flash_msa" and any(source.corpus.masked.any() for source in self.sources):
+            raise UserError(
+                "model.backend flash_msa needs full sequences, which would cut answers from their prompts: "
+                "leave model.backend out"
             )
-        for number, stage in enumerate(stages_of(recipe)):
+        for source in self.sources:
+            self._check_fit(source, [x for x in phases if source.digest in self.shares(x.stage)])
+        for stage in stages_of(recipe):
             corpora = [source.corpus for source in self.sources if source.digest in self.shares(stage)]
             seq_len = (stage and stage.seq_len) or recipe.train.seq_len
             _warn_of_lengths(corpora, seq_len, concatenates, reach)
-            if (
-                number == 0
-                and recipe.warmup.steps
-                and (shorter := recipe.warmup.seq_len or seq_len) < seq_len
-            ):
-                _warn_of_cut_records(corpora, shorter, "warmup.seq_len")
             if self._facts is not None:
                 _warn_of_few_facts(corpora, seq_len, concatenates, self._facts.least_length)
+
+    def _check_fit(self, source: Source, phases: list[Phase]) -> None:
+        corpus, name = source.corpus, source.name
+        for phase in phases:
+            if len(self.shares(phase.stage)) > 1 and 2 * corpus.tokens < phase.seq_len:
+                raise UserError(
+                    f"{name} has {corpus.tokens:,} tokens, under half a sequence of the {phase.name} phase, "
+                    "so its share would take many nearly empty steps: list it in another source's path"
+                )
+            if not corpus.masked.any():
+                continue
+            lost = self._streams[source.digest].left_out(phase.seq_len)
+            too_long = lost.picked(corpus.has_targets[lost.documents] & (lost.lengths > phase.seq_len))
+            count, is_longest = len(too_long.lengths), phase.seq_len == max(x.seq_len for x in phases)
+            cause = (
+                f"{count:,} record(s) of {name} with masked labels are longer than the {phase.seq_len:,} "
+                f"tokens of the {phase.name} phase"
+            )
+            is_many = is_longest and count > _MOST_LEFT_OUT * corpus.record_count()
+            if is_many or lost.lengths.sum() == corpus.tokens:
+                raise UserError(
+                    f"{cause}, and no answer is cut from its prompt: raise {phase.key('seq_len')}, "
+                    "or leave them out with data.max_tokens"
+                )
+            if count:
+                log.warning("Left out there: %s", cause)
+            if (unlabelled := len(lost.lengths) - count) and phase is phases[-1]:
+                log.warning("Left out: %d record(s) of %s with no label", unlabelled, name)
 
     def shares(self, stage: StageRecipe | None) -> dict[str, float]:
         """Each source's share of a stage's tokens, by its digest."""
@@ -193,16 +222,6 @@ def _warn_of_lengths(corpora: list[Corpus], seq_len: int, concatenates: bool, re
         )
     if (seq_len if concatenates else min(longest, seq_len)) <= reach:
         log.warning("Attention will never be sparse: topk × block_size is %d tokens, a whole document", reach)
-    _warn_of_cut_records(corpora, seq_len, "the length")
-
-
-def _warn_of_cut_records(corpora: list[Corpus], seq_len: int, key: str) -> None:
-    if too_long := sum(corpus.masked_records_over(seq_len) for corpus in corpora):
-        log.warning(
-            "%d record(s) with masked labels are longer than a sequence of %d tokens and will be cut "
-            "from their prompts, for the rest of that pass: raise %s, or drop them with data.max_tokens",
-            *(too_long, seq_len, key),
-        )
 
 
 def name_records(sequences: Sequence[Drawn], most: int = 8) -> str:

@@ -65,7 +65,7 @@ class Preparation:
         self._settle(self.data.size(), first)
 
         self.ropes = rope_of_phases(recipe.model, own_config, self.phases) if recipe.stages else {}
-        self.data.describe(self.settings.topk * self.settings.block_size)
+        self.data.describe(self.phases, self.settings.topk * self.settings.block_size)
         self.stream, self.held_out, share = self.data.stream, self.data.held_out, self.data.held_out_share
         self.folder.identify(
             run_identity(recipe, own_config, vars(self.settings), self.tokenizer, self.stream.corpus, share),

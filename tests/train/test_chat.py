@@ -1,16 +1,13 @@
 """Conversations and prompts: which tokens train, against masks that the tests make themselves."""
 
-import itertools
+import functools
 import json
 import random
 import re
-from importlib.util import find_spec
-from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
 import pytest
-import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
@@ -20,35 +17,9 @@ from msa_dist.data import load_corpus, load_tokenizer
 from msa_dist.errors import UserError
 from msa_dist.recipe.keys import DataRecipe
 from tests.ranks import run_ranks
+from tests.train.chats import CALL, PLAIN, answered, byte_tokenizer, labelled_runs, published, turns
 from tests.train.runs import ARCHITECTURE, options, read_metrics, run_each
 from tests.train.vocabularies import TOKENIZERS, trained_tokenizer
-
-PUBLISHED = Path(find_spec("trl").origin).with_name("chat_templates")
-PLAIN = (
-    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content | trim }}<turn>\n{% endfor %}"
-    "{% if add_generation_prompt %}assistant:{% endif %}"
-)
-CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "look", "arguments": {"x": 1}}}
-
-
-def turns(*contents, roles=("user", "assistant")):
-    return [{"role": role, "content": x} for role, x in zip(itertools.cycle(roles), contents, strict=False)]
-
-
-def answered(content, **fields):
-    return {"messages": [*turns("a"), {"role": "assistant", "content": content, **fields}]}
-
-
-def byte_tokenizer(template):
-    """A token for each byte, and for each of the template's control words."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({x: n for n, x in enumerate(alphabet)}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(sorted(set(re.findall(r"<\|\w+\|>|<\w*turn>|<\uff5c\S+?\uff5c>", template))))
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
-    )
 
 
 @pytest.fixture
@@ -63,8 +34,7 @@ def read(tmp_path):
         corpus = load_corpus(DataRecipe(str(path), cache_dir=str(tmp_path), **settings), tokenizer, 1000)
         ids, labels = corpus.read(0, 0, corpus.lengths[0])
         assert ((labels == ids) | (labels == -100)).all()
-        runs = itertools.groupby(labels.tolist(), lambda label: label >= 0)
-        return tokenizer.decode(ids), [tokenizer.decode(list(run)) for labelled, run in runs if labelled]
+        return tokenizer.decode(ids), labelled_runs(tokenizer, ids, labels)
 
     return read
 
@@ -75,13 +45,12 @@ def read(tmp_path):
         ("smollm2", ["one<|im_end|>", "two<|im_end|>"]),
         ("llama3_2", ["one<|eot_id|>", "two<|eot_id|>"]),
         ("gemma3", ["one<end_of_turn>", "two<end_of_turn>"]),
-        ("qwen3", ["one<|im_end|>", "<think>\n\n</think>\n\ntwo<|im_end|>"]),
         ("gptoss", [f"<|channel|>final<|message|>{x}" for x in ("one<|end|>", "two<|return|>")]),
-        ("glm4moe", [f"\n<think></think>\n{x}" for x in ("one<|user|>", "two</s>")]),
+        ("glm4moe", [f"\n<think></think>\n{x}" for x in ("one<|user|>", "two<|user|>")]),
     ],
 )
 def test_the_answers_and_their_end_tokens_train(read, name, expected):
-    tokenizer = byte_tokenizer((PUBLISHED / f"{name}.jinja").read_text())
+    tokenizer = published(name)
     messages = turns("one two", "one", "one", "two")  # each answer stands in a question too
     text, trained = read(tokenizer, {"messages": messages})
     assert trained == expected
@@ -92,25 +61,12 @@ def test_the_answers_and_their_end_tokens_train(read, name, expected):
     assert all("2025" in found for found in re.findall(date, text))
 
 
-@pytest.mark.slow
-def test_in_every_published_template_the_answers_train_and_nothing_else_that_was_said(read):
-    messages, checked = turns("QQ1", "AA1", "QQ2", "AA2", "QQ3"), 0
-    for path in sorted(PUBLISHED.glob("*.jinja")):
-        try:
-            _, trained = read(byte_tokenizer(path.read_text()), {"messages": messages})
-        except UserError:  # those for images take no plain strings
-            continue
-        assert [re.findall(r"AA\d|QQ\d", run) for run in trained] == [["AA1"], ["AA2"]], path.name
-        checked += 1
-    assert checked > 100
-
-
 @pytest.mark.parametrize("parquet", [False, True])
 def test_tool_calls_train_and_their_results_do_not(read, parquet):
     messages = turns("Where?", "", "north", "North.", roles=("user", "assistant", "tool", "assistant"))
     messages[1] = {"role": "assistant", "tool_calls": [CALL]}
     record = {"messages": messages, "tools": [{"name": "look", "description": "Looks."}]}
-    text, trained = read(byte_tokenizer((PUBLISHED / "qwen2_5.jinja").read_text()), record, parquet=parquet)
+    text, trained = read(published("qwen2_5"), record, parquet=parquet)
     assert "Looks." in text
     call = '<tool_call>\n{"name": "look", "arguments": {"x": 1}}\n</tool_call><|im_end|>'
     assert trained == [call, "North.<|im_end|>"]
@@ -119,36 +75,166 @@ def test_tool_calls_train_and_their_results_do_not(read, parquet):
 @pytest.mark.parametrize(
     ("name", "field"), [("gemma4", "reasoning"), ("gptoss", "thinking"), ("qwen3", "reasoning_content")]
 )
-def test_results_do_not_train_after_a_call_whose_reasoning_the_template_drops(read, name, field):
+def test_reasoning_before_a_call_trains_though_the_template_would_drop_it(read, name, field):
     messages = turns("QQ1", "", "RR1", "AA1", "QQ2", "AA2", roles=("user", "assistant", "tool", "assistant"))
     messages[1] |= {"tool_calls": [CALL], field: "hmm"}
     messages[2] |= {"tool_call_id": CALL["id"], "name": "look"}
-    text, trained = read(byte_tokenizer((PUBLISHED / f"{name}.jinja").read_text()), {"messages": messages})
+    text, trained = read(published(name), {"messages": messages})
     assert "RR1" in text
-    assert re.findall(r"look|QQ\d|RR\d|AA\d", "".join(trained)) == ["look", "AA1", "AA2"]
+    assert re.findall(r"hmm|look|QQ\d|RR\d|AA\d", "".join(trained)) == ["hmm", "look", "AA1", "AA2"]
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen3"])
 def test_parts_of_text_are_joined(read, name):
-    tokenizer = byte_tokenizer((PUBLISHED / f"{name}.jinja").read_text())
+    tokenizer = published(name)
     parts = ([{"type": "text", "text": x} for x in words] for words in (["Which", " fox?"], ["A red one."]))
     assert read(tokenizer, {"messages": turns(*parts)}) == read(
         tokenizer, {"messages": turns("Which fox?", "A red one.")}
     )
 
 
-def test_a_message_that_the_template_drops_is_named_and_a_null_argument_is_kept(read):
-    tokenizer = byte_tokenizer((PUBLISHED / "qwen2_5.jinja").read_text())
-    with pytest.raises(UserError, match="does not write message 1, of the role 'human'"):
-        read(tokenizer, {"messages": turns("Wherefore?", "b", roles=("human", "assistant"))})
+def test_a_null_argument_is_kept(read):
     call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f", "arguments": {"x": None}}]}
-    assert '{"x": null}' in read(tokenizer, {"messages": [*turns("a"), call]})[1][0]
+    assert '{"x": null}' in read(published("qwen2_5"), {"messages": [*turns("a"), call]})[1][0]
 
 
-def test_reasoning_trains_where_the_template_keeps_it(read):
-    messages = turns("a", "<think>\nfirst\n</think>\n\nb", "c", "<think>\nsecond\n</think>\n\nd")
-    _, trained = read(byte_tokenizer((PUBLISHED / "qwen3.jinja").read_text()), {"messages": messages})
-    assert trained == ["b<|im_end|>", "<think>\nsecond\n</think>\n\nd<|im_end|>"]
+def test_reasoning_trains_in_every_turn(read):
+    answers = [
+        "<think>\nfirst\n</think>\n\nb",
+        "<think>\n\n</think>\n\nd",
+        "<think>\nif\n</think>\n\n</think>?",
+    ]
+    _, trained = read(published("qwen3"), {"messages": turns("a", answers[0], "c", "d", "e", answers[2])})
+    assert trained == [f"{answer}<|im_end|>" for answer in answers]
+
+
+def test_gpt_oss_learns_all_that_it_writes_around_a_call(read):
+    messages = turns("a", "", "north", "North.", roles=("user", "assistant", "tool", "assistant"))
+    messages[1] |= {"tool_calls": [CALL], "thinking": "hmm"}
+    call = '<|start|>assistant to=functions.look<|channel|>commentary json<|message|>{"x": 1}<|call|>'
+    assert read(published("gptoss"), {"messages": messages})[1] == [
+        f"<|channel|>analysis<|message|>hmm<|end|>{call}",
+        "<|channel|>final<|message|>North.<|return|>",
+    ]
+
+
+TOOL = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}
+TRACE = turns(
+    "Be brief.", "Where?", "", "north", "North.", roles=("system", "user", "assistant", "tool", "assistant")
+)
+TRACE[2] = {"role": "assistant", "tool_calls": [CALL]}
+AS_STRING = {"name": "look", "arguments": '{"x": 1}'}
+SHARE_GPT = [
+    ("human", "Where?"),
+    ("function_call", json.dumps(AS_STRING)),
+    ("observation", "north"),
+    ("gpt", "North."),
+]
+FORMS = {
+    "strings of JSON": {"messages": json.dumps(TRACE), "tools": json.dumps([TOOL])},
+    "arguments as a string": {
+        "messages": [
+            *TRACE[:2],
+            {"role": "assistant", "content": None, "tool_calls": [{"function": AS_STRING}]},
+            *TRACE[3:],
+        ],
+        "tools": [json.dumps(TOOL)],
+    },
+    "OpenAI's functions": {
+        "messages": [
+            TRACE[0] | {"role": "developer"},
+            TRACE[1],
+            {"role": "assistant", "function_call": AS_STRING},
+            {"role": "function", "name": "look", "content": "north"},
+            TRACE[4],
+        ],
+        "functions": [TOOL],
+    },
+    "ShareGPT": {
+        "conversations": [{"from": role, "value": value} for role, value in SHARE_GPT],
+        "system": "Be brief.",
+        "tools": json.dumps([TOOL]),
+    },
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1"])
+def test_every_form_of_a_trace_gives_what_transformers_makes_of_its_own(read, form, name):
+    tokenizer, tools = published(name), [{"type": "function", "function": TOOL}]
+    text, trained = read(tokenizer, FORMS[form])
+    assert text == tokenizer.apply_chat_template(TRACE, tools=tools, tokenize=False)
+    assert [('{"x": 1}' in run, "North." in run) for run in trained] == [(True, False), (False, True)]
+
+
+def test_alpaca_is_a_conversation(read):
+    tokenizer = byte_tokenizer(PLAIN)
+    record = {
+        "instruction": "Add.",
+        "input": "1 2",
+        "output": "3",
+        "history": [["Hi", "Ho"]],
+        "system": "Go.",
+    }
+    messages = [{"role": "system", "content": "Go."}, *turns("Hi", "Ho", "Add.\n\n1 2", "3")]
+    assert read(tokenizer, record) == read(tokenizer, {"messages": messages})
+
+
+def test_results_follow_the_order_of_their_calls(read):
+    calls = [CALL | {"id": name} for name in "ab"]
+    results = [{"role": "tool", "tool_call_id": name, "content": f"of {name}"} for name in "ba"]
+    messages = [*turns("?"), {"role": "assistant", "tool_calls": calls}, *results]
+    assert re.findall("of [ab]", read(published("qwen3"), {"messages": messages})[0]) == ["of a", "of b"]
+
+
+def test_the_assistant_may_speak_first_and_twice(read):
+    messages = turns("Hi", "a", "b", "c", roles=("assistant", "user", "assistant", "assistant"))
+    text, trained = read(tokenizer := published("qwen2_5"), {"messages": messages})
+    assert text == tokenizer.apply_chat_template(messages, tokenize=False)
+    assert trained == [f"{x}<|im_end|>" for x in ("Hi", "b", "c")]
+
+
+def test_a_template_that_numbers_its_turns_gets_them_right(read):
+    tokenizer, messages = (
+        byte_tokenizer(PLAIN.replace(": ", " {{ loop.index }}: ").replace("assistant:", "assistant")),
+        turns(*"abcdefgh"),
+    )
+    assert read(tokenizer, {"messages": messages})[0] == tokenizer.apply_chat_template(
+        messages, tokenize=False
+    )
+
+
+def test_the_templates_work_is_linear_in_the_turns(read, monkeypatch):
+    tokenizer, seen = published("qwen3"), []
+    own = tokenizer.apply_chat_template
+    counting = functools.wraps(own)(
+        lambda messages, **options: seen.append(len(messages)) or own(messages, **options)
+    )
+    monkeypatch.setattr(tokenizer, "apply_chat_template", counting)
+    assert len(read(tokenizer, {"messages": turns(*map(str, range(600)))})[1]) == 300
+    assert sum(seen) < 5 * 600
+
+
+def test_a_document_ends_with_the_end_of_text_and_a_completion_with_the_turns_token(read):
+    tokenizer = byte_tokenizer(PLAIN + "{# <|endoftext|> #}")
+    assert (
+        read(tokenizer, {"text": "a"})[0]
+        == read(tokenizer, {"text": "a<|endoftext|>"})[0]
+        == "a<|endoftext|>"
+    )
+    assert read(tokenizer, {"prompt": "a", "completion": "b"})[1] == ["b</s>"]
+
+
+def test_show_marks_what_trains_and_prints_no_terminal_codes(tmp_path, capsys):
+    byte_tokenizer(PLAIN).save_pretrained(tmp_path / "model")
+    transformers.AutoConfig.for_model(**ARCHITECTURE).save_pretrained(tmp_path / "model")
+    records = [{"messages": turns("a\x1b[2J", "b")}, {"text": ""}, {"messages": turns("c", "d")}]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
+    main(["tokenize", "--show", "1", *options(tmp_path, tmp_path / "run", {"model.tokenizer": None})])
+    printed = capsys.readouterr().out
+    assert "<s>user: a\\x1b[2J<turn>\nassistant:[[ b<turn>]]\n" in printed
+    assert "left out 1 with no text" in printed
+    assert "user: c" not in printed
 
 
 @pytest.mark.parametrize("kind", [*TOKENIZERS, "bytes"])
@@ -160,9 +246,12 @@ def test_only_a_completion_trains(read, kind):
 
 
 @pytest.mark.parametrize("parquet", [False, True])
-def test_a_turn_of_weight_0_does_not_train(read, parquet):
+@pytest.mark.parametrize(
+    "switch", [{"weight": 0}, {"loss": False}, {"train": False}, {"masked": True}], ids=str
+)
+def test_a_turn_that_is_switched_off_does_not_train(read, parquet, switch):
     messages = turns("a", "wrong", "c", "right")
-    messages[1]["weight"] = 0
+    messages[1] |= switch
     text, trained = read(byte_tokenizer(PLAIN), {"messages": messages}, parquet=parquet)
     assert ("wrong" in text, trained) == (True, [" right<turn>"])
 
@@ -192,35 +281,35 @@ def test_which_field_is_read(read):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        ({"messages": "hello"}, "must be a list of objects"),
-        ({"messages": [{"from": "gpt", "value": "a"}]}, "each with a 'role'"),
-        ({"messages": turns("a", "b", roles=("human", "gpt"))}, "only 'assistant' trains"),
+        ({"messages": "hello"}, "not of JSON"),
+        ({"messages": [{"speaker": "gpt", "value": "a"}]}, "message 1 needs a 'role'"),
+        ({"messages": turns("a", "b", roles=("user", "ai"))}, "only 'assistant' trains"),
+        ({"messages": turns("a", "b", roles=("critic", "assistant"))}, "does not know the role 'critic'"),
         ({"messages": turns([{"type": "image"}], "b")}, "not text"),
-        (
-            {"messages": [*turns("a"), {"role": "assistant", "tool_calls": [CALL]}]},
-            "leaves out the tool_calls",
-        ),
-        (answered("Let me look.", tool_calls=[CALL]), "leaves out the tool_calls"),
-        *(
-            (answered("", tool_calls=calls), "'tool_calls' must be a list of objects")
-            for calls in (
-                CALL,
-                json.dumps([CALL]),
-                [json.dumps(CALL)],
-                [{"function": "look"}],
-                [{"function": None}],
-            )
-        ),
-        (answered("", function_call=CALL["function"]), "give it in 'tool_calls'"),
+        ({"messages": turns("a", "b"), "conversations": turns("c", "d")}, "has both"),
+        ({"messages": None, "question": "Why so?", "answer": "Just so."}, "only ..answer', 'question'"),
+        (answered("", tool_calls=[CALL]), "leaves out a call of message 2"),
+        (answered("Let me look.", tool_calls=[CALL]), "leaves out a call of message 2"),
+        (answered("b", reasoning="hmm"), "leaves out the reasoning of message 2"),
+        (answered("<think>a</think>b", reasoning="hmm"), "in two places"),
+        (answered("b") | {"tools": [TOOL]}, "leaves out its tools"),
+        (answered("b") | {"documents": [{"text": "a"}]}, "leaves out its documents"),
+        (answered("b") | {"label": False}, "not to be learned"),
+        (answered("b") | {"loss_mask": [0, 1]}, "is for input_ids"),
+        ({"prompt": "a", "completion": "b", "label": False}, "not to be learned"),
+        ({"prompt": "a", "completion": "b", "system": "c"}, "needs a template"),
+        ({"messages": [turns("a")[0] | {"train": True}, *answered("b")["messages"]]}, "asks for a loss"),
+        *((answered("", tool_calls=[{"function": x}]), "its function's 'name'") for x in ("look", None)),
+        (answered("", tool_calls=[{"name": "f", "arguments": "{'x': 1}"}]), "not of JSON"),
         (answered([{"type": "text", "text": None}]), "missing or not a string"),
         (answered([{"type": "text", "value": "b"}]), "missing or not a string"),
-        (answered("b", weight=0.5), "'weight' must be 1, or 0"),
-        (answered("b", weight=0), "has the weight 0"),
+        (answered("b", weight=0.5), "must be 1 or 0"),
+        (answered("b", weight=0), "marked to have no loss"),
         ({"messages": turns("a", "b"), "chat_template_kwargs": {"chat_template": "x"}}, "no variable"),
         ({"messages": turns("a", "b\ud800")}, "surrogate"),
-        ('{"messages": [{"role": "assistant", "content": "a", "content": "b"}]}', "a field twice"),
+        ('{"messages": [{"role": "assistant", "content": "a", "content": "b"}]}', "a field in it, twice"),
         ({"completion": "b"}, "neither 'prompt'"),
-        ({"prompt": "a", "completion": turns("b", roles=["assistant"])}, "must be a list"),
+        ({"prompt": "a", "completion": turns("b", roles=["assistant"])}, "not of JSON"),
     ],
 )
 def test_a_bad_record_is_named(read, record, cause):

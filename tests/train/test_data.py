@@ -341,7 +341,7 @@ def test_start_up_shows_the_lengths_and_warns_when_none_is_long(tmp_path, caplog
     (tmp_path / "a.jsonl").write_text(jsonl({"text": "a" * 9}, {"text": "b" * 99}))
     recipe = Recipe(data=DataRecipe(path=str(tmp_path / "a.jsonl"), cache_dir=str(tmp_path / "cache")))
     with caplog.at_level(logging.INFO, "msa_dist.train"):
-        Data(recipe, load_tokenizer("bytes"), 259).describe(reach=2048)
+        Data(recipe, load_tokenizer("bytes"), 259).describe([], reach=2048)
     for words in (
         "2 documents, 110 tokens",
         "shortest 10,",
