@@ -21,7 +21,7 @@ import numpy as np
 from msa_dist.checkpoints import identity
 from msa_dist.checkpoints.checkpoint import FORMAT_VERSION, STATE, Checkpoint
 from msa_dist.checkpoints.description import stored_config, stored_tokenizer
-from msa_dist.data import cache
+from msa_dist.data import Corpus, cache
 from msa_dist.data.cutting import cuts_of
 from msa_dist.data.packing import Period, SequenceStream
 from msa_dist.data.sources import Source, stream_of
@@ -35,6 +35,7 @@ from msa_dist.recipe.paths import expanded
 log = logging.getLogger(__name__)
 
 _READER_OF_FORMAT = {2: 2, 3: 4}  # a run that began in format 1 kept reader 1
+_ALIKE_ON_TEXT = {2, 4, 5}  # these readers give plain text the same tokens
 _UNKNOWN = "unknown"  # the digest of format 1's data
 _READING_KEYS = ("include", "text_key", "join_by", "min_tokens", "max_tokens")
 
@@ -132,8 +133,8 @@ def _has_same_files(checkpoint: Checkpoint, recipe: Recipe, digest: str, source:
     was, corpus = checkpoint.state["sources"][digest], source.corpus
     if digest == _UNKNOWN and (was["documents"], was["tokens"]) == (len(corpus), corpus.tokens):
         return True  # all that format 1 knows
-    # Reader 2 differs only in that it passed over conversations.
-    if was["reader"] == cache.READER_VERSION or (was["reader"] == 2 and corpus.closing_token() is None):
+    readers = {was["reader"], cache.READER_VERSION}
+    if len(readers) == 1 or (readers <= _ALIKE_ON_TEXT and _is_plain_text(checkpoint, corpus)):
         return False
     if "inputs" in was:
         same = was["inputs"] == corpus.inputs
@@ -149,6 +150,12 @@ def _has_same_files(checkpoint: Checkpoint, recipe: Recipe, digest: str, source:
             *(source.name, corpus.describe()),
         )
     return same
+
+
+def _is_plain_text(checkpoint: Checkpoint, corpus: Corpus) -> bool:
+    """With no conversation, and no chat tokenizer, whose end token reader 5 replaces."""
+    is_text = corpus.records["from_text"].all() and corpus.closing_token() is None
+    return bool(is_text) and not stored_tokenizer(checkpoint).chat_template
 
 
 def _looks_untouched(checkpoint: Checkpoint, recipe: Recipe, source: Source) -> bool:
@@ -176,7 +183,7 @@ def _carried_over(recipe: Recipe, source: Source, periods: list[Period], was: di
     if not offset or was.get("documents", len(corpus)) != len(corpus):
         bounds = np.array([offset * corpus.tokens // tokens, corpus.tokens])
     else:
-        old = stream_of(recipe, replace(corpus, lengths=_estimated_lengths(corpus.lengths, tokens)))
+        old = stream_of(recipe, _as_it_was(corpus, tokens))
         old_line = old.documents_of_pass(number)[0]
         if was.get("old_order"):
             bounds = _left_in_old_order(old, number, offset, periods[-1])
@@ -195,6 +202,15 @@ def _carried_over(recipe: Recipe, source: Source, periods: list[Period], was: di
             *(name, was["documents"]),
         )
     return Period.leaving(bounds, end=(number + 1) * corpus.tokens - int(left.lengths.sum()))
+
+
+def _as_it_was(corpus: Corpus, tokens: int) -> Corpus:
+    """Enough of the old corpus to cut it into sequences, with a record for each document."""
+    records = np.zeros(len(corpus), corpus.records.dtype)
+    records["length"] = lengths = _estimated_lengths(corpus.lengths, tokens)
+    records["labelled"] = np.where(corpus.masked, 1, lengths)
+    edges = np.append(0, lengths.cumsum())
+    return replace(corpus, records=records, edges=edges, starts=edges[:-1], lengths=lengths)
 
 
 def _estimated_lengths(lengths: np.ndarray, total: int) -> np.ndarray:

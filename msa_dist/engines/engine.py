@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from msa_dist.engines.clipping import SeparateClipping
 from msa_dist.engines.optimizer import build_optimizer, set_trainable
+from msa_dist.engines.token_rows import mask_other_rows
 from msa_dist.experts.balance import Balance
 from msa_dist.integrations.deepspeed.sharding import Shard
 from msa_dist.integrations.deepspeed.startup import initialize
@@ -43,6 +44,7 @@ class Engine:
         with contextlib.redirect_stdout(io.StringIO()):  # reports of its own insides, printed unasked
             self.deepspeed = initialize(model=self._module(), optimizer=self.optimizer, config=config)[0]
         del model.msa_placeholders
+        mask_other_rows(trained)
         self._clipping = SeparateClipping(self.optimizer, self.deepspeed.optimizer, recipe.train.clip)
         for group in self._deepspeed_groups():
             group.set_timeout(timedelta(seconds=recipe.parallel.timeout_s))

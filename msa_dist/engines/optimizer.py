@@ -8,6 +8,7 @@ import torch
 
 from msa_dist.cluster.ranks import from_every_rank
 from msa_dist.cluster.startup import choose_device
+from msa_dist.engines.token_rows import trains_rows
 from msa_dist.models.sharded import full_shape, is_expert, mark_as_expert
 from msa_dist.nn import is_indexer_parameter
 from msa_dist.recipe.keys import Recipe
@@ -30,7 +31,7 @@ def _placeholder(like: torch.Tensor, kind: _Kind, recipe: Recipe) -> Any:
 
 def set_trainable(model: torch.nn.Module, *, frozen: bool, lora: bool) -> None:
     for name, parameter in model.named_parameters():
-        trains_later = "lora_" in name or not lora
+        trains_later = "lora_" in name or not lora or trains_rows(parameter)
         parameter.requires_grad_(is_indexer_parameter(name) or (trains_later and not frozen))
 
 

@@ -56,7 +56,8 @@ class PipelineEngine(Engine):
         stages, own = self.mesh.pipeline_stages, self.mesh.pipeline_stage
         self._pipeline_stage = PipelineStage(self.model, self.balance, first=own == 0, last=own == stages - 1)
         # DeepSpeed sums a tied weight's gradients over the stages that list it.
-        tied = self.model.config.tie_word_embeddings and not self.frozen and not self.recipe.model.lora.rank
+        trains = not self.recipe.model.lora.rank or self.recipe.model.train_special_tokens
+        tied = self.model.config.tie_word_embeddings and trains and not self.frozen
         tie = TiedLayerSpec("embeddings", _Tie, self.model, forward_fn=lambda _, hidden: hidden)
         layers: list[Any] = []
         for pipeline_stage in range(stages):

@@ -126,7 +126,7 @@ def _passes(
     state = zero.resident + zero.gathered
 
     if model.has_head:
-        head = model.embedding * job.trains_all
+        head = model.embedding * (model.trains_tables and not job.phase.frozen)
         # The head's input and, unless the backbone is frozen, its gradient and what the last norm saves.
         last = hidden if job.forward_only else 2 * hidden + tokens * model.hidden * _norm_saves(job)
         logits = min(tokens * model.vocab, LOGITS_AT_ONCE)

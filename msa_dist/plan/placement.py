@@ -67,6 +67,7 @@ class Placer:
         stages = [(stage.cp, stage.micro_batch_size) for stage in recipe.stages]
         devices = self._device.type, cluster.network, cluster.nodes, cluster.gpu.memory // GIB
         computing = self._dtype, model.backend, model.fp8, recipe.parallel.pipeline, recipe.parallel.deepspeed
+        given["tables"] = model.train_special_tokens
         return digest_of((given, batches, stages, devices, cluster.host_memory // GIB, computing))
 
     def _place_as_planned(self, recipe: Recipe, plan: search.JobPlan) -> None:

@@ -56,7 +56,7 @@ class ModelShape:
     qk_norm: bool
     layers: tuple[Layer, ...]
     outside: int  # weights outside the layers
-    lora: bool
+    trains_tables: bool  # the embedding and the head
     results: tuple[Result, ...]  # that recomputation can keep; a matmul's key is its name
     first_layer: int = 0
     has_head: bool = True
@@ -111,7 +111,7 @@ class ModelShape:
                 for role, x, kind in zip(msa.pattern, attention, kinds, strict=True)
             ),
             outside=network.num_parameters() - sum(x.numel() for x in conversion.layers.parameters()),
-            lora=recipe.lora.rank > 0,
+            trains_tables=not recipe.lora.rank or recipe.train_special_tokens,
             results=tuple(
                 x._replace(layer=n) for n, kind in enumerate(kinds) for x in results if x.layer == kind
             ),
@@ -133,7 +133,7 @@ class ModelShape:
     def trained(self, frozen: bool) -> int:
         if frozen:
             return self.indexer_weights
-        return self.outside * (not self.lora) + sum(layer.trained for layer in self.layers)
+        return self.outside * self.trains_tables + sum(layer.trained for layer in self.layers)
 
 
 def _per_layer(config: Any) -> dict[str, Any]:

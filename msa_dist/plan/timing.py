@@ -85,7 +85,7 @@ def _pipeline_traffic(job: Job) -> Traffic:
 def _tied_traffic(job: Job) -> Traffic:
     """The first and the last pipeline stage add up the whole gradient of a weight that they share."""
     last = job.recipe.parallel.pipeline - 1
-    trains = job.model.family.config.tie_word_embeddings and job.trains_all
+    trains = job.model.family.config.tie_word_embeddings and job.model.trains_tables and not job.phase.frozen
     if not last or not trains or job.pipeline_stage not in (0, last):
         return Traffic()
     return _to_pipeline_stage(job, last - job.pipeline_stage, job.model.embedding * FP32)

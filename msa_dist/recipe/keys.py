@@ -20,7 +20,14 @@ STANDARD_LIBRARY, TORCH_NN = "python:stdlib", "python:torch.nn"  # corpora that 
 
 # These decide what is learned, so a run keeps them to its end.
 TRAINING_KEYS = (
-    *("model.revision", "model.rope", "data.path", "eval.every", "eval.fraction"),
+    *(
+        "model.revision",
+        "model.rope",
+        "model.train_special_tokens",
+        "data.path",
+        "eval.every",
+        "eval.fraction",
+    ),
     *("train.batch_size", "train.lr", "train.indexer_lr", "train.schedule", "train.ramp_steps"),
     *("warmup.steps", "warmup.freeze_backbone", "warmup.seq_len", "warmup.batch_size"),
 )
@@ -88,6 +95,8 @@ class ModelRecipe(_WithPaths):
         fuse: Compile the layers' elementwise steps into fused kernels. Default: on a GPU.
         index_candidates: Choose among this many blocks, which neighbouring queries share. Default: all.
         fp8: Run the decoder's matmuls in FP8, with one scale per tensor or per row. Default: off.
+        train_special_tokens: With LoRA, also train the embeddings of the tokenizer's added tokens. Default:
+            if the conversations use one that the model has never learned.
     """
 
     path: str | None = None
@@ -109,6 +118,7 @@ class ModelRecipe(_WithPaths):
     fp8: Literal["tensorwise", "rowwise"] | None = None
     index_candidates: int | None = None
     revision: str | None = None
+    train_special_tokens: bool = False
 
 
 @dataclass

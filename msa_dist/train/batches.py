@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from msa_dist.checkpoints.checkpoint import Checkpoint
 from msa_dist.data import Corpus, SequenceStream
 from msa_dist.data.corpus import corpus_loader
@@ -52,6 +54,7 @@ class Data:
         begun: Collection[str] = (),
     ) -> None:
         self._recipe, load = recipe, corpus_loader(tokenizer, vocab_size)
+        self._begun = begun
         self._measures_own = recipe.eval.every > 0 and recipe.eval.path is None
         share = recipe.eval.fraction if self._measures_own else kept_out
         self.sources, common = load_sources(recipe, load, share, self._measures_own, begun)
@@ -75,6 +78,15 @@ class Data:
         seq_len, streams = batches_of(self._recipe)[0].seq_len, self._streams.values()
         sequences = sum(x.sequences_in_a_pass(seq_len) for x in streams) if self._recipe.train.epochs else 0
         return DataSize(sequences, max(x.corpus.longest_masked_record(seq_len) for x in streams))
+
+    def masked_tokens(self) -> set[int]:
+        """Those that occur in a sample of each source's documents with masked labels."""
+        found = set[int]()
+        for corpus in (source.corpus for source in self.sources):
+            masked = np.flatnonzero(corpus.masked)
+            for document in masked[:: len(masked) // 64 + 1].tolist():
+                found.update(np.unique(corpus.read(document, 0, corpus.lengths[document])[0]).tolist())
+        return found
 
     def describe(self, phases: Sequence[Phase], reach: int) -> None:
         """Logs the sources, and refuses or warns where they do not suit the run.
@@ -111,12 +123,12 @@ class Data:
                 continue
             lost = self._streams[source.digest].left_out(phase.seq_len)
             too_long = lost.picked(corpus.has_targets[lost.documents] & (lost.lengths > phase.seq_len))
-            count, is_longest = len(too_long.lengths), phase.seq_len == max(x.seq_len for x in phases)
+            count, is_longest = len(too_long.lengths), phase is max(reversed(phases), key=lambda x: x.seq_len)
             cause = (
                 f"{count:,} record(s) of {name} with masked labels are longer than the {phase.seq_len:,} "
                 f"tokens of the {phase.name} phase"
             )
-            is_many = is_longest and count > _MOST_LEFT_OUT * corpus.record_count()
+            is_many = is_longest and not self._begun and count > _MOST_LEFT_OUT * corpus.record_count()
             if is_many or lost.lengths.sum() == corpus.tokens:
                 raise UserError(
                     f"{cause}, and no answer is cut from its prompt: raise {phase.key('seq_len')}, "

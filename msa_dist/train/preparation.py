@@ -14,6 +14,7 @@ from msa_dist.cluster.startup import (
 from msa_dist.data import load_tokenizer
 from msa_dist.engines import model, pipeline_stages
 from msa_dist.engines.deepspeed_config import deepspeed_config
+from msa_dist.engines.token_rows import untrained_token
 from msa_dist.plan import checks, defaults
 from msa_dist.plan.hardware import found_cluster
 from msa_dist.plan.host import host_use
@@ -62,6 +63,10 @@ class Preparation:
         self.data = Data(recipe, self.tokenizer, self.config.vocab_size, self.folder.held_out, begun)
         first, reasons = recipe.stored(), recipe.chosen.reasons
         recipe.chosen.reasons = given | {key: reasons[key] for key in reasons.keys() & {"eval.fraction"}}
+        self.special_tokens = sorted(
+            x for x in self.tokenizer.added_tokens_decoder if x < own_config.vocab_size
+        )
+        self._choose_special_tokens()
         self._settle(self.data.size(), first)
 
         self.ropes = rope_of_phases(recipe.model, own_config, self.phases) if recipe.stages else {}
@@ -95,6 +100,18 @@ class Preparation:
             )
         self.pipeline_layers = pipeline_stages.split_layers(self.settings.pattern, recipe.parallel.pipeline)
         return own_config
+
+    def _choose_special_tokens(self) -> None:
+        recipe, key = self.recipe, "model.train_special_tokens"
+        is_new = (
+            recipe.is_open(key) and not self.folder.checkpoint and model_config.is_pretrained(recipe.model)
+        )
+        if is_new and recipe.model.lora.rank and (used := self.data.masked_tokens() & {*self.special_tokens}):
+            hub.download_base(recipe)
+            token = untrained_token(str(recipe.model.path), self.config, self.special_tokens, used)
+            if token is not None:
+                name = self.tokenizer.convert_ids_to_tokens(token)
+                recipe.choose(key, True, f"the model cannot tell {name} from other tokens")
 
     def _settle(self, data: defaults.DataSize, earlier: dict[str, Any] | None) -> None:
         """Chooses the open keys, and checks the result."""

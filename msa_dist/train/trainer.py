@@ -24,6 +24,7 @@ from msa_dist.cluster.startup import (
 from msa_dist.data.packing import Drawn, document_lengths
 from msa_dist.engines import model, pipeline_stages
 from msa_dist.engines.engine import Engine
+from msa_dist.engines.token_rows import train_rows
 from msa_dist.errors import UserError
 from msa_dist.experts.balance import Balance
 from msa_dist.experts.find import routed_experts
@@ -157,6 +158,8 @@ class Trainer(Preparation):
         self.folder.saver.describe(self._describe)
         if recipe.model.lora.rank:
             model.add_lora(self.model, recipe.model.lora)
+            if recipe.model.train_special_tokens:
+                train_rows(self.model, self.special_tokens)
         model.tune_layers(self.model, recipe)
         self.flops = FlopCounter(self.model, lora=recipe.model.lora.rank > 0)
         log.info(

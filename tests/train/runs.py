@@ -42,7 +42,7 @@ def write_inputs(folder):
     with (folder / "data.jsonl").open("w") as file:
         for _ in range(40):
             ids = [rng.randrange(3, 30) for _ in range(rng.choice([5, 21, 50, 61, 90]))]
-            masked = rng.randrange(len(ids))
+            masked = rng.randrange(len(ids)) * (len(ids) < 64)  # the longest are cut, so they have no prompt
             print(json.dumps({"input_ids": ids, "labels": [-100] * masked + ids[masked:]}), file=file)
 
 

@@ -175,14 +175,18 @@ def test_ordinary_files_give_the_clean_result(load, files):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.jsonl", JSONL + '{"body": "x"}', r", line 4 has neither 'text' nor 'input_ids', only \['body'\]"),
+        (
+            "a.jsonl",
+            JSONL + '{"body": "x"}',
+            r", line 4: it has neither 'text' nor 'input_ids', only \['body'\]",
+        ),
         ("a.jsonl", JSONL + '{"text": "cut', ", line 4, column 10: Unterminated string"),
         ("a.jsonl", '{"text": 5}', ", line 1: 'text' must be a string"),
         ("a.jsonl", '{"text": "\\ud83d"}', ", line 1: 'text' has half a surrogate pair"),
         ("a.json", '[{"text": "x"}, "y"]', ", record 2 is a JSON str"),
         ("a.json", '[{"text": "x"},\n{"text"}]', ", line 2, column 8"),
         ("a.jsonl", '{"text": "x"}\n[1]', ", line 2 is a JSON list"),
-        ("a.jsonl", '{"text": "x", "text": "y"}', ", line 1 has 'text' twice"),
+        ("a.jsonl", '{"text": "x", "text": "y"}', ", line 1: it has 'text', or a field in it, twice"),
         ("part-00000", '{"body": "x"}', " looks like JSONL.*data.text_key"),
         ("part-00000", '{"text": "cut', " looks like JSONL.*mend that line"),
         ("a.tar.gz", gzip.compress(tar(JSONL)), " is an archive"),
@@ -210,15 +214,15 @@ def test_ordinary_files_give_the_clean_result(load, files):
         ("a.csv", "text\nx", ": .csv tables are not read"),
         ("a.parquet", "not parquet", " cannot be read"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:30], " cannot be read"),
-        ("a.parquet", parquet(body=["x"]), ", row 1 has neither"),
+        ("a.parquet", parquet(body=["x"]), ", row 1: it has neither"),
         ("a.jsonl", '{"input_ids": [1, 259]}', ", line 1 has token 259"),
         ("a.jsonl", '{"input_ids": [1, 2], "labels": [-1, 2]}', ", line 1 has token -1"),
-        ("a.jsonl", '{"input_ids": [1, 2], "labels": [2]}', ", line 1 has 2 input_ids but 1 labels"),
+        ("a.jsonl", '{"input_ids": [1, 2], "labels": [2]}', ", line 1: it has 2 input_ids but 1 labels"),
         ("a.jsonl", '{"input_ids": [[1, 2]]}', ", line 1: 'input_ids' must be a flat list"),
         (
             "a.jsonl",
             '{"input_ids": [1, 2], "attention_mask": [1]}',
-            ", line 1 has 2 input_ids but 1 attention_mask",
+            ", line 1: it has 2 input_ids but 1 attention_mask",
         ),
     ],
     ids=lambda value: value if isinstance(value, str) and value.isprintable() else "",
@@ -289,7 +293,7 @@ def test_records_join_by_a_key_before_the_length_filter(load):
     corpus = load(files, join_by="repo", min_tokens=5, max_tokens=6)
     assert documents(corpus) == [as_tokens("ab", "de"), as_tokens("c", "gh")]
     assert corpus.read(0, 1, 5)[0].tolist() == as_tokens("ab", "de")[1:5]
-    with pytest.raises(UserError, match="line 1 has no 'book'"):
+    with pytest.raises(UserError, match="line 1: it has no 'book'"):
         load(files, join_by="book")
     with pytest.raises(UserError, match=r"leave nothing.*longest 11"):
         load(files, min_tokens=12)
@@ -313,7 +317,7 @@ def test_a_worker_names_a_bad_line(load):
 
 @pytest.mark.parametrize("packing", ["split", "whole", "concatenate"])
 def test_a_pass_has_every_token_once_and_resumes_anywhere(load, packing):
-    lengths = [1, 7, 16, 40, 3, 9, 12, 33, 5]
+    lengths = [2, 7, 16, 40, 3, 9, 12, 34, 5]
     ids = iter(range(sum(lengths)))
     corpus = load({"a.jsonl": jsonl(*({"input_ids": [next(ids) for _ in range(n)]} for n in lengths))})
     stream, position, passes = SequenceStream(corpus, packing=packing, seed=1), 0, [[], []]

@@ -13,6 +13,7 @@ import msa_dist
 from msa_dist.data import load_tokenizer
 from msa_dist.data.facts import FactWriter
 from msa_dist.data.packing import read_batch
+from msa_dist.data.tokenizer import exportable
 from msa_dist.errors import UserError
 from msa_dist.evaluate.options import SetupOptions
 from msa_dist.evaluate.setup import Setup
@@ -52,6 +53,16 @@ def test_only_answers_are_labelled_and_each_was_stated_before(name):
             assert re.fullmatch(r" \w+(, \w+)*\.\n", words)
             distances.append(max(line[0] - stated[value] for value in re.findall(r"\w+", words)) / length)
     assert np.percentile(distances, [25, 50, 75]) == pytest.approx([0.25, 0.5, 0.75], abs=0.06)
+
+
+@pytest.mark.parametrize("name", ["bytes", "HuggingFaceTB/SmolLM2-135M"])
+def test_no_character_is_split(name):
+    tokenizer = exportable(load_tokenizer(name))
+    text = np.array(tokenizer.encode("春眠不覺曉處處聞啼鳥夜來風雨聲花落知多少" * 60))
+    for seed in "abcdef":
+        ids, _ = FactWriter(load_tokenizer(name), 0.3, len(tokenizer)).write(text, text, seed)
+        assert len(ids) == len(text)
+        assert set(tokenizer.decode(ids)) & set(".\ufffd") == {"."}
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 20])

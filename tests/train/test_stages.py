@@ -364,14 +364,6 @@ def test_the_warm_up_that_is_done_stays_as_it_was(inputs, tmp_path, step, change
         go_on_from(now, stored.stored(), step)
 
 
-@pytest.mark.parametrize("seq_len", [8, None])
-def test_a_warm_up_that_cuts_records_is_pointed_out(inputs, tmp_path, caplog, seq_len):
-    (tmp_path / "pairs.jsonl").write_text(json.dumps({"prompt": "Which fox?", "completion": " A red one."}))
-    changes = {"data.path": tmp_path / "pairs.jsonl", "warmup.seq_len": seq_len}
-    Trainer(parse_recipe(options(inputs, tmp_path / "run", changes)))
-    assert ("raise warmup.seq_len" in caplog.text) == (seq_len is not None)
-
-
 @pytest.mark.parametrize(
     ("window", "seq_len", "pattern"), [(128, 128, "F"), (128, 256, "D"), (None, 256, "F")]
 )

@@ -1,6 +1,7 @@
 """What a release stored opens in every later one. Add a folder for each new format, and change no old one."""
 
 import contextlib
+import itertools
 import json
 import logging
 import lzma
@@ -19,7 +20,7 @@ import torch
 import msa_dist
 from msa_dist.checkpoints import checkpoint, migrate
 from msa_dist.cli import main
-from msa_dist.data import cache
+from msa_dist.data import cache, cutting
 from msa_dist.data.encoder import Encoder
 from msa_dist.data.packing import read_batch
 from msa_dist.engines import engine
@@ -86,10 +87,22 @@ class OneNorm(SeparateClipping):
         return dict.fromkeys(NORMS, super().finish_step()["backbone_grad_norm"])
 
 
+def cut_anywhere(ranges, seq_len, corpus):
+    """As those runs cut a long record with masked labels."""
+    edges = ranges.edges()
+    places = np.concatenate(
+        [[0], *(np.arange(start, stop, seq_len) for start, stop in itertools.pairwise(edges))]
+    )
+    return ranges.cut_at(places)[0], ranges.picked(slice(0))
+
+
 def run_on_the_same_samples(command_lines):
     """In data this small, the old order of a pass is today's, so the stored place can stay as it is."""
     with mock.patch.object(migrate, "_carried_over", lambda recipe, source, periods, was: periods[-1]):
-        with mock.patch.object(engine, "SeparateClipping", OneNorm):
+        with (
+            mock.patch.object(engine, "SeparateClipping", OneNorm),
+            mock.patch.object(cutting, "_trainable", cut_anywhere),
+        ):
             run_each(command_lines[:3])
         run_each(command_lines[3:])
 

@@ -100,3 +100,25 @@ def test_each_part_is_in_the_tokens_and_labelled_if_the_assistant_wrote_it_or_th
                 assert features, (name, outcome)
             else:
                 assert_all_is_there(record, *outcome)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen2_5", "qwen3_coder", "llama3_1", "gptoss", "glm4moe", "gemma3", "smollm3"]
+)
+def test_the_labels_are_the_mask_of_trls_training_template(name):
+    """But for the line break after an end token. Of earlier reasoning, only Qwen3's keeps any."""
+    tokenizer, source, compared = published(name), (PUBLISHED / f"{name}_training.jinja").read_text(), 0
+    unlike = {"developer", *(() if name == "qwen3" else ("reasoning", "words"))}
+    for features, record, outcome in outcomes(name, 30):
+        if isinstance(outcome, str) or features & unlike:
+            continue
+        theirs = tokenizer.apply_chat_template(
+            record["messages"],
+            tools=record.get("tools"),
+            chat_template=source,
+            return_assistant_tokens_mask=True,
+        )
+        runs = labelled_runs(tokenizer, theirs["input_ids"], [x - 1 for x in theirs["assistant_masks"]])
+        assert outcome[1] == [run.rstrip("\n") for run in runs], features
+        compared += 1
+    assert compared > 2
