@@ -15,9 +15,11 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from msa_dist.data.conversation import Call, Conversation, Fields, Message
+from msa_dist.data.conversation import Conversation
+from msa_dist.data.messages import Call, Fields, Message
 from msa_dist.data.template import MARKER, THINKING, Template, marker
 
+_RARE_FIELDS = ("function_calls", "functions", "tools", "channel")  # of a message, in a few templates
 _INSTRUCTING = ("system", "developer")
 _QUESTION, _END = Message("user", marker(0, "question")), marker(0, "end")
 _TOOL = {"name": marker(0, "tools"), "description": "", "parameters": {"type": "object", "properties": {}}}
@@ -30,7 +32,7 @@ _CURES = {
     "content": "give it a role and a place that the template knows",
     "words": "put them in a message of their own",
     "reasoning": "write it into the content, between <think> and </think>",
-    "call": "write it into the content, or give each call a message of its own",
+    "call": "write it into the content, or follow each call with its result",
 }
 
 
@@ -45,6 +47,12 @@ def render(template: Template, conversation: Conversation) -> Rendered:
     messages, variables = _with_known_roles(template, conversation.messages), conversation.variables
     if options := (template.options - _MARKED_VARIABLES.keys()) & variables.keys():
         raise ValueError(f"its chat_template_kwargs has {min(options)!r}, which is no variable: remove it")
+    for message, key in ((x, key) for x in messages for key in _RARE_FIELDS if x.others.get(key)):
+        if not template.reads(key):
+            raise ValueError(
+                f"the chat template leaves out the {key!r} of message {message.number}: "
+                "give it as the record's tools, or the message's tool_calls or reasoning"
+            )
     if any(x.reasoning for x in messages) and variables.keys().isdisjoint(THINKING):
         variables = variables | THINKING
     writer = functools.partial(_Writer, template, variables, whole_history=_numbers_its_turns(template))

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from msa_dist.data.conversation import REASONING_FIELDS, Call, Fields, Message
+from msa_dist.data.messages import REASONING_FIELDS, Call, Fields, Message
 
 # For templates that write today's date, which would give other tokens when a run resumes.
 _FIXED_DATE = (
@@ -33,7 +33,9 @@ class Dialect(NamedTuple):
         """The message as the template takes it."""
         text, reasoning = message.content, message.reasoning
         spelled = message.others | {"role": message.role}
-        if self.reasoning in ("tags", "none") and message.tagged:
+        if message.tagged and (
+            self.reasoning == "none" or (self.reasoning == "tags" and "<think>" in message.tagged)
+        ):
             text = message.tagged
         elif reasoning and self.reasoning == "tags":
             text = f"<think>\n{reasoning}\n{_CLOSING}\n\n{text}"
@@ -68,6 +70,10 @@ class Template:
 
     def names(self, word: str) -> bool:
         return re.search(f"['\"]{re.escape(word)}['\"]", self._source) is not None
+
+    def reads(self, field: str) -> bool:
+        """Whether it looks at this field of a message."""
+        return re.search(rf"(\.|\[['\"]|get\(['\"]){field}\b", self._source) is not None
 
     def render(
         self, messages: Sequence[Message], variables: Fields, *, prompting: bool = False, recurs: bool = False

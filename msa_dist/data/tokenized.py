@@ -6,7 +6,7 @@ import numpy as np
 
 from msa_dist.parallel.layout import IGNORED_LABEL
 
-MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
+MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "response_mask", "action_mask")
 COLUMNS = ("input_ids", "labels", "attention_mask", "position_ids", *MASKS)
 FIELDS = (*COLUMNS, "seq_lengths", "cu_seqlens")
 _UNREAD = ("shift_labels", "loss_weights", "loss_weight", "loss_scale")
@@ -16,6 +16,10 @@ def documents_of(fields: dict[str, Any]) -> list[tuple[np.ndarray, np.ndarray | 
     """The ids and labels of each document in the record, without padding. Raises a ValueError."""
     if unread := [key for key in _UNREAD if fields.get(key) is not None]:
         raise ValueError(f"{unread[0]!r} is not read: give unshifted 'labels', with -100 for no loss")
+    if fields.get("label") is False or isinstance(fields.get("label"), list):
+        raise ValueError(
+            "its 'label' is not read: give 'labels', or remove a record that is not to be learned"
+        )
     columns = {name: _numbers(name, fields[name]) for name in FIELDS if fields.get(name) is not None}
     ids = columns["input_ids"]
     for name in (x for x in COLUMNS if len(columns.get(x, ids)) != len(ids)):

@@ -7,14 +7,14 @@ import numpy as np
 
 from msa_dist.data import conversation, encoder, tokenized
 from msa_dist.data.chat import ChatEncoder
-from msa_dist.data.conversation import Fields, is_blank
+from msa_dist.data.messages import Fields, is_blank
 from msa_dist.data.records import CONTENT_FIELDS, FOLDER, Record, Repeated
 from msa_dist.data.token_file import BY_FOLDER, Tokens, join_key
 from msa_dist.errors import UserError
 from msa_dist.parallel.layout import IGNORED_LABEL
 from msa_dist.recipe.keys import DataRecipe
 
-_VERDICTS = ("label", "kto_tag", "weight")  # on a whole answer
+_WEIGHTS, _VERDICTS = ("weight", "loss", "train"), ("label", "kto_tag")  # of a whole record, and its answer
 
 
 class _Content(NamedTuple):
@@ -87,16 +87,17 @@ def _has_repeats(value: Any) -> bool:
 
 
 def _content(fields: Fields, text_key: str, chats: ChatEncoder) -> _Content:
+    _refuse_if_off(fields, _WEIGHTS)
     if fields.get("input_ids") is not None:
+        _refuse_if_off(fields, _VERDICTS if "labels" in fields or fields.keys() & tokenized.MASKS else ())
         return _Content(documents=tokenized.documents_of(fields), from_text=False)
     _refuse(fields, tokenized.MASKS, "is for input_ids: give those too, or remove it")
     found = conversation.conversation_of(fields, text_key)
     if not found and not (is_blank(fields.get(text_key)) and fields.get("completion") is not None):
         return _Content((_document(fields, text_key),))
-    for key in (x for x in _VERDICTS if fields.get(x) in (False, "false", "False")):
-        raise ValueError(
-            f"its {key!r} is {fields[key]!r}, so its answer is not to be learned: remove the record"
-        )
+    _refuse_if_off(fields, _VERDICTS)
+    if fields.get("weight") not in (None, 1):
+        raise ValueError("a record's 'weight' is not read: remove it, or give weights to data.sources")
     if found:
         return _Content(documents=[chats.encode(found)])
     _refuse(
@@ -104,6 +105,11 @@ def _content(fields: Fields, text_key: str, chats: ChatEncoder) -> _Content:
     )
     prompt = _text(fields, "prompt")
     return _Content((prompt + _text(fields, "completion"), prompt))
+
+
+def _refuse_if_off(fields: Fields, keys: Sequence[str]) -> None:
+    for key in (x for x in keys if fields.get(x) in (False, "false", "False")):
+        raise ValueError(f"its {key!r} is {fields[key]!r}, so it is not to be learned: remove the record")
 
 
 def _refuse(fields: Fields, keys: Sequence[str], cause: str) -> None:
@@ -115,7 +121,9 @@ def _document(fields: Fields, text_key: str) -> str:
     """The record's text, or none if it is blank. Prose in other columns of a null row is not passed over."""
     present = {key: x for key, x in fields.items() if x is not None}
     is_null = text_key not in present and not fields.keys().isdisjoint((text_key, *CONTENT_FIELDS))
-    if is_null and not any(" " in str(x) for x in present.values() if not is_blank(x)):
+    if is_null and not any(
+        " " in str(x) or not str(x).isascii() for x in present.values() if not is_blank(x)
+    ):
         return ""
     return "" if (text := _text(present, text_key)).isspace() else text
 

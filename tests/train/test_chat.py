@@ -118,6 +118,7 @@ def test_gpt_oss_learns_all_that_it_writes_around_a_call(read):
     ]
 
 
+RESULT = {"role": "tool", "tool_call_id": CALL["id"], "content": "north"}
 TOOL = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}
 TRACE = turns(
     "Be brief.", "Where?", "", "north", "North.", roles=("system", "user", "assistant", "tool", "assistant")
@@ -167,6 +168,28 @@ def test_every_form_of_a_trace_gives_what_transformers_makes_of_its_own(read, fo
     assert [('{"x": 1}' in run, "North." in run) for run in trained] == [(True, False), (False, True)]
 
 
+PAIR = turns("a", "<think>\nhmm\n</think>\n\n0")
+CALLED = answered("", tool_calls=[CALL])["messages"]
+
+
+@pytest.mark.parametrize(
+    ("record", "messages"),
+    [
+        (answered("hmm\n</think>\n\n0"), PAIR),
+        ({"prompt": json.dumps(PAIR[:1]), "completion": json.dumps(PAIR[1:])}, PAIR),
+        ({"prompt": "a", "completion": PAIR[1:], "tools": "null"}, PAIR),
+        ({"instruction": "", "input": "a", "output": 0, "reasoning": "hmm"}, PAIR),
+        (answered("\n", tool_calls=[{"name": "look", "input": {"x": 1}}]), CALLED),
+        (
+            {"messages": [*CALLED, RESULT | {"content": [{"t": 0}]}]},
+            [*CALLED, RESULT | {"content": '[{"t": 0}]'}],
+        ),
+    ],
+)
+def test_other_spellings_read_alike(read, record, messages):
+    assert read(published("qwen3"), record) == read(published("qwen3"), {"messages": messages})
+
+
 def test_alpaca_is_a_conversation(read):
     tokenizer = byte_tokenizer(PLAIN)
     record = {
@@ -181,10 +204,10 @@ def test_alpaca_is_a_conversation(read):
 
 
 def test_results_follow_the_order_of_their_calls(read):
-    calls = [CALL | {"id": name} for name in "ab"]
-    results = [{"role": "tool", "tool_call_id": name, "content": f"of {name}"} for name in "ba"]
+    calls = [CALL | {"id": name} for name in (0, 1)]
+    results = [{"role": "tool", "tool_call_id": name, "content": f"of {name}"} for name in (1, 0)]
     messages = [*turns("?"), {"role": "assistant", "tool_calls": calls}, *results]
-    assert re.findall("of [ab]", read(published("qwen3"), {"messages": messages})[0]) == ["of a", "of b"]
+    assert re.findall("of [01]", read(published("qwen3"), {"messages": messages})[0]) == ["of 0", "of 1"]
 
 
 def test_the_assistant_may_speak_first_and_twice(read):
@@ -309,7 +332,18 @@ def test_which_field_is_read(read):
         ({"messages": turns("a", "b\ud800")}, "surrogate"),
         ('{"messages": [{"role": "assistant", "content": "a", "content": "b"}]}', "a field in it, twice"),
         ({"completion": "b"}, "neither 'prompt'"),
-        ({"prompt": "a", "completion": turns("b", roles=["assistant"])}, "not of JSON"),
+        ({"prompt": "a", "messages": turns("b", roles=["assistant"])}, "'prompt' is not among its messages"),
+        ({"messages": turns("a", "b", "c"), "completion": "d"}, "'completion' is not among its messages"),
+        ({"messages": None, "question": "你好吗", "answer": "很好"}, "neither 'text'"),
+        ({"instruction": "a", "output": "b", "history": 5}, "list of pairs"),
+        ({"text": "a", "train": False}, "not to be learned"),
+        (answered("b") | {"weight": 0.5}, "is not read"),
+        (answered("<think>hmm"), "does not end"),
+        (answered("b", channel="analysis"), "leaves out the 'channel'"),
+        (
+            {"messages": [*answered("", tool_calls=[CALL])["messages"], *turns("c", "d"), RESULT]},
+            "answers an earlier call",
+        ),
     ],
 )
 def test_a_bad_record_is_named(read, record, cause):
