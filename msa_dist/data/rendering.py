@@ -68,11 +68,8 @@ def render(template: Template, conversation: Conversation) -> Rendered:
 @functools.lru_cache(8)
 def _numbers_its_turns(template: Template) -> bool:
     """Whether it writes counts of rounds or calls, which stand-ins would get wrong."""
-    call, question, answer = (
-        Call("f", {}, "abcdefghi"),
-        Message("user", "a"),
-        Message("assistant", "b", trains=True),
-    )
+    question, answer = Message("user", "a"), Message("assistant", "b", trains=True)
+    call = Call("f", {}, "abcdefghi")
     calling = answer._replace(content="", calls=(call,)), Message("tool", "c", answers=call)
     for messages in ([question, answer] * 3, [question, *calling, answer] * 3):
         with contextlib.suppress(ValueError):
