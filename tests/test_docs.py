@@ -17,7 +17,7 @@ import transformers
 import msa_dist.train
 from benchmarks import tables
 from docs import make_reference
-from msa_dist.cli import COMMANDS, tune
+from msa_dist.cli import COMMANDS, tokenize, tune
 from msa_dist.evaluate.options import EvalOptions, SearchOptions, parse_options
 from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.parsing import parse_recipe
@@ -85,7 +85,7 @@ def test_commands_and_recipes_parse(monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT)
     parsers = {
         "train": parse_recipe,
-        "tokenize": parse_recipe,
+        "tokenize": tokenize.parse,
         "tune": tune.parse,
         "eval": lambda words: parse_options(EvalOptions, "eval", "", words),
         "search-share": lambda words: parse_options(SearchOptions, "search-share", "", words),

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from msa_dist.cli.console import show_log
+from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.parsing import parse_recipe
 
 _DESCRIPTION = (
@@ -24,11 +25,16 @@ def _marked_text(tokenizer: Any, ids: list[int], labels: list[int]) -> str:
     return re.sub(r"[\0-\b\v-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)  # no terminal codes
 
 
-def main(argv: list[str]) -> None:
+def parse(argv: list[str]) -> tuple[Recipe, int]:
+    """The recipe, and how many documents to show."""
     own = argparse.ArgumentParser("msa-dist tokenize", add_help=False, allow_abbrev=False)
     own.add_argument("--show", type=int, default=0, metavar="N")
     options, arguments = own.parse_known_args(argv)
-    recipe = parse_recipe(arguments, "tokenize", _DESCRIPTION)
+    return parse_recipe(arguments, "tokenize", _DESCRIPTION), options.show
+
+
+def main(argv: list[str]) -> None:
+    recipe, shown = parse(argv)
 
     from msa_dist.checkpoints.run_folder import RunFolder
     from msa_dist.data import load_tokenizer
@@ -60,7 +66,7 @@ def main(argv: list[str]) -> None:
     for name, data in sources.items():
         corpus = load(data)
         print(f"{name}: {corpus.describe()}; digest {corpus.digest()}")
-        for number in range(min(options.show, len(corpus))):
+        for number in range(min(shown, len(corpus))):
             ids, labels = corpus.read(number, 0, corpus.lengths[number])
             print(f"--- {corpus.locate(number, 0)}: {len(ids):,} tokens, {(labels[1:] >= 0).sum():,} trained")
             print(_marked_text(tokenizer, ids.tolist(), labels.tolist()))
