@@ -26,7 +26,7 @@ from msa_dist.models.run.attention import (
 )
 from msa_dist.models.run.cache import with_index_keys
 from msa_dist.models.run.forward_pass import KEYWORD, ForwardPass
-from msa_dist.models.transformers_internals import attention_of, set_attention
+from msa_dist.models.transformers_internals import attention_of, default_attention, set_attention
 from msa_dist.nn.call import MSACall
 from msa_dist.nn.decode import Decode
 from msa_dist.nn.fused import FusedRope
@@ -132,11 +132,12 @@ class Attention(AttentionLayer):
         return out, None
 
     def _check(self, this: ForwardPass, module: Any, q: Tensor, mask: Any, keywords: dict[str, Any]) -> None:
-        # MiniMax-M3 passes on what its call of the indexer returned, which is nothing.
-        check_keywords(
-            {"is_causal": getattr(module, "is_causal", True), **keywords},
-            {*this.passed_down, "block_indices"},
+        # Eager attention goes by the mask alone, so a family that has no other may leave the flag false.
+        is_causal = (
+            getattr(module, "is_causal", True) or default_attention(this.conversion.backbone) == "eager"
         )
+        # MiniMax-M3 passes on what its call of the indexer returned, which is nothing.
+        check_keywords({"is_causal": is_causal, **keywords}, {*this.passed_down, "block_indices"})
         if q.shape[2] != self.heads:
             raise ValueError(
                 f"layer {self.number} has {q.shape[2]} of its {self.heads} heads here, as under tensor or "

@@ -49,6 +49,8 @@ def assert_same_gradients(actual, expected):
     """A key's bias has no true gradient, so no tensor counts as less than 1e-3 of the largest."""
     largest = max(grad.abs().max() for grad in expected.values())
     for name, grad in expected.items():
+        if grad.abs().max() < torch.finfo(grad.dtype).eps * largest:  # the reference's own rounding of 0
+            grad = torch.zeros_like(grad)
         error, size = (actual[name] - grad).abs().max(), max(grad.abs().max(), 1e-3 * largest)
         assert error <= TOLERANCE * size, f"{name}: off by {error:.2g} of {size:.2g}"
 

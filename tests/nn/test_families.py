@@ -242,3 +242,9 @@ def test_tiles_change_nothing(family):
 def test_a_layer_without_an_mlp_module_cannot_be_tiled():
     with pytest.raises(ValueError, match="cannot run in tiles"):
         tile_mlp(convert(dense("opt"), block_size=BLOCK))
+
+
+def test_a_causal_family_with_only_eager_attention_may_leave_is_causal_false():
+    original = family_model("bigbird_pegasus").eval()
+    assert not original.model.decoder.layers[0].self_attn.is_causal
+    sweep.check_equals_the_original(convert(copy.deepcopy(original), block_size=BLOCK), original)
