@@ -1,10 +1,11 @@
 """A chat template, and the form in which it takes messages."""
 
+import contextlib
 import functools
 import inspect
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from msa_dist.data.messages import REASONING_FIELDS, Call, Fields, Message
@@ -99,23 +100,29 @@ class Template:
 
     def _find_dialect(self) -> None:
         """Tries each form of each part, and keeps the first that comes out once and as it should."""
-        question, word = Message("user", marker(0, "content")), marker(1, "content")
-
-        def texts(key: str, forms: Sequence[Any], answer: Message) -> Iterator[str]:
-            """Leaves the dialect at the form of the latest text, or at the last form."""
-            for form in forms:
-                self.dialect = self.dialect._replace(**{key: form})
-                try:
-                    yield self.render([question, answer], THINKING)
-                except ValueError:
-                    continue
-
-        any(word in x for x in texts("parts", (False, True, False), Message("assistant", word)))
+        word = marker(1, "content")
+        plain, thoughtful = Message("assistant", word), Message("assistant", "a", word)
         calling = Message("assistant", "", calls=(Call("f", {"key": word}, "c00000000"),))
-        as_python = repr({"key": word})
-        any(word in x and as_python not in x for x in texts("json_arguments", (False, True, False), calling))
-        forms = ("field", "part", *["tags"] * ("think>" in self._source), "none")
-        for text in texts("reasoning", forms, Message("assistant", "a", word)):
-            written = text.partition(question.content)[2]
-            if written.count(word) == 1 and written.count(_CLOSING) <= 1 and f"'{word}'" not in written:
-                break
+
+        def has_arguments(text: str) -> bool:
+            return word in text and repr({"key": word}) not in text
+
+        def has_reasoning(text: str) -> bool:
+            return text.count(word) == 1 and text.count(_CLOSING) <= 1 and f"'{word}'" not in text
+
+        self._choose("parts", (False, True), False, plain, lambda text: word in text)
+        self._choose("json_arguments", (False, True), False, calling, has_arguments)
+        forms = ("field", "part", "tags") if "think>" in self._source else ("field", "part")
+        self._choose("reasoning", forms, "none", thoughtful, has_reasoning)
+
+    def _choose(
+        self, key: str, forms: Sequence[Any], otherwise: Any, answer: Message, is_right: Callable[[str], bool]
+    ) -> None:
+        """Sets a field of the dialect to the first form for which the text after a question `is_right`."""
+        question = Message("user", marker(0, "content"))
+        for form in forms:
+            self.dialect = self.dialect._replace(**{key: form})
+            with contextlib.suppress(ValueError):
+                if is_right(self.render([question, answer], THINKING).rpartition(question.content)[2]):
+                    return
+        self.dialect = self.dialect._replace(**{key: otherwise})

@@ -7,7 +7,7 @@ import numpy as np
 
 from msa_dist.data import conversation, encoder, tokenized
 from msa_dist.data.chat import ChatEncoder
-from msa_dist.data.messages import Fields, is_blank
+from msa_dist.data.messages import Fields, is_blank, present
 from msa_dist.data.records import CONTENT_FIELDS, FOLDER, Record, Repeated
 from msa_dist.data.token_file import BY_FOLDER, Tokens, join_key
 from msa_dist.errors import UserError
@@ -119,13 +119,11 @@ def _refuse(fields: Fields, keys: Sequence[str], cause: str) -> None:
 
 def _document(fields: Fields, text_key: str) -> str:
     """The record's text, or none if it is blank. Prose in other columns of a null row is not passed over."""
-    present = {key: x for key, x in fields.items() if x is not None}
-    is_null = text_key not in present and not fields.keys().isdisjoint((text_key, *CONTENT_FIELDS))
-    if is_null and not any(
-        " " in str(x) or not str(x).isascii() for x in present.values() if not is_blank(x)
-    ):
+    given = present(fields)
+    is_null = text_key not in given and not fields.keys().isdisjoint((text_key, *CONTENT_FIELDS))
+    if is_null and not any(" " in str(x) or not str(x).isascii() for x in given.values() if not is_blank(x)):
         return ""
-    return "" if (text := _text(present, text_key)).isspace() else text
+    return "" if (text := _text(given, text_key)).isspace() else text
 
 
 def _text(fields: Fields, key: str) -> str:
