@@ -140,7 +140,7 @@ def load_sources(
                 raise UserError(
                     f"every document of {name} is held out: lower eval.fraction, or set eval.path"
                 )
-            held_out = corpus.subset(out) if len(out) and measured else None
+            held_out = replace(corpus.subset(out), left_out={}) if len(out) and measured else None
             corpus = corpus.subset(np.delete(np.arange(len(corpus)), out))
         sources.append(Source(name, data, corpus, corpus.digest(), own.get(name, held_out)))
     return sources, common

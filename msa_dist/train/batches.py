@@ -167,11 +167,13 @@ class Data:
         """Each source's held-out loss. The whole is that of `eval.path`, or their mean by shares."""
 
         def of(stream: SequenceStream) -> dict[str, float]:
-            return evaluate(
-                [Drawn(stream, x) for x in stream.sample(self._recipe.eval.sequences, phase.seq_len)]
-            )
+            if sequences := stream.sample(self._recipe.eval.sequences, phase.seq_len):
+                return evaluate([Drawn(stream, x) for x in sequences])
+            log.warning("No held-out record fits in %d tokens, so they give no eval_loss", phase.seq_len)
+            return {}
 
-        shares, each = self.shares(phase.stage), [(source, of(stream)) for source, stream in self._measured]
+        shares = self.shares(phase.stage)
+        each = [(source, results) for source, stream in self._measured if (results := of(stream))]
         # Sources with equal content have one share between them.
         weighed = {x.digest: (shares[x.digest], results) for x, results in each if x.digest in shares}
         whole = of(self._common) if self._common else _weighted_mean(list(weighed.values()))

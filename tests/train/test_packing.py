@@ -95,7 +95,14 @@ def start(inputs, folder, lengths, changes):
     records = ({"input_ids": [5] * n, "completion_mask": [0, 0] + [1] * (n - 2)} for n in lengths)
     (folder / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
     settings = {"data.path": folder / "a.jsonl"} | changes
-    Trainer(parse_recipe(options(inputs, folder / "run", settings)))
+    return Trainer(parse_recipe(options(inputs, folder / "run", settings)))
+
+
+def test_held_out_records_that_fit_no_sequence_are_not_measured(inputs, tmp_path, caplog):
+    (tmp_path / "long.jsonl").write_text(json.dumps({"input_ids": [6] * 99, "loss_mask": [0] * 9 + [1] * 90}))
+    trainer = start(inputs, tmp_path, [20], {"eval.every": 1, "eval.path": tmp_path / "long.jsonl"})
+    assert trainer.data.measure(trainer.phases[-1], lambda _: pytest.fail("a batch of no sequences")) == {}
+    assert "No held-out record fits" in caplog.text
 
 
 def test_start_up_counts_what_is_left_out_and_refuses_many(inputs, tmp_path, caplog):
