@@ -195,15 +195,3 @@ class ChunkedAttention(OwnAttention):
 
 class SelfMaskedAttention(OwnAttention):
     unpackable = "it has layers that make their own attention masks"
-
-
-class Convolution(Mixer):
-    """It would read across the start of a document or a shard."""
-
-    unpackable = "it mixes tokens outside attention, by a convolution"
-
-
-class Recurrence(Mixer):
-    """Linear attention or a state-space scan. Its state would pass from one document into the next."""
-
-    unpackable = "it mixes tokens outside attention, by a recurrence"

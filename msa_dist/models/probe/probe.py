@@ -16,8 +16,10 @@ from msa_dist.models import mixers
 from msa_dist.models.anatomy import Anatomy, AttentionLayer, Mixer, Place
 from msa_dist.models.probe import modules
 from msa_dist.models.probe.projections import Heads, Projections, Untraceable
+from msa_dist.models.probe.recurrent import is_recurrent, recurrent_mixer
 from msa_dist.models.probe.replica import TOKENS, agree, running_replica
 from msa_dist.models.probe.replica_attention import IMPLEMENTATION, Request, attending
+from msa_dist.models.recurrent import Recurrence
 from msa_dist.models.rotary import ExactRotary, is_rotary, rope_types
 from msa_dist.models.run.attention import MaskRequest, check_keywords, eager_attention
 from msa_dist.models.run.forward_pass import KEYWORD
@@ -297,11 +299,8 @@ class Probe:
 
     def _other_mixer(self, layer: nn.Module, clean: bool) -> Mixer | None:
         """What mixes a layer's tokens outside attention, however little that shows with made-up weights."""
-        for module in layer.modules():
-            if "A_log" in module._parameters:  # the decay of a delta rule's or a scan's state
-                return mixers.Recurrence(self._inside(module))
-            if any(isinstance(x, nn.Conv1d) and x.kernel_size != (1,) for x in module.children()):
-                return mixers.Convolution(self._inside(module))
+        if (module := next(filter(is_recurrent, layer.modules()), None)) is not None:
+            return recurrent_mixer(self.replica, self._inside(module), module, self._arguments.get(module))
         if clean or layer not in self._arguments:
             return None
         (args, kwargs), expected = _split(self._arguments[layer]), self._outputs[layer]
@@ -310,4 +309,4 @@ class Probe:
         # Does the last token's result depend on the others?
         hidden = torch.cat([args[0][:, :-1].flip(1), args[0][:, -1:]], dim=1)
         found, expected = (tree_leaves(x)[0][:, -1] for x in (layer(hidden, *args[1:], **kwargs), expected))
-        return None if agree(found, expected) else mixers.Recurrence(self._inside(layer))
+        return None if agree(found, expected) else Recurrence(self._inside(layer))
