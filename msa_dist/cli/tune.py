@@ -13,7 +13,7 @@ from msa_dist.cluster.startup import launched_ranks
 from msa_dist.errors import UserError
 from msa_dist.kernels.backend import Heads
 from msa_dist.kernels.geometry import BLOCK_SIZES, DEFAULT_BLOCK_SIZE
-from msa_dist.op.arguments import DEFAULT_TOPK, MAX_DIM, MAX_TOPK
+from msa_dist.op.arguments import DEFAULT_TOPK, MAX_DIM, MAX_INDEX_DIM, MAX_TOPK
 
 if TYPE_CHECKING:
     from msa_dist.tune.bench import Bench
@@ -25,7 +25,7 @@ _NUMBERS = {
     "index-heads": (None, 1, 1024, "by default, as many as KV heads"),
     "index-key-heads": (1, 1, 1024, "heads of the index keys"),
     "head-dim": (128, 1, MAX_DIM, "head size"),
-    "index-dim": (None, 1, MAX_DIM, "by default, the head size"),
+    "index-dim": (None, 1, MAX_INDEX_DIM, f"by default, the head size up to {MAX_INDEX_DIM}"),
     "topk": (DEFAULT_TOPK, 1, MAX_TOPK, "blocks that a query attends to"),
     "tokens": (65536, 8, 1 << 24, "length of the timed sequence"),
     "timeout": (60, 1, 86400, "seconds after which a candidate counts as hung"),
@@ -52,7 +52,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         if (value := getattr(options, name.replace("-", "_"))) is not None and not least <= value <= most:
             parser.error(f"--{name} is {value}; it must be from {least} to {most}")
     options.index_heads = options.index_heads or options.kv_heads
-    options.index_dim = options.index_dim or options.head_dim
+    options.index_dim = options.index_dim or min(options.head_dim, MAX_INDEX_DIM)
     index_heads = options.index_heads
     if options.heads % index_heads or index_heads % options.kv_heads or index_heads % options.index_key_heads:
         parser.error(

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from msa_dist.kernels import BACKENDS
 from msa_dist.kernels.geometry import BLOCK_SIZES, DEFAULT_BLOCK_SIZE
-from msa_dist.op.arguments import DEFAULT_TOPK, MAX_DIM, MAX_TOPK, check_candidates, check_flag
+from msa_dist.op.arguments import DEFAULT_TOPK, MAX_DIM, MAX_INDEX_DIM, MAX_TOPK, check_candidates, check_flag
 
 FORMAT_VERSION = 1
 
@@ -90,7 +90,7 @@ class MSAConfig:
         """The index heads, index key heads and index size for an attention of this shape."""
         index_heads = self.index_heads or kv_heads
         key_heads = self.index_key_heads or kv_heads
-        index_dim = self.index_dim or head_dim
+        index_dim = self.index_dim or min(head_dim, MAX_INDEX_DIM)
         if index_heads % kv_heads or heads % index_heads:
             raise ValueError(
                 f"index_heads is {index_heads}; it must be a multiple of the {kv_heads} KV heads "
@@ -98,9 +98,9 @@ class MSAConfig:
             )
         if index_heads % key_heads:
             raise ValueError(f"index_key_heads is {key_heads}; it must divide the {index_heads} index heads")
-        for name, size in (("head_dim", head_dim), ("index_dim", index_dim)):
-            if size % 2 or size > MAX_DIM:
-                raise ValueError(f"{name} is {size}; it must be even and at most {MAX_DIM}")
+        for name, size, most in (("head_dim", head_dim, MAX_DIM), ("index_dim", index_dim, MAX_INDEX_DIM)):
+            if size % 2 or size > most:
+                raise ValueError(f"{name} is {size}; it must be even and at most {most}")
         return index_heads, key_heads, index_dim
 
     def with_index_share(self, index_share: IndexShare) -> Self:

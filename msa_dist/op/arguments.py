@@ -16,7 +16,8 @@ from msa_dist.parallel.route import Tokens, whole_sequence
 
 DEFAULT_TOPK = 16
 MAX_TOPK = 64
-MAX_DIM = 256
+MAX_DIM = 512
+MAX_INDEX_DIM = 256
 _WIDEST_WINDOW = 2**30  # wider than any document, and safe to add to in 32 bits
 
 Setting = TypeVar("Setting")
@@ -64,8 +65,8 @@ def check_tensors(tensors: Mapping[str, Tensor], backend: Backend) -> None:
                 f"{name} has shape {shape} and {first_name} {tuple(first.shape)}; "
                 "they must cover the same tokens, with heads after tokens"
             )
-        if shape[-1] > MAX_DIM:
-            raise ValueError(f"{name} has head size {shape[-1]}; it must be at most {MAX_DIM}")
+        if shape[-1] > (most := MAX_INDEX_DIM if name.startswith("index") else MAX_DIM):
+            raise ValueError(f"{name} has head size {shape[-1]}; it must be at most {most}")
         if tensor.device != first.device:
             raise ValueError(f"{name} is on {tensor.device} and {first_name} on {first.device}; move one")
         backend.check(name, tensor)

@@ -89,6 +89,7 @@ OF_MSA_ATTENTION = [
     ("q", zeros(8)[:0], {}),
     ("q", zeros(0), {}),
     ("q", zeros(6), {}),
+    ("q", zeros(8, 513), {"k": zeros(2, 513), "v": zeros(2, 513)}),
     ("q", zeros(8, dtype=torch.complex64), {}),
     ("q", zeros(8).to_sparse(), {}),
     ("q", torch.nested.nested_tensor([zeros(8)], layout=torch.jagged), {}),

@@ -144,7 +144,8 @@ def test_candidates_compile_ahead_of_their_launch(arch):
     [
         ("--heads 12", "8 index heads must divide --heads (12)"),
         ("--index-heads 4", "multiple of --kv-heads (8)"),
-        ("--head-dim 512", "--head-dim is 512; it must be from 1 to 256"),
+        ("--head-dim 513", "--head-dim is 513; it must be from 1 to 512"),
+        ("--index-dim 512", "--index-dim is 512; it must be from 1 to 256"),
         ("--index-heads 0", "--index-heads is 0"),
         ("--block-size 100", "invalid choice"),
     ],
