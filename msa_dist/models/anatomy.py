@@ -47,6 +47,8 @@ class AttentionLayer(Mixer):
     is_standard: bool  # computes what `standard_attention` does
     window: int | None = None  # tokens that a query sees, its own among them; such a layer is always D
     has_sinks: bool = False
+    chunked: bool = False  # the window stands still: a document is cut into chunks of its size
+    lender: int | None = None  # the layer whose keys and values it reads, and its indexer the index keys
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,7 @@ class Anatomy:
     mixers: tuple[Mixer, ...]
     plain_norms: tuple[str, ...]
     closing_modules: tuple[str, ...]  # in each decoder layer, the name of the last with weights that runs
+    tuple_mlps: tuple[int, ...]  # the layers whose MLP also returns its router's scores
     position_limit: str | None  # why tokens cannot be moved about together with their `position_ids`
     absolute_positions: bool
     has_head: bool
@@ -124,6 +127,11 @@ class Anatomy:
     def windows(self) -> set[int]:
         return {layer.window for layer in self.layers if layer.window is not None}
 
+    @property
+    def lenders(self) -> dict[int, int]:
+        """For each layer that borrows keys, the layer that makes them."""
+        return {layer.number: layer.lender for layer in self.layers if layer.lender is not None}
+
     def check_backend(self, backend: str) -> None:
         if backend == "flash_msa" and (self.windows or any(layer.has_sinks for layer in self.layers)):
             raise ValueError(
@@ -140,4 +148,10 @@ class Anatomy:
                 raise ValueError(
                     f"index_share makes layer {number} {role}, but only the layers {full} have full "
                     "attention: give the others D, or give a shorter pattern, which is laid over those"
+                )
+        for number, lender in self.lenders.items():
+            if pattern[number] == "F" and pattern[lender] == "D":
+                raise ValueError(
+                    f"index_share makes layer {number} F, but it borrows its keys and index keys from layer "
+                    f"{lender}, which is D: make that one sparse too"
                 )

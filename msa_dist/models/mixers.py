@@ -5,6 +5,7 @@ documents and layout in the `ForwardPass`.
 """
 
 import copy
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -26,6 +27,7 @@ from msa_dist.models.run.attention import (
 )
 from msa_dist.models.run.cache import with_index_keys
 from msa_dist.models.run.forward_pass import KEYWORD, ForwardPass
+from msa_dist.models.temperature import has_temperature, move_temperature
 from msa_dist.models.transformers_internals import attention_of, default_attention, set_attention
 from msa_dist.nn.call import MSACall
 from msa_dist.nn.decode import Decode
@@ -72,7 +74,7 @@ def _indexer_rope(this: ForwardPass, tables: Any, channels: tuple[int, ...]) -> 
 
 
 class Attention(AttentionLayer):
-    """Attention that the op computes: sparse, dense or in a sliding window. It packs and shards."""
+    """Attention that the op computes: sparse, dense, windowed or chunked. It packs and shards."""
 
     def prepare(self, module: Any, loaded_with: str) -> Wrapper:
         set_attention(module.config, IMPLEMENTATION)
@@ -95,12 +97,16 @@ class Attention(AttentionLayer):
         cached: list[Index | None] = []  # one entry once the layer has updated a cache
         attend = partial(self._attend, this, lambda: cached.pop() if cached else index())
         args, kwargs = _replaced(Cache, lambda cache: with_index_keys(cache, index, cached), args, kwargs)
+        args, kwargs = _replaced(UserDict, this.lend_through, args, kwargs)
         return forward(*args, **kwargs | {ATTEND: attend})
 
     def _index(self, this: ForwardPass, module: Any, hidden: Tensor, tables: Any) -> Index | None:
         call = this.attention
         call.rope = None if tables is None else _indexer_rope(this, tables, self.table_channels)
-        return run_indexer(module.indexer, self.number, call.config, hidden, call.rope)
+        index = run_indexer(module.indexer, self.number, call.config, hidden, call.rope)
+        if index is None or self.lender is None:
+            return index
+        return index[0], this.index_keys[call.config.indexer_of(self.lender)]
 
     @untraced
     def _attend(
@@ -114,8 +120,11 @@ class Attention(AttentionLayer):
         (q, k, v), (mask, keywords) = (x.transpose(1, 2) for x in inputs[:3]), inputs[3:]
         self._check(this, module, q, mask, keywords)
         features: dict[str, Any] = {"softmax_scale": keywords.get("scaling"), "sinks": keywords.get(SINKS)}
-        features |= {} if self.window is None else {"window": self.window}
-        index = find_index()
+        features |= {} if self.window is None else {"chunk" if self.chunked else "window": self.window}
+        if has_temperature(module) and (positions := this.positions) is not None:
+            q = move_temperature(module, q, k.shape[1] - q.shape[1], positions)
+        if (index := find_index()) is not None:
+            this.lend_index_keys(self.number, index[1])
         if packing is None or packing.real is None:
             out = call.attend(self.number, q, k, v, index, **features)
         else:
@@ -147,9 +156,10 @@ class Attention(AttentionLayer):
             return
         if not isinstance(mask, MaskRequest) or (this.user_code and not mask.has_padding_of(this.packing)):
             raise ValueError(f"layer {self.number} was given an attention mask of the model's own making")
-        if self.window not in (None, mask.window) and (mask.window is not None or mask.is_plain):
+        same = (self.window, self.chunked) == (mask.window, mask.is_chunked())
+        if self.window is not None and not same and (mask.window is not None or mask.is_plain):
             raise ValueError(
-                f"layer {self.number} was converted with a sliding window of {self.window}, and now has "
+                f"layer {self.number} was converted with a window of {self.window}, and now has "
                 f"{mask.window}: change the config before converting"
             )
         if self.window is None and mask.window is not None and this.longest > mask.window:
@@ -162,7 +172,7 @@ class Attention(AttentionLayer):
 
 
 class OwnAttention(Mixer):
-    """Attention that keeps the kernels it was loaded with: it borrows keys, or has an unusual window.
+    """Attention that keeps the kernels it was loaded with: it has an unusual window, or such a layer's keys.
 
     A mask keeps its documents apart.
     """

@@ -21,6 +21,7 @@ from msa_dist.op.selection import Selection, blocks_of, select_blocks
 from msa_dist.op.tracing import untraced
 from msa_dist.parallel import Layout
 from msa_dist.parallel.agreement import already_agreed
+from msa_dist.parallel.shards import cut_documents
 from msa_dist.scope import setting
 
 
@@ -38,7 +39,7 @@ class LayerTrace(NamedTuple):
     call: "MSACall"
 
 
-def _detached(x: Tensor) -> Tensor:
+def detached(x: Tensor) -> Tensor:
     """It still asks for a gradient, so that recomputation saves the same tensors as the forward did."""
     return x.detach().requires_grad_(x.requires_grad)
 
@@ -76,7 +77,7 @@ class SharedIndex:
         """A checkpointed layer's graph refers to this object. Tensors of that graph kept here beyond the
         forward would close a cycle that Python cannot collect, so recomputation gets detached ones."""
         if self._index is not None:
-            self._index = _detached(self._index[0]), _detached(self._index[1])
+            self._index = detached(self._index[0]), detached(self._index[1])
 
 
 class MSACall:
@@ -132,6 +133,7 @@ class MSACall:
         self._finished = False
         self._selections: dict[int, Selection] = {}
         self._shared: dict[int, SharedIndex] = {}
+        self._chunked: dict[int, tuple[Tensor | None, Layout | None]] = {}
         self._ranks_agree = False
         self.running_kl: Tensor | None = None
         self.deferred_kl: Tensor | None = None
@@ -148,10 +150,12 @@ class MSACall:
         *,
         window: int | None = None,
         sinks: Tensor | None = None,
+        chunk: int | None = None,
     ) -> Tensor:
         """Runs one layer on `[batch, tokens, heads, dim]`; `index` comes from an F layer's indexer.
 
-        `window`, for a D layer, and `sinks` are those of `msa_attention`.
+        `window`, for a D layer, and `sinks` are those of `msa_attention`. With `chunk` in place of
+        `window`, a query sees only its own run of that many tokens, counted from its document's start.
         """
         first_run = self._enter(layer)
         rows = q.shape[:2]
@@ -173,19 +177,20 @@ class MSACall:
             self.deferred_kl = q.new_zeros((), dtype=accumulator_dtype(q.dtype))
         weight = None if self._kl_scale is None else self._kl_scale * self.config.index_loss_weight
         inputs = InputTensors(q, k, v, index_q if served else None, index_k if served else None)
+        cu_seqlens, layout = (self.cu_seqlens, self.layout) if chunk is None else self._in_chunks(chunk)
         options = Options(
             topk=None,
             block_size=self.config.block_size,
-            cu_seqlens=self.cu_seqlens,
+            cu_seqlens=cu_seqlens,
             selection=selection,
             dense=selection is None,
-            layout=self.layout,
+            layout=layout,
             kl_weight=weight if served else None,
             kl_out=None,
             softmax_scale=softmax_scale,
             index_scale=None,
             backend=self.config.backend,
-            window=resolve_window(window),
+            window=resolve_window(chunk or window),  # a rank then fetches only the blocks of its chunks
             sinks=sinks,
             kept=kept_result(layer),
             shared_keys=None if shared is None else shared.keys,
@@ -221,6 +226,13 @@ class MSACall:
                 facts["selection"] = blocks and f"top {blocks.topk}, {blocks.describe()}"
                 facts["gradients, kl_scale given"] = self._needs_backward, self._defers
             self._ranks_agree = True
+
+    def _in_chunks(self, chunk: int) -> tuple[Tensor | None, Layout | None]:
+        """`cu_seqlens` and `layout`, with each chunk as a document."""
+        if chunk not in self._chunked:
+            cu_seqlens = None if self.cu_seqlens is None else cut_documents(self.cu_seqlens, chunk)
+            self._chunked[chunk] = cu_seqlens, self.layout and self.layout._in_chunks(chunk)
+        return self._chunked[chunk]
 
     def _enter(self, layer: int) -> bool:
         if self._needs_backward and not torch.is_grad_enabled():

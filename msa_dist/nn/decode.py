@@ -15,9 +15,15 @@ class Decode:
     def __init__(self, config: MSAConfig, real: Tensor, new: int, dense: bool) -> None:
         self.config, self._dense, self._shape = config, dense, real.shape
         self.rope: Rope | None = None
+        self._real, self._new = real, new
         self._step = DecodingStep(real, new, config.block_size, config.backend)
         self._rule = SelectionRule(config.topk, config.local_blocks, config.index_fp8)
         self._indices: Tensor | None = None  # of the last F layer
+
+    @property
+    def positions(self) -> Tensor:
+        """`[batch, new tokens]`: their places in their documents."""
+        return self._real.cumsum(1)[:, -self._new :] - 1
 
     def attend(
         self,

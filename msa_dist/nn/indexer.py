@@ -1,5 +1,7 @@
 """The small projections whose scores choose the blocks."""
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -35,15 +37,16 @@ class Indexer(nn.Module):
     """Its parameters have the names of MiniMax-M3's.
 
     An index head narrower than the RoPE takes its lowest frequencies, or, with `truncate_rope`,
-    the tables' leading channels as M3 does.
+    the tables' leading channels as M3 does. In a layer that borrows its keys it has no `k_proj`, and its
+    index keys are None.
     """
 
     def __init__(
         self,
         q_proj: nn.Module,
-        k_proj: nn.Module,
+        k_proj: nn.Module | None,
         q_norm: nn.Module,
-        k_norm: nn.Module,
+        k_norm: nn.Module | None,
         dim: int,
         truncate_rope: bool = False,
     ) -> None:
@@ -52,7 +55,7 @@ class Indexer(nn.Module):
         self.dim = dim
         self.truncate_rope = truncate_rope
 
-    def forward(self, hidden: Tensor, rope: Rope | None) -> tuple[Tensor, Tensor]:
+    def forward(self, hidden: Tensor, rope: Rope | None) -> tuple[Tensor, Any]:
         """Returns `index_q` and `index_k`, through which no gradient reaches `hidden`."""
         hidden = hidden.detach()
         if rope is not None and rope.cos.shape[-1] > self.dim:
@@ -60,10 +63,10 @@ class Indexer(nn.Module):
                 rope = type(rope)(*(table[..., : self.dim] for table in rope))
             else:
                 rope = type(rope)(*(slowest_channels(table, self.dim, -1) for table in rope))
-        return (
-            project_heads(hidden, self.q_proj, self.q_norm, self.dim, rope),
-            project_heads(hidden, self.k_proj, self.k_norm, self.dim, rope),
-        )
+        index_q = project_heads(hidden, self.q_proj, self.q_norm, self.dim, rope)
+        if self.k_proj is None:
+            return index_q, None
+        return index_q, project_heads(hidden, self.k_proj, self.k_norm, self.dim, rope)
 
 
 def run_indexer(

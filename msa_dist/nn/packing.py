@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from msa_dist.kernels.geometry import concatenated_ranges, upload
 from msa_dist.parallel.layout import IGNORED_LABEL, Layout
 
 
@@ -72,6 +73,12 @@ class Packing:
             padded = x.new_zeros(self.shape[0] * self.shape[1], *x.shape[1:])
             x = padded.index_copy(0, self.real.to(x.device), x)
         return x.unflatten(0, self.shape)
+
+    def places(self) -> Tensor:
+        """`[1, tokens]`: each real token's place in its document, whatever `position_ids` start at."""
+        assert self.cu_seqlens is not None
+        lengths = upload(self.cu_seqlens.diff(), self.positions.device).long()
+        return concatenated_ranges(torch.zeros_like(lengths), lengths, self.positions.numel())[None]
 
     def first_columns(self) -> Tensor:
         """`[batch, length]`: where in its row each token's document begins."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -134,10 +135,12 @@ class Layout(Tokens):
     A shard holds whole blocks, in the order of the sequence, and every rank's has `local_tokens` rows.
     """
 
-    def __init__(self, cp: ContextParallel, documents: Documents, order: str) -> None:
+    def __init__(
+        self, cp: ContextParallel, documents: Documents, order: str, dealt: shards.Shards | None = None
+    ) -> None:
         if not isinstance(order, str) or order not in shards.ORDERS:
             raise ValueError(f"order is {order!r}; it must be one of {tuple(shards.ORDERS)}")
-        super().__init__(shards.ORDERS[order](documents, cp.degree), cp.peers)
+        super().__init__(dealt or shards.ORDERS[order](documents, cp.degree), cp.peers)
         self.cp, self.order, self.head_degree = cp, order, cp.head_degree
         self.block_size, self.total_tokens = documents.block_size, documents.tokens
 
@@ -236,6 +239,18 @@ class Layout(Tokens):
                 "attention_mask has zeros; drop the padding and pack the documents by cu_seqlens"
             )
         return {name: tensor.flatten().to(given["input_ids"].device) for name, tensor in given.items()}
+
+    def _in_chunks(self, chunk: int) -> "Layout":
+        """The same rows, with each `chunk` tokens of a document as a document of their own."""
+        documents = Documents(shards.cut_documents(self.documents.bounds, chunk), self.block_size)
+        if not self.distributed and self.local_tokens == self.total_tokens:
+            return Layout(self.cp, documents, "contiguous")
+        if chunk % self.block_size:
+            raise ValueError(
+                f"attention's chunks of {chunk} tokens would end inside blocks of {self.block_size}: choose "
+                "a block_size that divides them, or a context-parallel degree of 1"
+            )
+        return Layout(self.cp, documents, self.order, replace(self._shards, documents=documents))
 
     def agreement(self, call: str) -> AbstractContextManager[dict[str, object]]:
         return agreement(self.cp.peers, {"call": call, "cp": self.cp, "layout": self._description})

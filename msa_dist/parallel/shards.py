@@ -1,12 +1,18 @@
 """Deals the blocks of a packed sequence to ranks: on the host, in integers, so every rank gets the same."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from msa_dist.kernels.geometry import Documents, Placement, current_queue, exclusive_cumsum
+from msa_dist.kernels.geometry import (
+    Documents,
+    Placement,
+    concatenated_ranges,
+    current_queue,
+    exclusive_cumsum,
+)
 
 # More chunks balance better; longer ones keep a short document, and its keys, on few ranks.
 CHUNKS_PER_RANK = 32
@@ -56,6 +62,14 @@ class Shards:
 
     def sum_before(self, per_block: Tensor) -> Tensor:
         return _sum_before(per_block, self.owner, self.degree)
+
+
+def cut_documents(cu_seqlens: Sequence[int] | Tensor, length: int) -> Tensor:
+    """The `cu_seqlens` of the documents' pieces, each cut off after `length` tokens."""
+    bounds = torch.as_tensor(cu_seqlens, device="cpu").long()
+    counts = (bounds.diff() + length - 1) // length
+    places = concatenated_ranges(torch.zeros_like(counts), counts, int(counts.sum()))
+    return torch.cat([bounds[:-1].repeat_interleave(counts) + places * length, bounds[-1:]])
 
 
 def _totals(values: Tensor, group: Tensor, groups: int) -> Tensor:

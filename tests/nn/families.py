@@ -14,7 +14,7 @@ MULTIMODAL = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 LAYERS, HEADS, HEAD_DIM = 4, 4, 16
 HIDDEN = HEADS * HEAD_DIM
 LONGEST = 1024
-WINDOW = 24
+WINDOW, CHUNK = 24, 32
 MOST_WEIGHTS = 30_000_000
 
 _NAMES_OF_SIZES = [
@@ -54,7 +54,9 @@ _NAMES_OF_SIZES = [
     (2, "linear_num_key_heads num_experts_per_tok moe_topk moe_k index_n_heads"),
     (1, "n_group topk_group n_groups mamba_n_groups first_k_dense_replace"),
     (LONGEST, "max_position_embeddings n_positions max_target_positions"),
-    (WINDOW, "sliding_window attention_chunk_size attention_window_size"),
+    (WINDOW, "sliding_window attention_window_size"),
+    (CHUNK, "attention_chunk_size"),
+    (5, "floor_scale"),
     (0, "num_kv_shared_layers num_nextn_predict_layers"),
 ]
 SIZES = {name: size for size, names in _NAMES_OF_SIZES for name in names.split()}
@@ -63,7 +65,13 @@ SIZES["num_key_value_heads"] = HEADS // 2
 # What the rules above cannot derive. None of it turns off a feature of the family's attention.
 _BOTH_KINDS = {"layer_types": ["conv", "full_attention"] * 2}
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
+# Two layers that make keys, and two that borrow them.
+_GEMMA4 = {"num_kv_shared_layers": 2, "per_layer_config": {n: {"head_dim": 2 * HEAD_DIM} for n in (1, 3)}}
 PARTICULAR = {
+    "gemma4": {"text_config": _GEMMA4},
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified": {"text_config": _GEMMA4},
+    "gemma4_unified_text": _GEMMA4,
     "qwen2_5_vl": {"text_config": _MROPE},
     "qwen3_vl": {"text_config": _MROPE, "vision_config": {"deepstack_visual_indexes": [1, 2]}},
     "gemma3": {"mm_tokens_per_image": 4, "vision_config": {"image_size": 64}},
@@ -114,7 +122,8 @@ def _shrunk(config):
 
 
 def _merged(settings, changes):
-    nested = {key: _merged(settings.get(key, {}), changes[key]) for key in changes if key.endswith("_config")}
+    inner = (key for key in changes if key.endswith("_config") and key != "per_layer_config")
+    nested = {key: _merged(settings.get(key) or {}, changes[key]) for key in inner}
     return settings | changes | nested
 
 
@@ -141,6 +150,8 @@ def family_model(model_type, multimodal=False, **overrides):
             parameter += 0.1 * torch.randn_like(parameter)
             if re.search(r"\b(q_proj|query|q_norm|q_layernorm)\.weight", name):
                 parameter *= 3
+            if model_type.startswith("gemma4") and name.endswith("self_attn.q_norm.weight"):
+                parameter /= len(parameter) ** 0.5  # its scores have no other scale
     return model
 
 

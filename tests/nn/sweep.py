@@ -19,6 +19,7 @@ import transformers
 
 from msa_dist import ContextParallel, convert, from_pretrained
 from msa_dist.models.conversion import conversion_of
+from msa_dist.models.temperature import has_temperature
 from msa_dist.nn import fuse_layers, is_indexer_parameter, recompute_layers, reconfigure, tile_mlp
 from tests.nn.families import CAUSAL, family_model, family_tokens
 from tests.nn.models import BLOCK, gradients, packed_positions, perturb_indexers
@@ -83,6 +84,8 @@ def check_equals_the_original(model, original):
         expected, output = (
             each(input_ids=IDS, attention_mask=mask, use_cache=False) for each in (original, model)
         )
+        if any(map(has_temperature, original.modules())):  # which transformers raises with the left padding
+            expected.logits[0, 9:] = original(input_ids=IDS[:1, 9:]).logits[0]
     assert_close(output.logits[mask.bool()], expected.logits[mask.bool()], "padded logits")
 
 
@@ -178,7 +181,7 @@ def examine(model_type, multimodal=False):
     except ValueError as error:
         return {"untried" if "cannot be examined" in str(error) else "refused": str(error)}
     windows = conversion_of(model).anatomy.windows
-    assert all(window < LENGTH / 2 for window in windows), f"windows of {windows} would go untested"
+    assert all(window <= LENGTH - BLOCK for window in windows), f"windows of {windows} would go untested"
     check_equals_the_original(model, original)
     check_recomputation(model)  # with every block, since rounding may turn a tie between two
     reconfigure(model, topk=2)

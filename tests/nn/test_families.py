@@ -38,7 +38,7 @@ OTHERS = {
     "lfm2": "converts",  # convolutions
     "gemma2": "soft-capping",
     "gpt_oss": "shards",  # windows and sinks
-    "llama4_text": "converts",  # chunked attention
+    "llama4_text": "shards",  # chunked attention
     "deepseek_v3": "MLA",
     "mamba": "attention interface",
 }
@@ -99,7 +99,7 @@ def with_reference_attention(plain, model, traces, losses):
     return plain
 
 
-@pytest.mark.parametrize("family", [*NAMED, *MULTIMODAL, "gpt_oss"])
+@pytest.mark.parametrize("family", [*NAMED, *MULTIMODAL, "gpt_oss", "gemma4_text"])
 def test_the_sparse_result_is_the_references(family):
     plain = dense(family).train()
     model = perturb_indexers(convert(copy.deepcopy(plain), topk=TOPK, block_size=BLOCK))

@@ -241,16 +241,6 @@ def test_a_windowed_layer_that_the_op_cannot_compute_stays_native(monkeypatch):
     )
 
 
-@pytest.mark.slow
-def test_layers_that_take_another_layers_keys_stay_native():
-    plain = dense("gemma3n_text", num_kv_shared_layers=2).eval()
-    model, mask = convert(copy.deepcopy(plain), block_size=BLOCK), torch.arange(150)[None] > 8
-    assert [layer.window for layer in conversion_of(model).anatomy.layers] == [WINDOW, None]
-    found, expected = (logits_and_gradients(each, each(IDS).logits) for each in (model, plain))
-    assert_same_results(found, expected)
-    assert_close(generated_logits(model, IDS, mask), generated_logits(plain, IDS, mask), "generated")
-
-
 def test_sinks_that_are_capped_are_refused(monkeypatch):
     own = modeling_gpt_oss.eager_attention_forward
 

@@ -88,7 +88,7 @@ def _fit_width(x: Tensor, rotated: int, width: int, fill: float) -> Tensor:
 
 @torch.no_grad()
 def _new_indexer(probe: Probe, backbone: Any, layer: AttentionLayer, settings: MSAConfig) -> Indexer:
-    """Index queries are the mean of their group's queries, and index keys the layer's keys."""
+    """Index queries are the mean of their group's queries, and index keys the layer's own keys, if any."""
     attention, is_m3 = backbone.get_submodule(layer.name), backbone.config.model_type == M3
     eps = getattr(backbone.config, "rms_norm_eps", None) or 1e-6
     index_heads, key_heads, dim = settings.index_shape(layer.heads, layer.kv_heads, layer.head_dim)
@@ -97,9 +97,10 @@ def _new_indexer(probe: Probe, backbone: Any, layer: AttentionLayer, settings: M
     # The indexer's scores have the usual scale, whatever the layer's have.
     sharpness = layer.scale / layer.head_dim**-0.5
     # Channels beyond the head's start at zero in the queries only: no score changes, yet they can learn.
-    sides = zip(sources, gains, (index_heads, key_heads), (0.0, 0.1), (sharpness, 1.0), strict=True)
-    projections, norms = [], []
-    for source, gain, count, fill, factor in sides:
+    sides = zip(sources, gains, (index_heads, key_heads), (0.0, 0.1), (sharpness, 1.0), strict=False)
+    projections: list[Any] = [None, None]
+    norms: list[Any] = [None, None]
+    for side, (source, gain, count, fill, factor) in enumerate(sides):
         original = attention.get_submodule(source.projection)
         heads, shared = _heads(original, source.rows), bool((gain == gain[:1]).all())
         gain, size = gain.to(heads.device), _expected_rms(heads, input_gain) if source.normalised else 1.0
@@ -119,8 +120,7 @@ def _new_indexer(probe: Probe, backbone: Any, layer: AttentionLayer, settings: M
             if projection.bias is not None:
                 projection.bias.copy_(heads.flatten(0, 1)[:, -1])
             norm.weight.copy_(gain - 1 if is_m3 else gain)  # M3's norms multiply by 1 + weight
-        projections.append(projection)
-        norms.append(norm)
+        projections[side], norms[side] = projection, norm
     return (M3Indexer if is_m3 else Indexer)(projections[0], projections[1], norms[0], norms[1], dim)
 
 

@@ -84,12 +84,15 @@ def stop_saving_memory(model: nn.Module) -> None:
 
 def set_tiles(conversion: Conversion, tiles: int) -> None:
     """As `tile_mlp`, unchecked. Another pipeline stage's layers are empty."""
-    for layer in (x for x in conversion.layers if x._modules):
+    for number, layer in enumerate(conversion.layers):
+        if not layer._modules:
+            continue
         mlp = getattr(layer, mlp_name(layer))
         probed = {
             getattr(type(module), "forward", None) for module in mlp.modules() if is_users_class(module)
         }
-        conversion.wrap(mlp, Change.TILES, partial(_around_mlp, tiles, probed))
+        around = _around_tuple_mlp if number in conversion.anatomy.tuple_mlps else _around_mlp
+        conversion.wrap(mlp, Change.TILES, partial(around, tiles, probed))
     conversion.tiled = True
 
 
@@ -105,6 +108,13 @@ def _around_mlp(
             )
             return forward(hidden)
     return in_tiles(mlp, forward, hidden, tiles)
+
+
+def _around_tuple_mlp(
+    tiles: int, probed: set[Any], mlp: nn.Module, forward: Callable[..., Any], hidden: Tensor
+) -> tuple[Tensor, None]:
+    """Leaves out the router's scores, which its layer drops."""
+    return _around_mlp(tiles, probed, mlp, lambda x: forward(x)[0].view_as(x), hidden), None
 
 
 def fuse_layers(model: nn.Module) -> list[str]:

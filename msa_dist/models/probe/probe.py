@@ -2,19 +2,19 @@
 
 import contextlib
 import inspect
-from collections import Counter
-from collections.abc import Mapping
-from functools import partial
+from collections import Counter, UserDict
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 
 from msa_dist.models import mixers
-from msa_dist.models.anatomy import Anatomy, AttentionLayer, Mixer, Place
-from msa_dist.models.probe import modules
+from msa_dist.models.anatomy import Anatomy, AttentionLayer, Mixer, Place, mlp_name
+from msa_dist.models.probe import modules, order
 from msa_dist.models.probe.projections import Heads, Projections, Untraceable
 from msa_dist.models.probe.recurrent import is_recurrent, recurrent_mixer
 from msa_dist.models.probe.replica import TOKENS, agree, running_replica
@@ -26,9 +26,16 @@ from msa_dist.models.run.forward_pass import KEYWORD
 from msa_dist.models.settings import check_architecture
 
 _SOME = [1, 2, 5, 8, 9, 11]  # of the replica's tokens
+_BY_ORDER = "it takes its tokens' positions from their order, and not from position_ids"
+
+
+def _copied(arguments: Mapping[Place, Any]) -> dict[Place, Any]:
+    """Each call gets its own store of the keys that layers lend, since it may write there."""
+    return {place: x.copy() if isinstance(x, UserDict) else x for place, x in arguments.items()}
 
 
 def _split(arguments: Mapping[Place, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    arguments = _copied(arguments)
     args = tuple(x for place, x in arguments.items() if isinstance(place, int))
     return args, {place: x for place, x in arguments.items() if isinstance(place, str)}
 
@@ -63,6 +70,7 @@ class Probe:
             module.forward = partial(ExactRotary(module), module, module.forward)
         self._compare(expected)
         others, position_limit, absolute = self._find_mixing(native)
+        position_limit = position_limit or (_BY_ORDER if self._goes_by_order(requests) else None)
         with attending(Request.token_by_token):
             has_head = "logits" in self._outputs[self.replica.model]
             if has_head and self.replica.model.get_output_embeddings() is None:
@@ -81,6 +89,11 @@ class Probe:
                 mixers=(*layers, *others),
                 plain_norms=tuple(modules.plain_norms(self.replica, self.backbone)),
                 closing_modules=tuple(map(self._closing_module, self._stack)),
+                tuple_mlps=tuple(
+                    number
+                    for number, layer in enumerate(self._stack)
+                    if isinstance(self._outputs.get(getattr(layer, mlp_name(layer), layer)), tuple)
+                ),
                 position_limit=position_limit,
                 absolute_positions=absolute,
                 has_head=has_head,
@@ -111,7 +124,7 @@ class Probe:
                 parameters = inspect.signature(module.forward).parameters.values()
                 if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
                     kwargs = {**kwargs, KEYWORD: True}
-            self._arguments[module] = {**dict(enumerate(args)), **kwargs}
+            self._arguments[module] = _copied({**dict(enumerate(args)), **kwargs})
             return args, kwargs
 
         unused = f"{self._name} has no layer that uses transformers' attention interface"
@@ -148,15 +161,19 @@ class Probe:
         self._stack, self.backbone = stacks[-1], models[0]
 
     def _sort(self, requests: list[Request]) -> list[AttentionLayer]:
-        """The layers that convert. One whose keys are not its own stays, as does any unusual windowed one."""
+        """The layers that convert. An unusual windowed one stays, and so does one that borrows its keys."""
         reach = getattr(self._config, "max_position_embeddings", None) or float("inf")
-        layers, reasons = [], []
-        for place, request in enumerate(requests):
-            if any(request.k is earlier.k for earlier in requests[:place]):
+        layers: list[AttentionLayer] = []
+        reasons: list[str] = []
+        for request in requests:
+            maker = next(x.module for x in requests if x.k is request.k)
+            lender = next((x.number for x in layers if x.name == self._inside(maker)), None)
+            has_store = any(isinstance(x, UserDict) for x in self._arguments[request.module].values())
+            if maker is not request.module and (lender is None or not has_store):
                 continue
             window = request.window if request.window is not None and request.window < reach else None
             try:
-                layers.append(self._describe(request, window))
+                layers.append(self._describe(request, window, lender))
             except ValueError as error:
                 if window is not None:
                     reasons.append(f"sliding window attention that MSA does not compute: {error}")
@@ -174,10 +191,10 @@ class Probe:
             )
         return layers
 
-    def _describe(self, request: Request, window: int | None) -> AttentionLayer:
+    def _describe(self, request: Request, window: int | None, lender: int | None) -> AttentionLayer:
         request.check(self._name, self.replica.tokens)
         if window is not None:
-            request.check_window(self._name)
+            self._by_text_tower.get(request.module, request).check_window(self._name)
         module, arguments = request.module, self._arguments[request.module]
         reached = KEYWORD in arguments or any(isinstance(x, MaskRequest) for x in arguments.values())
         if not reached or not self._hands_on(module, arguments):
@@ -192,7 +209,10 @@ class Probe:
                 "a bias or sinks of an unusual kind, or it sees later tokens"
             )
         number = int(self._paths[module].removeprefix(self._paths[self._stack]).split(".")[1])
-        found = Projections(module, arguments, partial(self._heads_of, module), self.replica.generator)
+        heads_of = partial(self._heads_of, module, lender is not None)
+        found = Projections(module, arguments, heads_of, self.replica.generator)
+        if lender is not None and not torch.equal(found.order, self.projections[lender].order):
+            raise Untraceable("it rotates its queries in another way than the keys that it borrows")
         self.projections[number] = found
         makers = (x for x, output in self._outputs.items() if output is arguments[found.hidden])
         self.input_norms[number] = next((self._inside(x) for x in makers if "Norm" in type(x).__name__), None)
@@ -210,7 +230,20 @@ class Probe:
             is_standard=self._is_standard(request, len(found.table_channels)),
             window=window,
             has_sinks=request.sinks is not None,
+            chunked=window is not None and request.is_chunked,
+            lender=lender,
         )
+
+    @cached_property
+    def _by_text_tower(self) -> dict[nn.Module, Request]:
+        """The calls with the backbone's own masks, if the model around it makes others.
+
+        Those may look each token up in a table of images, and are checked in every forward.
+        """
+        with attending(Request.token_by_token) as requests:
+            if isinstance(self._arguments[self.backbone].get("attention_mask"), dict):
+                self.backbone(input_ids=self.replica.tokens, use_cache=False)
+        return {request.module: request for request in requests}
 
     def _is_standard(self, request: Request, rotated: int) -> bool:
         args, kwargs = _split(self._arguments[request.module])
@@ -221,7 +254,8 @@ class Probe:
         self, module: nn.Module, weights: Mapping[str, Tensor], arguments: Mapping[Place, Any]
     ) -> Request:
         args, kwargs = _split(arguments)
-        with attending(Request.token_by_token) as requests:
+        # Borrowed values may be of other tokens than these.
+        with attending(lambda request: request.q.transpose(1, 2).contiguous()) as requests:
             if weights:
                 torch.func.functional_call(module, dict(weights), args, kwargs)
             else:
@@ -229,9 +263,18 @@ class Probe:
         check_keywords(requests[0].keywords, [KEYWORD])
         return requests[0]
 
-    def _heads_of(self, module: nn.Module, *call: Any) -> Heads:
+    def _heads_of(self, module: nn.Module, borrows: bool, *call: Any) -> Heads:
         request = self._request_of(module, *call)
-        return request.q[0].transpose(0, 1).cpu(), request.k[0].transpose(0, 1).cpu()
+        return tuple(x[0].transpose(0, 1).cpu() for x in ([request.q] if borrows else [request.q, request.k]))
+
+    def _goes_by_order(self, requests: list[Request]) -> bool:
+        def changed(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Request:
+            return self._request_of(module, {}, tree_map_only(Tensor, change, self._arguments[module]))
+
+        converted = (x for x in requests if x.module in self._converted)
+        if any(order.minds_order(x, partial(changed, x.module)) for x in converted):
+            return True
+        return order.counts_places(self.replica, self._stack, {x.module for x in requests})
 
     def _hands_on(self, module: nn.Module, arguments: Mapping[Place, Any]) -> bool:
         """In the model's own mode, so that this call also shows any attention dropout."""
@@ -286,7 +329,7 @@ class Probe:
                 absolute = not all(agree(result(tokens, positions + shift), whole) for shift in (5, 2**20))
         limit = None
         if not clean and not others:
-            limit = "it takes its tokens' positions from their order, and not from position_ids"
+            limit = _BY_ORDER
         elif "longrope" in rope_types(self._config):
             limit = "the frequencies of its longrope depend on the longest document"
         return [*others, *map(self._own_attention, native)], limit, absolute
@@ -295,7 +338,7 @@ class Probe:
         name = self._inside(request.module)
         if not isinstance(request.mask, MaskRequest):
             return mixers.SelfMaskedAttention(name)
-        return mixers.ChunkedAttention(name) if request.mask.is_chunked() else mixers.OwnAttention(name)
+        return mixers.ChunkedAttention(name) if request.is_chunked else mixers.OwnAttention(name)
 
     def _other_mixer(self, layer: nn.Module, clean: bool) -> Mixer | None:
         """What mixes a layer's tokens outside attention, however little that shows with made-up weights."""

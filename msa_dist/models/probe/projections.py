@@ -17,11 +17,12 @@ from transformers.pytorch_utils import Conv1D
 from msa_dist.models.anatomy import Place
 from msa_dist.models.probe.replica import TOKENS
 from msa_dist.models.rotary import split_tables
+from msa_dist.op.arguments import MAX_INDEX_DIM
 
 PROJECTIONS = (nn.Linear, Conv1D)
 _BITS = 4 * TOKENS  # enough that no two channels of a layer get the same signs
 
-Heads = tuple[Tensor, Tensor]  # queries and keys, `[tokens, heads, dim]`
+Heads = tuple[Tensor, ...]  # the queries, and the keys unless they are borrowed, `[tokens, heads, dim]`
 
 
 class Untraceable(ValueError):
@@ -90,7 +91,7 @@ class Projections:
         self.tables = next((place for place, x in arguments.items() if _is_tables(x)), None)
         self._marked: dict[str, Tensor] = {}
         self._still = self._send()
-        self._order, self.table_channels = self._trace_rope()
+        self.order, self.table_channels = self._trace_rope()
         doubled = self._send(size=2.0)
         self.sources = [self._trace_source(*pair) for pair in zip(self._still, doubled, strict=True)]
 
@@ -125,33 +126,37 @@ class Projections:
 
     def _trace_rope(self) -> tuple[Tensor, tuple[int, ...]]:
         """The head's channels in the order of `Source.rows`, and each rotated one's channel in the tables."""
-        still = self._still[1][:, 0]
+        still = self._still[-1][:, 0]
         channels = torch.arange(still.shape[1])
-        steady = self._send(steady=True)[1].sign()
+        steady = self._send(steady=True)[-1].sign()
         if (steady != steady[:1]).any():
             raise Untraceable("its keys depend on their position or neighbours, other than by RoPE tables")
         if self.tables is None:
             return channels, ()
         # A quarter turn takes each pair's first channel to its second.
-        origin = _find(self._send(cos=0.0, sin=1.0)[1][:, 0], still)
+        origin = _find(self._send(cos=0.0, sin=1.0)[-1][:, 0], still)
         second = channels[(origin >= 0) & (origin != channels)]
-        unrotated = channels[origin == channels]
-        if 2 * len(second) + len(unrotated) != len(channels):
+        if 2 * len(second) + (origin == channels).sum() != len(channels):
             raise Untraceable("its position embedding is not a rotation of pairs of channels")
         if not len(second):
             self.tables = None
             return channels, ()
-        table = _marks(split_tables(self._arguments[self.tables])[0].shape[-1], self._generator)
-        turned_by = _find(self._send(cos=table)[1][:, 0] * still, table)
+        sines = split_tables(self._arguments[self.tables])[1].flatten(0, -2).cpu()
+        table = _marks(sines.shape[-1], self._generator)
+        turned_by = _find(self._send(cos=table)[-1][:, 0] * still, table)
         second = second[turned_by[origin[second]].argsort()]
+        if len(channels) > MAX_INDEX_DIM:
+            # The index head keeps only the slowest pairs, which must not be those with a frequency of zero.
+            second = second[sines.any(0)[turned_by[second]]]
         rotated = torch.cat([origin[second], second])
         if (turned_by[rotated] < 0).any():
             raise Untraceable("its RoPE tables are not used channel by channel")
+        unrotated = channels[~torch.isin(channels, rotated)]
         return torch.cat([rotated, unrotated]), tuple(turned_by[rotated].tolist())
 
     def _trace_source(self, still: Tensor, doubled: Tensor) -> Source:
         for name, marks in self._marked.items():
-            rows = _find(still[..., self._order], marks)
+            rows = _find(still[..., self.order], marks)
             if (rows >= 0).all():
                 return Source(name, rows, normalised=bool(doubled.norm() < 1.5 * still.norm()))
         raise Untraceable("its queries and keys are not both projections of its input")
@@ -163,6 +168,6 @@ class Projections:
         )
         # The difference takes a norm's bias out.
         return [
-            ((plus - minus)[..., self._order] / 2 * self._marked[source.projection][:, source.rows])[0]
+            ((plus - minus)[..., self.order] / 2 * self._marked[source.projection][:, source.rows])[0]
             for plus, minus, source in sides
         ]

@@ -38,6 +38,10 @@ class Request(NamedTuple):
         return getattr(self.mask, "window", None) or self.keywords.get("sliding_window")
 
     @property
+    def is_chunked(self) -> bool:
+        return isinstance(self.mask, MaskRequest) and self.mask.is_chunked()
+
+    @property
     def scale(self) -> float:
         return self.keywords.get("scaling") or self.q.shape[-1] ** -0.5
 
@@ -60,7 +64,7 @@ class Request(NamedTuple):
     def check_window(self, name: str) -> None:
         """Eager attention takes the window from the mask and flash attention from the keyword."""
         mask, stated = self.mask, self.keywords.get("sliding_window")
-        if not (isinstance(mask, MaskRequest) and stated in (None, mask.window) and mask.slides()):
+        if not (isinstance(mask, MaskRequest) and stated in (None, mask.window) and mask.is_the_window()):
             raise ValueError(f"{name}'s mask is not each token's last {self.window} tokens")
         if (size := self.q.shape[3]) % 2 or size > MAX_DIM:
             raise ValueError(f"head_dim is {size}; it must be even and at most {MAX_DIM}")
@@ -72,9 +76,10 @@ class Request(NamedTuple):
     def as_the_op_does(self) -> Tensor:
         """In eager attention's order, since a deep replica would magnify a difference in rounding."""
         tokens = torch.arange(self.q.shape[2], device=self.q.device)
-        ages = tokens[:, None] - tokens
+        ages, window = tokens[:, None] - tokens, self.window or len(tokens)
+        oldest = tokens[:, None] % window if self.is_chunked else window - 1
         scores = self.q @ self._for_each_head(self.k).mT * self.scale
-        scores = scores.masked_fill((ages < 0) | (ages >= (self.window or len(tokens))), -torch.inf)
+        scores = scores.masked_fill((ages < 0) | (ages > oldest), -torch.inf)
         if self.sinks is not None:
             scores = torch.cat([scores, self.sinks[:, None, None].expand_as(scores[..., :1])], dim=-1)
         weights = scores.softmax(-1)[..., : len(tokens)]

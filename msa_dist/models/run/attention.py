@@ -48,6 +48,12 @@ class MaskRequest:
         """`generate` calls this on a mask that it has made ahead of the model."""
         return self
 
+    def __getitem__(self, slices: Any) -> "MaskRequest":
+        """A family may slice its mask to the queries that go on, and those must be all."""
+        if not isinstance(slices, tuple) or any(x not in (slice(None), slice(0, None)) for x in slices):
+            raise TypeError("MSA's attention mask cannot be indexed")
+        return self
+
     def build(self, implementation: str, packing: Packing | None = None) -> Any:
         """The mask as `implementation` takes it, which also keeps packed documents apart."""
         if implementation not in self._built:
@@ -76,15 +82,16 @@ class MaskRequest:
         chunk = getattr(self._arguments.get("config"), "attention_chunk_size", None)
         return self.window is not None and self.window == chunk
 
-    def slides(self) -> bool:
-        """Whether a query sees exactly its last `window` tokens, however few the call itself has."""
+    def is_the_window(self) -> bool:
+        """Whether a query sees exactly its window or its chunk so far, however few tokens the call has."""
         if (window := self.window) is None:
             return False
         # On the host, where an index beyond a table raises and does not abort the device.
         queries = torch.tensor([0, window - 1, window, window + 1, 2 * window, 3 * window - 1])
         queries, keys = torch.cartesian_prod(queries, torch.arange(3 * window + 1)).T[:, None]
+        oldest = queries // window * window if self.is_chunked() else queries - window + 1
         try:
-            return torch.equal(self._allowed(queries, keys), (keys <= queries) & (keys > queries - window))
+            return torch.equal(self._allowed(queries, keys), (keys <= queries) & (keys >= oldest))
         except (IndexError, RuntimeError):  # it looks the call's own tokens up
             return False
 
@@ -102,7 +109,8 @@ class MaskRequest:
                 "the model asks for bidirectional attention, over all tokens or over those of an image or "
                 "a prefix; MSA is causal"
             )
-        whole = packing is not None and packing.cu_seqlens is not None
+        # transformers counts chunks from the start of the row, and the op from that of each document.
+        whole = packing is not None and packing.cu_seqlens is not None and not self.is_chunked()
         if whole and not any(self._reaches(packing, queries, window) for window in windows):
             raise ValueError(
                 "the model's attention mask hides earlier tokens, which MSA would attend to, or has another "

@@ -34,7 +34,7 @@ def around_backbone(backbone: Any, forward: Callable[..., Any], /, *args: Any, *
         try:
             output = forward(**keywords, **{KEYWORD: this}, return_dict=True)
         finally:
-            this.kl = this.attention.finish()
+            this.finish()
         output = _end(this, output, row)
         # In another's pass, the model's wrapper makes the output.
         return _finish(this, output, return_dict) if is_own else output

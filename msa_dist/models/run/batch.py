@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -21,9 +20,10 @@ from msa_dist.nn.decode import Decode
 from msa_dist.nn.packing import Packing, padding_mask
 from msa_dist.parallel import Layout
 from msa_dist.parallel.agreement import digest
+from msa_dist.parallel.shards import cut_documents
 
 # They describe the whole batch, and no layer of a model that can be sharded reads them.
-_UNUSED = {"attention_mask", "cache_position", "cu_seq_lens_q", "cu_seq_lens_k", "logits_to_keep"}
+_UNUSED = {"attention_mask", "cache_position", "cu_seq_lens_q", "cu_seq_lens_k"}
 _UNUSED |= {"labels", "shift_labels", "num_items_in_batch"}
 _CHOICES = ("dense", "selection")  # of the attention, by the caller
 
@@ -88,6 +88,7 @@ class OneRow:
 def start(this: ForwardPass, keywords: dict[str, Any]) -> OneRow | None:
     """Fills in the pass, and rewrites the backbone's `keywords`. Returns what restores its outputs."""
     backbone, config = this.conversion.backbone, this.conversion.settings
+    keywords.pop("logits_to_keep", None)  # with it, layers that borrow keys would get only some queries
     if "index_share" in this.options:
         config = config.with_index_share(this.options["index_share"])
         this.conversion.anatomy.check_pattern(config.pattern)
@@ -150,8 +151,7 @@ def _arrange(
         and not generating
         and this.options.keys().isdisjoint(_CHOICES)
     ):
-        pieces = (torch.arange(*pair, warmup_length(config)) for pair in pairwise(bounds.tolist()))
-        this.bounds, this.dense = torch.cat([*pieces, bounds[-1:].cpu()]), True
+        this.bounds, this.dense = cut_documents(bounds, warmup_length(config)), True
     _check_documents(this, keywords, packing, sharded=cp is not None or packing.cu_seqlens is None)
 
     can_cache = packing.one_document_a_row and cp is None
@@ -210,7 +210,7 @@ def _check_documents(this: ForwardPass, keywords: dict[str, Any], packing: Packi
         )
     if anatomy.windows and packing.has_gaps(wider_than=min(anatomy.windows)):
         raise ValueError(
-            f"a document has padding between its tokens, which {name}'s sliding window would count and "
+            f"a document has padding between its tokens, which {name}'s window would count and "
             "MSA skips: pad at the left or the right only"
         )
     stated, found = keywords.get("cu_seq_lens_q"), packing.cu_seqlens

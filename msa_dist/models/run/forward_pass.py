@@ -1,17 +1,20 @@
 """The context of one call of a converted model."""
 
+from collections import UserDict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from msa_dist.memory.recompute import CheckpointedLayers
 from msa_dist.models.conversion import Conversion
-from msa_dist.nn.call import MSACall
+from msa_dist.nn.call import MSACall, detached
 from msa_dist.nn.decode import Decode
 from msa_dist.nn.packing import Packing
 from msa_dist.nn.rope import Rope
@@ -80,6 +83,8 @@ class ForwardPass:
         self.passed_down: Collection[str] = ()  # the backbone's keywords
         self.attended: set[int] = set()  # the layers whose attention has reached the op
         self.ropes: list[tuple[Tensor, tuple[int, ...], Rope]] = []  # the indexers', by their source
+        self.index_keys: dict[int, Tensor] = {}  # by layer, those that a later indexer borrows
+        self._lent: UserDict[Any, Any] | None = None  # the family's store of keys that later layers borrow
 
         # Set by a caller of the backbone that makes the loss.
         self.keeps_shards = False  # the last hidden state is not gathered from `own_layout`
@@ -90,6 +95,36 @@ class ForwardPass:
         # These lead into the graph, which holds this object, so they last only as long as the forward.
         self.checkpoints: CheckpointedLayers | None = None
         self.kl: Tensor | None = None
+
+    @cached_property
+    def positions(self) -> Tensor | None:
+        """`[batch, length]`: the layers' tokens' places in their documents. None if those in their rows."""
+        if isinstance(self.attention, Decode):
+            return self.attention.positions
+        batch = self.caller_packing
+        assert batch is not None
+        if (layout := self.options.get("layout")) is not None:
+            return layout.placement(batch.positions.device).position[None]
+        if self.packing is batch:
+            return None if batch.one_document_a_row and batch.real is None else batch.unpack(batch.places())
+        return batch.places() if self.own_layout is None else self.own_layout.shard(batch.places(), dim=1)
+
+    def lend_through(self, store: UserDict[Any, Any]) -> UserDict[Any, Any]:
+        """The store for one layer's call. A recomputed layer must not put its second graph into it."""
+        self._lent = store
+        return store.copy() if self.has_ended else store
+
+    def lend_index_keys(self, layer: int, keys: Tensor) -> None:
+        config, lenders = self.attention.config, self.conversion.anatomy.lenders
+        wanted = (config.indexer_of(lender) for x, lender in lenders.items() if config.pattern[x] == "F")
+        if not self.has_ended and layer in wanted:
+            self.index_keys[layer] = keys
+
+    def finish(self) -> None:
+        """Ends the backbone's call. What is lent leaves the graph, which holds it for recomputation."""
+        self.kl = self.attention.finish()
+        for store in filter(None, (self._lent, self.index_keys)):
+            store.update(tree_map_only(Tensor, detached, dict(store)))
 
     def shard(self, x: Tensor, pad_value: int) -> Tensor:
         """This rank's tokens of `[batch, length, ...]`, if the last hidden state has only those too."""
