@@ -81,6 +81,7 @@ def router_loss_weight(model: Any) -> float:
 class Anatomy:
     backbone: str  # its name in the model
     nested: bool  # in a multimodal model, as its text tower
+    towers: tuple[str, ...]  # the names in the model of the vision towers that encode each frame by itself
     keywords: frozenset[str]  # that any of the model's forwards names
     stack: str  # the name of the decoder layers' list in the backbone
     depth: int

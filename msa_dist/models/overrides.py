@@ -22,6 +22,7 @@ class Change(enum.IntEnum):
     TILES = enum.auto()
     ROUTER_LOSS = enum.auto()
     MIXER = enum.auto()
+    VISION_TOWER = enum.auto()
     CHUNKED_HEAD = enum.auto()
     BACKBONE = enum.auto()
     LANGUAGE_MODEL = enum.auto()

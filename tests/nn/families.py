@@ -74,6 +74,7 @@ PARTICULAR = {
     "gemma4_unified_text": _GEMMA4,
     "qwen2_5_vl": {"text_config": _MROPE},
     "qwen3_vl": {"text_config": _MROPE, "vision_config": {"deepstack_visual_indexes": [1, 2]}},
+    "qwen3_vl_moe": {"text_config": _MROPE, "vision_config": {"deepstack_visual_indexes": [1, 2]}},
     "gemma3": {"mm_tokens_per_image": 4, "vision_config": {"image_size": 64}},
     "llava": {"vision_config": {"image_size": 56}},
     "dbrx": {

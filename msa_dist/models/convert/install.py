@@ -24,6 +24,7 @@ from msa_dist.models.run.attention import IMPLEMENTATION, check_implementation
 from msa_dist.models.run.backbone import around_backbone
 from msa_dist.models.run.causal_lm import around_head, around_model
 from msa_dist.models.run.checkpointing import checkpoint_layer
+from msa_dist.models.run.images import around_tower
 from msa_dist.models.run.interface import CACHE_NAMES, LOSS_KEYWORDS, PASS_KEYWORDS
 from msa_dist.models.settings import resolve_settings
 from msa_dist.models.user_code import Definition
@@ -59,6 +60,8 @@ def install(model: Any, anatomy: Anatomy) -> Conversion:
     _install_fast_forwards(conversion)
     make_exact(conversion)
     conversion.wrap(conversion.backbone, Change.BACKBONE, around_backbone, PASS_KEYWORDS)
+    for tower in anatomy.towers:
+        conversion.wrap(model.get_submodule(tower), Change.VISION_TOWER, around_tower)
     if anatomy.has_head:
         _install_losses(conversion, model)
     _outlast_transformers_switches(conversion, model)

@@ -12,10 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
 
 from msa_dist.models import fast_forwards as fast
 from msa_dist.models.anatomy import Head, logit_settings, router_loss_weight
-from msa_dist.models.probe.replica import Replica, running_replica
+from msa_dist.models.probe.replica import Replica, agree, running_replica
+from msa_dist.models.run.images import GRID, frames_of
 from msa_dist.models.user_code import is_users_class
 from msa_dist.nn import fused as compiled
 from msa_dist.nn.rope import Rope
@@ -144,6 +147,26 @@ def fusable_modules(backbone: nn.Module) -> Iterator[tuple[str, Found]]:
         for recognise in (_as_gated_mlp, _as_offset_norm, _as_lora):
             if found := recognise(replica, module):
                 yield name, found
+
+
+def encodes_frames_apart(replica: Replica, module: Any) -> bool:
+    """Whether it is a vision tower whose result is that of each frame alone, concatenated."""
+    if not isinstance(module, PreTrainedModel) or GRID not in inspect.signature(module.forward).parameters:
+        return False
+
+    def encode(pixels: Tensor, grid: Tensor) -> list[Tensor]:
+        return tree_leaves(module(pixels, **{GRID: grid}))
+
+    try:
+        config: Any = module.config
+        side, width = config.spatial_merge_size, 3 * config.temporal_patch_size * config.patch_size**2
+        grid = torch.tensor([[2, 2 * side, side], [1, side, 3 * side]], device=replica.device)
+        sizes = frames_of(grid).prod(1).tolist()
+        pixels = torch.randn(sum(sizes), width, generator=replica.generator).to(replica.device)
+        apart = map(encode, pixels.split(sizes), frames_of(grid).split(1))
+        return all(map(agree, map(torch.cat, zip(*apart, strict=True)), encode(pixels, grid)))
+    except Exception:  # it takes other patches, or more arguments
+        return False
 
 
 def trace_head(replica: Replica) -> Head | None:

@@ -60,6 +60,9 @@ class Probe:
         self.projections: dict[int, Projections] = {}
         self.input_norms: dict[int, str | None] = {}
 
+        towers = tuple(
+            path for x, path in self._paths.items() if modules.encodes_frames_apart(self.replica, x)
+        )
         self.replica.use_attention(IMPLEMENTATION)
         requests = self._watch()
         self._find_stack(requests)
@@ -78,6 +81,7 @@ class Probe:
             self.anatomy = Anatomy(
                 backbone=self._paths[self.backbone],
                 nested=self.backbone not in (self.replica.model, self.replica.model.base_model),
+                towers=towers,
                 keywords=frozenset(
                     name
                     for module in self._paths

@@ -26,14 +26,17 @@ from msa_dist.parallel.shards import cut_documents
 _UNUSED = {"attention_mask", "cache_position", "cu_seq_lens_q", "cu_seq_lens_k"}
 _UNUSED |= {"labels", "shift_labels", "num_items_in_batch"}
 _CHOICES = ("dense", "selection")  # of the attention, by the caller
+# The image features that early layers add have a row for each token that a mask marks.
+_FEATURES, _MARKS = "deepstack_visual_embeds", "visual_pos_masks"
 
 
 def _unmovable(keywords: dict[str, Any], packing: Packing) -> list[str]:
     """The keywords that hold tensors, and not one entry for each token."""
+    features = [_FEATURES] if getattr(keywords.get(_MARKS), "shape", None) == packing.shape else []
     return [
         name
         for name, value in keywords.items()
-        if name not in (*_UNUSED, "position_ids")
+        if name not in (*_UNUSED, *features, "position_ids")
         and any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))
         and not (isinstance(value, Tensor) and value.shape[:2] == packing.shape)
     ]
@@ -71,6 +74,10 @@ class OneRow:
         positions = keywords.pop("position_ids", None)
         if positions is None:
             positions = torch.arange(length, device=self._batch.positions.device)
+        if keywords.get(_FEATURES):
+            marks = keywords[_MARKS]
+            own = self._moved(marks.flatten().cumsum(0).view_as(marks) - 1)[self._moved(marks)]
+            keywords[_FEATURES] = [x[own] for x in keywords[_FEATURES]]
         keywords |= {name: self._moved(x) for name, x in keywords.items() if isinstance(x, Tensor)}
         if positions.dim() == 3:
             keywords["position_ids"] = torch.stack([self._moved(x.expand(rows, -1)) for x in positions])
