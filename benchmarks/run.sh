@@ -84,6 +84,17 @@ quality() {
     fi
 }
 
+defaults() {
+    local runs run
+    runs=$(mktemp -d)
+    long_sources "$runs/train" torch transformers numpy
+    long_sources "$runs/held-out" sympy pandas
+    for run in recipe 135m 360m; do
+        logged "$python" -m benchmarks.defaults "$run" --train "$runs/train" --held-out "$runs/held-out" \
+            --folder "$runs/$run" --output "$results/defaults-$run.json"
+    done
+}
+
 chat() {
     local runs
     runs=$(mktemp -d)
@@ -97,7 +108,7 @@ chat() {
     logged cp "$runs/run/metrics.jsonl" "$results/chat.jsonl"
 }
 
-parts=(step dense candidates leads quality chat decode tune slice elementwise 8b longest m3 fp8 simulation saves ranks training retrieval memcheck)
+parts=(step dense candidates leads quality defaults chat decode tune slice elementwise 8b longest m3 fp8 simulation saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -117,6 +128,7 @@ for part; do
             --only '^(32K|A|B)/(dense|cudnn|window|sinks)' ;;
         candidates) candidates ;;
         leads | quality) quality ;;
+        defaults) defaults ;;
         chat) chat ;;
         decode) logged "$python" -m benchmarks.decode --output "$results/decode.json" ;;
         tune)
@@ -124,7 +136,10 @@ for part; do
             ;;
         slice) logged "$python" -m benchmarks.model_slice --output "$results/slice.json" ;;
         elementwise) logged "$python" -m benchmarks.elementwise --output "$results/elementwise.json" ;;
-        8b) logged "$python" -m benchmarks.trainer_runs --output "$results/8b.json" 8b-{bf16,fp8,cudnn} ;;
+        8b)
+            logged "$python" -m benchmarks.trainer_runs --output "$results/8b.json" 8b-{bf16,fp8,cudnn}
+            logged "$python" -m benchmarks.trainer_runs --output "$results/8b-planned.json" 8b-planned{,-512k}
+            ;;
         longest) longest ;;
         m3) logged "$python" -m benchmarks.m3_layers --output "$results/m3_layers.json" ;;
         fp8) logged "$python" -m benchmarks.trainer_runs --output "$results/fp8.json" smollm2-{bf16,fp8} ;;

@@ -52,6 +52,8 @@ def training() -> Rows:
 
     yield "attention", "GPU", "tokens", "seconds per step", "tokens/s", "peak GiB"
     yield stored_row("dense, by cuDNN", "8b.json", "8b-cudnn")
+    for name in ("8b-planned", "8b-planned-512k"):
+        yield stored_row("MSA, an indexer in every layer", "8b-planned.json", name)
     for recorded in stored("recorded/trainer.json")["rows"]:
         yield row("MSA, an indexer in every layer", "H200", *recorded)
     yield stored_row("MSA, `FSSS`", "8b.json", "8b-bf16")
@@ -157,6 +159,20 @@ def quality() -> Rows:
     yield "sparse, an indexer in every layer", *scores(sparse)
     yield "sparse minus dense, 95% interval", "", *(f"{100 * a:+.1f} to {100 * b:+.1f}" for a, b in intervals)
     yield "sparse, 8 searched indexers of 30", *scores(runs["quarter+facts+wide+rate"])
+
+
+@table
+def defaults() -> Rows:
+    yield "run", "perplexity", "last `kl` / first", *(f"`{task}`" for task in TASKS)
+    for name, label in [
+        ("recipe", "`smollm2-32k.yaml`"),
+        ("135m", "135M, defaults"),
+        ("360m", "360M, defaults"),
+    ]:
+        run = stored(f"defaults-{name}.json")
+        fall = fmean(run["kl"][-10:]) / run["kl"][0]
+        accuracies = (f"{run['tasks'][task]:.0%}" for task in TASKS)
+        yield label, figure(run["perplexity"], 3), figure(fall, 3), *accuracies
 
 
 @table

@@ -38,6 +38,7 @@ RUNS = {
     "8b-cudnn": [*FAST, "--train.steps=2", "--model.index_share=D"],
     "8b-by-hand": [*FAST, "--model.index_share=F"],
     "8b-planned": [*PLANNED, "--train.seq_len=131072", "--train.steps=4"],
+    "8b-planned-512k": [*PLANNED, "--train.seq_len=524288", "--train.steps=2"],
     "8b-512k": [f"--config={RECIPES}/llama-8b-512k-one-h100.yaml", *LONGEST],
     "8b-1m": [f"--config={RECIPES}/llama-8b-1m-one-h200.yaml", *LONGEST],
     "smollm2-bf16": SMOLLM2,
