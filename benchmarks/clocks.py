@@ -1,4 +1,4 @@
-"""Two ways to time work on a GPU."""
+"""Ways to time work on a GPU."""
 
 import statistics
 import time
@@ -23,6 +23,14 @@ def elapsed_ms(work: Callable[[], object], seconds: float = 1.0) -> float:
         marks[-2].synchronize()  # the host stays at most one run ahead
     torch.cuda.synchronize()
     return statistics.median(start.elapsed_time(end) for start, end in pairwise(marks))
+
+
+def once_ms(work: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return 1000 * (time.perf_counter() - started)
 
 
 class KernelClock:

@@ -3,8 +3,9 @@
     python -m benchmarks.step --output benchmarks/results/step.json
 
 A step is selection, forward, backward and the index loss's gradient, on one bf16 sequence with heads of 128,
-one index key head, block 128 and top 16. It needs an 80 GB GPU, the 'cute' and 'flash-msa' extras,
-and fla-core. With `--only` it also measures an older release that is first on the path.
+one index key head, block 128 and top 16. The 'gemma' runs have heads of 512 and index heads of 256.
+It needs an 80 GB GPU, the 'cute' and 'flash-msa' extras, and fla-core.
+With `--only` it also measures an older release that is first on the path.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
@@ -23,9 +24,10 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.clocks import KernelClock, elapsed_ms
+from benchmarks.clocks import KernelClock, elapsed_ms, once_ms
 from benchmarks.trained_selection import statistics, trained_index
 from msa_dist import Selection, msa_attention, select_blocks
 from msa_dist.kernels import load_backend
@@ -35,6 +37,7 @@ from msa_dist.kernels.geometry import Documents
 DIM = BLOCK = 128
 TOPK = 16
 CANDIDATES = 128
+MAX_INDEX_DIM = 256
 PEERS = ["cudnn", "flash-msa", "fla"]
 
 
@@ -59,18 +62,28 @@ SWEEP = {
     "256K": Shape(262144, 16, 1),
     "512K": Shape(524288, 16, 1),
 }
+# Gemma 4's global layers. Dense attention takes seconds a step, so it is timed on the smallest alone.
+GEMMA = {f"gemma-{heads}": Shape(131072, heads, heads // 8, 512) for heads in (8, 16, 32)}
+# flex_attention's own tiles suit narrower heads. Two sides, warps and stages: forward, then backward.
+FLEX_TILES = {
+    "flex-default": None,
+    "flex-small": ((32, 32, 4, 2), (16, 16, 4, 1)),
+    "flex-medium": ((32, 64, 8, 2), (16, 32, 8, 2)),
+    "flex-large": ((64, 32, 8, 2), (32, 32, 8, 2)),
+}
 
 
 def make_inputs(shape: Shape, trained: bool = False) -> list[Tensor]:
     """q, k, v, index_q, index_k and the output's gradient. Standard normal inputs select at random."""
     torch.manual_seed(0)
     counts = shape.heads, shape.kv_heads, shape.kv_heads, shape.kv_heads, 1, shape.heads
+    index_dim = min(shape.dim, MAX_INDEX_DIM)
     tensors = [
-        torch.randn(1, shape.tokens, count, shape.dim, device="cuda", dtype=torch.bfloat16)
-        for count in counts
+        torch.randn(1, shape.tokens, count, dim, device="cuda", dtype=torch.bfloat16)
+        for count, dim in zip(counts, [shape.dim] * 3 + [index_dim] * 2 + [shape.dim], strict=True)
     ]
     if trained:
-        index = trained_index(shape.tokens, shape.kv_heads, shape.dim, BLOCK, TOPK, "cuda")
+        index = trained_index(shape.tokens, shape.kv_heads, index_dim, BLOCK, TOPK, "cuda")
         tensors[3:5] = (x[None].bfloat16() for x in index)
     return [tensor.requires_grad_() for tensor in tensors[:5]] + tensors[5:]
 
@@ -127,6 +140,53 @@ def cudnn_step(tensors: list[Tensor]) -> None:
     torch.autograd.grad(out, tensors[:3], tensors[5].transpose(1, 2))
 
 
+def efficient_step(tensors: list[Tensor]) -> None:
+    """torch's memory-efficient kernel, which needs a key head for each query head."""
+    q, k, v = (x.transpose(1, 2) for x in tensors[:3])
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        out = scaled_dot_product_attention(
+            q, *(x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v)), is_causal=True
+        )
+    torch.autograd.grad(out, tensors[:3], tensors[5].transpose(1, 2))
+
+
+@cache
+def causal_blocks(tokens: int, device: torch.device) -> BlockMask:
+    """Without the mask of all pairs of tokens that `create_block_mask` would make."""
+    own = torch.arange(tokens // BLOCK, dtype=torch.int32, device=device)[None, None]
+    every = own[..., None, :].repeat(1, 1, own.numel(), 1)
+    diagonal = (every + own[..., None]) % own.numel()
+    return BlockMask.from_kv_blocks(
+        torch.ones_like(own), diagonal, own, every, BLOCK, lambda batch, head, query, key: query >= key
+    )
+
+
+def flex_step(tensors: list[Tensor], tiles: tuple[tuple[int, ...], ...] | None) -> None:
+    options = {}
+    if tiles:
+        (rows, keys, warps, stages), (streamed, held, backward_warps, backward_stages) = tiles
+        options = {
+            "fwd_BLOCK_M": rows, "fwd_BLOCK_N": keys, "fwd_num_warps": warps, "fwd_num_stages": stages,
+            "bwd_BLOCK_M1": streamed, "bwd_BLOCK_N1": held, "bwd_BLOCK_M2": held, "bwd_BLOCK_N2": streamed,
+            "bwd_num_warps": backward_warps, "bwd_num_stages": backward_stages,
+        }  # fmt: skip
+    q, k, v = (x.transpose(1, 2) for x in tensors[:3])
+    mask = causal_blocks(q.shape[2], q.device)
+    out = torch.compile(flex_attention, dynamic=False)(
+        q, k, v, block_mask=mask, enable_gqa=True, kernel_options=options
+    )
+    torch.autograd.grad(out, tensors[:3], tensors[5].transpose(1, 2))
+
+
+# FlashAttention-4 refuses heads of more than 256 on Hopper.
+WIDE_DENSE: dict[str, Callable[[list[Tensor]], None]] = {
+    "dense": plain_step,
+    "cudnn": cudnn_step,
+    "efficient": efficient_step,
+    **{name: partial(flex_step, tiles=tiles) for name, tiles in FLEX_TILES.items()},
+}
+
+
 def deterministic_step(tensors: list[Tensor], **options: Any) -> None:
     torch.use_deterministic_algorithms(True)
     our_step(tensors, **options)
@@ -143,6 +203,16 @@ def measure(step: Callable[[list[Tensor]], object], inputs: Callable[[], list[Te
     torch.cuda.reset_peak_memory_stats()
     milliseconds = elapsed_ms(partial(step, tensors))
     return {"ms": milliseconds, "peak_gib": (torch.cuda.max_memory_allocated() - before) / 2**30}
+
+
+def measure_once(step: Callable[[list[Tensor]], object], shape: Shape) -> dict[str, Any]:
+    """For a step that takes seconds, or may not run at all."""
+    tensors = make_inputs(shape)
+    try:
+        step(tensors)
+    except RuntimeError as error:
+        return {"refused": str(error).partition("\n")[0]}
+    return {"ms": once_ms(partial(step, tensors))}
 
 
 def select(tensors: list[Tensor], **options: Any) -> Selection:
@@ -270,6 +340,10 @@ def experiments(peers: list[str]) -> dict[str, Callable[[], Any]]:
     runs["C/candidates"] = partial(measure_candidates, SHAPES["C"])
     for dim, backend in product((64, 256), ("triton", "auto")):
         add(f"B/heads-of-{dim}/{backend}", partial(our_step, backend=backend), SHAPES["B"]._replace(dim=dim))
+    for name, shape in GEMMA.items():
+        add(f"{name}/auto", our_step, shape)
+    for name, step in WIDE_DENSE.items():
+        runs[f"gemma-8/{name}"] = partial(measure_once, step, GEMMA["gemma-8"])
     if "fla" in peers:  # it needs 16 or more heads for each KV head
         runs["A/fla"] = partial(measure_fla, SHAPES["A"])
     add("A/true-kl", partial(our_step, kl_weight=None), SHAPES["A"])
@@ -304,7 +378,7 @@ def main() -> None:
             continue
         report[name] = run()
         if not name.endswith("kernels"):
-            print(name, {key: round(value, 3) for key, value in report[name].items()}, flush=True)
+            print(name, report[name], flush=True)
         options.output.write_text(json.dumps(report, indent=1) + "\n")
 
 

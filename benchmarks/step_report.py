@@ -11,7 +11,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.step import BLOCK, DIM, SHAPES, SWEEP, TOPK, Shape
+from benchmarks.step import BLOCK, DIM, SHAPES, SWEEP, TOPK, WIDE_DENSE, Shape
 
 Report = dict[str, Any]
 Row = tuple[str, ...]
@@ -63,6 +63,12 @@ def mode_rows(report: Report) -> Iterator[Row]:
         if baseline_time:
             ratio = f"{time / baseline_time:.2f}"
             yield mode, LABELS[name], f"{time:,.1f}", baseline, f"{baseline_time:,.1f}", ratio
+
+
+def wide_rows(report: Report) -> Iterator[Row]:
+    for name in ("auto", *WIDE_DENSE):
+        if ms := report.get(f"gemma-8/{name}", {}).get("ms"):
+            yield name, f"{ms:,.0f}", f"{ms / report['gemma-8/auto']['ms']:.1f}x"
 
 
 def stage_flops(shape: Shape) -> dict[str, float]:
@@ -124,6 +130,7 @@ def main() -> None:
     times = (f"{label}, ms (GiB)" for label in CONTENDERS.values())
     print_table(("shape", "selection", *times, *(f"over {CONTENDERS[p]}" for p in PEERS)), step_rows(report))
     print_table(("mode", "shape", "ms", "compared with", "ms", "ratio"), mode_rows(report))
+    print_table(("8 heads of 512, 128K", "ms", "over msa_dist"), wide_rows(report))
     print_table(("shape", "stage", "ms", "TFLOP/s", "ms by kernel"), stage_rows(report))
     plot(report, options.image)
 

@@ -24,6 +24,7 @@ from msa_dist.kernels.backend import (
 )
 from msa_dist.kernels.geometry import Documents
 from msa_dist.kernels.triton import TritonBackend, sparse_plan, tuning
+from msa_dist.op.arguments import MAX_INDEX_DIM
 from tests.op.plans import edge_bounds
 
 
@@ -56,9 +57,10 @@ def step(kernels, dim, block_size, dense, parts, group=16, window=None):
     tokens, heads = 2 * block_size, Heads(group, 1, 1)
     rows = Documents([0, tokens], block_size).in_order(torch.device("cpu"))
     q, k = (torch.zeros(tokens, count, dim, dtype=torch.bfloat16) for count in (group, 1))
+    index_k = k[..., :MAX_INDEX_DIM].contiguous()
     for fp8 in {False, tuning.architecture() >= 89}:
-        kernels.select(k, rows, k, rows, SelectionRule(16, fp8=fp8))
-    indices = None if dense else blockwise.select(k, rows, k, rows, SelectionRule(16))
+        kernels.select(index_k, rows, index_k, rows, SelectionRule(16, fp8=fp8))
+    indices = None if dense else blockwise.select(index_k, rows, index_k, rows, SelectionRule(16))
     plan = kernels.plan(Work(rows, heads, indices, torch.zeros(2, dtype=torch.int64), parts, window))
     start, grad = rows.start_per_head(1), k.float()
     stream = [Keys(k, k, start, 0, range(1), KeyGrads(grad, grad, start))]
@@ -66,14 +68,17 @@ def step(kernels, dim, block_size, dense, parts, group=16, window=None):
     if window is not None:
         kernels.backward(plan, q, lse, stream, 1.0, Upstream(out, out), None)
         return
-    index = IndexLoss(k, k, rows, 1.0, grad.sum(), IndexGrads(grad.sum(), grad, grad))
+    grads = IndexGrads(grad.sum(), index_k.float(), index_k.float())
+    index = IndexLoss(index_k, index_k, rows, 1.0, grad.sum(), grads)
     kernels.backward(plan, q, lse, stream, 1.0, Upstream(out, out), index)
-    kernels.backward(plan, q, lse, stream, 1.0, None, IndexLoss(k, k, rows, 1.0, grad.sum(), None))
+    kernels.backward(
+        plan, q, lse, stream, 1.0, None, IndexLoss(index_k, index_k, rows, 1.0, grad.sum(), None)
+    )
 
 
 def select_among_candidates(kernels, dim, block_size, blocks):
     rows = Documents([0, 5, blocks * block_size], block_size).in_order(torch.device("cpu"))
-    k = torch.zeros(rows.rows, 1, dim, dtype=torch.bfloat16)
+    k = torch.zeros(rows.rows, 1, min(dim, MAX_INDEX_DIM), dtype=torch.bfloat16)
     for fp8 in {False, tuning.architecture() >= 89}:
         kernels.select(k, rows, k, rows, SelectionRule(16, fp8=fp8, candidates=16))
 
@@ -84,7 +89,9 @@ def decoding_step(kernels, dim, block_size, padded, new=1, length=300):
     tokens, q = CachedTokens.of(real, new, block_size), torch.zeros(1, new, 32, dim, dtype=torch.bfloat16)
     k = torch.zeros(1, 2, length, dim, dtype=torch.float32 if padded else q.dtype).transpose(1, 2)
     for fp8 in {False, tuning.architecture() >= 89}:
-        indices = kernels.decode_select(q[:, :, :2], k, tokens, SelectionRule(16, fp8=fp8))
+        indices = kernels.decode_select(
+            q[:, :, :2, :MAX_INDEX_DIM], k[..., :MAX_INDEX_DIM], tokens, SelectionRule(16, fp8=fp8)
+        )
     for chosen in (indices, None):
         kernels.decode_attend(q, k, k, chosen, tokens, 1.0, q[0, 0, :, 0] if padded else None)
 

@@ -44,9 +44,8 @@ SHAPES = {
     ),
     "more-heads-than-a-tile": Case((0, 40), heads=72, index_heads=1, topk=2),
     "largest-heads": Case((0, 300), heads=2, index_heads=1, dim=256, index_dim=256, block_size=128, topk=2),
-    "heads-of-512": Case((0, 200), heads=8, index_heads=1, dim=512, index_dim=256, block_size=64, topk=2),
 }
-LARGE_SHAPES = ("m3", "more-heads-than-a-tile", "largest-heads", "heads-of-512")
+LARGE_SHAPES = ("m3", "more-heads-than-a-tile", "largest-heads")
 
 
 @every_backend

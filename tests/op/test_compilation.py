@@ -15,14 +15,14 @@ TENSOR_MEMORY_COLUMNS = 512
 KERNELS = {"select", "partial_attention", "dense_attention", "merge", "statistics", "gradients", "index_loss"}
 KERNELS |= {"edge_keys", "places", "task_table", "scout", "best", "rescore", "choose"}
 KERNELS |= {"decode_scores", "decode_rank", "decode_attention", "decode_merge"}
-SIZES = [(128, 128), (256, 128), (24, 16)]  # of a head and of a block
+SIZES = [(128, 128), (256, 128), (24, 16), (512, 128)]  # of a head and of a block
 # Each architecture and each head size once at least. The other pairs are `long`.
 IN_CI = {(80, 24), (89, 128), (90, 128), (100, 256)}
 BUILDS = [
     pytest.param(arch, *sizes, marks=() if (arch, sizes[0]) in IN_CI else pytest.mark.long)
     for arch in SHARED_MEMORY_KIB
     for sizes in SIZES
-    if (arch, sizes[0]) != (89, 256)
+    if arch != 89 or sizes[0] <= 128
 ]
 
 
@@ -47,6 +47,7 @@ def test_every_kernel_compiles_and_fits(arch, dim, block_size, monkeypatch):
     monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")
     kernels = build("compile_kernels", arch, dim, block_size)
     names = KERNELS | ({"quantize_queries", "pack_keys"} if arch >= 89 else set())
+    names |= {"key_gradient"} if dim > 256 else set()
     assert {kernel["name"] for kernel in kernels} == {f"_{name}_kernel" for name in names}
     for kernel in kernels:
         assert kernel["cubin"] > 0
@@ -54,9 +55,10 @@ def test_every_kernel_compiles_and_fits(arch, dim, block_size, monkeypatch):
         assert kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, kernel
 
 
-def test_heads_too_large_for_shared_memory_are_refused(monkeypatch):
+@pytest.mark.parametrize("dim", [256, 512])
+def test_heads_too_large_for_shared_memory_are_refused(dim, monkeypatch):
     monkeypatch.setattr("msa_dist.kernels.triton.tuning.INTERPRETED", False)
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: (8, 9))
     TritonBackend().check("q", mock.Mock(dtype=torch.bfloat16, shape=(4, 1, 128)))
     with pytest.raises(ValueError, match="shared memory holds at most 128"):
-        TritonBackend().check("q", mock.Mock(dtype=torch.bfloat16, shape=(4, 1, 256)))
+        TritonBackend().check("q", mock.Mock(dtype=torch.bfloat16, shape=(4, 1, dim)))

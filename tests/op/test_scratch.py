@@ -13,15 +13,17 @@ from tests.memory import net_bytes, peak_bytes
 
 
 @interpreted
-@pytest.mark.parametrize("heads", [Heads(16, 1, 1), Heads(8, 2, 2)])
+@pytest.mark.parametrize(
+    ("heads", "dim"), [(Heads(16, 1, 1), 128), (Heads(8, 2, 2), 128), (Heads(4, 1, 1), 512)]
+)
 @pytest.mark.parametrize("makes_dq", [True, False], ids=["trained", "frozen"])
-def test_the_footprint_is_what_the_passes_allocate(heads, makes_dq, monkeypatch):
+def test_the_footprint_is_what_the_passes_allocate(heads, dim, makes_dq, monkeypatch):
     monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: None)
     monkeypatch.setattr("msa_dist.kernels.triton.tuning.SCRATCH_BYTES", 1 << 26)
     tokens, backend = 16_384, TritonBackend()
-    stated, rows = Footprint(tokens, heads, 128, 64, tokens, 128, 16, False), Documents([0, tokens], 128)
+    stated, rows = Footprint(tokens, heads, dim, 64, tokens, 128, 16, False), Documents([0, tokens], 128)
     rows = rows.in_order(torch.device("cpu"))
-    sizes = (heads.query, 128), (heads.kv, 128), (heads.index_heads, 64)
+    sizes = (heads.query, dim), (heads.kv, dim), (heads.index_heads, 64)
     q, k, index_q = (torch.empty(tokens, *size, dtype=torch.bfloat16) for size in sizes)
     indices = torch.zeros(tokens, heads.index_heads, 16, dtype=torch.int32)
     work = Work(rows, heads, indices, torch.zeros_like(rows.start), parts=1)

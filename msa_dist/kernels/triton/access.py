@@ -110,10 +110,11 @@ def addresses(tensor, rows, heads, DIM: tl.constexpr):
 
 
 @triton.jit
-def tile_mask(live, dim: tl.constexpr, DIM: tl.constexpr):
+def tile_mask(live, dim: tl.constexpr, DIM: tl.constexpr, column=0):
+    """For a tile of `DIM` columns that starts at `column`."""
     mask = live[:, None]
-    if dim != DIM:
-        mask = mask & (tl.arange(0, DIM) < dim)[None, :]
+    if dim // DIM * DIM != dim:
+        mask = mask & (column + tl.arange(0, DIM) < dim)[None, :]
     return mask
 
 
@@ -136,9 +137,9 @@ def store_tile(tensor, rows, heads, live, tile, dim: tl.constexpr):
 
 
 @triton.jit
-def add_tile(tensor, rows, heads, live, tile, dim: tl.constexpr):
-    targets = addresses(tensor, rows, heads, tile.shape[1])
-    tl.atomic_add(targets, tile, tile_mask(live, dim, tile.shape[1]), sem="relaxed")
+def add_tile(tensor, rows, heads, live, tile, dim: tl.constexpr, column=0):
+    targets = addresses(tensor, rows, heads, tile.shape[1]) + column
+    tl.atomic_add(targets, tile, tile_mask(live, dim, tile.shape[1], column), sem="relaxed")
 
 
 @triton.jit
@@ -149,13 +150,13 @@ def deinterleaved(tile):
 
 
 @triton.jit
-def store_partial(partial, rows, live, tile, first_key, dim: tl.constexpr, SPLIT: tl.constexpr):
+def store_partial(partial, rows, live, tile, first_key, dim: tl.constexpr, SPLIT: tl.constexpr, column=0):
     """If a block's keys are `SPLIT` over several launches, the later ones add to the first."""
     DIM: tl.constexpr = tile.shape[1]
-    targets = partial + (rows * dim)[:, None] + tl.arange(0, DIM)[None, :]
+    targets = partial + (rows * dim + column)[:, None] + tl.arange(0, DIM)[None, :]
     if SPLIT:
-        tile += tl.load(targets, tile_mask(live & (first_key > 0), dim, DIM), other=0.0)
-    tl.store(targets, tile, tile_mask(live, dim, DIM))
+        tile += tl.load(targets, tile_mask(live & (first_key > 0), dim, DIM, column), other=0.0)
+    tl.store(targets, tile, tile_mask(live, dim, DIM, column))
 
 
 @triton.jit

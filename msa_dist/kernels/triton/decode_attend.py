@@ -29,7 +29,7 @@ from msa_dist.kernels.triton.decode_access import (
 _ROWS = 64
 _KEYS = 64
 _MERGED_AT_ONCE = 32
-_MERGED_IN_REGISTERS = 1 << 14
+_MERGED_IN_A_WARP = 1 << 12
 _STRIDES = [f"{name}_{axis}" for name in "kv" for axis in ("batch", "token", "head")]
 
 
@@ -192,14 +192,16 @@ def _decode_merge_kernel(
 def _tiles(block_size: int, dim: int, itemsize: int, group: int, dense: bool, padded: bool) -> dict[str, Any]:
     width = tuning.padded(dim)
     rows, keys = (_ROWS, _KEYS) if dense else (min(_ROWS, tuning.padded(group)), min(_KEYS, block_size))
+    rows, keys, warps = (16, min(keys, 32), 8) if tuning.is_wide(dim) else (rows, keys, 4)
     buffers = stages(2 * keys * width * itemsize, padded)
-    shares = min(8, max(1, _MERGED_IN_REGISTERS // (rows * width)))
+    shares = min(8, max(1, _MERGED_IN_A_WARP * warps // (rows * width)))
     return {
         "BLOCK": block_size,
         "ROWS": rows,
         "KEYS": keys,
         "DIM": width,
         "SHARES": shares,
+        "num_warps": warps,
         "num_stages": buffers,
     }
 

@@ -108,30 +108,29 @@ class DensePlan:
         if not len(tasks):
             return 1
         edges = int(tasks.sum()) * self._piece * self.work.heads.index_heads
-        return max(int(tasks.max()) * self._piece, min(edges, tuning.SCRATCH_BYTES // edge_bytes, 2**30))
+        return max(self._piece, min(edges, tuning.SCRATCH_BYTES // edge_bytes, 2**30))
 
     def steps(self, stream: Iterable[Keys], capacity: int, ordered: bool) -> Iterator[tuple[Keys, Launch]]:
         """With `ordered`, no two tasks of a launch share queries or keys, so atomic sums cannot race."""
         pieces, room = len(self._piece_start), capacity // self._piece
-        batch = max(room, _ORDERED_BATCH_TASKS) if ordered else room
         for keys in stream:
             heads, part = self.work.heads.served_by(keys.kv_heads), self.part(keys.part)
             first, counts = (column.repeat(len(heads)) for column in self._piece_blocks(part))
             bounds = [0, *counts.cumsum(0).tolist()]
-            begin = 0
+            begin, batch = 0, max(room, _ORDERED_BATCH_TASKS * ordered, *counts.tolist())
             while bounds[begin] < bounds[-1]:
                 end = bisect_right(bounds, bounds[begin] + batch) - 1
                 entry = concatenated_ranges(first[begin:end], counts[begin:end], bounds[end] - bounds[begin])
                 head_and_piece = begin + torch.repeat_interleave(counts[begin:end])
                 head, piece = head_and_piece // pieces, head_and_piece % pieces
                 tasks = torch.stack([heads.start + head, piece, entry], dim=1)
-                sizes = [len(tasks)]
+                waves = [len(tasks)]
                 if ordered:
                     # A piece's blocks are consecutive, as are a block's pieces: take wrapped diagonals.
                     period = max(int(counts.max()), self._pieces_per_block * len(heads))
                     wave, order = ((piece * len(heads) + head + entry) % period).sort(stable=True)
                     tasks, waves = tasks[order], wave.unique_consecutive(return_counts=True)[1].tolist()
-                    sizes = [min(room, size - done) for size in waves for done in range(0, size, room)]
+                sizes = [min(room, size - done) for size in waves for done in range(0, size, room)]
                 yield from ((keys, launch) for launch in self._launches(part, tasks, sizes))
                 begin = end
 

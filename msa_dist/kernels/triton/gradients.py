@@ -26,6 +26,7 @@ from msa_dist.kernels.triton.access import (
     wait_turn,
 )
 from msa_dist.kernels.triton.statistics import load_statistics
+from msa_dist.kernels.triton.wide_heads import Scores, add_key_gradients, load_slice, sliced_product
 
 
 class QuerySide(NamedTuple):
@@ -35,6 +36,7 @@ class QuerySide(NamedTuple):
     dout: Rows | None = None
     dq: Rows | None = None  # added to atomically: float32, or `QuerySums.scaled` if the kernel `adds_scaled`
     partial_dq: Tensor | None = None  # [edges, group, dim], to be merged
+    stored: Scores | None = None  # if heads are wide
 
 
 @triton.jit(do_not_specialize=["begin", "end", "base", "first_key", "window"])
@@ -54,6 +56,7 @@ def _gradients_kernel(
     dout,
     dq,
     partial_dq,
+    stored,
     dk,
     dv,
     grad_start,
@@ -67,9 +70,11 @@ def _gradients_kernel(
     ROWS: tl.constexpr,
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr,  # of a slice, if heads are wide
 ):
     EDGES: tl.constexpr = ROWS // HEADS
     head_tiles: tl.constexpr = (group + HEADS - 1) // HEADS
+    holds_sums: tl.constexpr = dout is not None and COLUMNS is None
     head, block, edge_rows, edges, place = read_task(tasks, begin, end, base)
     if edges == 0:
         return
@@ -82,8 +87,9 @@ def _gradients_kernel(
         first_key = 0
     keys = first_key + tl.arange(0, KEYS)
     key_rows = tl.load(key_start + block * kv_heads + kv_head) + keys
-    k_tile = load_tile(k, key_rows, kv_head, keys < length, dim)
-    if dout is not None:
+    if COLUMNS is None:
+        k_tile = load_tile(k, key_rows, kv_head, keys < length, dim)
+    if holds_sums:
         v_tile = load_tile(v, key_rows, kv_head, keys < length, dim)
         dk_tile = tl.zeros(k_tile.shape, tl.float32)
         dv_tile = tl.zeros(k_tile.shape, tl.float32)
@@ -103,11 +109,16 @@ def _gradients_kernel(
         rows = tl.load(edge_rows + edge, live, other=0)
         query_heads = head * group + member
         lse, delta, row, position = load_statistics(statistics, rows, query_heads, live, index_heads * group)
-        q_tile = load_tile(q, rows, query_heads, live, dim)
 
         # Scores are [KEYS, ROWS], so that they feed the dK and dV products straight from registers.
-        scores = tl.dot(k_tile, tl.trans(q_tile))
-        if dout is not None:
+        if COLUMNS is None:
+            q_tile = load_tile(q, rows, query_heads, live, dim)
+            scores = tl.dot(k_tile, tl.trans(q_tile))
+        else:
+            scores = sliced_product(
+                k, key_rows, kv_head, keys < length, q, rows, query_heads, live, dim, COLUMNS
+            )
+        if holds_sums:
             dout_tile = load_tile(dout, rows, query_heads, live, dim)
         if diagonal:
             visible = keys[:, None] <= last_visible_key(row, own_start, length)[None, :]
@@ -119,7 +130,7 @@ def _gradients_kernel(
         if group % HEADS != 0:
             probabilities = tl.where((member < group)[None, :], probabilities, 0.0)
 
-        if dout is not None:
+        if holds_sums:
             dv_tile = tl.dot(probabilities.to(q_tile.dtype), dout_tile, dv_tile)
         if teacher is not None:
             summed = tl.sum(tl.reshape(probabilities, [KEYS, EDGES, HEADS]), axis=2)
@@ -128,7 +139,7 @@ def _gradients_kernel(
                 teacher + ((tile_edges * head_tiles + tile % head_tiles) * BLOCK)[None, :] + keys[:, None]
             )
             tl.store(targets, summed * (PROBABILITY_SCALE / group), (tile_edges < edges)[None, :])
-        if dout is not None:
+        if holds_sums:
             d_probabilities = tl.dot(v_tile, tl.trans(dout_tile))
             d_scores = (probabilities * (d_probabilities - delta[None, :])).to(q_tile.dtype)
             dq_tile = tl.trans(tl.dot(tl.trans(k_tile), d_scores)) * scale
@@ -137,8 +148,24 @@ def _gradients_kernel(
                 add_tile(dq, rows, query_heads, live, dq_tile, dim)
             else:
                 store_partial(partial_dq, edge * group + member, live, dq_tile, first_key, dim, KEYS < BLOCK)
+        elif dout is not None:
+            pairs = edge * group + member
+            offsets = ((place * group + pairs) * BLOCK)[None, :] + keys[:, None]
+            tl.store(stored.probabilities + offsets, probabilities, live[None, :])
+            d_probabilities = sliced_product(
+                v, key_rows, kv_head, keys < length, dout, rows, query_heads, live, dim, COLUMNS
+            )
+            d_scores = (probabilities * (d_probabilities - delta[None, :])).to(q.data.dtype.element_ty)
+            tl.store(stored.d_scores + offsets, d_scores, live[None, :])
+            for column in range(0, dim, COLUMNS):
+                k_slice = load_slice(k, key_rows, kv_head, keys < length, column, dim, COLUMNS)
+                dq_slice = tl.dot(tl.trans(d_scores), k_slice) * scale
+                if partial_dq is None:
+                    add_tile(dq, rows, query_heads, live, dq_slice, dim, column)
+                else:
+                    store_partial(partial_dq, pairs, live, dq_slice, first_key, dim, KEYS < BLOCK, column)
 
-    if dout is not None:
+    if holds_sums:
         grad_rows = tl.load(grad_start + block * kv_heads + kv_head) + keys
         wait_turn(turns, tasks, begin)
         add_tile(dk, grad_rows, kv_head, keys < length, dk_tile * scale, dim)
@@ -169,5 +196,8 @@ def recompute(launch: Launch, problem: Problem, keys: Keys, side: QuerySide, tea
             problem.window, problem.q, rows_of(keys.k), rows_of(keys.v), keys.start.contiguous(),
             *side, *key_grads, teacher, problem.scale, *problem.sizes,
             BLOCK=problem.block_size, ROWS=tiles.rows, HEADS=_heads_per_tile(tiles, problem.heads.group),
-            KEYS=tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages,
+            KEYS=tiles.keys, COLUMNS=tuning.slice_columns(problem.dim),
+            num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
+    if side.stored and side.dout and keys.grads:
+        add_key_gradients(launch, problem, side.stored, side.dout, keys.grads)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from msa_dist.kernels.backend import Heads, IndexLoss, Keys, Upstream, Work
 from msa_dist.kernels.geometry import pays_for_rectangles
-from msa_dist.kernels.triton import cudnn, scratch
+from msa_dist.kernels.triton import cudnn, scratch, tuning
 from msa_dist.kernels.triton.access import Launch, Problem, rows_of
 from msa_dist.kernels.triton.dense_forward import dense_attention
 from msa_dist.kernels.triton.dense_plan import DensePlan
@@ -19,6 +19,7 @@ from msa_dist.kernels.triton.query_sums import QuerySums
 from msa_dist.kernels.triton.sparse_forward import partial_attention
 from msa_dist.kernels.triton.sparse_plan import Merge, SparsePlan
 from msa_dist.kernels.triton.statistics import pack_statistics
+from msa_dist.kernels.triton.wide_heads import Scores
 
 TaskPlan = SparsePlan | DensePlan
 Result = tuple[Tensor, Tensor]  # an output and its log-sum-exp
@@ -152,9 +153,9 @@ def backward(
     group, size, dim = work.heads.group, problem.block_size, problem.dim
     terms = teacher_terms(size, dim, group)
     has_partials = isinstance(plan, SparsePlan) and not (kernel.adds_scaled and _adds_dq(plan, q.dtype))
-    edge_width = scratch.backward_width(
-        group * dim * has_partials, terms * size, isinstance(plan, SparsePlan)
-    )
+    stores_scores = upstream is not None and tuning.is_wide(dim)
+    widest = group * max(dim * has_partials, 2 * size * stores_scores)
+    edge_width = scratch.backward_width(widest, terms * size, isinstance(plan, SparsePlan))
     capacity = plan.capacity(edge_width * q.itemsize)
 
     student, sums = None, []
@@ -184,6 +185,8 @@ def backward(
             query_sums = QuerySums(work, q, statistics)
             side = QuerySide(statistics, dout, rows_of(query_sums.scaled))
             stream = after(query_sums.choose_factors, stream)
+    if stores_scores:
+        side = side._replace(stored=Scores(*q.new_empty(2, capacity, group, size)))
 
     for step in plan.steps(stream, capacity, ordered=torch.are_deterministic_algorithms_enabled()):
         if isinstance(step, Merge):

@@ -31,10 +31,10 @@ def sums_pay(edges: int, heads: Heads, tokens: int, in_parts: bool) -> bool:
     return not in_parts and edges * heads.group >= _PARTIALS_FOR_A_KEY * tokens * heads.kv
 
 
-def backward_width(partial_dq: int, teacher: int, sparse: bool) -> int:
-    """The size of an edge that the backward's scratch is measured in. Where dQ has no partial, the index
-    loss's counts, and is taken to be as wide as the teacher."""
-    return max(partial_dq, teacher) if partial_dq or not sparse else 2 * teacher
+def backward_width(attention: int, teacher: int, sparse: bool) -> int:
+    """The size of an edge that the backward's scratch is measured in. Where attention stores neither a
+    partial dQ nor scores, the index loss's partial counts, and is taken to be as wide as the teacher."""
+    return max(attention, teacher) if attention or not sparse else 2 * teacher
 
 
 class Footprint(NamedTuple):
@@ -79,9 +79,12 @@ class Footprint(NamedTuple):
         statistics = self.rows * _STATISTICS * (heads.query + heads.index_heads)
         dq = self.rows * heads.query * self.head_dim * makes_dq
         blocks = self.document_tokens // self.block_size
+        scores = 2 * heads.group * self.block_size * _HALF * (makes_dq and tuning.is_wide(self.head_dim))
         if not self.topk:
-            teachers = min(self.rows * heads.index_heads * blocks // 2 * teacher, tuning.SCRATCH_BYTES)
-            return statistics + dq * _FLOAT + teachers + self._rectangle * makes_dq
+            edges = min(
+                self.rows * heads.index_heads * blocks // 2, tuning.SCRATCH_BYTES // max(scores, teacher, 1)
+            )
+            return statistics + dq * _FLOAT + edges * (scores + teacher) + self._rectangle * makes_dq
         sums_dq = self.may_sum_dq and sums_pay(self._edges, heads, self.document_tokens, self.in_parts)
         partial = heads.group * self.head_dim * _HALF * (not sums_dq)
         chunk = min(chunk_rows(self.rows, blocks, self.block_size, heads.group, self.topk), self.rows)
@@ -89,4 +92,4 @@ class Footprint(NamedTuple):
         capacity = sparse_capacity(self._edges, chunk * self.topk, edge_bytes, self.in_parts)
         # A ring that merges more than once keeps a float32 sum beside the result.
         dq *= _HALF + _FLOAT * (self.in_parts and capacity < self._edges)
-        return statistics + dq + capacity * (partial * makes_dq + teacher + self.index_dim * _HALF)
+        return statistics + dq + capacity * (partial * makes_dq + scores + teacher + self.index_dim * _HALF)

@@ -18,6 +18,7 @@ from msa_dist.kernels.triton.access import (
     store_partial,
 )
 from msa_dist.kernels.triton.merge import Partials
+from msa_dist.kernels.triton.wide_heads import load_slice, sliced_product
 
 
 @triton.jit(do_not_specialize=["begin", "end", "base"])
@@ -39,6 +40,7 @@ def _partial_attention_kernel(
     dim: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,  # of a slice, if heads are wide
 ):
     head, block, edge_rows, edges, place = read_task(tasks, begin, end, base)
     if edges == 0:
@@ -47,9 +49,11 @@ def _partial_attention_kernel(
     kv_head = head // (index_heads // kv_heads)
     keys = tl.arange(0, BLOCK)
     key_rows = tl.load(key_start + block * kv_heads + kv_head) + keys
-    k_tile = load_tile(k, key_rows, kv_head, keys < length, dim)
+    if COLUMNS is None:
+        k_tile = load_tile(k, key_rows, kv_head, keys < length, dim)
+        if partial_out is not None:
+            v_tile = load_tile(v, key_rows, kv_head, keys < length, dim)
     if partial_out is not None:
-        v_tile = load_tile(v, key_rows, kv_head, keys < length, dim)
         partial_out += place * group * dim
     partial_lse += place * group
     scale *= LOG2_E
@@ -58,8 +62,11 @@ def _partial_attention_kernel(
         pairs = first + tl.arange(0, ROWS)  # of an edge and a query head
         live = pairs < edges * group
         rows = tl.load(edge_rows + pairs // group, live, other=0)
-        q_tile = load_tile(q, rows, head * group + pairs % group, live, dim)
-        scores = tl.dot(q_tile, tl.trans(k_tile))  # [ROWS, BLOCK]
+        heads = head * group + pairs % group
+        if COLUMNS is None:
+            scores = tl.dot(load_tile(q, rows, heads, live, dim), tl.trans(k_tile))  # [ROWS, BLOCK]
+        else:
+            scores = sliced_product(q, rows, heads, live, k, key_rows, kv_head, keys < length, dim, COLUMNS)
         if diagonal:
             visible = keys[None, :] <= last_visible_key(rows, own_start, length)[:, None]
             scores = tl.where(visible, scores, -float("inf"))
@@ -67,7 +74,12 @@ def _partial_attention_kernel(
         weights = tl.exp2(scores * scale - peak[:, None])
         total = tl.sum(weights, axis=1)
         tl.store(partial_lse + pairs, peak + log2(total), live)
-        if partial_out is not None:
+        if COLUMNS is not None:
+            for column in range(0, dim, COLUMNS):
+                v_slice = load_slice(v, key_rows, kv_head, keys < length, column, dim, COLUMNS)
+                out = tl.dot(weights.to(v_slice.dtype), v_slice) * (1 / total)[:, None]
+                store_partial(partial_out, pairs, live, out, 0, dim, False, column)
+        elif partial_out is not None:
             out = tl.dot(weights.to(v_tile.dtype), v_tile) * (1 / total)[:, None]
             store_partial(partial_out, pairs, live, out, 0, dim, False)
 
@@ -79,6 +91,6 @@ def partial_attention(launch: Launch, problem: Problem, keys: Keys, partials: Pa
     _partial_attention_kernel[(launch.programs,)](
         launch.tasks, launch.begin, launch.end, launch.base,
         problem.q, k, v, keys.start.contiguous(), partials.values, partials.lse, problem.scale,
-        *problem.sizes, BLOCK=problem.block_size, ROWS=tiles.rows,
+        *problem.sizes, BLOCK=problem.block_size, ROWS=tiles.rows, COLUMNS=tuning.slice_columns(problem.dim),
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

@@ -30,6 +30,8 @@ CHUNK_EDGES_PER_BLOCK = 128
 MAX_CHUNK_BYTES = 7 << 29
 # A ring's buffer holds several hops, because each further merge of a row passes it through float32 memory.
 RING_SCRATCH_BYTES = 9 << 30
+# The columns of a wide head that the sparse forward and the backward take at once.
+SLICE_COLUMNS = 64
 
 
 class Space(NamedTuple):
@@ -66,6 +68,15 @@ def rectangle_sides(group: int) -> tuple[int, int, int, int]:
 def padded(size: int) -> int:
     """Triton's tiles are powers of two, and its matrix products at least 16 wide."""
     return max(16, power_of_two(size))
+
+
+def is_wide(dim: int) -> bool:
+    """Whether attention goes the way of `wide_heads`."""
+    return dim > 256
+
+
+def slice_columns(dim: int) -> int | None:
+    return SLICE_COLUMNS if is_wide(dim) else None
 
 
 def architecture() -> int:
@@ -138,12 +149,16 @@ def select(block_size: int, dim: int, rows: int) -> Tiles:
 
 @_tunable(rows=(32, 64, 128), warps=(4, 8), stages=(1, 2, 3, 4, 5))
 def forward(block_size: int, dim: int) -> Tiles:
+    if is_wide(dim):
+        return Tiles(128, block_size, 8, 4)
     tier = _tier(dim)
     return Tiles(64 >> tier, block_size, 4, 3 if tier == 0 else 1)
 
 
 @_tunable(rows=(64, 128, 256), keys=(32, 64, 128), warps=(4, 8), stages=(2, 3, 4, 5))
 def dense_forward(block_size: int, dim: int, rows: int) -> Tiles:
+    if is_wide(dim):  # whole, with the output in the registers of eight warps
+        return Tiles(min(64 if architecture() == 90 else 32, padded(rows)), min(block_size, 32), 8, 3)
     tier = _tier(dim)
     tile_rows = min(128 >> tier, padded(rows))
     warps = 8 if tile_rows == 128 else 4
@@ -160,11 +175,18 @@ def _backward_rows(built_in: Tiles) -> tuple[int, ...]:
 
 @_tunable(rows=_backward_rows, keys=(64, 128), warps=(4, 8), stages=(1, 2, 3, 4, 5))
 def backward(block_size: int, dim: int) -> Tiles:
+    if is_wide(dim):
+        return Tiles(128, block_size, 8, 4)
     tier = _tier(dim)
     keys = min(block_size, 128 >> tier)
     warps = 8 if keys * dim > 64 * 128 else 4
     stages = 1 if architecture() == 80 and dim > 128 else 2  # two would pass an A100's 163 KiB
     return Tiles(64 >> tier, keys, warps, 5 if _as_measured(dim) else stages)
+
+
+@_tunable(rows=(32, 64, 128), stages=(3, 5, 7))
+def key_gradient(block_size: int, dim: int) -> Tiles:
+    return Tiles(64, block_size, 8, 5)
 
 
 @_tunable(rows=(16, 32, 64, 128), keys=(64, 128), warps=(4, 8), stages=(1, 2, 3, 5))
@@ -178,4 +200,4 @@ def _merge_rows(built_in: Tiles) -> tuple[int, ...]:
 
 @_tunable(rows=_merge_rows, warps=(2, 4, 8))
 def merge(slots: int, dim: int) -> Tiles:
-    return Tiles(max(1, min(64, 16384 // (slots * dim))), 0, 4, 1)
+    return Tiles(max(1, min(64, 16384 // (slots * dim))), 0, 4 if slots * dim <= 16384 else 8, 1)
