@@ -10,17 +10,22 @@ Place = int | str  # of an argument in a call: its position or its keyword
 _MLP_NAMES = ("mlp", "feed_forward")
 
 
+def argument_at(place: Place, /, *args: Any, **kwargs: Any) -> Any:
+    return args[place] if isinstance(place, int) else kwargs[place]
+
+
 def mlp_name(layer: Any) -> str:
     return _MLP_NAMES[0] if hasattr(layer, _MLP_NAMES[0]) else _MLP_NAMES[1]
 
 
 @dataclass(frozen=True)
 class Mixer:
-    """The part of a decoder layer through which tokens see each other. `mixers.py` has the kinds."""
+    """The part of a decoder layer through which tokens see each other. See `mixers.py` and `recurrent.py`."""
 
     name: str  # of its module, in the backbone
 
     attends: ClassVar[bool] = False
+    recurs: ClassVar[bool] = False  # it is a convolution or a recurrence that we compute
     unpackable: ClassVar[str | None] = None  # why it cannot keep documents in a row apart, nor then shard
     unshardable: ClassVar[str | None] = None  # why a rank cannot run it on some of the tokens
 
@@ -99,6 +104,10 @@ class Anatomy:
     @cached_property
     def layers(self) -> tuple[AttentionLayer, ...]:
         return tuple(mixer for mixer in self.mixers if isinstance(mixer, AttentionLayer))
+
+    @cached_property
+    def recurrences(self) -> tuple[Any, ...]:
+        return tuple(mixer for mixer in self.mixers if mixer.recurs)
 
     @property
     def unpackable(self) -> str | None:

@@ -86,6 +86,13 @@ def offset_norm(norm: Callable[..., Tensor], module: Any, x: Tensor) -> Tensor:
     return norm(x, 1 + module.weight.to(accumulator_dtype(x.dtype)), module.eps)
 
 
+def gated_norm(
+    norm: Callable[..., Tensor], group: int | None, module: Any, hidden_states: Tensor, gate: Tensor
+) -> Tensor:
+    """The RMSNorm and gate that end a recurrence."""
+    return norm(hidden_states, gate, module.weight, module.variance_epsilon, group)
+
+
 def gated_mlp(activation: str, gated: Callable[..., Tensor], mlp: Any, x: Tensor) -> Tensor:
     joined = "gate_up_proj" in mlp._modules
     halves = mlp.gate_up_proj(x).chunk(2, -1) if joined else (mlp.gate_proj(x), mlp.up_proj(x))

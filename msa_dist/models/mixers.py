@@ -1,7 +1,7 @@
 """The kinds of layer that mix tokens: how each runs, and whether it packs and shards.
 
-For a new kind, add a `Mixer` here and teach `probe/probe.py` to recognise it. Its wrapper finds the call's
-documents and layout in the `ForwardPass`.
+`recurrent.py` has those that do not attend. For a new kind, add a `Mixer` and teach `probe/probe.py` to
+recognise it. Its wrapper finds the call's documents and layout in the `ForwardPass`.
 """
 
 import copy

@@ -92,6 +92,49 @@ def wide_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     return _WideNorm.apply(_rows(x), gain, eps).view(x.shape)
 
 
+def gated_norm_definition(x: Tensor, gate: Tensor, gain: Tensor, eps: float, group: int | None) -> Tensor:
+    """With a `group` of channels for each norm, the gate comes first, as in Mamba-2."""
+    gate = F.silu(_wide(gate))
+    if group is None:
+        return (_normalised(x, eps)[0] * gain * gate).to(x.dtype)
+    return (_normalised((x * gate).unflatten(-1, (-1, group)), eps)[0].flatten(-2) * gain).to(x.dtype)
+
+
+def _gated_norm_backward(
+    grad: Tensor, x: Tensor, gate: Tensor, gain: Tensor, eps: float, group: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    if group is None:
+        d_x, d_gain = _wide_norm_backward(grad * F.silu(_wide(gate)), x, gain, eps)
+        d_gate = torch.ops.aten.silu_backward(_normalised(x, eps)[0] * gain * grad, _wide(gate))
+        return d_x, d_gate.to(gate.dtype), d_gain
+    parts = (y.unflatten(-1, (-1, group)) for y in (_wide(grad), x * F.silu(_wide(gate)), gain))
+    d_gated, d_gain = (y.flatten(-2) for y in _wide_norm_backward(*parts, eps=eps))  # type: ignore[misc]
+    d_gate, d_x = _gate_backward(d_gated, gate, x, "silu")
+    return d_x, d_gate, d_gain
+
+
+class _GatedNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gate: Tensor, gain: Tensor, *settings: Any) -> Tensor:
+        ctx.save_for_backward(x, gate, gain)
+        ctx.settings = settings
+        return run_compiled(gated_norm_definition, (x, gate), gain, *settings)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, gain = ctx.saved_tensors
+        return (
+            *run_compiled(_gated_norm_backward, (grad.contiguous(), x, gate), gain, *ctx.settings),
+            None,
+            None,
+        )
+
+
+def gated_norm(x: Tensor, gate: Tensor, gain: Tensor, eps: float, group: int | None) -> Tensor:
+    return _GatedNorm.apply(_rows(x), _rows(gate), gain, eps, group).view(x.shape)
+
+
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, backwards: bool) -> Tensor:
     """`x` is `[tokens, heads, dim]`, and the tables are `[tokens, rotated channels]`."""
     width = cos.shape[-1]

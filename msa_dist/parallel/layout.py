@@ -18,6 +18,7 @@ from msa_dist.kernels.backend import accumulator_dtype
 from msa_dist.kernels.geometry import DEFAULT_BLOCK_SIZE, Documents, Placement, upload
 from msa_dist.parallel import cost, shards
 from msa_dist.parallel.agreement import agreement, digest
+from msa_dist.parallel.contiguous import ContiguousShards
 from msa_dist.parallel.mesh import check_divides, require_process_group
 from msa_dist.parallel.peers import ALONE, Peers
 from msa_dist.parallel.route import Route, Tokens
@@ -251,6 +252,9 @@ class Layout(Tokens):
                 "a block_size that divides them, or a context-parallel degree of 1"
             )
         return Layout(self.cp, documents, self.order, replace(self._shards, documents=documents))
+
+    def contiguous(self, device: torch.device) -> ContiguousShards:
+        return ContiguousShards(self._shards, self._peers, device)
 
     def agreement(self, call: str) -> AbstractContextManager[dict[str, object]]:
         return agreement(self.cp.peers, {"call": call, "cp": self.cp, "layout": self._description})

@@ -103,7 +103,7 @@ def test_peak_memory_is_linear_in_the_length(dense):
 # From the top down: a part may import only those at its own depth or below.
 ORDER = (
     "__main__ cli > doctor tune > train > evaluate plan > checkpoints > engines > experts > data > recipe > "
-    "cluster > __init__ > integrations > models > nn > memory > op > parallel > kernels > "
+    "cluster > __init__ > integrations > models > nn > memory > op recurrent > parallel > kernels > "
     "reference errors exports scope torch_internals"
 )
 DEPTHS = {part: depth for depth, parts in enumerate(ORDER.split(">")) for part in parts.split()}

@@ -93,7 +93,7 @@ def refusals(folder):
     dispatched = {"accelerator_config": {"dispatch_batches": True}}
     actions = {
         "different batches": lambda: trainer_of(Job(), folder, data_collator=shifted_by_rank).train(),
-        "mixes tokens outside attention": lambda: trainer_of(Job(family="qwen3_next"), folder),
+        "recurrence that msa_dist does not compute": lambda: trainer_of(Job(family="jamba"), folder),
         "dispatch_batches": lambda: trainer_of(Job(arguments=dispatched), folder),
         "divides the number of ranks, 2": lambda: prepare_trainer(trainer_of(Job(cp=None), folder), cp=3),
     }

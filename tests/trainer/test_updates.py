@@ -44,7 +44,7 @@ TWO_RANKS = {
     "trainer-frozen": Job(engine="fsdp", frozen=True, arguments=RECOMPUTED),
     "trainer-zero3-wide": Job(engine="zero3", sizes=WIDE),
     "trainer-windows-only": Job(family="mistral"),
-    "trainer-hybrid": Job(cp=1, family="qwen3_next"),
+    "trainer-hybrid": Job(engine="zero3", family="qwen3_next", arguments=RECOMPUTED),
     "sft-cp1": Job("sft", cp=1),
     "sft-padding-free": Job("sft", arguments={"padding_free": True, "max_length": None}),
 }

@@ -112,6 +112,17 @@ def _as_offset_norm(replica: Replica, module: nn.Module) -> Found | None:
     return (partial(fast.offset_norm, compiled.wide_norm), []) if same else None
 
 
+def _as_gated_norm(replica: Replica, module: Any) -> Found | None:
+    if list(module._parameters) != ["weight"] or module._modules or getattr(module.weight, "ndim", 0) != 1:
+        return None
+    x, gate = _inputs(replica, len(module.weight)), _inputs(replica, len(module.weight)).flip(1)
+    for group in (None, getattr(module, "group_size", None) or len(module.weight)):
+        ours = partial(fast.gated_norm, compiled.gated_norm_definition, group, module, x, gate)
+        if _same(ours, partial(module, x, gate)):
+            return partial(fast.gated_norm, compiled.gated_norm, group), []
+    return None
+
+
 def _as_gated_mlp(replica: Replica, module: Any) -> Found | None:
     others = [name for name, _ in module.named_children() if not name.endswith("_proj")]
     width = getattr(module._modules.get("down_proj"), "out_features", None)
@@ -144,7 +155,7 @@ def fusable_modules(backbone: nn.Module) -> Iterator[tuple[str, Found]]:
     replica, _ = running_replica(backbone)
     for name, module in replica.model.named_modules():
         module.training = True  # so that its own dropout shows, and not an adapter's inside it
-        for recognise in (_as_gated_mlp, _as_offset_norm, _as_lora):
+        for recognise in (_as_gated_mlp, _as_offset_norm, _as_gated_norm, _as_lora):
             if found := recognise(replica, module):
                 yield name, found
 

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections import Counter, UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,13 +13,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 
 from msa_dist.models import mixers
-from msa_dist.models.anatomy import Anatomy, AttentionLayer, Mixer, Place, mlp_name
+from msa_dist.models.anatomy import Anatomy, AttentionLayer, Mixer, Place, argument_at, mlp_name
 from msa_dist.models.probe import modules, order
 from msa_dist.models.probe.projections import Heads, Projections, Untraceable
-from msa_dist.models.probe.recurrent import is_recurrent, recurrent_mixer
+from msa_dist.models.probe.recurrent import find_forward, is_recurrent
 from msa_dist.models.probe.replica import TOKENS, agree, running_replica
 from msa_dist.models.probe.replica_attention import IMPLEMENTATION, Request, attending
-from msa_dist.models.recurrent import Recurrence
+from msa_dist.models.recurrent import OwnRecurrence, PassingLayer, Recurrence
 from msa_dist.models.rotary import ExactRotary, is_rotary, rope_types
 from msa_dist.models.run.attention import MaskRequest, check_keywords, eager_attention
 from msa_dist.models.run.forward_pass import KEYWORD
@@ -311,7 +311,7 @@ class Probe:
 
         It runs some of the tokens with their positions. Without attention, their results must not change.
         """
-        tokens = self.replica.tokens
+        tokens, recurrences = self.replica.tokens, list(self._take_out_recurrences())
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
 
         def result(tokens: Tensor, positions: Tensor) -> Tensor:
@@ -336,7 +336,7 @@ class Probe:
             limit = _BY_ORDER
         elif "longrope" in rope_types(self._config):
             limit = "the frequencies of its longrope depend on the longest document"
-        return [*others, *map(self._own_attention, native)], limit, absolute
+        return [*recurrences, *others, *map(self._own_attention, native)], limit, absolute
 
     def _own_attention(self, request: Request) -> Mixer:
         name = self._inside(request.module)
@@ -344,16 +344,27 @@ class Probe:
             return mixers.SelfMaskedAttention(name)
         return mixers.ChunkedAttention(name) if request.is_chunked else mixers.OwnAttention(name)
 
+    def _take_out_recurrences(self) -> Iterator[Mixer]:
+        """Those that we compute. In the replica they then mix nothing, so that whatever else does shows."""
+        for number, layer in enumerate(self._stack):
+            for module in filter(is_recurrent, layer.modules()):
+                if found := find_forward(module, self._arguments.get(module, {})):
+                    module.forward = partial(argument_at, found[0])
+                    yield Recurrence(self._inside(module), number, *found)
+                    if KEYWORD not in self._arguments[module]:
+                        yield PassingLayer(self._inside(layer))
+
     def _other_mixer(self, layer: nn.Module, clean: bool) -> Mixer | None:
         """What mixes a layer's tokens outside attention, however little that shows with made-up weights."""
-        if (module := next(filter(is_recurrent, layer.modules()), None)) is not None:
-            return recurrent_mixer(self.replica, self._inside(module), module, self._arguments.get(module))
+        for module in filter(is_recurrent, layer.modules()):
+            if "forward" not in vars(module):
+                return OwnRecurrence(self._inside(module))
         if clean or layer not in self._arguments:
             return None
-        (args, kwargs), expected = _split(self._arguments[layer]), self._outputs[layer]
+        args, kwargs = _split(self._arguments[layer])
         if not args or args[0].shape[:2] != (1, TOKENS):
             return None
         # Does the last token's result depend on the others?
-        hidden = torch.cat([args[0][:, :-1].flip(1), args[0][:, -1:]], dim=1)
-        found, expected = (tree_leaves(x)[0][:, -1] for x in (layer(hidden, *args[1:], **kwargs), expected))
-        return None if agree(found, expected) else Recurrence(self._inside(layer))
+        shuffled = torch.cat([args[0][:, :-1].flip(1), args[0][:, -1:]], dim=1)
+        results = (tree_leaves(layer(x, *args[1:], **kwargs))[0][:, -1] for x in (shuffled, args[0]))
+        return None if agree(*results) else OwnRecurrence(self._inside(layer))

@@ -1,12 +1,18 @@
 """Recognises the modules that mix tokens by a convolution or a recurrence."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from msa_dist.models import recurrent
-from msa_dist.models.anatomy import Mixer
-from msa_dist.models.probe.replica import Replica
+from msa_dist.models.anatomy import Place
+from msa_dist.models.probe.replica import TOKENS, agree
+from msa_dist.models.recurrent_forwards import FORWARDS, Forward
+from msa_dist.parallel.peers import ALONE
+from msa_dist.recurrent.torch_scans import TorchScans
+
+_SCALES = (1, 0.05, 20)  # of the input, so that a clamp or another epsilon shows
 
 
 def is_recurrent(module: nn.Module) -> bool:
@@ -15,5 +21,17 @@ def is_recurrent(module: nn.Module) -> bool:
     return convolves or "A_log" in module._parameters
 
 
-def recurrent_mixer(replica: Replica, name: str, module: nn.Module, arguments: Any) -> Mixer:
-    return (recurrent.Recurrence if "A_log" in module._parameters else recurrent.Convolution)(name)
+def find_forward(module: nn.Module, arguments: Mapping[Place, Any]) -> tuple[Place, Forward] | None:
+    """The place of the hidden states, and the forward that gives the module's result from those alone."""
+    tensors = [place for place, x in arguments.items() if isinstance(x, Tensor) and x.is_floating_point()]
+    if len(tensors) != 1 or (hidden := arguments[tensors[0]]).shape[:-1] != (1, TOKENS):
+        return None
+    scans = TorchScans(torch.tensor([0, TOKENS]), ALONE, hidden.device)
+    for forward in FORWARDS:
+        try:
+            inputs = (scale * hidden for scale in _SCALES)
+            if all(agree(forward(module, scans, x[0])[None], module(x)) for x in inputs):
+                return tensors[0], forward
+        except Exception:  # the module has other parts
+            continue
+    return None

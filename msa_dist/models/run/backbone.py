@@ -70,7 +70,7 @@ def _begin(this: ForwardPass, keywords: dict[str, Any]) -> batch.OneRow | None:
 
 @untraced
 def _end(this: ForwardPass, output: Any, row: batch.OneRow | None) -> Any:
-    _refuse_bypassed_attention(this)
+    _refuse_bypassed_mixers(this)
     this.has_ended = True
     values, layout = dict(output), this.options.get("layout")
     if row is not None:
@@ -119,13 +119,15 @@ def _refuse_unsupported(conversion: Conversion, keywords: dict[str, Any]) -> Non
             )
 
 
-def _refuse_bypassed_attention(this: ForwardPass) -> None:
-    """A layer may be skipped, but none may attend in a way of its own."""
-    conversion = this.conversion
-    for layer in conversion.anatomy.layers:
-        if layer.number not in this.attended and (module := conversion.module(layer.name)) is not None:
-            override = override_of(module)
-            if override is None or Change.MIXER not in override.wrappers or module in this.user_code:
+def _refuse_bypassed_mixers(this: ForwardPass) -> None:
+    """A layer may be skipped, but none may attend, or scan several documents, in a way of its own."""
+    conversion, anatomy = this.conversion, this.conversion.anatomy
+    is_packed = this.packing is not None and not this.packing.one_document_a_row
+    unseen = [layer for layer in anatomy.layers if layer.number not in this.attended]
+    for layer in (*unseen, *(anatomy.recurrences if is_packed else ())):
+        if (module := conversion.module(layer.name)) is not None:
+            override, holds_user_code = override_of(module), layer.attends and module in this.user_code
+            if override is None or Change.MIXER not in override.wrappers or holds_user_code:
                 raise RuntimeError(
                     f"{layer.name} was replaced or patched, and no longer reaches MSA: let a patched forward "
                     "pass its keywords on to the forward that was there, and replace modules before convert"

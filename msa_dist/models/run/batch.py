@@ -174,6 +174,7 @@ def _arrange(
         raise ValueError("under context parallelism this model needs position_ids, or padding at the right")
     # The user's hooks must see the batch's own shape.
     drops_padding = packing.real is not None and movable and not anatomy.unshardable and not this.user_code
+    drops_padding = drops_padding and not anatomy.recurrences  # whose state decays over the padding
     row = None
     if cp is not None or (drops_padding and not keywords["use_cache"] and not _unmovable(keywords, packing)):
         for request in requests:
@@ -219,6 +220,11 @@ def _check_documents(this: ForwardPass, keywords: dict[str, Any], packing: Packi
         raise ValueError(
             f"a document has padding between its tokens, which {name}'s window would count and "
             "MSA skips: pad at the left or the right only"
+        )
+    if anatomy.recurrences and (sharded or not packing.one_document_a_row) and packing.has_gaps(wider_than=0):
+        raise ValueError(
+            f"a document has padding between its tokens, which {name}'s recurrent layers count only in rows "
+            "of one document, on one rank: pad at the left or the right only"
         )
     stated, found = keywords.get("cu_seq_lens_q"), packing.cu_seqlens
     if stated is not None and found is not None and stated.unique().tolist() != found.tolist():

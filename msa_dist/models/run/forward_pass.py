@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -19,6 +20,9 @@ from msa_dist.nn.decode import Decode
 from msa_dist.nn.packing import Packing
 from msa_dist.nn.rope import Rope
 from msa_dist.parallel import ContextParallel, Layout
+from msa_dist.parallel.contiguous import ContiguousShards
+from msa_dist.parallel.peers import ALONE
+from msa_dist.recurrent import Scans, load_scans
 from msa_dist.scope import setting
 
 KEYWORD = "msa_pass"  # carries the pass to every layer, and so into its recomputation
@@ -125,6 +129,20 @@ class ForwardPass:
         self.kl = self.attention.finish()
         for store in filter(None, (self._lent, self.index_keys)):
             store.update(tree_map_only(Tensor, detached, dict(store)))
+
+    @cached_property
+    def scanning(self) -> tuple[Scans, ContiguousShards | None]:
+        """For the recurrent layers: the scans, and under a layout the shards that those work on."""
+        batch, layout = self.caller_packing, self.options.get("layout", self.own_layout)
+        assert batch is not None
+        # Not `bounds`, which a warm-up cuts short for attention's sake.
+        bounds = layout.documents.bounds if batch.cu_seqlens is None else batch.cu_seqlens
+        backend, device = self.conversion.settings.backend, batch.positions.device
+        if layout is None or (not layout.distributed and layout.local_tokens == layout.total_tokens):
+            return load_scans(backend, bounds.unique(), ALONE, device), None
+        shards = layout.contiguous(device)
+        bounds = F.pad(bounds, (0, 1), value=shards.rows * layout.cp.degree).unique()
+        return load_scans(backend, bounds, layout.cp.peers, device), shards
 
     def shard(self, x: Tensor, pad_value: int) -> Tensor:
         """This rank's tokens of `[batch, length, ...]`, if the last hidden state has only those too."""
