@@ -7,15 +7,12 @@ from typing import Any, ClassVar
 
 Place = int | str  # of an argument in a call: its position or its keyword
 
-_MLP_NAMES = ("mlp", "feed_forward")
+# In a decoder layer. Where a layer has only one part, `mixer` is that part, and may be an MLP.
+MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "shared_mlp", "mixer")
 
 
 def argument_at(place: Place, /, *args: Any, **kwargs: Any) -> Any:
     return args[place] if isinstance(place, int) else kwargs[place]
-
-
-def mlp_name(layer: Any) -> str:
-    return _MLP_NAMES[0] if hasattr(layer, _MLP_NAMES[0]) else _MLP_NAMES[1]
 
 
 @dataclass(frozen=True)
@@ -93,6 +90,7 @@ class Anatomy:
     mixers: tuple[Mixer, ...]
     plain_norms: tuple[str, ...]
     closing_modules: tuple[str, ...]  # in each decoder layer, the name of the last with weights that runs
+    mlps: tuple[tuple[str, ...], ...]  # in each decoder layer, the names of its MLPs and blocks of experts
     tuple_mlps: tuple[int, ...]  # the layers whose MLP also returns its router's scores
     position_limit: str | None  # why tokens cannot be moved about together with their `position_ids`
     absolute_positions: bool
@@ -122,7 +120,7 @@ class Anatomy:
     @property
     def norm_after_mlp(self) -> list[int]:
         """The layers that go on after their MLP, whose result a recomputation then needs."""
-        return [n for n, name in enumerate(self.closing_modules) if name.partition(".")[0] not in _MLP_NAMES]
+        return [n for n, name in enumerate(self.closing_modules) if name.partition(".")[0] not in MLP_NAMES]
 
     @property
     def closes_with_norm(self) -> bool:

@@ -48,6 +48,11 @@ class Conversion:
         except AttributeError:
             return None
 
+    def mlps(self, number: int) -> list[nn.Module]:
+        """Of a decoder layer. One of another pipeline stage has none."""
+        found = (getattr(self.layers[number], name, None) for name in self.anatomy.mlps[number])
+        return [mlp for mlp in found if mlp is not None]
+
     def linear_layers(self) -> Iterator[tuple[int, str, nn.Linear]]:
         """Each with its decoder layer's number and its name in that. Indexers and adapters are left out."""
         for number, layer in enumerate(self.layers):

@@ -30,12 +30,12 @@ NAMED = [
 MULTIMODAL = ["qwen2_5_vl", "qwen3_vl", "llava", "gemma3"]
 # These take the paths of others, and CI holds them against the reference below.
 ALIKE = {"mixtral", "glm4_moe", "smollm3", "granite", "qwen2_5_vl", "llava"}
-UNSHARDABLE = {"qwen3_next"}
 # One for each way in which the probe decides.
 OTHERS = {
     "gpt2": "shards",  # learned positions, fused Conv1D
     "cohere": "shards",  # interleaved RoPE, scaled logits
-    "lfm2": "converts",  # convolutions
+    "lfm2": "shards",  # convolutions
+    "jamba": "converts",  # a recurrence of another kind
     "gemma2": "soft-capping",
     "gpt_oss": "shards",  # windows and sinks
     "llama4_text": "shards",  # chunked attention
@@ -59,9 +59,9 @@ def swept(family):
     "family", [pytest.param(x, marks=[pytest.mark.long] * (x in ALIKE)) for x in NAMED + MULTIMODAL]
 )
 def test_a_named_family_passes_the_sweep(family):
-    """It equals the original, saves, loads and generates, and on two ranks it is equal or refused."""
+    """It equals the original, saves, loads and generates, and on two ranks it is equal."""
     found = swept(family)
-    assert found.get("shards") == (family not in UNSHARDABLE), found
+    assert found.get("shards"), found
 
 
 @pytest.mark.slow

@@ -210,5 +210,5 @@ def with_a_running_sum(forward, module, x):
 )
 def test_a_family_that_computes_something_more_is_not_packed(kind, change, monkeypatch):
     monkeypatch.setattr(kind, "forward", functools.partialmethod(functools.partial(change, kind.forward)))
-    with pytest.raises(ValueError, match="recurrence that msa_dist does not compute"):
+    with pytest.raises(ValueError, match="cannot keep packed documents apart"):
         packed(convert(family_model("lfm2"), block_size=BLOCK))

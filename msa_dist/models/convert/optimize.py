@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from msa_dist.memory.recompute import Recomputation
 from msa_dist.memory.tiles import in_tiles
-from msa_dist.models.anatomy import Anatomy, mlp_name
+from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.conversion import Conversion, conversion_of
 from msa_dist.models.overrides import Change, is_patched, override_of
 from msa_dist.models.transformers_internals import SETS_CHECKPOINTING, enable_checkpointing
@@ -61,7 +61,7 @@ def tile_mlp(model: nn.Module, tiles: int = 8) -> None:
     if not can_tile(conversion.backbone, conversion.anatomy):
         raise ValueError(
             f"the MLPs of {conversion.backbone.config.model_type} cannot run in tiles, which needs a module "
-            "`mlp` or `feed_forward` in each layer that turns every token into one vector by itself"
+            "such as `mlp` in its layers that turns every token into one vector by itself"
         )
     set_tiles(conversion, tiles)
 
@@ -69,7 +69,9 @@ def tile_mlp(model: nn.Module, tiles: int = 8) -> None:
 def can_tile(backbone: nn.Module, anatomy: Anatomy) -> bool:
     from msa_dist.models.probe.replica import survives
 
-    return survives(backbone, lambda replica: set_tiles(Conversion(replica, anatomy), 3))
+    return any(anatomy.mlps) and survives(
+        backbone, lambda replica: set_tiles(Conversion(replica, anatomy), 3)
+    )
 
 
 def stop_saving_memory(model: nn.Module) -> None:
@@ -83,16 +85,12 @@ def stop_saving_memory(model: nn.Module) -> None:
 
 
 def set_tiles(conversion: Conversion, tiles: int) -> None:
-    """As `tile_mlp`, unchecked. Another pipeline stage's layers are empty."""
-    for number, layer in enumerate(conversion.layers):
-        if not layer._modules:
-            continue
-        mlp = getattr(layer, mlp_name(layer))
-        probed = {
-            getattr(type(module), "forward", None) for module in mlp.modules() if is_users_class(module)
-        }
+    """As `tile_mlp`, unchecked."""
+    for number in range(len(conversion.layers)):
         around = _around_tuple_mlp if number in conversion.anatomy.tuple_mlps else _around_mlp
-        conversion.wrap(mlp, Change.TILES, partial(around, tiles, probed))
+        for mlp in conversion.mlps(number):
+            probed = {getattr(type(x), "forward", None) for x in mlp.modules() if is_users_class(x)}
+            conversion.wrap(mlp, Change.TILES, partial(around, tiles, probed))
     conversion.tiled = True
 
 

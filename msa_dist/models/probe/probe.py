@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections import Counter, UserDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 
 from msa_dist.models import mixers
-from msa_dist.models.anatomy import Anatomy, AttentionLayer, Mixer, Place, argument_at, mlp_name
+from msa_dist.models.anatomy import MLP_NAMES, Anatomy, AttentionLayer, Mixer, Place, argument_at
 from msa_dist.models.probe import modules, order
 from msa_dist.models.probe.projections import Heads, Projections, Untraceable
 from msa_dist.models.probe.recurrent import find_forward, is_recurrent
@@ -74,6 +74,7 @@ class Probe:
         self._compare(expected)
         others, position_limit, absolute = self._find_mixing(native)
         position_limit = position_limit or (_BY_ORDER if self._goes_by_order(requests) else None)
+        mlps = [self._mlps(layer, [x.name for x in (*layers, *others)]) for layer in self._stack]
         with attending(Request.token_by_token):
             has_head = "logits" in self._outputs[self.replica.model]
             if has_head and self.replica.model.get_output_embeddings() is None:
@@ -93,10 +94,11 @@ class Probe:
                 mixers=(*layers, *others),
                 plain_norms=tuple(modules.plain_norms(self.replica, self.backbone)),
                 closing_modules=tuple(map(self._closing_module, self._stack)),
+                mlps=tuple(map(tuple, mlps)),
                 tuple_mlps=tuple(
                     number
-                    for number, layer in enumerate(self._stack)
-                    if isinstance(self._outputs.get(getattr(layer, mlp_name(layer), layer)), tuple)
+                    for number, of_layer in enumerate(mlps)
+                    if any(isinstance(self._outputs[x], tuple) for x in of_layer.values())
                 ),
                 position_limit=position_limit,
                 absolute_positions=absolute,
@@ -108,6 +110,10 @@ class Probe:
 
     def _inside(self, module: nn.Module) -> str:
         return self._paths[module].removeprefix(self._paths[self.backbone]).lstrip(".")
+
+    def _mlps(self, layer: nn.Module, mixing: Collection[str]) -> dict[str, nn.Module]:
+        children = {name: x for name, x in layer.named_children() if name in MLP_NAMES and x in self._outputs}
+        return {name: x for name, x in children.items() if self._inside(x) not in mixing}
 
     def _closing_module(self, layer: nn.Module) -> str:
         names = {module: name for name, module in layer.named_modules() if name and module._parameters}

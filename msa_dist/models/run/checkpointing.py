@@ -12,7 +12,6 @@ from msa_dist.memory.budget import Result, choose
 from msa_dist.memory.recompute import CheckpointedLayers, Recomputation
 from msa_dist.memory.state import ModuleState
 from msa_dist.memory.storage import OnDevice, OnHost, Storage
-from msa_dist.models.anatomy import mlp_name
 from msa_dist.models.conversion import Conversion
 from msa_dist.models.overrides import is_patched
 from msa_dist.models.run.forward_pass import ForwardPass, autocast_dtype, current_pass
@@ -93,9 +92,7 @@ def _choose(this: ForwardPass, settings: Recomputation, hidden: Tensor) -> dict[
     if settings.input_every == 1 and conversion.tiled:
         # Where a norm follows a tiled MLP, recomputation would run the tiles a third time.
         for number in clean.intersection(conversion.anatomy.norm_after_mlp):
-            layer = conversion.layers[number]
-            if hasattr(layer, name := mlp_name(layer)):
-                keeps[getattr(layer, name)] = settings.input_storage
+            keeps |= dict.fromkeys(conversion.mlps(number), settings.input_storage)
     if settings.keep_gib or settings.keep_host_gib:
         results = keepable_results(conversion, (autocast_dtype(hidden) or hidden.dtype).itemsize)
         results = [x for x in results if x.layer in (attentions if x.is_attention else clean)]

@@ -136,7 +136,7 @@ class ForwardPass:
         batch, layout = self.caller_packing, self.options.get("layout", self.own_layout)
         assert batch is not None
         # Not `bounds`, which a warm-up cuts short for attention's sake.
-        bounds = layout.documents.bounds if batch.cu_seqlens is None else batch.cu_seqlens
+        bounds = self.options["layout"].documents.bounds if batch.cu_seqlens is None else batch.cu_seqlens
         backend, device = self.conversion.settings.backend, batch.positions.device
         if layout is None or (not layout.distributed and layout.local_tokens == layout.total_tokens):
             return load_scans(backend, bounds.unique(), ALONE, device), None
