@@ -35,7 +35,7 @@ def split_layers(pattern: str, pipeline_stages: int) -> tuple[range, ...]:
 class _Elsewhere(torch.nn.Module):
     """Takes the place of another pipeline stage's module, so that the other weights keep their names."""
 
-    def forward(self, hidden: torch.Tensor, **_: Any) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         return hidden
 
 

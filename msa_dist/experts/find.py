@@ -23,6 +23,10 @@ def routed_experts(model: nn.Module) -> dict[str, Any]:
     }
 
 
+def experts_per_token(config: Any) -> int:
+    return getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
+
+
 def count_experts(model: nn.Module) -> int:
     """The experts of a layer. Raises unless they are plain gated MLPs, which can be spread or adapted."""
     found = routed_experts(model).values()

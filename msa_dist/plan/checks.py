@@ -226,6 +226,11 @@ def check_against_family(recipe: Recipe, world_size: int, family: Family) -> Non
             f"memory.mlp_tiles: the MLPs of {name} cannot run in tiles, which needs a module `mlp` or "
             "`feed_forward` in each layer that turns every token into one vector by itself: set it to 1"
         )
+    if recipe.parallel.pipeline > 1 and anatomy.lenders:
+        raise UserError(
+            f"{name} cannot be cut into pipeline stages, since its last layers borrow the keys of layer "
+            f"{min(anatomy.lenders.values())}: set parallel.pipeline to 1"
+        )
     if recipe.parallel.pipeline > 1 and not family.can_split:
         raise UserError(
             f"{name} cannot be cut into pipeline stages, since it does more outside its layers than embed, "

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from msa_dist.experts.find import experts_per_token
 from msa_dist.kernels.neighbours import scored_share
 from msa_dist.models.conversion import conversion_of
 from msa_dist.models.sharded import full_shape
@@ -30,8 +31,10 @@ def peak_tflops(device: torch.device) -> float | None:
     return next((peak for kind, peak in _DENSE_BF16_TFLOPS if kind in name), None)
 
 
-def attended_pairs(lengths: Any, window: int | None = None) -> Any:
+def attended_pairs(lengths: Any, window: int | None = None, chunked: bool = False) -> Any:
     """The query-key pairs of dense attention on a document of each of these lengths."""
+    if window is not None and chunked:
+        return lengths // window * attended_pairs(window) + attended_pairs(lengths % window)
     early = lengths if window is None else np.minimum(lengths, window)
     return early * (early + 1) / 2 + (lengths - early) * early
 
@@ -42,11 +45,11 @@ class FlopCounter:
     def __init__(self, model: Any, *, lora: bool) -> None:
         config, backbone = model.config, conversion_of(model).backbone
         self._msa, self._lora = backbone.msa, lora
-        self._dense_widths: Counter[int | None] = Counter()  # by window
+        self._dense_widths: Counter[tuple[int | None, bool]] = Counter()  # by window
         self._sparse_width, self._sparse_layers = 0, 0
         for layer in conversion_of(model).anatomy.layers:
             if self._msa.pattern[layer.number] == "D":
-                self._dense_widths[layer.window] += layer.heads * layer.head_dim
+                self._dense_widths[layer.window, layer.chunked] += layer.heads * layer.head_dim
             else:
                 self._sparse_width += layer.heads * layer.head_dim
                 self._sparse_layers += 1
@@ -55,8 +58,8 @@ class FlopCounter:
             shape = full_shape(parameter)
             if is_indexer_parameter(name):
                 self._indexer_weights += shape.numel()
-            elif len(shape) == 3 and "experts" in name and hasattr(config, "num_experts_per_tok"):
-                self._weights += shape.numel() / shape[0] * config.num_experts_per_tok
+            elif len(shape) == 3 and "experts" in name and (experts := experts_per_token(config)):
+                self._weights += shape.numel() / shape[0] * experts
             else:
                 self._weights += shape.numel()
 
@@ -73,7 +76,7 @@ class FlopCounter:
         weight_passes = 2 if self._lora and not phase.frozen else passes
         linear = 2 * lengths.sum() * (weight_passes * self._weights + 2 * self._indexer_weights)
         dense = sum(
-            width * attended_pairs(lengths, window).sum() for window, width in self._dense_widths.items()
+            width * attended_pairs(lengths, *window).sum() for window, width in self._dense_widths.items()
         )
         attention = 4 * passes * (dense + self._sparse_width * seen)
         scored = sum(n * (n + 1) / 2 * scored_share(n, msa.block_size, msa.index_candidates) for n in lengths)

@@ -28,6 +28,8 @@ from msa_dist.plan.zero import ZeroMemory, zero_memory
 from msa_dist.recipe.model_config import is_pretrained
 
 CUBLAS_WORKSPACES = 64 << 20
+# A channel: the input, what its norm saves, its gradient, and each layer's term of that, which is as large.
+_PER_LAYER_INPUT_BYTES = 3 * BF16 + 2 * FP32
 
 
 class Memory(NamedTuple):
@@ -162,6 +164,8 @@ def _shared_by_layers(job: Job) -> float:
     msa = job.model.msa
     shared = groups_cut(msa, job.host.input_every) if job.phase.memory.recompute else 0
     per_token = BF16 * (shared * _index_width(job) + 2 * job.model.attention.head_dim)
+    per_token += BF16 * job.model.lent * 2  # with their gradients
+    per_token += job.model.per_layer_inputs * (BF16 if job.forward_only else _PER_LAYER_INPUT_BYTES)
     return selections_on_device(job) + job.local_tokens * per_token
 
 

@@ -8,9 +8,10 @@ import torch
 
 from msa_dist.engines import model as models
 from msa_dist.engines.optimizer import set_trainable
-from msa_dist.experts.find import routed_experts
+from msa_dist.experts.find import experts_per_token, routed_experts
 from msa_dist.kernels.backend import Heads
 from msa_dist.memory.budget import Result
+from msa_dist.models.anatomy import mlp_name
 from msa_dist.models.convert.install import install
 from msa_dist.models.load.pretrained import weightless_model
 from msa_dist.models.run.checkpointing import keepable_results
@@ -52,12 +53,14 @@ class ModelShape:
     msa: MSAConfig
     hidden: int
     vocab: int
-    attention: LayerShape  # of an F layer
+    attention: LayerShape  # of an F layer, and taken for the windowed ones too
     qk_norm: bool
     layers: tuple[Layer, ...]
     outside: int  # weights outside the layers
     trains_tables: bool  # the embedding and the head
     results: tuple[Result, ...]  # that recomputation can keep; a matmul's key is its name
+    lent: int  # channels a token of the keys and values that later layers borrow
+    per_layer_inputs: int  # channels a token, of all layers
     first_layer: int = 0
     has_head: bool = True
 
@@ -80,9 +83,9 @@ class ModelShape:
     @classmethod
     def _of_kinds(cls, recipe: ModelRecipe, config: Any, family: Family, kinds: list[int]) -> Self:
         anatomy, network = family.anatomy, weightless_model(family.config)
-        conversion, first = install(network, anatomy), anatomy.layers[0]
+        conversion, first = install(network, anatomy), (anatomy.full_layers or anatomy.layers)[0]
         alike = len(anatomy.layers) == anatomy.depth and len({layer.heads for layer in anatomy.layers}) == 1
-        if anatomy.unshardable or not alike or not all(hasattr(layer, "mlp") for layer in conversion.layers):
+        if anatomy.unshardable or not alike or not all(hasattr(x, mlp_name(x)) for x in conversion.layers):
             raise ValueError(
                 "the planner knows models that run under context parallelism, and whose layers are all "
                 "attention of one size and an MLP"
@@ -99,6 +102,8 @@ class ModelShape:
         heads = Heads(first.heads, first.kv_heads, index_heads)
         names = {module: name for layer in conversion.layers for name, module in layer.named_modules()}
         results = [x._replace(key=names.get(x.key, "")) for x in keepable_results(conversion, BF16)]
+        stack = f"{anatomy.backbone}.{anatomy.stack}"
+        whole, lenders = weightless_model(config), [anatomy.layers[x] for x in set(anatomy.lenders.values())]
         return cls(
             family=family,
             msa=msa,
@@ -110,11 +115,13 @@ class ModelShape:
                 _layer(role, x.window, conversion.layers[kind], config, indexer * (role == "F"))
                 for role, x, kind in zip(msa.pattern, attention, kinds, strict=True)
             ),
-            outside=network.num_parameters() - sum(x.numel() for x in conversion.layers.parameters()),
+            outside=whole.num_parameters() - sum(x.numel() for x in whole.get_submodule(stack).parameters()),
             trains_tables=not recipe.lora.rank or recipe.train_special_tokens,
             results=tuple(
                 x._replace(layer=n) for n, kind in enumerate(kinds) for x in results if x.layer == kind
             ),
+            lent=sum(2 * x.kv_heads * x.head_dim for x in lenders),
+            per_layer_inputs=len(kinds) * (getattr(config, "hidden_size_per_layer_input", None) or 0),
         )
 
     def part(self, own: range) -> Self:
@@ -155,12 +162,21 @@ def _shallow(config: Any, depth: int) -> Any:
     shallow = copy.deepcopy(config)
     vars(shallow).update({key: entries[:depth] for key, entries in _per_layer(config).items()})
     shallow.num_hidden_layers = min(depth, config.num_hidden_layers)
+    if getattr(config, "num_kv_shared_layers", None):  # which are the last ones
+        shallow.num_kv_shared_layers -= config.num_hidden_layers - shallow.num_hidden_layers
     return shallow
 
 
 def _layer(role: str, window: int | None, layer: Any, config: Any, indexer_weights: int) -> Layer:
     own = [weight for name, weight in layer.named_parameters() if not is_indexer_parameter(name)]
-    experts = config.num_experts_per_tok if any(x.dim() == 3 for x in layer.mlp.parameters()) else 0
+    mlp = {
+        *getattr(layer, mlp_name(layer)).parameters(),
+        *getattr(layer, "experts", torch.nn.Module()).parameters(),
+    }
+    # Experts that transformers does not route, as Llama 4's, all take every token.
+    experts = max((len(x) for x in mlp if x.dim() == 3), default=0)
+    if routed_experts(layer):
+        experts = experts_per_token(config) or experts
 
     def active(weights: Any) -> int:
         return sum(x.shape[1:].numel() * experts if x.dim() == 3 else x.numel() for x in weights)
@@ -174,7 +190,7 @@ def _layer(role: str, window: int | None, layer: Any, config: Any, indexer_weigh
         weights=sum(others + spread) + indexer_weights,
         largest=max(others),
         active=active(own) + indexer_weights,
-        mlp_width=active(layer.mlp.parameters()) // (3 * config.hidden_size),
+        mlp_width=active(mlp) // (3 * config.hidden_size),
         experts=experts,
         routed=sum(spread),
         largest_routed=max(spread, default=0),

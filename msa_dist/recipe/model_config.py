@@ -20,7 +20,7 @@ from msa_dist.models.settings import check_architecture, resolve_settings
 from msa_dist.nn import MSAConfig
 from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.recipe.paths import could_be_on_the_hub
-from msa_dist.recipe.rope_scaling import replace_rope, scale_rope
+from msa_dist.recipe.rope_scaling import fits_any_length, replace_rope, scale_rope
 
 log = logging.getLogger(__name__)
 
@@ -167,6 +167,9 @@ def fit_length(
                 f"sequences have {seq_len} tokens, but {config.model_type} has embeddings for only "
                 f"{config.max_position_embeddings} positions: shorten them, and raise the batch size instead"
             )
+        return
+    if fits_any_length(config):
+        config.max_position_embeddings = seq_len
         return
     rebased = kinds == {"default"} and (rebased or "rope_theta" in (model.rope or {}))
     if is_pretrained(model) and not rebased and warns:

@@ -1,4 +1,4 @@
-"""Scales a model's RoPE to longer sequences."""
+"""Scales a model's RoPE to longer sequences: only the global layers', if each kind of layer has its own."""
 
 import math
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+_GLOBAL = "full_attention"
 # What RoPE is before any scaling.
 _UNSCALED = ("rope_theta", "partial_rotary_factor")
 _KEYS = {
@@ -17,12 +18,12 @@ _KEYS = {
 
 def _parameters(config: Any) -> dict[str, Any]:
     parameters = getattr(config, "rope_parameters", None) or {}
-    if "rope_type" not in parameters:
-        raise ValueError(
-            f"{config.model_type} has no RoPE, or one for each kind of layer: "
-            "give its whole rope_parameters in model.config"
-        )
-    return parameters
+    return parameters if "rope_type" in parameters else parameters.get(_GLOBAL) or {}
+
+
+def _set_parameters(config: Any, rope: dict[str, Any]) -> None:
+    by_kind = "rope_type" not in config.rope_parameters
+    config.rope_parameters = config.rope_parameters | {_GLOBAL: rope} if by_kind else rope
 
 
 def _respelled(rope: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,12 +33,13 @@ def _respelled(rope: Mapping[str, Any]) -> dict[str, Any]:
 
 def replace_rope(config: Any, rope: Mapping[str, Any] | None) -> None:
     """Drops any scaling that the model had, and keeps its base unless `rope` has another."""
-    before = getattr(config, "rope_parameters", None) or {}
-    if "rope_type" not in before:
+    before = _parameters(config)
+    if not before or _GLOBAL in (rope or {}):
         config.rope_parameters = rope
         return
     unscaled = {key: before[key] for key in _UNSCALED if key in before}
-    config.rope_parameters = {"rope_type": "default", **unscaled, **_respelled(rope or {})}
+    kind = "proportional" if before["rope_type"] == "proportional" else "default"
+    _set_parameters(config, {"rope_type": kind, **unscaled, **_respelled(rope or {})})
     config.standardize_rope_params()
     config.validate_rope()
 
@@ -45,6 +47,8 @@ def replace_rope(config: Any, rope: Mapping[str, Any] | None) -> None:
 def scale_rope(config: Any, rope: Mapping[str, Any]) -> None:
     """Merges `rope` into the config's. A `factor` is the whole one, and not one on top of the model's own."""
     before, rope = _parameters(config), _respelled(rope)
+    if not before:
+        raise ValueError(f"{config.model_type} has no RoPE to scale in its full-attention layers")
     was, kind = before["rope_type"], rope.get("rope_type", before["rope_type"])
     _check_composition(before, rope, kind, _own_factor(config))
     original = {**before, **rope}.get("original_max_position_embeddings", config.max_position_embeddings)
@@ -57,25 +61,36 @@ def scale_rope(config: Any, rope: Mapping[str, Any]) -> None:
             grown = config.max_position_embeddings * rope["factor"] / before["factor"]
             reach = max(reach, grown) if anchor else grown
         config.max_position_embeddings = round(reach)
-    config.rope_parameters = {**kept, **anchor, **rope}
+    _set_parameters(config, {**kept, **anchor, **rope})
     config.validate_rope()
 
 
 def scaling_to_reach(config: Any, tokens: int) -> dict[str, Any] | None:
     """What `scale_rope` needs for that: a larger factor, or YaRN. None if it needs none, or none would do."""
-    rope, reach = (
-        getattr(config, "rope_parameters", None) or {},
-        getattr(config, "max_position_embeddings", None),
-    )
-    if not reach or tokens <= reach or rope.get("rope_type") not in ("default", "linear", "llama3", "yarn"):
+    rope, reach = _parameters(config), getattr(config, "max_position_embeddings", None)
+    scalable = rope.get("rope_type") in ("default", "linear", "llama3", "yarn", "proportional")
+    if not reach or tokens <= reach or not scalable or fits_any_length(config):
         return None
     factor = math.ceil(100 * _own_factor(config) * tokens / reach) / 100
     return {"rope_type": "yarn", "factor": factor} if rope["rope_type"] == "default" else {"factor": factor}
 
 
+def fits_any_length(config: Any) -> bool:
+    """Whether longer sequences show its RoPE no new angle, so that scaling would only blur near tokens.
+
+    Llama 4's global layers have no RoPE, and the slowest pair of Gemma 4's turns once in 190 tokens.
+    """
+    rope, rotates = _parameters(config), getattr(config, "no_rope_layers", None)
+    if rope.get("rope_type") == "proportional":
+        wavelength = 2 * math.pi * rope["rope_theta"] ** rope.get("partial_rotary_factor", 1.0)
+        return wavelength * _own_factor(config) <= config.max_position_embeddings
+    kinds = getattr(config, "layer_types", None)
+    return bool(rotates and kinds) and (_GLOBAL, 1) not in zip(kinds or (), rotates or (), strict=False)
+
+
 def _own_factor(config: Any) -> float:
     """The config's scaling factor. LongRoPE's follows from the two lengths."""
-    parameters, reach = config.rope_parameters, config.max_position_embeddings
+    parameters, reach = _parameters(config), config.max_position_embeddings
     if parameters["rope_type"] == "default":
         return 1
     return parameters.get("factor") or reach / parameters.get("original_max_position_embeddings", reach)
@@ -95,6 +110,10 @@ def _check_composition(before: Mapping[str, Any], rope: Mapping[str, Any], kind:
     factor = rope.get("factor", had)
     if type(factor) not in (int, float) or not 1 <= factor < 2**31:
         raise ValueError(f"factor is {factor!r}; it must be a number of at least 1")
+    if was == "proportional" != kind:
+        raise ValueError(
+            f"the model's RoPE is proportional, and {kind} would turn other channels: leave rope_type out"
+        )
     if was != "default" and kind != was:
         raise ValueError(
             f"the model is scaled already, by {was} with a factor of {had}, and {kind} would undo that: "

@@ -7,6 +7,8 @@ import transformers
 from msa_dist import from_pretrained
 from msa_dist.cli import main
 from msa_dist.errors import UserError
+from msa_dist.plan.checks import Family, check_against_family
+from msa_dist.recipe.model_config import examine, load_config
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train.trainer import Trainer
 from tests.nn.families import family_model
@@ -57,6 +59,40 @@ def test_two_ranks_train_them_as_one_process_does(family, trained, inputs, tmp_p
     plain = PlainRun(options(inputs, tmp_path, {"model.path": trained / family}))
     assert_same_metrics(trained / f"{family}-run", plain.metrics, rtol=1e-4)
     plain.assert_same_updates(trained / f"{family}-run")
+
+
+_KINDS = ["sliding_attention", "full_attention", "full_attention", "sliding_attention", "full_attention"]
+GEMMA4 = {"num_hidden_layers": 5, "layer_types": _KINDS, "vocab_size_per_layer_input": 261}
+GEMMA4 |= {"per_layer_config": {layer: {"head_dim": 32} for layer in (1, 2, 4)}}
+LLAMA4 = {"num_hidden_layers": 4, "no_rope_layers": [1, 0, 0, 0], "moe_layers": [1, 3], "layer_types": None}
+UNSHARED = {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("family", "overrides", "changes", "warmup"),
+    [
+        ("llama4_text", LLAMA4, RUNS["granite"], {}),
+        ("gemma4_text", GEMMA4, RUNS["granite"], {"warmup.freeze_backbone": True}),
+        ("gemma4_text", GEMMA4 | UNSHARED, RUNS["phi3"], {}),
+    ],
+)
+def test_chunks_and_borrowed_keys_train_and_export(family, overrides, changes, warmup, inputs, tmp_path):
+    run_ranks(2, run_each, [options_of(family, inputs, tmp_path, changes | warmup, **overrides)])
+    run = tmp_path / f"{family}-run"
+    plain = PlainRun(options(inputs, tmp_path / "plain", {"model.path": tmp_path / family, **warmup}))
+    assert_same_metrics(run, plain.metrics, rtol=1e-4)
+    main(["export", str(run), str(tmp_path / "export")])
+    assert_same_tensors(from_pretrained(tmp_path / "export").state_dict(), plain.model.state_dict())
+
+
+@pytest.mark.slow
+def test_a_pipeline_would_part_layers_from_the_keys_that_they_borrow(inputs, tmp_path):
+    recipe = parse_recipe(options_of("gemma4_text", inputs, tmp_path, RUNS["phi3"], **GEMMA4))
+    config = load_config(recipe.model)
+    with pytest.raises(UserError, match="borrow the keys of layer 0"):
+        check_against_family(recipe, 2, Family(config, examine(config)))
 
 
 @pytest.mark.slow

@@ -3,11 +3,14 @@
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 from msa_dist.errors import UserError
+from msa_dist.models.load.pretrained import weightless_model
 from msa_dist.recipe.keys import ModelRecipe
-from msa_dist.recipe.model_config import load_config
+from msa_dist.recipe.model_config import fit_length, load_config
+from msa_dist.recipe.rope_scaling import scale_rope, scaling_to_reach
 
 LLAMA, QWEN = (str(Path(__file__).parents[1] / "plan/configs" / x) for x in ("llama-3.1-8b", "qwen3-8b"))
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
@@ -65,3 +68,53 @@ def test_longropes_unstated_factor_counts(tmp_path):
     transformers.Phi3Config(max_position_embeddings=131072, rope_parameters=rope).save_pretrained(tmp_path)
     with pytest.raises(UserError, match="the place of the model's 32"):
         load_config(ModelRecipe(str(tmp_path), rope={"factor": 4.0}))
+
+
+def saved(folder, model_type, **keys):
+    transformers.AutoConfig.for_model(model_type, num_hidden_layers=6, **keys).save_pretrained(folder)
+    return str(folder)
+
+
+def frequencies(config):
+    return dict(type(weightless_model(config).model.rotary_emb)(config).named_buffers())
+
+
+GEMMA3_4B = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys", "rope"),
+    [
+        ("gemma3_text", GEMMA3_4B, {"factor": 64.0}),
+        ("gemma3_text", {}, {"rope_type": "yarn", "factor": 8.0}),
+        ("gemma4_text", {}, {"factor": 8.0}),
+    ],
+)
+def test_only_the_global_layers_are_scaled(model_type, keys, rope, tmp_path):
+    path = saved(tmp_path / "base", model_type, **keys)
+    load_config(ModelRecipe(path, rope=rope)).save_pretrained(tmp_path / "scaled")
+    base, scaled = (load_config(ModelRecipe(str(tmp_path / name))) for name in ("base", "scaled"))
+    before, after = frequencies(base), frequencies(scaled)
+    assert torch.equal(after["sliding_attention_inv_freq"], before["sliding_attention_inv_freq"])
+    slowest = [x["full_attention_inv_freq"][x["full_attention_inv_freq"] > 0][-1] for x in (before, after)]
+    assert (slowest[0] / slowest[1], scaled.max_position_embeddings) == (pytest.approx(8), 2**20)
+    if model_type == "gemma3_text":
+        scale_rope(base, scaling_to_reach(base, 2**20))
+        assert base.rope_parameters == scaled.rope_parameters
+
+
+@pytest.mark.parametrize("model_type", ["gemma4_text", "llama4_text"])
+def test_a_rope_that_meets_no_new_angle_is_left_alone(model_type, tmp_path, caplog):
+    config = load_config(recipe := ModelRecipe(saved(tmp_path, model_type)))
+    assert scaling_to_reach(config, 2**20) is None
+    fit_length(recipe, config, 2**20)
+    assert config.max_position_embeddings == 2**20
+    assert "consider model.rope" not in caplog.text
+
+
+def test_a_proportional_rope_keeps_its_type(tmp_path):
+    path = saved(tmp_path, "gemma4_text")
+    with pytest.raises(UserError, match="would turn other channels"):
+        load_config(ModelRecipe(path, rope=YARN))
+    unscaled = load_config(ModelRecipe(path, {"rope_scaling": None}))
+    assert unscaled.rope_parameters == load_config(ModelRecipe(path)).rope_parameters
