@@ -118,7 +118,7 @@ def test_a_model_without_a_plan_gets_safe_settings_and_is_told_so(family, tmp_pa
     assert "safe ones, perhaps not the fastest" in caplog.text
     assert phase.cp == (1 if anatomy.unshardable else 2)
     assert (phase.memory.recompute, phase.memory.offload_activations) == (True, True)
-    assert (phase.memory.mlp_tiles > 1) == (family != "gpt_oss")  # whose MLP returns a pair
+    assert phase.memory.mlp_tiles > 1
 
 
 @pytest.mark.parametrize("name", ["llama-3.1-8b", "qwen3-8b"])
