@@ -153,6 +153,9 @@ def family_model(model_type, multimodal=False, **overrides):
                 parameter *= 3
             if model_type.startswith("gemma4") and name.endswith("self_attn.q_norm.weight"):
                 parameter /= len(parameter) ** 0.5  # its scores have no other scale
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):  # which a checkpoint sets
+                buffer.uniform_(0.5, 1.0)
     return model
 
 

@@ -79,9 +79,10 @@ UNSHARED = {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, "attent
     ],
 )
 def test_chunks_and_borrowed_keys_train_and_export(family, overrides, changes, warmup, inputs, tmp_path):
-    run_ranks(2, run_each, [options_of(family, inputs, tmp_path, changes | warmup, **overrides)])
+    shared = warmup | {"train.lr": 0.01}  # at the usual rate, rounding steers Gemma 4's third step
+    run_ranks(2, run_each, [options_of(family, inputs, tmp_path, changes | shared, **overrides)])
     run = tmp_path / f"{family}-run"
-    plain = PlainRun(options(inputs, tmp_path / "plain", {"model.path": tmp_path / family, **warmup}))
+    plain = PlainRun(options(inputs, tmp_path / "plain", {"model.path": tmp_path / family, **shared}))
     assert_same_metrics(run, plain.metrics, rtol=1e-4)
     main(["export", str(run), str(tmp_path / "export")])
     assert_same_tensors(from_pretrained(tmp_path / "export").state_dict(), plain.model.state_dict())
