@@ -11,7 +11,7 @@ from msa_dist.engines.optimizer import set_trainable
 from msa_dist.experts.find import experts_per_token, routed_experts
 from msa_dist.kernels.backend import Heads
 from msa_dist.memory.budget import Result
-from msa_dist.models.anatomy import mlp_name
+from msa_dist.models.anatomy import MLP_NAMES
 from msa_dist.models.convert.install import install
 from msa_dist.models.load.pretrained import weightless_model
 from msa_dist.models.run.checkpointing import keepable_results
@@ -85,7 +85,7 @@ class ModelShape:
         anatomy, network = family.anatomy, weightless_model(family.config)
         conversion, first = install(network, anatomy), (anatomy.full_layers or anatomy.layers)[0]
         alike = len(anatomy.layers) == anatomy.depth and len({layer.heads for layer in anatomy.layers}) == 1
-        if anatomy.unshardable or not alike or not all(hasattr(x, mlp_name(x)) for x in conversion.layers):
+        if anatomy.unshardable or not alike or anatomy.mixers != anatomy.layers or not all(anatomy.mlps):
             raise ValueError(
                 "the planner knows models that run under context parallelism, and whose layers are all "
                 "attention of one size and an MLP"
@@ -169,10 +169,7 @@ def _shallow(config: Any, depth: int) -> Any:
 
 def _layer(role: str, window: int | None, layer: Any, config: Any, indexer_weights: int) -> Layer:
     own = [weight for name, weight in layer.named_parameters() if not is_indexer_parameter(name)]
-    mlp = {
-        *getattr(layer, mlp_name(layer)).parameters(),
-        *getattr(layer, "experts", torch.nn.Module()).parameters(),
-    }
+    mlp = {x for name, x in layer.named_parameters() if name.partition(".")[0] in (*MLP_NAMES, "experts")}
     # Experts that transformers does not route, as Llama 4's, all take every token.
     experts = max((len(x) for x in mlp if x.dim() == 3), default=0)
     if routed_experts(layer):
