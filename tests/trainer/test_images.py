@@ -74,6 +74,7 @@ long = pytest.mark.long
         ("qwen3_vl", "ddp", [[24, 32], [36, 16]]),
         pytest.param("qwen3_vl", "zero3", [[24], [24]], marks=long),
         pytest.param("qwen3_vl_moe", "fsdp", [[24, 16], [32, 16], [4, 16]], marks=long),
+        pytest.param("qwen3_5", "ddp", [[24, 32], [36, 16]], marks=long),
         pytest.param("qwen2_5_vl", "ddp", [[24, 32], [36, 16]], marks=long),
     ],
 )
