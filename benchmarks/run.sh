@@ -108,7 +108,7 @@ chat() {
     logged cp "$runs/run/metrics.jsonl" "$results/chat.jsonl"
 }
 
-parts=(step dense candidates leads quality defaults chat decode tune slice elementwise 8b longest m3 fp8 simulation saves ranks training retrieval memcheck)
+parts=(step dense candidates leads quality defaults chat decode tune slice elementwise 8b longest m3 hybrid fp8 simulation saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -142,6 +142,7 @@ for part; do
             ;;
         longest) longest ;;
         m3) logged "$python" -m benchmarks.m3_layers --output "$results/m3_layers.json" ;;
+        hybrid) logged "$python" -m benchmarks.hybrid --output "$results/hybrid.json" ;;
         fp8) logged "$python" -m benchmarks.trainer_runs --output "$results/fp8.json" smollm2-{bf16,fp8} ;;
         simulation) logged "$python" -m benchmarks.simulated_rank --layers 4 --output "$results/simulated_rank.json" ;;
         saves) logged "$python" -m benchmarks.save_stall --output "$results/saves.json" ;;

@@ -2,12 +2,15 @@
 
 import copy
 import functools
+import inspect
 import sys
 from itertools import accumulate
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from peft import LoraConfig, get_peft_model
 from transformers.models.lfm2 import modeling_lfm2
 
@@ -212,3 +215,73 @@ def test_a_family_that_computes_something_more_is_not_packed(kind, change, monke
     monkeypatch.setattr(kind, "forward", functools.partialmethod(functools.partial(change, kind.forward)))
     with pytest.raises(ValueError, match="cannot keep packed documents apart"):
         packed(convert(family_model("lfm2"), block_size=BLOCK))
+
+
+# The configs' defaults are the sizes of published models.
+REAL = {
+    "qwen3_5_text": {"num_hidden_layers": 4},
+    "nemotron_h": {"layers_block_type": ["linear_attention", "full_attention", "mlp"]},
+    "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+}
+REAL_LENGTHS = [1500, 3, 545]
+
+
+def real_model(name, dtype):
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        config = transformers.AutoConfig.for_model(name, vocab_size=128, **REAL[name])
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for path, weight in model.named_parameters():
+        if path.endswith("A_log"):
+            weight.data.copy_(torch.linspace(-9, 1, len(weight)))
+    return model.to(dtype).train()
+
+
+def real_results(model, logits, degree=1):
+    """The logits, and the gradients of the embedding and the first layer, which all others pass through."""
+    (logits.float().sin().sum() / degree).backward()
+    found = {name: x.float() for name, x in gradients(model).items() if "embed" in name or ".0." in name}
+    for share in found.values() if degree > 1 else ():
+        dist.all_reduce(share)
+    return {name: x.detach().float().cpu() for name, x in {"logits": logits, **found}.items()}
+
+
+def in_plain_torch(name):
+    """Where fla-core is installed, transformers would otherwise use the kernels that are under test."""
+    file = sys.modules[transformers.MODEL_MAPPING[type(transformers.AutoConfig.for_model(name))].__module__]
+    functions = {"causal_conv1d_fn", "torch_chunk_gated_delta_rule"} & vars(file).keys()
+    return mock.patch.multiple(file, **{key: inspect.unwrap(vars(file)[key]) for key in functions})
+
+
+def real_step(name):
+    layout = ContextParallel().layout([0, *accumulate(REAL_LENGTHS)])
+    with in_plain_torch(name):
+        model = convert(real_model(name, torch.bfloat16))
+        fuse_layers(model)
+        recompute_layers(model)
+        batch = layout.shard_batch({"input_ids": family_tokens(sum(REAL_LENGTHS)).cuda()})
+        return real_results(
+            model, layout.unshard(model(**batch, index_loss=False).logits[0]), layout.cp.degree
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", REAL)
+def test_real_shapes_on_the_kernels_alone_and_on_nccl_ranks(name):
+    """Against float32, the error is at most twice that of transformers' own model in bfloat16."""
+    pytest.importorskip("fla")
+
+    def theirs(dtype):
+        model, documents = (
+            real_model(name, dtype),
+            family_tokens(sum(REAL_LENGTHS)).cuda().split(REAL_LENGTHS),
+        )
+        with in_plain_torch(name):
+            return real_results(
+                model, torch.cat([model(x[None], use_cache=False).logits[0] for x in documents])
+            )
+
+    exact, plain = theirs(torch.float32), theirs(torch.bfloat16)
+    for found in (real_step(name), run_ranks(2, real_step, name, backend="nccl")[0]):
+        ratios = {key: ((found[key] - x).norm() / (plain[key] - x).norm()).item() for key, x in exact.items()}
+        assert max(ratios.values()) <= 2, ratios
