@@ -352,9 +352,11 @@ class Probe:
 
     def _take_out_recurrences(self) -> Iterator[Mixer]:
         """Those that we compute. In the replica they then mix nothing, so that whatever else does shows."""
+        stressed: set[Any] = set()
         for number, layer in enumerate(self._stack):
             for module in filter(is_recurrent, layer.modules()):
-                if found := find_forward(module, self._arguments.get(module, {})):
+                call = self._arguments.get(module, {}), self._outputs.get(module)
+                if found := find_forward(module, *call, stressed):
                     module.forward = partial(argument_at, found[0])
                     yield Recurrence(self._inside(module), number, *found)
                     if KEYWORD not in self._arguments[module]:
