@@ -40,7 +40,7 @@ def attended_pairs(lengths: Any, window: int | None = None, chunked: bool = Fals
 
 
 class FlopCounter:
-    """Counts a step's FLOPs. A layer that keeps its own attention or mixer counts by its weights alone."""
+    """Counts a step's FLOPs. A recurrence, or attention that the op leaves alone, counts by its weights."""
 
     def __init__(self, model: Any, *, lora: bool) -> None:
         config, backbone = model.config, conversion_of(model).backbone

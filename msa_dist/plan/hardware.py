@@ -42,6 +42,8 @@ LINEAR_TFLOPS = 550
 # Fitted to LoRA steps of Llama 8B on an H200; rowwise is scaled from a trial of torchao's own layers.
 FUSED_SPEEDUP = 1.05
 FP8_SPEEDUP = {None: 1.0, "tensorwise": 1.43, "rowwise": 1.35}
+# A token's forward and backward, for each convolved channel and for each value of a delta rule's state.
+CONVOLUTION_PICOSECONDS, SCAN_PICOSECONDS = 9.0, 0.45
 # Assumed: a GPU's copy into fresh host memory, and a node's transfers to shared storage.
 TO_HOST_BYTES_PER_S = 2e9
 STORAGE_BYTES_PER_S = 1e9

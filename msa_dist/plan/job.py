@@ -97,7 +97,8 @@ class Job:
         """Whether nearly all of its attention does, as `kernels/triton/passes.py` decides."""
         shape = self.model.attention
         return (
-            layer.role == "D"
+            layer.attends
+            and layer.role == "D"
             and layer.window is None
             and shape.head_dim <= CUDNN_HEAD_DIM
             and pays_for_rectangles(self.phase.seq_len, shape.heads.query // shape.heads.kv, shape.head_dim)

@@ -22,7 +22,7 @@ from msa_dist.plan.host import (
     selections_on_host,
 )
 from msa_dist.plan.job import Job
-from msa_dist.plan.op_memory import op_memory, selections_on_device
+from msa_dist.plan.op_memory import OpMemory, op_memory, selections_on_device
 from msa_dist.plan.shape import BF16, FP32, Layer
 from msa_dist.plan.zero import ZeroMemory, zero_memory
 from msa_dist.recipe.model_config import is_pretrained
@@ -84,7 +84,7 @@ def _waiting(job: Job, number: int) -> float:
     """What a layer holds on the device from its forward to its backward."""
     settings, layer, every = job.phase.memory, job.model.layers[number], job.host.input_every
     if not settings.recompute:
-        return job.local_tokens * (_attention_saves(job, layer) + _mlp_saves(job, layer))
+        return job.local_tokens * (_mixer_saves(job, layer) + _mlp_saves(job, layer))
     held = (number % every == 0) + holds_mlp_results(job.phase, every, job.model.closes_with_norm)
     kept = _bytes(job, job.kept[number].on_device)
     return kept if settings.offload_activations else kept + job.hidden_bytes * held
@@ -175,6 +175,14 @@ def _norm_saves(job: Job) -> int:
 
 
 @functools.lru_cache
+def _mixer_saves(job: Job, layer: Layer) -> float:
+    """Bytes a token."""
+    saves = _attention_saves(job, layer) if layer.attends else 0
+    if layer.scan is not None and not job.forward_only:
+        saves += job.model.hidden * (_norm_saves(job) + BF16) + BF16 * layer.scan.saved(job.recipe.model.fuse)
+    return saves
+
+
 def _attention_saves(job: Job, layer: Layer) -> float:
     """Bytes a token, from the layer's input to the input of its output projection."""
     model, shape, trades = job.model, job.attention(layer.role), job.split.head_degree > 1
@@ -198,7 +206,7 @@ def _inside_mlp(job: Job, layer: Layer) -> float:
 
 
 def _mlp_saves(job: Job, layer: Layer) -> float:
-    if job.forward_only:
+    if job.forward_only or not layer.mlp_width:
         return 0
     inside = _inside_mlp(job, layer) if job.phase.memory.mlp_tiles == 1 else 0
     return job.model.hidden * (_norm_saves(job) + BF16) + inside
@@ -207,7 +215,7 @@ def _mlp_saves(job: Job, layer: Layer) -> float:
 def _layer_peak(job: Job, number: int) -> float:
     layer = job.model.layers[number]
     tokens, tiles, shape = job.local_tokens, job.phase.memory.mlp_tiles, job.model.attention
-    attention = _attention_saves(job, layer)
+    attention = _mixer_saves(job, layer)
     # The backward adds two gradients to what the MLP saved; without one, its gate is freed early.
     passing = layer.mlp_width * BF16 * (-1 if job.forward_only else 2)
     if layer.experts and (job.recipe.parallel.ep > 1 or adapts_experts(job.recipe)):
@@ -220,11 +228,16 @@ def _layer_peak(job: Job, number: int) -> float:
     released = shape.heads.query * shape.head_dim * BF16 * trades
     # The gradients that S layers have summed for their indexer.
     pending = _index_width(job) * BF16 * ("S" in job.model.msa.pattern)
-    op, beside_mlp = op_memory(job, layer.role, layer.window), 0.0
+    op, beside_mlp = op_memory(job, layer.role, layer.window) if layer.attends else OpMemory(0, 0, 0), 0.0
+    mixing = op.peak - tokens * released
+    if (scan := layer.scan) is not None:
+        mixing = max(
+            mixing, tokens * BF16 * (scan.saved(job.recipe.model.fuse) if job.forward_only else scan.working)
+        )
     if tiles > 1:  # untiled, the kept matmuls are those that the MLP would make anyway
         beside_mlp += _bytes(job, (x for x in job.kept[number].on_device if str(x.key).startswith("mlp.")))
     if job.phase.cp > 1 and "S" in job.model.msa.pattern:
         beside_mlp += op.index_keys
     if job.keeps_attention(number):
         beside_mlp += op.fetched_early
-    return tokens * (attention + pending) + max(tokens * mlp + beside_mlp, op.peak - tokens * released)
+    return tokens * (attention + pending) + max(tokens * mlp + beside_mlp, mixing)

@@ -11,13 +11,15 @@ from msa_dist.engines.optimizer import set_trainable
 from msa_dist.experts.find import experts_per_token, routed_experts
 from msa_dist.kernels.backend import Heads
 from msa_dist.memory.budget import Result
-from msa_dist.models.anatomy import MLP_NAMES
+from msa_dist.models.anatomy import AttentionLayer
+from msa_dist.models.conversion import Conversion
 from msa_dist.models.convert.install import install
 from msa_dist.models.load.pretrained import weightless_model
 from msa_dist.models.run.checkpointing import keepable_results
 from msa_dist.nn import MSAConfig, is_indexer_parameter
 from msa_dist.parallel.cost import LayerShape
 from msa_dist.plan.checks import Family
+from msa_dist.plan.recurrence import ScanShape
 from msa_dist.recipe import model_config
 from msa_dist.recipe.keys import ModelRecipe
 
@@ -29,6 +31,8 @@ class Layer(NamedTuple):
 
     role: str  # F, S or D
     window: int | None
+    attends: bool
+    scan: ScanShape | None  # of its recurrence or convolution
     weights: int
     largest: int  # of its tensors
     active: int  # weights that a token is multiplied by
@@ -84,13 +88,17 @@ class ModelShape:
     def _of_kinds(cls, recipe: ModelRecipe, config: Any, family: Family, kinds: list[int]) -> Self:
         anatomy, network = family.anatomy, weightless_model(family.config)
         conversion, first = install(network, anatomy), (anatomy.full_layers or anatomy.layers)[0]
-        alike = len(anatomy.layers) == anatomy.depth and len({layer.heads for layer in anatomy.layers}) == 1
-        if anatomy.unshardable or not alike or anatomy.mixers != anatomy.layers or not all(anatomy.mlps):
+        if anatomy.unshardable or len({layer.heads for layer in anatomy.layers}) > 1 or not any(anatomy.mlps):
             raise ValueError(
-                "the planner knows models that run under context parallelism, and whose layers are all "
-                "attention of one size and an MLP"
+                "the planner knows models that run under context parallelism, whose attention layers have "
+                "equally many heads, and whose MLPs are modules of their own"
             )
-        attention = tuple(replace(anatomy.layers[kind], number=number) for number, kind in enumerate(kinds))
+        attending = {layer.number: layer for layer in anatomy.layers}
+        scans = {
+            x.number: ScanShape.of(x, conversion.module(x.name), config.hidden_size)
+            for x in anatomy.recurrences
+        }
+        attention = tuple(replace(attending[x], number=n) for n, x in enumerate(kinds) if x in attending)
         msa = model_config.msa_settings(recipe, config, replace(anatomy, depth=len(kinds), mixers=attention))
         if recipe.lora.rank:
             conversion.backbone.msa = msa
@@ -103,7 +111,7 @@ class ModelShape:
         names = {module: name for layer in conversion.layers for name, module in layer.named_modules()}
         results = [x._replace(key=names.get(x.key, "")) for x in keepable_results(conversion, BF16)]
         stack = f"{anatomy.backbone}.{anatomy.stack}"
-        whole, lenders = weightless_model(config), [anatomy.layers[x] for x in set(anatomy.lenders.values())]
+        whole, lenders = weightless_model(config), [attending[x] for x in set(anatomy.lenders.values())]
         return cls(
             family=family,
             msa=msa,
@@ -112,8 +120,8 @@ class ModelShape:
             attention=LayerShape(heads, first.head_dim, index_dim, index_key_heads, msa.topk),
             qk_norm=first.normalises_heads,
             layers=tuple(
-                _layer(role, x.window, conversion.layers[kind], config, indexer * (role == "F"))
-                for role, x, kind in zip(msa.pattern, attention, kinds, strict=True)
+                _layer(role, attending.get(x), scans.get(x), conversion, x, indexer * (role == "F"))
+                for role, x in zip(msa.pattern, kinds, strict=True)
             ),
             outside=whole.num_parameters() - sum(x.numel() for x in whole.get_submodule(stack).parameters()),
             trains_tables=not recipe.lora.rank or recipe.train_special_tokens,
@@ -167,9 +175,21 @@ def _shallow(config: Any, depth: int) -> Any:
     return shallow
 
 
-def _layer(role: str, window: int | None, layer: Any, config: Any, indexer_weights: int) -> Layer:
+def _layer(
+    role: str,
+    attention: AttentionLayer | None,
+    scan: ScanShape | None,
+    conversion: Conversion,
+    number: int,
+    indexer_weights: int,
+) -> Layer:
+    layer, config, mlps = (
+        conversion.layers[number],
+        conversion.backbone.config,
+        conversion.anatomy.mlps[number],
+    )
     own = [weight for name, weight in layer.named_parameters() if not is_indexer_parameter(name)]
-    mlp = {x for name, x in layer.named_parameters() if name.partition(".")[0] in (*MLP_NAMES, "experts")}
+    mlp = {x for name, x in layer.named_parameters() if name.partition(".")[0] in (*mlps, "experts")}
     # Experts that transformers does not route, as Llama 4's, all take every token.
     experts = max((len(x) for x in mlp if x.dim() == 3), default=0)
     if routed_experts(layer):
@@ -183,7 +203,9 @@ def _layer(role: str, window: int | None, layer: Any, config: Any, indexer_weigh
     others = [weight.numel() for weight in own if weight not in of_experts]
     return Layer(
         role=role,
-        window=window,
+        window=None if attention is None else attention.window,
+        attends=attention is not None,
+        scan=scan,
         weights=sum(others + spread) + indexer_weights,
         largest=max(others),
         active=active(own) + indexer_weights,

@@ -49,11 +49,24 @@ class StepTraffic(NamedTuple):
 
 
 def _layer_traffic(job: Job, number: int) -> LayerTraffic:
-    return _traffic_of(job, job.model.layers[number], job.keeps_attention(number))
+    layer, nothing = job.model.layers[number], LayerTraffic(Traffic(), Traffic(), Traffic())
+    sent = _attention_traffic(job, layer, job.keeps_attention(number)) if layer.attends else nothing
+    if layer.scan is None:
+        return sent
+    # The tokens go to contiguous shards and back, and the ranks gather what each does to the state.
+    passes = (
+        1
+        + job.counts_ahead
+        + job.runs_for_next(number)
+        + (not job.forward_only) * (1 + job.phase.memory.recompute)
+    )
+    each = 2 * job.hidden_bytes / job.phase.cp + FP32 * layer.scan.passed_on
+    scan = direct(passes * each, job.phase.cp, job.cluster.network.node_size)
+    return sent._replace(waited_for=sent.waited_for + scan)
 
 
 @lru_cache
-def _traffic_of(job: Job, layer: Layer, keeps_results: bool) -> LayerTraffic:
+def _attention_traffic(job: Job, layer: Layer, keeps_results: bool) -> LayerTraffic:
     shape, node_size = job.attention(layer.role, layer.window), job.cluster.network.node_size
     sent = partial(layer_traffic, shape, job.tokens, job.phase.cp, job.split, node_size)
     sent = partial(sent, fast_path=not job.forward_only, moves_index_keys=layer.role == "F")
@@ -117,10 +130,9 @@ def _passes_time(job: Job) -> tuple[float, float]:
     computing = 2 * head * (1 + gradients) / hardware.LINEAR_TFLOPS * to_seconds
     waiting = 0.0
     for number, layer in enumerate(model.layers):
-        attention = _attention(job, number) * to_seconds
-        computing += (
-            seconds := attention + (_linear(job, number) + _selection(job, layer.role)) * to_seconds
-        )
+        attention = _attention(job, number) * to_seconds if layer.attends else 0
+        others = _linear(job, number) + _selection(job, layer.role) + _scan(job, number)
+        computing += (seconds := attention + others * to_seconds)
         mlp_backward = 6 * model.hidden * layer.mlp_width * gradients / _linear_rate(job) * to_seconds
         for traffic, beside in zip(_layer_traffic(job, number), (0, attention, mlp_backward), strict=True):
             waiting += max(traffic.seconds(network) - beside, 0)
@@ -157,6 +169,14 @@ def _linear(job: Job, number: int) -> float:
     kept = sum(x.worth * x.size / BF16 for x in job.kept[number].on_device if not x.is_attention)
     recomputed = max(again - kept, 0) + (layer.active - kept) * job.runs_for_next(number)
     return 2 * (layer.active * (1 + _backward_matmuls(job)) + recomputed) / _linear_rate(job)
+
+
+def _scan(job: Job, number: int) -> float:
+    """Picoseconds a token."""
+    if (scan := job.model.layers[number].scan) is None:
+        return 0
+    again = job.phase.memory.recompute + job.runs_for_next(number)
+    return scan.picoseconds * (FORWARD_SHARE if job.forward_only else 1 + FORWARD_SHARE * again)
 
 
 def _selection(job: Job, role: str) -> float:

@@ -106,7 +106,7 @@ def test_a_run_that_cannot_fit_is_refused_with_the_cure():
         settled(QWEN, MILLION)
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss"])
+@pytest.mark.parametrize("family", ["jamba", "gpt_oss"])
 def test_a_model_without_a_plan_gets_safe_settings_and_is_told_so(family, tmp_path, caplog):
     family_model(family).config.save_pretrained(tmp_path)
     small = Cluster(GPUS["H100"]._replace(memory=2**24), 1, Network(2))
