@@ -87,7 +87,7 @@ class PipelineEngine(Engine):
 class _Tie(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.weight = model.model.embed_tokens.weight
+        self.weight = model.get_input_embeddings().weight
 
 
 def _placeholders() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

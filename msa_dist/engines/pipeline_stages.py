@@ -35,22 +35,33 @@ def split_layers(pattern: str, pipeline_stages: int) -> tuple[range, ...]:
 class _Elsewhere(torch.nn.Module):
     """Takes the place of another pipeline stage's module, so that the other weights keep their names."""
 
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        # Some backbones ask each layer for its kind.
+        vars(self).update({name: value for name, value in vars(module).items() if isinstance(value, str)})
+
     def forward(self, hidden: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         return hidden
 
 
-def other_stages_modules(own: range, layers: int) -> list[str]:
-    names = [f"model.layers.{index}" for index in range(layers) if index not in own]
-    return names + ["model.embed_tokens"] * (own.start > 0) + ["model.norm", "lm_head"] * (own.stop < layers)
+def other_stages_modules(model: Any, own: range) -> list[str]:
+    """Beside the layers, the first stage has the embedding, and the last all else that has weights."""
+    ends = {f"model.{name}": x for name, x in model.base_model.named_children() if name != "layers"}
+    first = [name for name, x in ends.items() if x is model.get_input_embeddings()]
+    last = ["lm_head", *(name for name, x in ends.items() if name not in first and list(x.parameters()))]
+    layers = range(len(model.model.layers))
+    names = [f"model.layers.{index}" for index in layers if index not in own]
+    return names + first * (own.start > 0) + last * (own.stop < len(layers))
 
 
 def keep_stage(model: Any, own: range) -> None:
     """Drops all weights but those of the `own` layers, and the embeddings or the head beside them."""
-    dropped = other_stages_modules(own, len(model.model.layers))
-    if own.start > 0 and "lm_head" not in dropped and model.lm_head.weight is model.model.embed_tokens.weight:
-        dropped.remove("model.embed_tokens")  # whose name the tied weight has
-    for name in dropped:
-        model.set_submodule(name, _Elsewhere())
+    embedding = model.get_input_embeddings()
+    # A tied head goes by the embedding's name.
+    is_tied = own.stop == len(model.model.layers) and model.lm_head.weight is embedding.weight
+    for name in other_stages_modules(model, own):
+        if (module := model.get_submodule(name)) is not embedding or not is_tied:
+            model.set_submodule(name, _Elsewhere(module))
 
 
 def can_split(config: Any) -> bool:

@@ -22,6 +22,7 @@ from msa_dist.nn import MSAConfig
 from msa_dist.recipe.keys import STANDARD_LIBRARY, DataRecipe, MemoryRecipe, Recipe, StageDataRecipe
 from msa_dist.recipe.model_config import blamed_on
 from msa_dist.recipe.phases import phases_of
+from msa_dist.recurrent import MISSING_KERNELS, has_kernels, wants_kernels
 
 
 def _check_numbers(section: Any, naming: str = "{}") -> None:
@@ -147,6 +148,11 @@ def check_device(recipe: Recipe, device: torch.device) -> None:
 
         with blamed_on("model.fp8"):
             fp8.check_device(device)
+
+
+def check_recurrent_kernels(recipe: Recipe, anatomy: Anatomy, device: torch.device) -> None:
+    if anatomy.recurrences and wants_kernels(recipe.model.backend, device) and not has_kernels():
+        raise UserError(MISSING_KERNELS)
 
 
 def check_against_model(recipe: Recipe, world_size: int, settings: MSAConfig) -> None:

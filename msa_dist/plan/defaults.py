@@ -1,12 +1,17 @@
 """Chooses the keys that a recipe leaves out and that decide what is learned."""
 
 import copy
+import functools
 import math
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from msa_dist.engines.pipeline_stages import split_layers
 from msa_dist.models.load.pretrained import weightless_model
+from msa_dist.models.probe.recurrent import is_recurrent
 from msa_dist.models.rates import MOST_WARMUP_STEPS, warmup_length, warmup_steps
 from msa_dist.models.settings import checkpoint_settings
 from msa_dist.nn import MSAConfig
@@ -30,9 +35,9 @@ def keep_choices(recipe: Recipe, stored: Mapping[str, Any]) -> None:
     model = stored["model"]
     elsewhere = {"model.revision": recipe.model.path != model["path"], "data.path": recipe.data.sources}
     for key in TRAINING_KEYS:
-        section, name = key.split(".")
-        if name in stored[section] and not elsewhere.get(key):
-            recipe.choose(key, stored[section][name], KEPT)
+        *path, name = key.split(".")
+        if name in (section := functools.reduce(operator.getitem, path, stored)) and not elsewhere.get(key):
+            recipe.choose(key, section[name], KEPT)
     for number, (now, was) in enumerate(zip(recipe.stages, stored.get("stages", ()), strict=False)):
         if now.seq_len == was["seq_len"]:
             recipe.choose(f"stages.{number}.rope", was["rope"], KEPT)
@@ -58,6 +63,24 @@ def choose_rope(recipe: Recipe) -> None:
             recipe.choose(key, scaling, f"the model reaches {reach:,} of {batches.seq_len:,} tokens")
         if stages and recipe[key]:
             scale_rope(config, recipe[key])
+
+
+def choose_lora_targets(recipe: Recipe, config: Any) -> None:
+    """A hybrid has attention in only a few of its layers."""
+    if not recipe.model.lora.rank or not recipe.is_open("model.lora.targets"):
+        return
+    modules = list(weightless_model(config).modules())
+    present = {name for module in modules for name, _ in module.named_children()}
+    of_recurrences = [
+        name
+        for module in filter(is_recurrent, modules)
+        for name, child in module.named_children()
+        # peft refuses the last one of a scan with a skip `D`, which the family's fused kernel would bypass.
+        if isinstance(child, nn.Linear) and not (name == "out_proj" and hasattr(module, "D"))
+    ]
+    if of_recurrences:
+        targets = dict.fromkeys([*filter(present.__contains__, recipe.model.lora.targets), *of_recurrences])
+        recipe.choose("model.lora.targets", list(targets), "the projections of every layer that mixes tokens")
 
 
 def has_trained_indexers(recipe: Recipe, config: Any, settings: MSAConfig) -> bool:

@@ -23,6 +23,7 @@ TRAINING_KEYS = (
     *(
         "model.revision",
         "model.rope",
+        "model.lora.targets",
         "model.train_special_tokens",
         "data.path",
         "eval.every",
@@ -63,6 +64,7 @@ class LoraRecipe:
         rank: Rank of the adapters; 0 trains the whole model.
         alpha: An adapter's output is scaled by alpha / rank.
         targets: Names of the linear layers that get an adapter, and "experts" for every routed expert.
+            Default: attention's four projections, and those of recurrent and convolutional layers.
     """
 
     rank: int = _number(0, least=0, most=2**16)

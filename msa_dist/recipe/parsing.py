@@ -81,8 +81,10 @@ def parse_recipe(argv: Sequence[str], command: str = "train", description: str =
     for key in left_out:
         parsed[key] = Recipe()[key]
     sections = parser.instantiate(parsed)
-    for name in {key.partition(".")[0] for key in OPEN_KEYS}:  # back to the classes in `keys`
-        sections[name] = type(Recipe()[name])(**vars(sections[name]))
+    for name in sorted({key.rpartition(".")[0] for key in OPEN_KEYS}):  # back to the classes in `keys`
+        outer, _, inner = name.rpartition(".")
+        holder, key = (vars(sections[outer]), inner) if outer else (sections, name)
+        holder[key] = type(Recipe()[name])(**vars(holder[key]))
     left_out += [f"stages.{number}.rope" for number, x in enumerate(sections["stages"]) if x.rope is None]
     return Recipe(**{name: sections[name] for name in _KEYS}, chosen=Choices(left_out), files=files)
 

@@ -9,6 +9,10 @@ from torch import Tensor
 from msa_dist.parallel.peers import Peers
 from msa_dist.recurrent.torch_scans import TorchScans
 
+MISSING_KERNELS = (
+    "on a GPU, recurrent and convolutional layers need fla-core: install msa-dist's 'hybrid' extra"
+)
+
 
 class Scans(Protocol):
     """Tensors are this rank's `[tokens, ...]`. Nothing passes from a document into the next."""
@@ -35,19 +39,12 @@ def has_kernels() -> bool:
     return importlib.util.find_spec("fla") is not None
 
 
-def check_kernels(backend: str, device: torch.device) -> None:
-    if wants_kernels(backend, device) and not has_kernels():
-        raise ImportError(
-            "on a GPU, recurrent and convolutional layers need fla-core to pack or shard: "
-            "install msa-dist's 'hybrid' extra"
-        )
-
-
 def load_scans(backend: str, bounds: Tensor, peers: Peers, device: torch.device) -> Scans:
     """`bounds` are the `cu_seqlens` of all ranks' tokens, on the host and with no empty document."""
     if not wants_kernels(backend, device):
         return TorchScans(bounds, peers, device)
-    check_kernels(backend, device)
+    if not has_kernels():
+        raise ImportError(MISSING_KERNELS)
     from msa_dist.recurrent.fla_scans import FlaScans
 
     return FlaScans(bounds, peers, device)

@@ -91,6 +91,8 @@ class Preparation:
             if reaches := [rope[REACH] for rope in ropes.values() if REACH in rope]:
                 setattr(self.config, REACH, max(reaches))
         self.family = checks.Family(self.config, model_config.examine(self.config))
+        checks.check_recurrent_kernels(recipe, self.family.anatomy, self.device)
+        defaults.choose_lora_targets(recipe, self.config)
         self.settings = model_config.msa_settings(recipe.model, self.config, self.family.anatomy)
         self.has_trained_indexers = defaults.has_trained_indexers(recipe, self.config, self.settings)
         if "F" not in self.settings.pattern and recipe.model.index_share is None:

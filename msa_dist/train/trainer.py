@@ -144,7 +144,8 @@ class Trainer(Preparation):
         torch.manual_seed(recipe.seed)
         zero3 = self.deepspeed_config if recipe.parallel.zero_stage == 3 else None
         own = self.pipeline_layers[mesh_of(recipe).pipeline_stage]
-        elsewhere = pipeline_stages.other_stages_modules(own, len(self.settings.pattern))
+        is_cut = len(self.pipeline_layers) > 1
+        elsewhere = pipeline_stages.other_stages_modules(self.family.model, own) if is_cut else []
         if recipe.parallel.ep > 1:  # `spread_experts` reads this rank's
             elsewhere += routed_experts(self.family.model)
         if (checkpoint := self.folder.checkpoint) is None:
@@ -173,7 +174,7 @@ class Trainer(Preparation):
             self.settings.block_size,
         )
         self.balance = Balance(self.model, recipe.train.routing_bias_rate, self.device)
-        if len(self.pipeline_layers) > 1:
+        if is_cut:
             pipeline_stages.keep_stage(self.model, own)
         if recipe.is_open("train.indexer_lr"):
             recipe.choose("train.indexer_lr", *indexer_rate(self.model, trained=self.has_trained_indexers))

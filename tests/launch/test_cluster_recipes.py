@@ -24,6 +24,7 @@ EXPERTS = [
     pytest.param(x, marks=[pytest.mark.slow, pytest.mark.long])
     for x in ("minimax-m3-1m-h100", "qwen3-30b-a3b-1m-h100")
 ]
+HYBRID = "qwen3.5-9b-1m-h100"
 ONE_GPU = ["llama-8b-512k-one-h100", "llama-8b-1m-one-h200"]
 
 
@@ -49,7 +50,7 @@ def planned(name, cluster):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*RECIPES, *EXPERTS])
+@pytest.mark.parametrize("name", [*RECIPES, HYBRID, *EXPERTS])
 def test_a_recipe_fits_its_cluster_and_hardly_warms_up(name):
     nodes, gpu = int(re.search(r"--nodes (\d+)", recipe_file(name).read_text())[1]), GPUS[name[-4:].upper()]
     plan = planned(name, Cluster(gpu, nodes, Network(inside_node=gpu.nvlink)))
@@ -68,7 +69,10 @@ def test_a_recipe_for_one_gpu_fits_it_and_its_host(name):
     "name",
     [
         *(pytest.param(x, marks=pytest.mark.slow) for x in RECIPES[::3]),  # each model and each GPU
-        *(pytest.param(x, marks=[pytest.mark.slow, pytest.mark.long]) for x in (*RECIPES[1:3], ONE_GPU[0])),
+        *(
+            pytest.param(x, marks=[pytest.mark.slow, pytest.mark.long])
+            for x in (*RECIPES[1:3], HYBRID, ONE_GPU[0])
+        ),
         *EXPERTS,
     ],
 )

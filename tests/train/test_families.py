@@ -88,6 +88,55 @@ def test_chunks_and_borrowed_keys_train_and_export(family, overrides, changes, w
     assert_same_tensors(from_pretrained(tmp_path / "export").state_dict(), plain.model.state_dict())
 
 
+_MIXED = ["linear_attention", "full_attention"] * 3
+HYBRIDS = {
+    "qwen3_5_text": {"num_hidden_layers": 6, "layer_types": _MIXED},
+    "lfm2": {"num_hidden_layers": 6, "layer_types": ["conv", "full_attention"] * 3},
+    "nemotron_h": {"num_hidden_layers": 7, "layers_block_type": [*_MIXED, "mlp"]},
+}
+LORA, PIPELINE = (
+    {"model.lora.rank": 4},
+    {"parallel.cp": 2, "parallel.pipeline": 2, "train.micro_batch_size": 2},
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "changes", "shared"),
+    [
+        ("qwen3_5_text", RUNS["granite"], {"warmup.freeze_backbone": True}),
+        *(
+            pytest.param(*case, marks=pytest.mark.long)
+            for case in [
+                ("qwen3_5_text", PIPELINE, LORA),
+                ("lfm2", PIPELINE, {}),
+                ("lfm2", RUNS["qwen3_moe"], LORA),
+                ("nemotron_h", PIPELINE, {}),
+                ("nemotron_h", RUNS["granite"], LORA),
+            ]
+        ),
+    ],
+)
+def test_hybrids_train_and_export(family, changes, shared, inputs, tmp_path):
+    shared = shared | {"train.seq_len": 96, "train.lr": 0.01}  # more than one rank scans
+    ranks = 2 * changes.get("parallel.pipeline", 1)
+    run_ranks(ranks, run_each, [options_of(family, inputs, tmp_path, changes | shared, **HYBRIDS[family])])
+    run = tmp_path / f"{family}-run"
+    alone = options(inputs, tmp_path / "alone", {"model.path": tmp_path / family, **shared})
+    if "model.lora.rank" in shared:  # which `PlainRun` lacks
+        run_ranks(1, run_each, [alone])
+        main(["export", str(tmp_path / "alone"), str(tmp_path / "expected")])
+        metrics, model = read_metrics(tmp_path / "alone"), from_pretrained(tmp_path / "expected")
+        base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / family).state_dict()
+        assert any(not x.equal(base[name]) for name, x in model.state_dict().items() if ".0." in name)
+    else:
+        plain = PlainRun(alone)
+        metrics, model = plain.metrics, plain.model
+    assert_same_metrics(run, metrics, rtol=1e-4)
+    main(["export", str(run), str(tmp_path / "export")])
+    assert_same_tensors(from_pretrained(tmp_path / "export").state_dict(), model.state_dict())
+
+
 @pytest.mark.slow
 def test_a_pipeline_would_part_layers_from_the_keys_that_they_borrow(inputs, tmp_path):
     recipe = parse_recipe(options_of("gemma4_text", inputs, tmp_path, RUNS["phi3"], **GEMMA4))
@@ -124,8 +173,8 @@ def test_a_model_with_only_windows_trains_and_exports_as_transformers_own(traine
     ("family", "overrides", "changes", "message"),
     [
         (
-            "lfm2",
-            {"layer_types": ["full_attention", "conv", "full_attention"]},
+            "jamba",
+            {},
             {"model.index_share": "F"},
             "packed documents",
         ),
