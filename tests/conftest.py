@@ -1,8 +1,9 @@
 import gc
-import importlib
+import importlib.util
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -30,6 +31,8 @@ def pytest_collection():
     try:
         return (yield)
     finally:
+        if "peft" in sys.modules and importlib.util.find_spec("bitsandbytes"):  # or its import asks the hub
+            importlib.import_module("msa_dist.nn.nf4").import_bitsandbytes()
         gc.freeze()
         gc.enable()
 

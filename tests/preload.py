@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import gc
-import importlib
+import importlib.util
 import os
 import sys
 
@@ -12,6 +12,8 @@ for name in os.environ.pop("PRELOAD").split():
     # Another release may lack a module, which costs only time.
     with contextlib.suppress(ImportError):
         importlib.import_module(name)
+if "peft" in sys.modules and importlib.util.find_spec("bitsandbytes"):
+    importlib.import_module("msa_dist.nn.nf4").import_bitsandbytes()
 if "deepspeed" in sys.modules:
     import cpuinfo
 

@@ -9,7 +9,7 @@ import resource
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from msa_dist.checkpoints.tensor_file import Entry, write_tensors
 from msa_dist.engines.model import empty_model
 from msa_dist.errors import UserError
 from msa_dist.models import transformers_internals as internals
+from msa_dist.models.load.stored_weights import QUANTIZATION_KEYS
 from msa_dist.models.m3 import M3
 from msa_dist.nn import is_indexer_parameter
 from msa_dist.recipe.keys import ModelRecipe
@@ -46,11 +47,13 @@ def export(
     dense: bool = False,
     as_published: bool = False,
     base: str | None = None,
+    text_only: bool = False,
 ) -> int:
     """Exports a checkpoint, or the newest in a run's folder, with LoRA merged in. Returns its step.
 
     `dense` leaves a plain model of its family, with no indexers.
-    `as_published` makes MiniMax-M3 multimodal again, from the run's base. A `base` implies it.
+    `as_published` makes the model multimodal again, from the run's base or from `base`. Unless `text_only`,
+    that is also the default for a multimodal base other than MiniMax-M3.
     """
     checkpoint = _open(source)
     if destination.exists() and (
@@ -58,29 +61,40 @@ def export(
     ):
         raise UserError(f"{destination} is in use: name a new or empty folder")
     config = description.stored_config(checkpoint)
-    if dense and (config.model_type == M3 or as_published or base):
+    if dense and config.model_type == M3:
         raise UserError(
             "--dense is not for MiniMax-M3, whose indexers belong to its architecture and run in its "
-            "servers: export M3 with --published alone, and any other model with --dense alone"
+            "servers: export it with --published alone"
         )
-    whole = MultimodalBase(checkpoint, config, base) if as_published or base else None
-    default_dtype = (whole and whole.config.dtype) or config.dtype
+    if text_only and (as_published or base):
+        raise UserError("--text-only goes with neither --published nor --base")
+    had_towers = (checkpoint.state.get("base") or {}).get("multimodal") and config.model_type != M3
+    is_whole = as_published or base or (had_towers and not text_only)
+    whole = MultimodalBase(checkpoint, config, base, dtype) if is_whole else None
     with torch.device("meta"):
-        model = empty_model(config, getattr(torch, dtype) if dtype else default_dtype)
+        model = empty_model(
+            config, whole.dtype if whole else getattr(torch, dtype) if dtype else config.dtype
+        )
     likes = {name: x.detach() for name, x in (dict(model.named_parameters()) | stored_buffers(model)).items()}
     merging.check_weights(checkpoint, likes)
     files = _description(checkpoint, model)
     if dense:
         likes = {name: like for name, like in likes.items() if not is_indexer_parameter(name)}
-        files[description.CONFIG] = _plain_config(files[description.CONFIG])
-    if whole:
-        files, entries = published.files(files, model, whole), published.entries(checkpoint, likes, whole)
-    else:
-        entries = _entries(checkpoint, model, likes)
+    entries: Iterable[Entry]
+    if whole is None:
+        entries = _entries(checkpoint, model, likes, lambda name: name)
         if config.model_type == M3:
             log.warning("This is MiniMax-M3's text model alone: --published writes what its servers read")
-
-    files["README.md"] = model_card(checkpoint, config, dense=dense).encode()
+    else:
+        files = published.files(files, model, whole)
+        if config.model_type == M3:
+            entries = published.m3_entries(checkpoint, likes, whole)
+        else:
+            own = _entries(checkpoint, whole.model, likes, whole.name_of)
+            entries = (published.laid_out_as_base(entry, whole) for entry in own)
+        entries = [*whole.other_entries(), *entries]
+    files[description.CONFIG] = _for_inference(files[description.CONFIG], dense=dense)
+    files["README.md"] = model_card(checkpoint, config, dense=dense, multimodal=bool(whole)).encode()
     with _appearing_whole(destination) as folder:
         _write_shards({entry.key: entry for entry in entries}, folder)
         description.write_description(files, folder)
@@ -125,18 +139,29 @@ def _description(checkpoint: Checkpoint, model: Any) -> dict[str, bytes]:
         model.generation_config = description.stored_generation(checkpoint)
         return description.describe(model, description.stored_tokenizer(checkpoint), recipe, has_text=True)
     config = json.loads(checkpoint.description[description.CONFIG])
-    config.pop("auto_map", None)
     config["dtype"] = str(model.dtype).removeprefix("torch.")
     return checkpoint.description | {description.CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
 
 
-def _plain_config(converted: bytes) -> bytes:
-    config = {key: x for key, x in json.loads(converted).items() if key not in _ADDED_BY_CONVERT}
+def _for_inference(trained: bytes, *, dense: bool) -> bytes:
+    """The config without what held only for the base or for training."""
+    config = json.loads(trained)
+    for section in (config, config.get("text_config") or {}):
+        for key in ("auto_map", *QUANTIZATION_KEYS, *(_ADDED_BY_CONVERT if dense else ())):
+            section.pop(key, None)
+        if section.get("output_router_logits"):  # with which generation fails on padding
+            section["output_router_logits"] = False
     return json.dumps(config, indent=2).encode() + b"\n"
 
 
-def _entries(checkpoint: Checkpoint, model: Any, likes: dict[str, Tensor]) -> Iterator[Entry]:
+def _entries(
+    checkpoint: Checkpoint, model: Any, likes: dict[str, Tensor], name_in_model: Callable[[str], str]
+) -> Iterator[Entry]:
     """The tensors to write, named as by `save_pretrained`, which may split or fuse a block's tensors."""
+
+    def saved(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return revert_weight_conversion(model, {name_in_model(name): x for name, x in tensors.items()})
+
     internals.settle_saved_names(model)
     blocks: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, like in likes.items():
@@ -144,19 +169,19 @@ def _entries(checkpoint: Checkpoint, model: Any, likes: dict[str, Tensor]) -> It
     # Most families rename nothing, and then one tensor at a time is enough.
     groups = []
     for block in blocks.values():
-        renamed = revert_weight_conversion(model, dict(block)).keys() != block.keys()
+        renamed = saved(block).keys() != set(map(name_in_model, block))
         groups += [block] if renamed else [{name: like} for name, like in block.items()]
     held: dict[int, dict[str, Tensor]] = {}
 
     def value(group: int, key: str) -> Tensor:
         if group not in held:
             held.clear()
-            trained = {name: merging.merged(checkpoint, name, x.dtype) for name, x in groups[group].items()}
-            held[group] = revert_weight_conversion(model, trained)
+            trained = {name: merging.merged(checkpoint, name, x) for name, x in groups[group].items()}
+            held[group] = saved(trained)
         return held[group].pop(key)
 
     for number, group in enumerate(groups):
-        for key, like in revert_weight_conversion(model, dict(group)).items():
+        for key, like in saved(group).items():
             yield Entry(key, like.dtype, tuple(like.shape), functools.partial(value, number, key))
 
 

@@ -40,6 +40,7 @@ def run_identity(
     All else may change between launches. `base_weights` adds what one rank cannot find out alone.
     """
     identity = model_identity(config, sparsity, vars(recipe.model.lora), tokenizer) | {
+        "model.quantize": recipe.model.quantize,
         "seed": recipe.seed,
         "train.optimizer": recipe.train.optimizer,
         "data.shuffle": recipe.data.shuffle,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from msa_dist.checkpoints.checkpoint import WEIGHTS, Checkpoint
 from msa_dist.errors import UserError
+from msa_dist.nn import nf4
 
 
 def check_weights(checkpoint: Checkpoint, likes: Mapping[str, Tensor]) -> None:
@@ -16,7 +17,9 @@ def check_weights(checkpoint: Checkpoint, likes: Mapping[str, Tensor]) -> None:
     left = {key for key in checkpoint.shapes if key.startswith(f"{WEIGHTS}/")}
     for name, like in likes.items():
         stored = _stored_names(checkpoint, name)
-        shapes = [tuple(like.shape)]
+        shapes = [
+            nf4.packed_shape(like.shape) if _is_packed(checkpoint, stored[0], like) else tuple(like.shape)
+        ]
         if len(stored) > 1:
             (*experts, rows, columns), rank = like.shape, _lora(checkpoint)["rank"]
             shapes += [(*experts, rank, columns), (*experts, rows, rank)]
@@ -31,27 +34,34 @@ def check_weights(checkpoint: Checkpoint, likes: Mapping[str, Tensor]) -> None:
         raise UserError(f"{checkpoint.folder} holds {name}, which the model of its config lacks")
 
 
-def merged(checkpoint: Checkpoint, name: str, dtype: torch.dtype, expert: int | None = None) -> Tensor:
-    """Reads a weight and adds its adapter. Of stacked experts, `expert` reads only that one."""
+def merged(checkpoint: Checkpoint, name: str, like: Tensor, expert: int | None = None) -> Tensor:
+    """Reads a weight as `like`, and adds its adapter. Of stacked experts, `expert` reads only that one."""
 
     def read(key: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        if key == weight and _is_packed(checkpoint, key, like):
+            return nf4.unpacked(checkpoint.read(WEIGHTS, key, torch.uint8), torch.float32).to(dtype)
         if expert is None:
             return checkpoint.read(WEIGHTS, key, dtype)
         shape = checkpoint.shape(WEIGHTS, key)[1:]
         size = math.prod(shape)
         return checkpoint.read_range(WEIGHTS, key, expert * size, (expert + 1) * size, dtype).view(shape)
 
-    weight, *adapter = _stored_names(checkpoint, name)
+    (weight, *adapter), dtype = _stored_names(checkpoint, name), like.dtype
     if not adapter:
         return read(weight, dtype)
     if expert is None and len(shape := checkpoint.shape(WEIGHTS, weight)) == 3:
         stack = torch.empty(shape, dtype=dtype)
         for number in range(len(stack)):
-            stack[number] = merged(checkpoint, name, dtype, number)
+            stack[number] = merged(checkpoint, name, like, number)
         return stack
     lora, (down, up) = _lora(checkpoint), map(read, adapter)
     # In float32, so that the sum is rounded once.
     return read(weight).addmm_(up, down, alpha=lora["alpha"] / lora["rank"]).to(dtype)
+
+
+def _is_packed(checkpoint: Checkpoint, key: str, like: Tensor) -> bool:
+    quantizes = checkpoint.state["recipe"]["model"].get("quantize") and like.dim() == 2
+    return bool(quantizes) and checkpoint.shape(WEIGHTS, key) != tuple(like.shape)
 
 
 def _lora(checkpoint: Checkpoint) -> dict[str, Any]:

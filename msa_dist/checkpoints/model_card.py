@@ -22,13 +22,13 @@ _DENSE = """This model was trained with MiniMax Sparse Attention, and exported w
 It runs dense.
 
 ```python
-from transformers import AutoModelForCausalLM
+from transformers import {auto}
 
-model = AutoModelForCausalLM.from_pretrained("NAME_OR_FOLDER")
+model = {auto}.from_pretrained("NAME_OR_FOLDER")
 ```"""
 
 
-def model_card(checkpoint: Checkpoint, config: Any, *, dense: bool) -> str:
+def model_card(checkpoint: Checkpoint, config: Any, *, dense: bool, multimodal: bool) -> str:
     recipe, progress, sparsity = checkpoint.state["recipe"], checkpoint.progress, checkpoint_settings(config)
     model, train, warmup = recipe["model"], recipe["train"], recipe["warmup"]
     header = {"library_name": "transformers" if dense else "msa-dist", "tags": ["msa-dist"]}
@@ -42,9 +42,10 @@ def model_card(checkpoint: Checkpoint, config: Any, *, dense: bool) -> str:
     stages = [(x["steps"], x["seq_len"] or train["seq_len"]) for x in recipe.get("stages", ())]
     stages = stages or [(max(train["steps"] - warmup["steps"], 0), train["seq_len"])]
     rank = model["lora"]["rank"]
+    merged = "merged into the NF4 base's values" if model.get("quantize") else "merged"
     rows = {
         "started from": base,
-        "trained": f"LoRA of rank {rank}, now merged, and the indexers" if rank else "all weights",
+        "trained": f"LoRA of rank {rank}, now {merged}, and the indexers" if rank else "all weights",
         "steps done": f"{progress.step:,} of {train['steps']:,}",
         "tokens read": f"{progress.position:,}",
         "dense warm-up": f"{warmup['steps']:,} steps" + ", of the indexers alone" * warmup["freeze_backbone"],
@@ -54,8 +55,10 @@ def model_card(checkpoint: Checkpoint, config: Any, *, dense: bool) -> str:
         "RoPE": f"`{json.dumps(getattr(config, 'rope_parameters', None))}`",
     }
     table = "".join(f"| {name} | {value} |\n" for name, value in rows.items())
+    auto = "AutoModelForImageTextToText" if multimodal else "AutoModelForCausalLM"
+    usage = _DENSE.format(auto=auto) if dense else _SPARSE
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n# A {config.model_type} model trained with msa_dist\n\n"
-        f"{_DENSE if dense else _SPARSE}\n\n## How it was made\n\n| | |\n|---|---|\n{table}\n"
+        f"{usage}\n\n## How it was made\n\n| | |\n|---|---|\n{table}\n"
         f"Exported by msa_dist {__version__}. It is untested beyond the length that it was trained at.\n"
     )

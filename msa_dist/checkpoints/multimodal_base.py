@@ -1,33 +1,42 @@
-"""The multimodal MiniMax-M3 from which an export takes what a run of its text model does not keep."""
+"""The multimodal model from which an export takes what a run of its text model does not keep."""
 
 import json
 import logging
-import math
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
 
 from msa_dist.checkpoints.checkpoint import Checkpoint
 from msa_dist.checkpoints.description import CONFIG
 from msa_dist.checkpoints.identity import are_base_weights
-from msa_dist.checkpoints.tensor_file import TensorFile
+from msa_dist.checkpoints.tensor_file import DTYPES, Entry
 from msa_dist.errors import UserError
+from msa_dist.models import transformers_internals as internals
+from msa_dist.models.load.pretrained import weightless_model
+from msa_dist.models.load.stored_weights import (
+    QUANTIZATION_KEYS,
+    Dequantized,
+    drop_quantization,
+    stored_weights,
+)
+from msa_dist.models.load.text_model import is_multimodal, text_model, whole_names
 from msa_dist.models.load.weight_files import find_file, weight_files
-from msa_dist.models.m3 import M3, M3_WITH_VISION
+from msa_dist.nn import is_indexer_parameter
 from msa_dist.recipe.model_config import blamed_on
 from msa_dist.recipe.paths import could_be_on_the_hub
 
 log = logging.getLogger(__name__)
 
-TEXT_MODEL = "language_model."
 _PROCESSOR_FILES = (
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
-    *("chat_template.json", "chat_template.jinja"),
+    *("chat_template.json", "chat_template.jinja", "audio_tokenizer_config.json"),
 )
-_CURE = "name the multimodal MiniMax-M3 in --base, or drop --published to export the text model alone"
+_CURE = "name the multimodal model in --base, or export the text model alone with --text-only"
+_NOT_EXPORTED = ("auto_map", *QUANTIZATION_KEYS)
 
 
 class MultimodalBase:
@@ -37,11 +46,12 @@ class MultimodalBase:
         config: As transformers reads it.
         written_config: As its file spells it, which is what servers read.
         processor_files: Their contents by name.
+        model: Without weights. It saves them under keys like those of the base's files.
+        dtype: The export's.
+        tensors: The `stored_weights`.
     """
 
-    def __init__(self, checkpoint: Checkpoint, config: Any, named: str | None) -> None:
-        if config.model_type != M3:
-            raise UserError(f"--published and --base are for MiniMax-M3, not {config.model_type}: drop them")
+    def __init__(self, checkpoint: Checkpoint, config: Any, named: str | None, dtype: str | None) -> None:
         own = checkpoint.state["recipe"]["model"]
         self._path: str = named or own["path"]
         self._revision: str | None = None if named else own.get("revision")
@@ -49,40 +59,52 @@ class MultimodalBase:
             raise UserError(f"the run began with random weights, so it has no vision tower: {_CURE}")
         try:
             with blamed_on(f"the base {self._path}"):
-                files = self._open(config)
+                files = self._open(config, dtype)
         except UserError as error:
             raise UserError(f"{error}: {_CURE}") from None
         self._check_origin(files, checkpoint.state.get("base"), is_named=bool(named))
 
-    def _open(self, config: Any) -> list[Path]:
+    def _open(self, config: Any, dtype: str | None) -> list[Path]:
         if not could_be_on_the_hub(self._path) and not Path(self._path).is_dir():
             raise ValueError("no such folder")
         self.config = transformers.AutoConfig.from_pretrained(
             self._path, revision=self._revision, trust_remote_code=False
         )
-        if self.config.model_type != M3_WITH_VISION:
+        if not is_multimodal(self.config):
             raise ValueError(f"it is a {self.config.model_type}, with no vision tower to take")
-        if getattr(self.config, "quantization_config", None):
-            raise ValueError("it is quantized")
-        if (width := self.config.text_config.hidden_size) != config.hidden_size:
-            raise ValueError(f"its hidden_size is {width}, and the run's is {config.hidden_size}")
+        drop_quantization(self.config)
+        for key in ("model_type", "hidden_size"):
+            if (theirs := getattr(self.config.text_config, key)) != (ours := getattr(config, key)):
+                raise ValueError(f"its {key} is {theirs}, and the run's is {ours}")
         found = {name: self._content(name) for name in (CONFIG, *_PROCESSOR_FILES)}
         self.processor_files = {name: content for name, content in found.items() if content is not None}
         self.written_config = json.loads(self.processor_files.pop(CONFIG))
-        files = weight_files(self._path, revision=self._revision)
-        self._files = {key: file for file in map(TensorFile, files) for key in file.tensors}
-        self.tensors = {key: file.tensors[key] for key, file in self._files.items()}
-        for prefix in (TEXT_MODEL, "vision_tower.", "multi_modal_projector."):
-            if not any(key.startswith(prefix) for key in self.tensors):
-                raise ValueError(f"it has no tensors named {prefix}*, as the published model has")
-        return files
+        self.dtype = getattr(torch, dtype) if dtype else self.config.dtype or config.dtype
+        self.tensors = stored_weights(self._path, self.dtype, revision=self._revision)
+        self.model = weightless_model(self.config)
+        names, own = (
+            internals.names_of_keys(self.model, self.tensors),
+            whole_names(self.model, text_model(self.model)),
+        )
+        self._prefixes = {name.split(".")[0]: own[name].removesuffix(name.partition(".")[2]) for name in own}
+        text = set(own.values())
+        self._others = [
+            key for key, name in names.items() if name not in text and not is_indexer_parameter(name)
+        ]
+        present = {*names.values(), *self.model.all_tied_weights_keys}
+        for child, module in self.model.base_model.named_children():
+            if module.state_dict() and not any(f"{child}." in name for name in present):
+                raise ValueError(f"it has no tensors for its {child}")
+        return weight_files(self._path, revision=self._revision)
 
     def _content(self, name: str) -> bytes | None:
         if (file := find_file(self._path, name, revision=self._revision)) is None:
             return None
         content = file.read_bytes()
-        if name.endswith(".json") and b'"auto_map"' in content:  # the code that it names is not exported
-            without = json.loads(content, object_hook=lambda x: {k: x[k] for k in x if k != "auto_map"})
+        if name.endswith(".json") and any(f'"{key}"'.encode() in content for key in _NOT_EXPORTED):
+            without = json.loads(
+                content, object_hook=lambda x: {k: x[k] for k in x if k not in _NOT_EXPORTED}
+            )
             return json.dumps(without, indent=2).encode()
         return content
 
@@ -97,8 +119,14 @@ class MultimodalBase:
                 )
             log.warning("The vision tower is that of %s, from which the run did not begin", self._path)
 
-    def read(self, key: str) -> Tensor:
-        stored = self.tensors[key]
-        values = torch.empty(math.prod(stored.shape), dtype=stored.dtype)
-        self._files[key].read_into(values, key, 0)
-        return values.view(stored.shape)
+    def name_of(self, name: str) -> str:
+        """In the whole model, of a tensor of the text model."""
+        child, _, rest = name.partition(".")
+        return self._prefixes[child] + rest
+
+    def other_entries(self) -> Iterator[Entry]:
+        """All that no run holds: towers, projectors, and layers for multi-token prediction."""
+        for key in self._others:
+            stored = self.tensors[key]
+            dtype = self.dtype if isinstance(stored, Dequantized) else DTYPES[stored.get_dtype()]
+            yield Entry(key, dtype, tuple(stored.get_shape()), partial(stored.__getitem__, ...))

@@ -1,4 +1,4 @@
-"""A run of MiniMax-M3's text model in the form of the published checkpoint, which is what servers read."""
+"""A run's text model in the form of its multimodal base, which is what servers read."""
 
 import json
 import re
@@ -12,11 +12,12 @@ from torch import Tensor
 from msa_dist.checkpoints.checkpoint import Checkpoint
 from msa_dist.checkpoints.description import CONFIG
 from msa_dist.checkpoints.merging import merged
-from msa_dist.checkpoints.multimodal_base import TEXT_MODEL, MultimodalBase
+from msa_dist.checkpoints.multimodal_base import MultimodalBase
 from msa_dist.checkpoints.tensor_file import Entry
 from msa_dist.experts.stored import NUMBERED_MATRICES
 
-# transformers' own way back splits a whole layer's experts at once, and in 5.17 misnames the dense layers.
+# For MiniMax-M3, transformers' own way back splits a whole layer's experts at once, and in 5.17
+# misnames the dense layers.
 _RENAMED = {
     r"\.mlp\.gate\.(?=e_score_correction_bias)": ".block_sparse_moe.",
     r"\.mlp\.(?=(experts|gate|shared_experts)\.)": ".block_sparse_moe.",
@@ -29,17 +30,18 @@ _SPARSE_KEYS = {
     "sparse_num_index_heads": "index_heads",
     "sparse_index_dim": "index_dim",
 }
+_PLAIN_ROPE = ("rope_theta", "partial_rotary_factor")
 _NOT_THE_RUNS = ("_name_or_path", "architectures", "dtype", "model_type", "transformers_version")
 
 
-def entries(checkpoint: Checkpoint, likes: Mapping[str, Tensor], base: MultimodalBase) -> Iterator[Entry]:
+def m3_entries(checkpoint: Checkpoint, likes: Mapping[str, Tensor], base: MultimodalBase) -> Iterator[Entry]:
     """The tensors to write, given the text model's on the meta device. Each reads one expert at most."""
     for name, like in likes.items():
-        key = TEXT_MODEL + name
+        key = f"language_model.{name}"
         for pattern, replacement in _RENAMED.items():
             key = re.sub(pattern, replacement, key)
         module, _, leaf = key.rpartition(".")
-        read = partial(merged, checkpoint, name, like.dtype)
+        read = partial(merged, checkpoint, name, like)
         if module.endswith(".experts"):
             for expert in range(len(like)):
                 keys = [f"{module}.{expert}.{matrix}.weight" for matrix in NUMBERED_MATRICES[leaf]]
@@ -47,13 +49,19 @@ def entries(checkpoint: Checkpoint, likes: Mapping[str, Tensor], base: Multimoda
         elif module.endswith(".gate_up_proj"):
             yield from _split([key.replace("gate_up", half) for half in ("gate", "up")], like, read)
         elif module.endswith(".gate"):
-            yield Entry(key, torch.float32, tuple(like.shape), partial(_router, checkpoint, name, base, key))
+            yield Entry(
+                key, torch.float32, tuple(like.shape), partial(_router, checkpoint, name, like, base, key)
+            )
         else:
             yield Entry(key, like.dtype, tuple(like.shape), read)
-    for key, stored in base.tensors.items():
-        # transformers has no layers for multi-token prediction, so no run holds them.
-        if not key.startswith(TEXT_MODEL) or ".mtp." in key:
-            yield Entry(key, stored.dtype, stored.shape, partial(base.read, key))
+
+
+def laid_out_as_base(entry: Entry, base: MultimodalBase) -> Entry:
+    """transformers reads stacked experts either way round, and saves them in its own."""
+    stored = tuple(base.tensors[entry.key].get_shape()) if entry.key in base.tensors else entry.shape
+    if stored == entry.shape or stored != (entry.shape[0], *entry.shape[:0:-1]):
+        return entry
+    return entry._replace(shape=stored, value=lambda: entry.value().mT)
 
 
 def _split(keys: list[str], like: Tensor, read: partial[Tensor]) -> Iterator[Entry]:
@@ -69,11 +77,11 @@ def _split(keys: list[str], like: Tensor, read: partial[Tensor]) -> Iterator[Ent
         yield Entry(key, like.dtype, (len(like) // len(keys), *like.shape[1:]), partial(value, key))
 
 
-def _router(checkpoint: Checkpoint, name: str, base: MultimodalBase, key: str) -> Tensor:
-    """A router in float32. A bf16 run has rounded a frozen one, so that is taken from the base."""
-    router = merged(checkpoint, name, torch.float32)
+def _router(checkpoint: Checkpoint, name: str, like: Tensor, base: MultimodalBase, key: str) -> Tensor:
+    """A router in float32. Some bf16 runs have rounded a frozen one, so that is taken from the base."""
+    router = merged(checkpoint, name, like.float())
     if key in base.tensors:
-        original = base.read(key).float()
+        original = base.tensors[key][...].float()
         if torch.equal(original.bfloat16().float(), router):
             return original
     return router
@@ -84,10 +92,11 @@ def files(own: Mapping[str, bytes], model: Any, base: MultimodalBase) -> dict[st
     written, before, now = base.written_config, base.config.text_config.to_dict(), model.config.to_dict()
     changes = {key: x for key, x in now.items() if key not in _NOT_THE_RUNS and x != before.get(key)}
     config = written | {key: x for key, x in changes.items() if key in written}
-    config["text_config"] = _text_config(written["text_config"], changes, now)
-    config["tie_word_embeddings"] = now["tie_word_embeddings"]
+    # Some older configs have the text model's keys at their top.
+    config["text_config"] = _text_config(written.get("text_config") or before, changes, now)
+    config["tie_word_embeddings"] = getattr(model.config, "tie_word_embeddings", False)
     config.setdefault("dtype", None)
-    for section in (config, config["text_config"], config.get("vision_config") or {}):
+    for section in (config, *(config.get(name) or {} for name in base.config.sub_configs)):
         for key in section.keys() & {"dtype", "torch_dtype"}:
             section[key] = str(model.dtype).removeprefix("torch.")
     config.pop("transformers_weights", None)  # which names the base's files
@@ -111,6 +120,10 @@ def _text_config(written: dict[str, Any], changes: dict[str, Any], now: dict[str
     if "moe_layer_freq" in text:
         text["moe_layer_freq"] = [int(kind == "sparse") for kind in now["mlp_layer_types"]]
     if rope := changes.get("rope_parameters"):
-        text |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-        text["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+        rope = rope.get("full_attention", rope)  # the older keys are for those layers
+        is_old = "rope_parameters" not in written or written.get("rope_scaling")
+        text |= {key: rope[key] for key in _PLAIN_ROPE if key in rope and (is_old or key in written)}
+        if is_old:
+            is_plain = rope["rope_type"] == "default" and rope.keys() <= {"rope_type", *_PLAIN_ROPE}
+            text["rope_scaling"] = None if is_plain else rope
     return text

@@ -19,7 +19,7 @@ from msa_dist.data.sources import Source
 from msa_dist.engines.engine import Engine
 from msa_dist.errors import UserError
 from msa_dist.recipe.keys import DEVICE_KEYS, Recipe
-from msa_dist.recipe.model_config import is_pretrained, load_config
+from msa_dist.recipe.model_config import has_towers, is_pretrained, load_config
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +132,8 @@ class RunFolder:
         if known is not None:
             was, now = ({identity.BASE_WEIGHTS: x["digest"]} for x in (known, base))
             identity.check_same_run(self.path, was, now)
-        return base
+        # An export must know this even if the base is gone.
+        return base | ({"multimodal": True} if has_towers(model) else {})
 
     def restore(self, engine: Engine, idle_step: Callable[[], object]) -> None:
         """Loads the checkpoint, if one is still to be loaded."""

@@ -21,12 +21,13 @@ BLOCK = 2**20
 _DIGITS = 16  # of a checksum
 _PINNED_BYTES = 64 * BLOCK
 _LONGEST_HEADER = 10**8  # as in the safetensors library
-_DTYPES = {
+DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
     **{"U8": torch.uint8, "BOOL": torch.bool, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
+    "F8_E8M0": torch.float8_e8m0fnu,
 }
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Damaged(Exception):
@@ -142,7 +143,7 @@ class TensorFile:
             for key, tensor in described.items():
                 begin, end = tensor["data_offsets"]
                 self.tensors[key] = Stored(
-                    _DTYPES[tensor["dtype"]], tuple(tensor["shape"]), start + begin, end - begin
+                    DTYPES[tensor["dtype"]], tuple(tensor["shape"]), start + begin, end - begin
                 )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise Damaged(f"the header of {path.name} cannot be read ({error!r})") from None

@@ -16,7 +16,7 @@ def main(argv: list[str]) -> None:
     )
     parser.add_argument("destination", type=Path, help="a new or empty folder")
     parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16"], help="default: the run's, or with --published the base's"
+        "--dtype", choices=["float32", "bfloat16"], help="default: the run's, or a multimodal base's"
     )
     parser.add_argument(
         "--dense", action="store_true", help="leave the indexers out: a plain model, for any server"
@@ -24,13 +24,14 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--published",
         action="store_true",
-        help="write MiniMax-M3 as it is published, for its servers: with its base's vision tower and names",
+        help="put the base's vision tower and names back: the default, except for MiniMax-M3",
     )
     parser.add_argument(
         "--base",
         type=expanded,
         help="as --published, with this multimodal model (a folder or a hub name) in place of model.path",
     )
+    parser.add_argument("--text-only", action="store_true", help="leave a multimodal base's other towers out")
     arguments = parser.parse_args(argv)
 
     from msa_dist.checkpoints.export import export
@@ -42,5 +43,6 @@ def main(argv: list[str]) -> None:
         dense=arguments.dense,
         as_published=arguments.published,
         base=arguments.base,
+        text_only=arguments.text_only,
     )
     print(f"Exported step {step} to {arguments.destination}")

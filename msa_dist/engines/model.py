@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib.util
 import logging
 import re
 from collections.abc import Iterator
@@ -19,15 +20,19 @@ from msa_dist.errors import UserError
 from msa_dist.experts.find import routed_experts
 from msa_dist.experts.spread import LORA_TARGET, add_adapters
 from msa_dist.integrations.deepspeed.internals import partition
+from msa_dist.models import transformers_internals as internals
 from msa_dist.models.adapters import leave_indexers
 from msa_dist.models.conversion import conversion_of, find_conversion
 from msa_dist.models.load.placeholders import Skipped, leave_meta, weights_on_meta
-from msa_dist.models.load.pretrained import load_converted, load_whole, m3_text_model, widen_routing_biases
-from msa_dist.models.load.weight_files import weight_files
-from msa_dist.models.m3 import M3_WITH_VISION
+from msa_dist.models.load.pretrained import load_text_model, load_whole, widen_routing_biases
+from msa_dist.models.load.stored_weights import stored_weights
+from msa_dist.models.load.text_model import is_multimodal, model_class, with_text_config
+from msa_dist.models.m3 import freeze_routers
+from msa_dist.models.quantized import count_weights, quantize
 from msa_dist.models.settings import checkpoint_settings
 from msa_dist.models.sharded import gathered
 from msa_dist.nn import convert, fuse_layers, is_indexer_parameter, reconfigure, use_fp8
+from msa_dist.nn.nf4 import import_bitsandbytes
 from msa_dist.recipe.keys import LoraRecipe, ModelRecipe, Recipe
 from msa_dist.recipe.model_config import (
     blamed_on,
@@ -51,16 +56,19 @@ def build_model(
     dtype: torch.dtype,
     skipped: Skipped = lambda name: False,
     zero3: dict[str, Any] | None = None,
+    *,
+    device: torch.device | None = None,
+    trains: bool = True,
 ) -> Any:
     """The converted model, on the CPU. Seed torch first: what is not pretrained is drawn at random.
 
     Reading pretrained weights is collective, and leaves out the `skipped` ones. Given `zero3`, a DeepSpeed
     config, the ranks share the reading and partition the weights. Random ones are built whole, so that they
-    depend neither on the ZeRO stage nor on the ranks.
+    depend neither on the ZeRO stage nor on the ranks. `device` is where weights are quantized.
     """
     if not is_pretrained(model):
-        return _converted(_from_config(config, dtype), model)
-    path = str(model.path)
+        return _converted(_quantized(_from_config(config, dtype), model, device), model)
+    path, frozen = str(model.path), not trains or _has_frozen_base(model)
     # What loading draws must not change later random numbers.
     with torch.random.fork_rng(devices=[]):
         with _reading():
@@ -69,10 +77,10 @@ def build_model(
             log.warning("%s has an output layer of its own, so that is not tied to the embeddings", path)
             config.tie_word_embeddings = False
         if zero3:
-            network = _load_partitioned(path, config, dtype, skipped, zero3)
+            network = _load_partitioned(path, config, dtype, skipped, zero3, frozen)
         else:
-            network = _load_weights(path, config, dtype, skipped)
-    return _converted(network, model)
+            network = _load_weights(path, config, dtype, skipped, frozen)
+    return _converted(_quantized(network, model, device), model)
 
 
 def empty_model(
@@ -83,31 +91,52 @@ def empty_model(
     zero3: dict[str, Any] | None = None,
 ) -> Any:
     """As `build_model`, for a checkpoint to fill: its weights are neither read nor drawn."""
-    return _converted(_empty(config, dtype, skipped, zero3), model or ModelRecipe())
+    model = model or ModelRecipe()
+    network = _empty(config, dtype, skipped, zero3, _has_frozen_base(model))
+    return _converted(_quantized(network, model, None), model)
 
 
-def _empty(config: Any, dtype: torch.dtype, skipped: Skipped, zero3: dict[str, Any] | None) -> Any:
+def _has_frozen_base(model: ModelRecipe) -> bool:
+    return model.lora.rank > 0 and is_pretrained(model)
+
+
+def _quantized(network: Any, model: ModelRecipe, device: torch.device | None) -> Any:
+    """Before `convert`, so that new indexers imitate these weights. With no `device`, only their shapes."""
+    if model.quantize:
+        with blamed_on("model.quantize"):
+            quantize(network, device)
+        sizes = [(count_weights(x), x.dtype == torch.uint8) for x in network.parameters()]
+        share = sum(size * packed for size, packed in sizes) / sum(size for size, _ in sizes)
+        log.info("%.0f%% of the weights are in NF4. Embeddings and stacked experts never are", 100 * share)
+    return network
+
+
+def _empty(
+    config: Any, dtype: torch.dtype, skipped: Skipped, zero3: dict[str, Any] | None, frozen: bool
+) -> Any:
     # transformers builds under `zero.Init` for as long as this object lives.
     partitioning = transformers.integrations.HfDeepSpeedConfig(zero3) if zero3 else None
     with contextlib.nullcontext() if partitioning else weights_on_meta(), no_init_weights():
         network = _from_config(config, dtype)
     del partitioning
+    if frozen:
+        freeze_routers(network)
     leave_meta(network, skipped)
     return network
 
 
 def _load_partitioned(
-    path: str, config: Any, dtype: torch.dtype, skipped: Skipped, zero3: dict[str, Any]
+    path: str, config: Any, dtype: torch.dtype, skipped: Skipped, zero3: dict[str, Any], frozen: bool
 ) -> Any:
     """Loads under ZeRO-3, each rank reading some layers. transformers reads all on one rank, or on all."""
-    network = _empty(copy.deepcopy(config), dtype, skipped, zero3)
+    network = _empty(copy.deepcopy(config), dtype, skipped, zero3, frozen)
     parts = dict.fromkeys(_part(name) for name, _ in network.named_parameters())
     readers = {part: place % dist.get_world_size() for place, part in enumerate(parts)}
 
     def unread(name: str) -> bool:
         return skipped(name) or readers.get(_part(name)) != dist.get_rank()
 
-    read = _load_weights(path, config, dtype, unread)
+    read = _load_weights(path, config, dtype, unread, frozen)
     if find_conversion(read) is not None:  # the files have indexers, which are partitioned too
         convert(network)
         partition(list(network.parameters()), like=next(network.parameters()))
@@ -138,7 +167,7 @@ def _reading() -> Iterator[None]:
 
 
 def _from_config(config: Any, dtype: torch.dtype) -> Any:
-    network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    network = internals.from_config(model_class(config), config, dtype=dtype)
     widen_routing_biases(network)
     return network
 
@@ -152,25 +181,28 @@ def _converted(network: Any, model: ModelRecipe) -> Any:
 
 
 @_reading()
-def _load_weights(path: str, config: Any, dtype: torch.dtype, skipped: Skipped) -> Any:
+def _load_weights(path: str, config: Any, dtype: torch.dtype, skipped: Skipped, frozen: bool) -> Any:
     # The hub's kernels are code from the network, and a resumed run, which loads no base, would lack them.
     options: dict[str, Any] = {"dtype": dtype, "use_kernels": False}
-    if not checkpoint_settings(config):
-        model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        return load_whole(model_class, path, {"config": config, **options}, skipped)
-    stored = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
-    if stored.model_type == M3_WITH_VISION:
-        stored.text_config = config
-        return m3_text_model(path, {"config": stored, **options}, skipped)
-    return load_converted(path, "auto", {"config": config, **options}, skipped)
+
+    def prepare(network: Any) -> None:
+        if checkpoint_settings(config):  # the files have indexers
+            convert(network.eval())
+        if frozen:
+            freeze_routers(network)
+
+    if is_multimodal(stored := transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)):
+        return load_text_model(
+            path, {"config": with_text_config(stored, config), **options}, skipped, prepare
+        )
+    return load_whole(model_class(config), path, {"config": config, **options}, skipped, prepare)
 
 
 def _has_its_own_head(path: str, config: Any) -> bool:
     """Whether the files hold a head that differs from the embeddings, though the config ties the two."""
     if not (tied := head_and_embeddings(config)):
         return False
-    files = [safetensors.safe_open(file, "pt") for file in weight_files(path)]
-    stored = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+    stored = stored_weights(path, torch.float32)
 
     def find(name: str) -> str | None:
         """A weight's key in the files, which may have other prefixes than the model."""
@@ -179,7 +211,7 @@ def _has_its_own_head(path: str, config: Any) -> bool:
 
     pairs = ((find(head), find(embeddings)) for head, embeddings in tied.items())
     return any(
-        not torch.equal(stored[head].get_tensor(head), stored[embeddings].get_tensor(embeddings))
+        not torch.equal(stored[head][...], stored[embeddings][...])
         for head, embeddings in pairs
         if head and embeddings
     )
@@ -187,6 +219,8 @@ def _has_its_own_head(path: str, config: Any) -> bool:
 
 def add_lora(network: Any, lora: LoraRecipe) -> Any:
     """Adds the adapters in place. Returns peft's wrapper, which can merge those of linear layers."""
+    if importlib.util.find_spec("bitsandbytes"):  # or peft would
+        import_bitsandbytes()
     import peft
 
     conversion = conversion_of(network)
@@ -204,6 +238,8 @@ def add_lora(network: Any, lora: LoraRecipe) -> Any:
     if targets:
         config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
         wrapper = peft.get_peft_model(network, leave_indexers(config), autocast_adapter_dtype=False)
+        for layer in map(network.get_submodule, targets):  # peft cannot tell from a packed weight
+            torch.nn.ModuleList([layer.lora_A, layer.lora_B]).to(network.dtype)
     if LORA_TARGET in lora.targets:
         add_adapters(network, lora.rank)
     return wrapper

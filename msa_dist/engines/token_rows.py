@@ -7,26 +7,24 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import safetensors
 import torch
 
-from msa_dist.models.load.weight_files import weight_files
+from msa_dist.models.load.stored_weights import stored_weights
 
 _ALIKE = 0.02  # of a usual row's length: rows that are closer are the same to a model
 
 
 def untrained_token(path: str, config: Any, special: Sequence[int], used: Collection[int]) -> int | None:
     """A `used` one of the `special` tokens whose row, in the embedding or the head, is also another's."""
-    for file in weight_files(path):
-        with safetensors.safe_open(file, "pt") as tensors:
-            for table in map(tensors.get_slice, tensors.keys()):
-                if table.get_shape() != [config.vocab_size, config.hidden_size]:
-                    continue
-                rows = torch.stack([table[token] for token in special]).float()
-                near = _ALIKE * table[: min(config.vocab_size, 1024)].float().norm(dim=1).median()
-                for token, row in zip(special, rows, strict=True):
-                    if token in used and ((rows - row).norm(dim=1) < near).sum() > 1:
-                        return token
+    for table in stored_weights(path, torch.float32).values():
+        if table.get_shape() != [config.vocab_size, config.hidden_size]:
+            continue
+        table = table[...]
+        rows = table[list(special)].float()
+        near = _ALIKE * table[:1024].float().norm(dim=1).median()
+        for token, row in zip(special, rows, strict=True):
+            if token in used and ((rows - row).norm(dim=1) < near).sum() > 1:
+                return token
     return None
 
 

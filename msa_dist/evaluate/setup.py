@@ -166,5 +166,7 @@ class Setup:
             f"{len(self.documents)} × {self.seq_len:,} tokens on {cp.degree} {device.type} rank(s)"
         )
         hub.download_base(self._named)
-        network = model.build_model(self._recipe, self._config, model.weight_dtype(self._recipe, device))
+        network = model.build_model(
+            self._recipe, self._config, model.weight_dtype(self._recipe, device), trains=False
+        )
         return Runner(network.to(device), cp)

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from msa_dist.models.sharded import full_shape
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.indexer import Indexer
 
@@ -43,6 +45,33 @@ def make_dense(replica: nn.Module) -> None:
             config.layer_types = ["full_attention"] * len(config.layer_types)  # type: ignore[union-attr]
             if hasattr(module, "indexer"):
                 module.indexer = None  # type: ignore[assignment]
+
+
+def routers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if type(module).__name__ == "MiniMaxM3VLTopKRouter"]
+
+
+def route_in_float32(conversion: Any) -> None:
+    """As M3's servers do. In bf16 some tokens would take other experts."""
+    for router in routers(conversion.backbone):
+        conversion.use_fast_forward(router, _float32_router)
+
+
+def _float32_router(router: Any, hidden_states: Tensor) -> Any:
+    dtype = torch.promote_types(router.weight.dtype, torch.float32)
+    wide = object.__new__(type(router))
+    vars(wide).update(vars(router), weight=router.weight.to(dtype))
+    with torch.autocast(hidden_states.device.type, enabled=False):
+        return type(router).forward(wide, hidden_states.to(dtype))
+
+
+def freeze_routers(model: nn.Module) -> None:
+    """Makes their weights float32 buffers, which DeepSpeed does not round. Call it before they are read."""
+    for router in routers(model):
+        weight = router._parameters.pop("weight")
+        router._buffers["weight"] = torch.zeros(
+            full_shape(weight), dtype=torch.float32, device=router.e_score_correction_bias.device
+        )
 
 
 def own_settings(config: Any) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The private parts of transformers that a conversion relies on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -11,6 +11,7 @@ SETS_KERNELS, SETS_CHECKPOINTING = "set_use_kernels", "_set_gradient_checkpointi
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 # What a model notes about hooks and kernels that its replica does not have.
 NOTES = {"_output_capturing_hooks_installed", "_use_kernels"}
+QUANTIZATION_NOTES = {"hf_quantizer", "is_loaded_in_4bit", "is_quantized", "quantization_method"}
 
 
 def attention_of(config: Any) -> str:
@@ -39,6 +40,38 @@ def enable_checkpointing(model: Any, function: Callable[..., Any]) -> None:
 def loss_choice(model: nn.Module) -> tuple[Any, str | None]:
     """Any loss function that was put on the model, and the name of the one that it takes otherwise."""
     return vars(model).get("_loss_function"), getattr(model, "loss_type", None)
+
+
+def from_config(model_class: Any, config: Any, **options: Any) -> Any:
+    """As the Auto classes' `from_config`, for any class."""
+    return model_class._from_config(config, **options)
+
+
+def loading_from(model_class: Any, read: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+    """The members of a subclass whose `from_pretrained` takes the slices that `read` gives for a dtype."""
+    from transformers.integrations import is_deepspeed_zero3_enabled
+
+    def load(model: Any, _: Any, files: Any, settings: Any, *args: Any, **kwargs: Any) -> Any:
+        slices: dict[str, Any] | None = read(settings.dtype)
+        if slices and all(hasattr(x, "get_dtype") for x in slices.values()):  # the files' own
+            slices = None
+        elif slices and is_deepspeed_zero3_enabled():
+            slices = {key: x[...] for key, x in slices.items()}
+        return model_class._load_pretrained_model(model, slices, files, settings, *args, **kwargs)
+
+    return {"_load_pretrained_model": staticmethod(load)}
+
+
+def names_of_keys(model: Any, keys: Iterable[str]) -> dict[str, str]:
+    """The tensor that each stored key is loaded into. `revert_weight_conversion` then gives such keys."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    conversions, state = get_model_conversion_mapping(model), model.state_dict()
+    kinds = [[x for x in conversions if isinstance(x, kind)] for kind in (WeightRenaming, WeightConverter)]
+    names = {key: rename_source_key(key, *kinds, model.base_model_prefix, state)[0] for key in keys}
+    model._weight_conversions = [x for x in conversions if x.was_used()]
+    return {key: key if key in state and name not in state else name for key, name in names.items()}
 
 
 def was_loaded(model: nn.Module) -> bool:

@@ -13,7 +13,7 @@ from torch import nn
 from msa_dist.torch_internals import hooks_of
 
 # Their modules write nothing behind torch's back.
-_LIBRARIES = {"deepspeed", "msa_dist", "peft", "torch", "torchao", "transformers"}
+_LIBRARIES = {"bitsandbytes", "deepspeed", "msa_dist", "peft", "torch", "torchao", "transformers"}
 # The hooks from these files gather weights, count or record, and change no activation.
 _HARMLESS_HOOKS = (
     "deepspeed.runtime.",

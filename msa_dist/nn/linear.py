@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from msa_dist.memory.kept import Computed, kept_result
+from msa_dist.nn.nf4 import unpacked
 from msa_dist.op.arguments import autocast
 from msa_dist.op.tracing import untraced
 
 
 def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
-    return isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
+    return isinstance(module, nn.Linear) and type(module).forward in (nn.Linear.forward, Nf4Linear.forward)
 
 
 class Matmuls:
@@ -45,7 +46,7 @@ class _Backward(torch.autograd.Function):
         (x, weight), grad = ctx.saved_tensors, grad.contiguous()
         with torch.autocast(grad.device.type, enabled=False):
             return (
-                None if weight is None else ctx.matmuls.input_gradient(grad, weight),
+                None if weight is None else ctx.matmuls.input_gradient(grad, unpacked(weight, grad.dtype)),
                 None if x is None else ctx.matmuls.weight_gradient(grad, x),
                 grad.sum(0) if ctx.needs_input_grad[2] else None,
                 None,
@@ -60,9 +61,17 @@ def linear(in_training: Matmuls, module: Any, input: Tensor) -> Tensor:
     bias = None if module.bias is None else autocast("bias", module.bias)
     place = _Backward.apply(rows, weight, bias, matmuls)
 
+    def output() -> list[Tensor]:
+        return [matmuls.output(rows, unpacked(weight, rows.dtype), bias)]
+
     def compute() -> Tensor:
-        if kept is None or not place.requires_grad:
-            return matmuls.output(rows, weight, bias)
-        return kept.get(lambda: [matmuls.output(rows, weight, bias)])[0]
+        return (output() if kept is None or not place.requires_grad else kept.get(output))[0]
 
     return Computed.apply(place, compute).view(*input.shape[:-1], len(weight))
+
+
+class Nf4Linear(nn.Linear):
+    """Its weight is packed, and is unpacked for each matmul."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(Matmuls(), self, input)

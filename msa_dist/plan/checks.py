@@ -67,6 +67,12 @@ def check_ranges(recipe: Recipe) -> None:
         )
     if recipe.data.facts > MOST_FACTS:
         raise UserError(f"data.facts must be at most {MOST_FACTS}, but is {recipe.data.facts}")
+    if recipe.model.quantize and not recipe.model.lora.rank:
+        raise UserError("model.quantize is for frozen weights: set model.lora.rank too")
+    if recipe.model.quantize and recipe.parallel.zero_stage == 3:
+        raise UserError(
+            "ZeRO-3 cannot partition what model.quantize packs: set parallel.zero_stage to 1 or 2"
+        )
     if not math.isfinite(recipe.model.lora.alpha):
         raise UserError("model.lora.alpha must be finite")
     if not 0 <= recipe.eval.fraction < 1:
@@ -96,6 +102,7 @@ def check_recipe(recipe: Recipe, world_size: int) -> None:
     _check_ranks(recipe, world_size)
     for key, wanted, package in [
         ("model.lora", recipe.model.lora.rank, "peft"),
+        ("model.quantize", recipe.model.quantize, "bitsandbytes"),
         ("model.fp8", recipe.model.fp8, "torchao"),
         ("log.tensorboard", recipe.log.tensorboard, "tensorboard"),
         ("log.wandb", recipe.log.wandb, "wandb"),

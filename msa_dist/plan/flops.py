@@ -10,6 +10,7 @@ import torch
 from msa_dist.experts.find import experts_per_token
 from msa_dist.kernels.neighbours import scored_share
 from msa_dist.models.conversion import conversion_of
+from msa_dist.models.quantized import count_weights
 from msa_dist.models.sharded import full_shape
 from msa_dist.nn import is_indexer_parameter
 from msa_dist.recipe.phases import Phase
@@ -61,7 +62,7 @@ class FlopCounter:
             elif len(shape) == 3 and "experts" in name and (experts := experts_per_token(config)):
                 self._weights += shape.numel() / shape[0] * experts
             else:
-                self._weights += shape.numel()
+                self._weights += count_weights(parameter)
 
     def step_flops(self, document_lengths: Sequence[int], phase: Phase) -> float:
         msa, lengths = self._msa, np.array(document_lengths, dtype=np.float64)

@@ -101,6 +101,7 @@ class Placer:
             bytes_a_weight if recipe.model.lora.rank else _TRAINING_STATE
         )
         partitions = state > room and cluster.world_size > recipe.parallel.pipeline == 1
+        partitions = partitions and not recipe.model.quantize
         for key, value in zip(search.RUN_KEYS, (3 if partitions else 1, 1, False), strict=True):
             recipe.choose(key, value, reason)
         for phase in phases_of(recipe, cluster.world_size):

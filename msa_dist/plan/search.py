@@ -175,7 +175,9 @@ def _engines(recipe: Recipe, model: ModelShape, cluster: Cluster) -> Iterator[Re
     most = math.gcd(model.family.spreadable_experts, ranks)
     # None spreads the experts over part of a node.
     degrees = [ep for ep in _divisors(most) if ep == 1 or ep >= math.gcd(most, cluster.network.node_size)]
-    stages = [1] if recipe.parallel.pipeline > 1 else [1, 2, 3][: 2 + (ranks > 1)]
+    stages = (
+        [1] if recipe.parallel.pipeline > 1 else [1, 2, 3][: 2 + (ranks > 1 and not recipe.model.quantize)]
+    )
     tried: dict[str, list[Any]] = {"offload_optimizer": [False, True], "ep": degrees, "zero_stage": stages}
     tried = {key: values for key, values in tried.items() if recipe.is_open(f"parallel.{key}")}
     for values in product(*tried.values()):

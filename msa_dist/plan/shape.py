@@ -15,6 +15,7 @@ from msa_dist.models.anatomy import AttentionLayer
 from msa_dist.models.conversion import Conversion
 from msa_dist.models.convert.install import install
 from msa_dist.models.load.pretrained import weightless_model
+from msa_dist.models.quantized import quantizable
 from msa_dist.models.run.checkpointing import keepable_results
 from msa_dist.nn import MSAConfig, is_indexer_parameter
 from msa_dist.parallel.cost import LayerShape
@@ -43,6 +44,7 @@ class Layer(NamedTuple):
     trained: int
     trained_routed: int
     indexer_weights: int
+    quantizable: int  # of the weights, those that `model.quantize` packs
 
     def on_a_rank(self, ep: int) -> "Layer":
         weights, largest = self.weights - self.routed + self.routed // ep, self.largest_routed // ep
@@ -216,4 +218,5 @@ def _layer(
         trained=sum(x.numel() for x in own if x.requires_grad) + indexer_weights,
         trained_routed=sum(x.numel() for x in of_experts if x.requires_grad),
         indexer_weights=indexer_weights,
+        quantizable=sum(x.weight.numel() for x in quantizable(layer).values()),
     )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from msa_dist.engines.deepspeed_config import deepspeed_config
+from msa_dist.nn.nf4 import BYTES_A_WEIGHT
 from msa_dist.parallel.cost import Traffic, relayed
 from msa_dist.plan.job import Job
 from msa_dist.plan.shape import BF16, FP32
@@ -33,6 +34,8 @@ def zero_memory(job: Job) -> ZeroMemory:
     trained = job.trained - job.trained_routed + job.trained_routed // job.recipe.parallel.ep
     owned = job.trained / ranks if zero_stage else trained
     weights = BF16 * (model.weights / ranks if zero_stage == 3 else job.own_weights)
+    if job.recipe.model.quantize:
+        weights -= (BF16 - BYTES_A_WEIGHT) * sum(layer.quantizable for layer in model.layers)
     optimizer = job.optimizer_bytes * owned
     host = optimizer + FP32 * owned if offloaded else 0
     resident = weights + (0 if offloaded else optimizer)

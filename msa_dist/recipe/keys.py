@@ -99,6 +99,7 @@ class ModelRecipe(_WithPaths):
         fp8: Run the decoder's matmuls in FP8, with one scale per tensor or per row. Default: off.
         train_special_tokens: With LoRA, also train the embeddings of the tokenizer's added tokens. Default:
             if the conversations use one that the model has never learned.
+        quantize: With LoRA, hold the decoder's frozen linear layers in 4 bits (QLoRA). Default: off.
     """
 
     path: str | None = None
@@ -121,6 +122,7 @@ class ModelRecipe(_WithPaths):
     index_candidates: int | None = None
     revision: str | None = None
     train_special_tokens: bool = False
+    quantize: Literal["nf4"] | None = None
 
 
 @dataclass

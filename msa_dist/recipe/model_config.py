@@ -14,7 +14,8 @@ import transformers
 from msa_dist.errors import UserError
 from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.load.pretrained import check_config, weightless_model
-from msa_dist.models.m3 import M3_WITH_VISION
+from msa_dist.models.load.stored_weights import drop_quantization
+from msa_dist.models.load.text_model import is_multimodal, model_class, text_config
 from msa_dist.models.rotary import rope_types
 from msa_dist.models.settings import check_architecture, resolve_settings
 from msa_dist.nn import MSAConfig
@@ -31,6 +32,13 @@ _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_f
 
 def is_pretrained(model: ModelRecipe) -> bool:
     return model.path is not None and not Path(model.path).is_file()
+
+
+def has_towers(model: ModelRecipe) -> bool:
+    """Whether the base is a multimodal checkpoint, of which a run trains the text model."""
+    return is_pretrained(model) and is_multimodal(
+        transformers.AutoConfig.from_pretrained(model.path, revision=model.revision, trust_remote_code=False)
+    )
 
 
 def tokenizer_is_known(model: ModelRecipe, *, has_text: bool) -> bool:
@@ -54,7 +62,7 @@ def blamed_on(key: str) -> Iterator[None]:
 
 
 def load_config(model: ModelRecipe) -> Any:
-    """The transformers config, with the recipe's changes."""
+    """The transformers config of the text model, dequantized and with the recipe's changes."""
     changes = dict(model.config or {})
     model_type = changes.pop("model_type", None)
     if (model.path is None) == (model_type is None):
@@ -67,11 +75,13 @@ def load_config(model: ModelRecipe) -> Any:
             known = transformers.AutoConfig.for_model(model_type)
             config = transformers.AutoConfig.for_model(model_type, **changes)
             unknown = [key for key in changes if not hasattr(known, key) and key not in _OPTIONAL_CONFIG_KEYS]
+            config = text_config(config)
         else:
             config = transformers.AutoConfig.from_pretrained(
                 _existing(model.path), revision=model.revision, trust_remote_code=False
             )
-            config = config.text_config if config.model_type == M3_WITH_VISION else config
+            drop_quantization(config)
+            config = text_config(config)
             with blamed_on("model.config"):
                 _change_rope(config, changes)
             unknown = [key for key in changes if not hasattr(config, key)]
@@ -80,11 +90,6 @@ def load_config(model: ModelRecipe) -> Any:
         close = difflib.get_close_matches(unknown[0], sorted(config.to_dict().keys() - set(unknown)), n=1)
         hint = f". Did you mean {close[0]}?" if close else ""
         raise UserError(f"model.config: a {config.model_type} config has no {', '.join(unknown)}{hint}")
-    if config.get_text_config() is not config:
-        raise UserError(
-            f"model: {config.model_type} is multimodal, and recipes train text models: save its text model "
-            "apart, or train it with transformers' Trainer and msa_dist.prepare_trainer"
-        )
     if model.rope:
         with blamed_on("model.rope"):
             scale_rope(config, model.rope)
@@ -129,11 +134,7 @@ def examine(config: Any) -> Anatomy:
 
 def without_remote_code(config: Any) -> Any:
     """Removes the config's links to a folder's own code, which is neither run nor exported."""
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(
-            f"transformers has no causal language model of type {config.model_type!r}, "
-            "and no code from a model's folder is run"
-        )
+    model_class(config)
     vars(config).pop("auto_map", None)
     return config
 

@@ -32,9 +32,9 @@ from msa_dist.experts.spread import adapts_experts, spread_experts
 from msa_dist.integrations.deepspeed.internals import forget_earlier_groups, start_deepspeed
 from msa_dist.integrations.deepspeed.sharding import Sharder
 from msa_dist.models.load.placeholders import inside
+from msa_dist.models.quantized import count_weights
 from msa_dist.models.rates import indexer_rate
 from msa_dist.models.rotary import change_rope
-from msa_dist.models.sharded import full_shape
 from msa_dist.parallel.mesh import destroy_groups
 from msa_dist.plan import checks, report
 from msa_dist.plan.flops import FlopCounter, peak_tflops
@@ -149,7 +149,9 @@ class Trainer(Preparation):
         if recipe.parallel.ep > 1:  # `spread_experts` reads this rank's
             elsewhere += routed_experts(self.family.model)
         if (checkpoint := self.folder.checkpoint) is None:
-            self.model = model.build_model(recipe.model, self.config, self.dtype, inside(elsewhere), zero3)
+            self.model = model.build_model(
+                recipe.model, self.config, self.dtype, inside(elsewhere), zero3, device=self.device
+            )
         else:
             log.info("Resuming from %s", checkpoint.folder)
             if description.has_own_head(checkpoint, self.config):
@@ -166,7 +168,7 @@ class Trainer(Preparation):
         log.info(
             "Model: %s, %.1fM parameters in %s on %s, layers %s, top %d of blocks of %d",
             self.config.model_type,
-            sum(full_shape(weight).numel() for weight in self.model.parameters()) / 1e6,
+            sum(map(count_weights, self.model.parameters())) / 1e6,
             str(self.dtype).removeprefix("torch."),
             self.device.type,
             self.settings.pattern,

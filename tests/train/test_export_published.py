@@ -199,8 +199,8 @@ def test_a_base_that_has_moved_or_changed(runs, tmp_path, caplog):
         shutil.move(moved, base)
 
 
-def test_other_families_are_refused(tmp_path):
-    with pytest.raises(SystemExit, match="for MiniMax-M3, not llama"):
+def test_a_text_models_run_is_refused(tmp_path):
+    with pytest.raises(SystemExit, match="no vision tower"):
         main(["export", str(Path(__file__).with_name("stored") / "v2/run"), str(tmp_path), "--published"])
 
 

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 from torch import nn
 
 from msa_dist.models.conversion import conversion_of
+from msa_dist.models.m3 import route_in_float32
+from msa_dist.models.quantized import check_quantization
 from msa_dist.nn.config import IndexShare, MSAConfig
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -50,6 +52,7 @@ def convert(
     from msa_dist.models.convert.install import convert_model
 
     convert_model(model, backend, index_share, given)
+    route_in_float32(conversion_of(model))
     return model
 
 
@@ -92,8 +95,7 @@ def require_transformers(feature: str) -> None:
 
 
 def check_weights(model: Any) -> None:
-    if getattr(model, "is_quantized", False):
-        raise ValueError("the model is quantized; load it with floating-point weights to convert it")
+    check_quantization(model)
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         raise ValueError(
             "the model is spread over a device_map; load it on one device, or shard it with ZeRO-3"

@@ -16,6 +16,7 @@ from msa_dist.models.m3 import M3, M3Indexer
 from msa_dist.models.probe.probe import Probe
 from msa_dist.models.probe.projections import PROJECTIONS
 from msa_dist.models.probe.replica import isolated
+from msa_dist.models.quantized import dense_weight, is_quantized
 from msa_dist.models.settings import store_settings
 from msa_dist.models.sharded import assign, gathered, is_held_by_an_engine, whole
 from msa_dist.models.user_code import package_of
@@ -58,7 +59,7 @@ def _measure_gains(probe: Probe, backbone: Any, layer: AttentionLayer) -> tuple[
 def _heads(projection: Any, rows: Tensor) -> Tensor:
     """`[heads, head_dim, hidden + 1]`, with the bias in the last column."""
     with gathered(projection.parameters()):
-        weight = whole(projection.weight)
+        weight = dense_weight(projection)
         weight = (weight.T if isinstance(projection, Conv1D) else weight)[rows.to(weight.device)].float()
         if projection.bias is None:
             return F.pad(weight, (0, 1))
@@ -112,7 +113,10 @@ def _new_indexer(probe: Probe, backbone: Any, layer: AttentionLayer, settings: M
             # The indexer's norm takes the size out of each vector, and its weight puts the usual size back.
             gain = gain * _expected_rms(heads, input_gain) / size
 
-        like = {"device": original.weight.device, "dtype": original.weight.dtype}
+        dtype = (
+            backbone.get_input_embeddings().weight.dtype if is_quantized(original) else original.weight.dtype
+        )
+        like = {"device": original.weight.device, "dtype": dtype}
         projection = nn.Linear(heads.shape[2] - 1, count * dim, original.bias is not None, **like)
         norm = (type(attention.q_norm) if is_m3 else RMSNorm)(dim, eps).to(**like)
         with gathered([*projection.parameters(), *norm.parameters()], write=True):

@@ -14,14 +14,13 @@ from msa_dist.memory.tiles import in_tiles
 from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.conversion import Conversion, conversion_of
 from msa_dist.models.overrides import Change, is_patched, override_of
+from msa_dist.models.quantized import ROUTERS
 from msa_dist.models.transformers_internals import SETS_CHECKPOINTING, enable_checkpointing
 from msa_dist.models.user_code import is_hooked, is_users_class
 from msa_dist.nn.fused import FusedRope
 from msa_dist.nn.linear import Matmuls, linear
 
 FP8_SCALINGS = ("tensorwise", "rowwise")
-# A router's narrow matmul gains nothing from FP8, and its rounding would change the experts.
-_ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
 def recompute_layers(
@@ -155,8 +154,12 @@ def use_fp8(model: nn.Module, scaling: str = "tensorwise") -> None:
     found = [
         (path, module)
         for _, path, module in conversion.linear_layers()
-        if _ROUTERS.isdisjoint(path.split("."))
+        if ROUTERS.isdisjoint(path.split("."))
     ]
+    if getattr(model, "is_quantized", False):
+        raise ValueError(
+            "FP8 does not work on bitsandbytes' layers: load the model with floating-point weights"
+        )
     if not found:
         raise ValueError(f"the layers of {conversion.backbone.config.model_type} have no nn.Linear for FP8")
     for path, module in found:

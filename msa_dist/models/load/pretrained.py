@@ -5,17 +5,29 @@ import copy
 import importlib.util
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 
+from msa_dist.models import transformers_internals as internals
 from msa_dist.models.adapters import read_adapter, stored_model
 from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.conversion import find_conversion
 from msa_dist.models.convert.convert import check_weights, convert, reconfigure, require_transformers
 from msa_dist.models.load.placeholders import Skipped, hide_from_loading, leave_meta
+from msa_dist.models.load.stored_weights import drop_quantization, quantization_of, stored_weights
+from msa_dist.models.load.text_model import (
+    check_text_model,
+    is_multimodal,
+    model_class,
+    text_model,
+    whole_names,
+    with_text_config,
+)
 from msa_dist.models.load.weight_files import adapter_file, has_model_weights, hub_options, weight_files
 from msa_dist.models.m3 import M3, M3_WITH_VISION
+from msa_dist.models.quantized import INDEXERS
 from msa_dist.models.settings import check_architecture, checkpoint_settings
 from msa_dist.models.sharded import full_shape
 from msa_dist.nn.config import MSAConfig
@@ -40,26 +52,39 @@ def load_converted(
     name_or_folder: str | os.PathLike[str], backend: str, options: dict[str, Any], skipped: Skipped | None
 ) -> Any:
     """Loads a checkpoint that has indexers, and converts it. The `skipped` weights become placeholders."""
-    from transformers import AutoConfig
-
-    config = options.get("config") or AutoConfig.from_pretrained(
-        name_or_folder, trust_remote_code=False, **hub_options(options)
-    )
+    config = _config(name_or_folder, options)
     check_architecture(config)
-    if config.model_type == M3_WITH_VISION and not getattr(config.text_config, "msa", None):
-        return convert(m3_text_model(name_or_folder, options, skipped), backend=backend)
     if not checkpoint_settings(config):
         raise ValueError(
             f"{name_or_folder} holds a dense model with no indexers: "
             "load it with transformers, and call msa_dist.convert on it"
         )
-    return load_whole(
-        _class_of(config),
-        name_or_folder,
-        options,
-        skipped,
-        lambda model: convert(model.eval(), backend=backend),
+
+    def prepare(model: Any) -> None:
+        convert(model.eval(), backend=backend)
+
+    if config.model_type == M3_WITH_VISION and not getattr(config.text_config, "msa", None):
+        return load_text_model(name_or_folder, options, skipped, prepare)
+    return load_whole(_class_of(config), name_or_folder, options, skipped, prepare)
+
+
+def _config(name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> Any:
+    from transformers import AutoConfig
+
+    return options.get("config") or AutoConfig.from_pretrained(
+        name_or_folder, trust_remote_code=False, **hub_options(options)
     )
+
+
+def _with_config(options: dict[str, Any], config: Any) -> dict[str, Any]:
+    """The options with a copy of the config. transformers applies options only to one that it reads."""
+    config, rest = copy.deepcopy(options.get("config", config)), {}
+    for name, value in options.items():
+        if name not in ("dtype", "quantization_config") and hasattr(config, name):
+            setattr(config, name, value)
+        else:
+            rest[name] = value
+    return rest | {"config": config}
 
 
 def _load_adapter(
@@ -118,14 +143,19 @@ def _load_base(
     base: str, base_config: Any, config: Any, stored: dict[str, Any], backend: str, options: dict[str, Any]
 ) -> Any:
     """Loads an adapter's base under the `config` and the MSA settings that are stored with the adapter."""
-    config = copy.deepcopy(options.pop("config", config))
-    # transformers applies such options only to a config that it reads itself.
-    for name in [name for name in options if name != "dtype" and hasattr(config, name)]:
-        setattr(config, name, options.pop(name))
+    options = _with_config(options, config)
+    config = options["config"]
     # These say which weights the base's files hold.
     text, base_text = config.get_text_config(), base_config.get_text_config()
     text.msa, text.vocab_size = getattr(base_text, "msa", None), base_text.vocab_size
     config.transformers_weights = getattr(base_config, "transformers_weights", None)
+    trained_with = vars(config).pop("quantization_config", None)
+    if stored_with := getattr(base_config, "quantization_config", None):
+        config.quantization_config = stored_with
+    if (trained_with or {}).get("quant_method") == "bitsandbytes" and trained_with != stored_with:
+        from transformers import BitsAndBytesConfig
+
+        options.setdefault("quantization_config", BitsAndBytesConfig.from_dict(trained_with))
     if text.model_type == M3:
         text.layer_types = base_text.layer_types
 
@@ -133,12 +163,13 @@ def _load_base(
     names = ("topk", "block_size", "index_loss_weight", "index_fp8")
     settings = {"index_share": saved.pattern, **{name: getattr(saved, name) for name in names}}
     if text.msa:
-        return reconfigure(load_converted(base, backend, {**options, "config": config}, None), **settings)
-    if (config.model_type, base_config.model_type) == (M3, M3_WITH_VISION):
-        base_config.text_config, base_config.dtype = config, config.dtype
-        model = m3_text_model(base, {**options, "config": base_config}, None)
+        return reconfigure(load_converted(base, backend, options, None), **settings)
+    if is_multimodal(base_config) and not is_multimodal(config):
+        options["config"] = with_text_config(base_config, config)
+        options["config"].dtype = config.dtype
+        model = load_text_model(base, options, None)
     else:
-        model = load_whole(_class_of(config), base, {**options, "config": config}, None)
+        model = load_whole(_class_of(config), base, options, None)
     sizes = {name: getattr(saved, name) for name in ("index_heads", "index_key_heads", "index_dim")}
     return convert(model, backend=backend, **settings, **sizes)
 
@@ -148,19 +179,13 @@ def _class_of(config: Any) -> Any:
     import transformers
 
     named = getattr(transformers, (config.architectures or [""])[0], None)
-    if getattr(named, "config_class", None) is type(config):
-        return named
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(f"transformers has no causal language model of type {config.model_type!r}")
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return named if getattr(named, "config_class", None) is type(config) else model_class(config)
 
 
 def weightless_model(config: Any) -> Any:
-    """The causal language model that this config describes, on the meta device and set to train."""
-    from transformers import AutoModelForCausalLM
-
+    """The language model that this config describes, on the meta device and set to train."""
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+        return internals.from_config(model_class(config), copy.deepcopy(config))
 
 
 def check_config(config: Any) -> Anatomy:
@@ -187,32 +212,44 @@ def widen_routing_biases(model: torch.nn.Module) -> None:
 
 
 def load_whole(
-    model_class: Any,
+    own_class: Any,
     name_or_folder: str | os.PathLike[str],
     options: dict[str, Any],
     skipped: Skipped | None,
     prepare: Callable[[Any], object] = lambda model: None,
 ) -> Any:
-    """Loads a model from safetensors, and raises if a weight is missing.
+    """Loads a model from safetensors, dequantizing FP8 and MXFP4, and raises if a weight is missing.
 
     `prepare` changes the model before its weights are read. The `skipped` weights become placeholders.
     """
-    weight_files(name_or_folder, options.get("variant"), **hub_options(options))
+    place = {"variant": options.get("variant"), **hub_options(options)}
+    weight_files(name_or_folder, **place)
+    members: dict[str, Any] = {"__module__": own_class.__module__}
+    config = _config(name_or_folder, options)
+    quantization = quantization_of(config.to_dict())
+    if quantization.get("quant_method") != "bitsandbytes":  # which stays quantized
+        if quantization:
+            options = _with_config(options, config)
+            drop_quantization(options["config"])
+        members |= internals.loading_from(own_class, partial(stored_weights, name_or_folder, **place))
+
+    if quantization or options.get("quantization_config"):
+        options = _sparing_indexers(options, config)
 
     def construct(model: Any, config: Any) -> None:
-        model_class.__init__(model, config)
+        own_class.__init__(model, config)
         widen_routing_biases(model)
         prepare(model)
         if skipped:
             loading.enter_context(hide_from_loading(model, skipped))
 
     # transformers builds the model and fills it in one call, so changes must come with the constructor.
-    members = {"__init__": construct, "__module__": model_class.__module__}
+    members["__init__"] = construct
     with contextlib.ExitStack() as loading:
-        model, report = type(model_class.__name__, (model_class,), members).from_pretrained(  # type: ignore[attr-defined]
+        model, report = type(own_class.__name__, (own_class,), members).from_pretrained(  # type: ignore[attr-defined]
             name_or_folder, **{**options, "use_safetensors": True, "output_loading_info": True}
         )
-    model.__class__ = model_class
+    model.__class__ = own_class
     if skipped:
         leave_meta(model, skipped)
     # transformers only warns of a missing weight, and fills it with random numbers.
@@ -226,23 +263,42 @@ def load_whole(
     return model
 
 
-def m3_text_model(
-    name_or_folder: str | os.PathLike[str], options: dict[str, Any], skipped: Skipped | None
+def _sparing_indexers(options: dict[str, Any], config: Any) -> dict[str, Any]:
+    """Tells bitsandbytes, if it is asked for or stored, to leave the indexers as they are."""
+    options = _with_config(options, config)
+    if given := options.get("quantization_config"):
+        options["quantization_config"] = given = copy.deepcopy(given)
+    for section in (given, getattr(options["config"], "quantization_config", None)):
+        settings = section if isinstance(section, dict | None) else vars(section)
+        if settings and settings.get("quant_method") == "bitsandbytes":
+            spared = settings.get("llm_int8_skip_modules") or ["lm_head"]
+            settings["llm_int8_skip_modules"] = sorted({*spared, INDEXERS})
+    return options
+
+
+def load_text_model(
+    name_or_folder: str | os.PathLike[str],
+    options: dict[str, Any],
+    skipped: Skipped | None,
+    prepare: Callable[[Any], object] = lambda model: None,
 ) -> Any:
-    """Loads the text model of a multimodal MiniMax-M3 checkpoint, whose names only the whole model knows."""
-    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MiniMaxM3VLConfig, MiniMaxM3VLForCausalLM
+    """As `load_whole`, for the text model of a multimodal checkpoint, whose names only the whole knows."""
+    model: Any = None
+    names: dict[str, str] = {}
+
+    def prepare_text(whole: Any) -> None:
+        nonlocal model
+        check_text_model(whole)
+        prepare(model := text_model(whole))
+        names.update({theirs: name for name, theirs in whole_names(whole, model).items()})
 
     def unread(name: str) -> bool:
         assert skipped is not None
-        is_text = name.startswith(("model.language_model.", "lm_head."))
-        return not is_text or skipped(name.replace("language_model.", ""))
+        return name not in names or skipped(names[name])
 
-    whole = load_whole(
-        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[MiniMaxM3VLConfig], name_or_folder, options, skipped and unread
-    )
-    with torch.device("meta"):
-        model = MiniMaxM3VLForCausalLM(whole.model.language_model.config)
-    model.model, model.lm_head = whole.model.language_model, whole.lm_head
+    own_class = _class_of(_config(name_or_folder, options))
+    whole = load_whole(own_class, name_or_folder, options, skipped and unread, prepare_text)
     model.generation_config = whole.generation_config
+    vars(model).update({name: x for name, x in vars(whole).items() if name in internals.QUANTIZATION_NOTES})
     model.name_or_path = model.config.name_or_path = whole.name_or_path  # an adapter names its base by it
     return model.eval()

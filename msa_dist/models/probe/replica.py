@@ -21,6 +21,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from msa_dist.models import m3
 from msa_dist.models import transformers_internals as internals
 from msa_dist.models.conversion import ATTRIBUTE
+from msa_dist.models.quantized import is_quantized
 from msa_dist.models.rotary import is_rotary
 from msa_dist.models.sharded import full_shape
 from msa_dist.nn.indexer import Indexer
@@ -85,7 +86,7 @@ def skeleton(module: nn.Module, made: dict[int, Any] | None = None) -> nn.Module
     made = {} if made is None else made
     if id(module) not in made:
         own_class = next(cls for cls in type(module).__mro__ if not cls.__name__.startswith("FSDP"))
-        replica: nn.Module = object.__new__(own_class)
+        replica: nn.Module = object.__new__(nn.Linear if is_quantized(module) else own_class)
         made[id(module)] = replica
         for name, value in vars(module).items():
             if name not in _ATTACHED and not callable(getattr(type(replica), name, None)):
@@ -93,6 +94,9 @@ def skeleton(module: nn.Module, made: dict[int, Any] | None = None) -> nn.Module
         nn.Module.__init__(replica)
         hide_from_global_hooks(replica)  # a profiler's would take the replica's passes for the model's
         replica._parameters, replica._buffers = dict(module._parameters), dict(module._buffers)
+        if isinstance(module, nn.Linear) and is_quantized(module):
+            dense = torch.empty(module.out_features, module.in_features, device="meta")
+            replica._parameters["weight"] = nn.Parameter(dense, requires_grad=False)
         for name, child in module._modules.items():
             replica._modules[name] = (
                 None if child is None or _is_indexer(name, child) else skeleton(child, made)

@@ -1,0 +1,117 @@
+"""Linear layers with 4-bit weights: bitsandbytes' own in a user's model, and `Nf4Linear` in recipes."""
+
+import re
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from msa_dist.models.sharded import full_shape, whole
+from msa_dist.nn import nf4
+from msa_dist.nn.linear import Nf4Linear, is_plain_linear
+
+# A router's narrow matmul gains nothing from fewer bits, and its rounding would change the experts.
+ROUTERS = {"gate", "router", "shared_expert_gate"}
+INDEXERS = r".*\.indexer"  # as `llm_int8_skip_modules` takes them
+_LARGEST_WEIGHT = 16  # of a trained model, by far
+
+
+def is_quantized(module: nn.Module) -> bool:
+    is_theirs = any(cls.__name__ == "Linear4bit" for cls in type(module).__mro__)
+    return isinstance(module, Nf4Linear) or (is_theirs and isinstance(module, nn.Linear))
+
+
+def dense_weight(module: Any) -> Tensor:
+    """All values of a projection's weight."""
+    if not is_quantized(module):
+        return whole(module.weight)
+    if isinstance(module, Nf4Linear):
+        return nf4.unpacked(module.weight, torch.float32)
+    module.state_dict()  # undoes the layout that it takes for inference on some CPUs
+    return nf4.import_bitsandbytes().dequantize_4bit(module.weight.data, module.weight.quant_state)
+
+
+def count_weights(parameter: Tensor) -> int:
+    """Those that it stands for, if it is packed."""
+    count = full_shape(parameter).numel()
+    return int(count / nf4.BYTES_A_WEIGHT) if parameter.dtype == torch.uint8 else count
+
+
+def check_quantization(model: Any) -> None:
+    """Raises unless the model's weights are floating-point, or bitsandbytes' 4 bits outside the indexers."""
+    if getattr(model, "is_quantized", False) and not getattr(model, "is_loaded_in_4bit", False):
+        raise ValueError(
+            "the model is quantized, and only BitsAndBytesConfig(load_in_4bit=True) converts: load it so, or "
+            "in floating point, which FineGrainedFP8Config and Mxfp4Config give with dequantize=True"
+        )
+    for name, module in model.named_modules():
+        if is_quantized(module) and ".indexer." in name:
+            raise ValueError(
+                f"{name} is quantized, so it cannot train: load the model with msa_dist.from_pretrained"
+            )
+        if isinstance(module, nn.Linear) and _lacks_its_scale(module.weight):
+            raise ValueError(
+                f"{name} holds FP8 values that were loaded without their scales: take the model's "
+                "unquantized release, or train it with a recipe, which dequantizes it"
+            )
+
+
+def _lacks_its_scale(weight: Tensor) -> bool:
+    if (
+        type(weight) is not nn.Parameter
+        or weight.is_meta
+        or weight.dim() != 2
+        or not weight.is_floating_point()
+    ):
+        return False
+    row = weight.detach()[:1].cpu().float()
+    return bool((row.abs() > _LARGEST_WEIGHT).any()) and torch.equal(row.to(torch.float8_e4m3fn).float(), row)
+
+
+def quantizable(layers: nn.Module) -> dict[str, nn.Linear]:
+    """Of decoder layers, the linear layers whose rows are whole blocks, but for routers and indexers."""
+    return {
+        name: module
+        for name, module in layers.named_modules()
+        if is_plain_linear(module)
+        and module.in_features % nf4.BLOCK == 0
+        and not any(part in {*ROUTERS, "indexer"} or part.startswith("lora_") for part in name.split("."))
+    }
+
+
+def _in_layers(model: nn.Module) -> list[nn.Linear]:
+    return [module for name, module in quantizable(model).items() if re.search(r"\.\d+\.", name)]
+
+
+def _can_quantize(model: nn.Module) -> bool:
+    """Whether the family only calls those layers. Some read a weight, or cast to its dtype."""
+    from msa_dist.models.probe.replica import survives
+
+    def hide_weights(replica: nn.Module) -> None:
+        for module in _in_layers(replica):
+            vars(module)["forward"] = partial(F.linear, weight=module.weight, bias=module.bias)
+            module.weight = nn.Parameter(torch.zeros(1, 1, dtype=torch.uint8), requires_grad=False)
+
+    return survives(model, hide_weights)
+
+
+def quantize(model: nn.Module, device: torch.device | None) -> None:
+    """Packs the `quantizable` weights, one at a time on `device`. With None it only makes room for them."""
+    if not _in_layers(model):
+        raise ValueError(f"the layers have no linear layer whose inputs are a multiple of {nf4.BLOCK}")
+    if not _can_quantize(model):
+        raise ValueError(
+            f"{type(model).__name__} reads its linear layers' weights itself, so none can be packed"
+        )
+    for module in _in_layers(model):
+        weight = module.weight.detach()
+        if not any(weight.stride()):  # another pipeline stage's
+            packed = torch.zeros((), dtype=torch.uint8).expand(nf4.packed_shape(weight.shape))
+        elif device is not None:
+            packed = nf4.pack(weight.to(device)).cpu()
+        else:
+            packed = weight.new_empty(nf4.packed_shape(weight.shape), dtype=torch.uint8)
+        module.__class__ = Nf4Linear
+        module.weight = nn.Parameter(packed, requires_grad=False)
