@@ -1,6 +1,8 @@
 """Linear layers with 4-bit weights: bitsandbytes' own in a user's model, and `Nf4Linear` in recipes."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -14,7 +16,6 @@ from msa_dist.nn.linear import Nf4Linear, is_plain_linear
 
 # A router's narrow matmul gains nothing from fewer bits, and its rounding would change the experts.
 ROUTERS = {"gate", "router", "shared_expert_gate"}
-INDEXERS = r".*\.indexer"  # as `llm_int8_skip_modules` takes them
 _LARGEST_WEIGHT = 16  # of a trained model, by far
 
 
@@ -70,6 +71,17 @@ def _lacks_its_scale(weight: Tensor) -> bool:
     return bool((row.abs() > _LARGEST_WEIGHT).any()) and torch.equal(row.to(torch.float8_e4m3fn).float(), row)
 
 
+@contextlib.contextmanager
+def sparing_indexers(model: nn.Module) -> Iterator[None]:
+    """transformers quantizes the modules whose class is exactly `nn.Linear`. Meanwhile no indexer's is."""
+    spared = [x for name, x in model.named_modules() if ".indexer." in name and type(x) is nn.Linear]
+    for module in spared:
+        module.__class__ = type("Linear", (nn.Linear,), {})
+    yield
+    for module in spared:
+        module.__class__ = nn.Linear
+
+
 def quantizable(layers: nn.Module) -> dict[str, nn.Linear]:
     """Of decoder layers, the linear layers whose rows are whole blocks, but for routers and indexers."""
     return {
@@ -91,7 +103,7 @@ def _can_quantize(model: nn.Module) -> bool:
 
     def hide_weights(replica: nn.Module) -> None:
         for module in _in_layers(replica):
-            vars(module)["forward"] = partial(F.linear, weight=module.weight, bias=module.bias)
+            vars(module)["forward"] = partial(lambda w, b, x: F.linear(x, w, b), module.weight, module.bias)
             module.weight = nn.Parameter(torch.zeros(1, 1, dtype=torch.uint8), requires_grad=False)
 
     return survives(model, hide_weights)

@@ -21,6 +21,8 @@ _PARTICULAR = {
     },
     "gemma4": {"vision_config": _TOWER | {"head_dim": 16, "intermediate_size": 32}},
 }
+_ROUTED = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+_PARTICULAR["gemma4_moe"] = _PARTICULAR["gemma4"] | {"text_config": _ROUTED}
 
 
 def tensors(folder):
@@ -41,7 +43,7 @@ def save(model, folder):
 
 
 def write_multimodal(family, folder):
-    changes = _PARTICULAR.get(family, {})
+    changes, family = _PARTICULAR.get(family, {}), family.replace("gemma4_moe", "gemma4")
     text = {"vocab_size": 261, **changes.get("text_config", {})}
     text |= {"vocab_size_per_layer_input": 261} if family == "gemma4" else {}
     model = family_model(family, multimodal=True, **changes | {"text_config": text})

@@ -100,7 +100,7 @@ def test_pretrained_weights_go_through_zero3_and_load_again(zero3_run, tmp_path)
 
 def test_a_dense_export_keeps_the_runs_rope(zero3_run, tmp_path):
     assert_dense_export(zero3_run[0], tmp_path)
-    with pytest.raises(SystemExit, match="--dense is not for MiniMax-M3"):
+    with pytest.raises(SystemExit, match="no vision tower"):
         main(["export", str(zero3_run[0]), str(tmp_path / "both"), "--dense", "--published"])
 
 

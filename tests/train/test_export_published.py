@@ -181,6 +181,8 @@ def test_a_base_that_has_moved_or_changed(runs, tmp_path, caplog):
         torch.testing.assert_close(export_to("found", f"--base={moved}"), expected, rtol=0, atol=0)
         assert "did not begin" not in caplog.text
         assert export_to("text")
+        with pytest.raises(SystemExit, match="--dense is not for MiniMax-M3"):
+            export_to("none", "--dense")
         with pytest.raises(SystemExit, match="no vision tower"):
             export_to("none", f"--base={tmp_path / 'text'}")
 
@@ -192,7 +194,7 @@ def test_a_base_that_has_moved_or_changed(runs, tmp_path, caplog):
         taken = export_to("taken", f"--base={base}")
         assert "did not begin" in caplog.text
         assert torch.equal(taken[MTP], other[MTP])
-        assert torch.equal(taken[ROUTER], expected[ROUTER].bfloat16().float())
+        assert torch.equal(taken[ROUTER], expected[ROUTER])
         assert not (tmp_path / "none").exists()
     finally:
         shutil.rmtree(base, ignore_errors=True)

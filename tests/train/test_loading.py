@@ -186,10 +186,10 @@ def share_of(key, rank, stages, ep, tied):
 
 
 def added_up(reads):
-    """Without the routing biases: buffers, of a number for each expert, that every rank has."""
+    """Without the routers and their biases, which may be buffers that every rank has."""
     sizes = Counter()
     for key, size in reads:
-        sizes[key] += size * ("bias" not in key)
+        sizes[key] += size * (not re.search(r"bias|\.gate\.", key))
     return +sizes
 
 

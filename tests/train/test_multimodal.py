@@ -29,7 +29,13 @@ USUAL = [("qwen3_5_moe", ZERO3 | EP), ("qwen3_vl", STAGES)]
 OTHERS = [
     *((family, {}) for family in (*FAMILIES, "llava", "qwen2_5_vl")),
     *((family, ZERO3) for family in ("qwen3_5", "gemma3", "gemma4", "llama4", "mistral3")),
-    *(("qwen3_vl_moe", EP), ("gemma3", STAGES), ("qwen3_vl", {"parallel.cp": 2, "warmup.cp": 2})),
+    *(
+        ("qwen3_vl_moe", EP),
+        ("gemma3", STAGES),
+        ("qwen3_5", STAGES),
+        ("gemma4_moe", EP),
+        ("qwen3_vl", {"parallel.cp": 2, "warmup.cp": 2}),
+    ),
 ]
 
 
@@ -72,6 +78,7 @@ def test_a_resumed_run_exports_what_transformers_trains(family, changes, tmp_pat
     stored = {key: x.shape for key, x in tensors(export).items() if ".indexer." not in key}
     assert stored == {key: x.shape for key, x in tensors(base).items()}
     assert (export / "preprocessor_config.json").read_text() == '{"patch_size": 2}'
+    assert transformers.AutoTokenizer.from_pretrained(export)("a")["input_ids"] == [100, 1]
 
 
 def train_and_predict(arguments):

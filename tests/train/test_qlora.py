@@ -11,6 +11,8 @@ import transformers
 import msa_dist
 from msa_dist.cli import main
 from msa_dist.errors import UserError
+from msa_dist.models.load.pretrained import weightless_model
+from msa_dist.models.quantized import quantize
 from msa_dist.nn import fuse_layers, is_indexer_parameter, recompute_layers, tile_mlp, use_fp8
 from msa_dist.nn.nf4 import import_bitsandbytes
 from msa_dist.plan.job import Job
@@ -209,12 +211,22 @@ def test_what_cannot_work_is_refused(base, changes, message, tmp_path):
         Trainer(parse_recipe(plain_run(base, tmp_path, QLORA | changes)))
 
 
+def test_only_a_family_that_leaves_its_weights_to_its_layers_is_packed():
+    model = weightless_model(
+        transformers.AutoConfig.from_pretrained(CONFIGS / "qwen3-8b", num_hidden_layers=1)
+    )
+    quantize(model, None)
+    assert model.model.layers[0].mlp.up_proj.weight.nbytes == 4096 * 12288 * 4.5 / 8
+    with pytest.raises(ValueError, match="reads its linear layers' weights itself"):
+        quantize(family_model("jamba", mamba_dt_rank=64), None)
+
+
 @pytest.mark.slow
 def test_plan_counts_the_packed_weights():
     path, resident = str(CONFIGS / "llama-3.1-8b"), []
-    for quantize in ("null", "nf4"):
+    for kind in ("null", "nf4"):
         given = [
-            f"--model.quantize={quantize}",
+            f"--model.quantize={kind}",
             "--parallel.zero_stage=1",
             "--parallel.offload_optimizer=false",
         ]

@@ -27,7 +27,7 @@ from msa_dist.models.load.text_model import (
 )
 from msa_dist.models.load.weight_files import adapter_file, has_model_weights, hub_options, weight_files
 from msa_dist.models.m3 import M3, M3_WITH_VISION
-from msa_dist.models.quantized import INDEXERS
+from msa_dist.models.quantized import sparing_indexers
 from msa_dist.models.settings import check_architecture, checkpoint_settings
 from msa_dist.models.sharded import full_shape
 from msa_dist.nn.config import MSAConfig
@@ -233,13 +233,12 @@ def load_whole(
             drop_quantization(options["config"])
         members |= internals.loading_from(own_class, partial(stored_weights, name_or_folder, **place))
 
-    if quantization or options.get("quantization_config"):
-        options = _sparing_indexers(options, config)
-
     def construct(model: Any, config: Any) -> None:
         own_class.__init__(model, config)
         widen_routing_biases(model)
         prepare(model)
+        if quantization or options.get("quantization_config"):
+            loading.enter_context(sparing_indexers(model))
         if skipped:
             loading.enter_context(hide_from_loading(model, skipped))
 
@@ -261,19 +260,6 @@ def load_whole(
     if (conversion := find_conversion(model)) is not None:
         conversion.new_indexers.forget()
     return model
-
-
-def _sparing_indexers(options: dict[str, Any], config: Any) -> dict[str, Any]:
-    """Tells bitsandbytes, if it is asked for or stored, to leave the indexers as they are."""
-    options = _with_config(options, config)
-    if given := options.get("quantization_config"):
-        options["quantization_config"] = given = copy.deepcopy(given)
-    for section in (given, getattr(options["config"], "quantization_config", None)):
-        settings = section if isinstance(section, dict | None) else vars(section)
-        if settings and settings.get("quant_method") == "bitsandbytes":
-            spared = settings.get("llm_int8_skip_modules") or ["lm_head"]
-            settings["llm_int8_skip_modules"] = sorted({*spared, INDEXERS})
-    return options
 
 
 def load_text_model(

@@ -14,12 +14,15 @@ def text_config(config: Any) -> Any:
     """The config of the text tower, with the settings that the whole model keeps for it."""
     if not is_multimodal(config):
         return config
-    if (text := config.get_text_config()) is not getattr(config, "text_config", None):
+    text = config.get_text_config()
+    if "text_config" not in config.sub_configs or config.text_config is not text:
         raise ValueError(
             f"{config.model_type} has no text_config, so its text model cannot be taken out: train it with "
             "transformers' Trainer and msa_dist.prepare_trainer"
         )
     text.tie_word_embeddings = any(getattr(x, "tie_word_embeddings", False) for x in (config, text))
+    if hasattr(text, "router_aux_loss_coef"):  # some versions of transformers leave the switch out
+        text.output_router_logits = getattr(text, "output_router_logits", False)
     return text
 
 
@@ -40,7 +43,7 @@ def model_class(config: Any) -> Any:
     if config.base_config_key == "text_config" and type(config) in transformers.MODEL_MAPPING:
         from msa_dist.models.load.text_head import with_head
 
-        return with_head(type(config))
+        return with_head(config.__class__)
     raise ValueError(
         f"transformers has no causal language model of type {config.model_type!r}, "
         "and no code from a model's folder is run"
