@@ -1,6 +1,7 @@
 """QLoRA, in recipes and on a model that transformers loaded with bitsandbytes."""
 
 import copy
+import importlib.util
 
 import peft
 import pytest
@@ -26,6 +27,8 @@ from tests.train.bases import BATCH, logits, plain_run, rewrite, save, tensors, 
 from tests.train.runs import assert_same_metrics, read_metrics, run_each
 from tests.train.test_multimodal import close, train_and_predict
 
+if not importlib.util.find_spec("bitsandbytes"):
+    pytest.skip("needs the qlora extra", allow_module_level=True)
 bnb = import_bitsandbytes()
 SPARSE = {"topk": 2, "block_size": 16}
 QLORA = {"model.quantize": "nf4", "model.lora.rank": 2, "model.lora.targets": ["q_proj", "down_proj"]}
