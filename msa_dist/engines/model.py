@@ -16,6 +16,7 @@ from transformers.initialization import no_init_weights
 
 from msa_dist.cluster.ranks import failing_together, from_every_rank
 from msa_dist.cluster.startup import launched_ranks
+from msa_dist.engines.quantize import quantize
 from msa_dist.errors import UserError
 from msa_dist.experts.find import routed_experts
 from msa_dist.experts.spread import LORA_TARGET, add_adapters
@@ -28,7 +29,7 @@ from msa_dist.models.load.pretrained import load_text_model, load_whole, widen_r
 from msa_dist.models.load.stored_weights import stored_weights
 from msa_dist.models.load.text_model import is_multimodal, model_class, with_text_config
 from msa_dist.models.m3 import freeze_routers
-from msa_dist.models.quantized import count_weights, quantize
+from msa_dist.models.quantized import count_weights
 from msa_dist.models.settings import checkpoint_settings
 from msa_dist.models.sharded import gathered
 from msa_dist.nn import convert, fuse_layers, is_indexer_parameter, reconfigure, use_fp8

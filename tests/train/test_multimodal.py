@@ -25,6 +25,7 @@ whole_model = partial(bases.plainly_loaded, auto=transformers.AutoModelForImageT
 close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
 FAMILIES = ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "llama4", "qwen3_vl", "qwen3_vl_moe", "mistral3")
 ZERO3, EP, STAGES = {"parallel.zero_stage": 3}, {"parallel.ep": 2}, {"parallel.pipeline": 2}
+SHARDED = {"parallel.cp": 2, "warmup.cp": 2, "data.packing": "whole", "train.micro_batch_size": 2}
 USUAL = [("qwen3_5_moe", ZERO3 | EP), ("qwen3_vl", STAGES)]
 OTHERS = [
     *((family, {}) for family in (*FAMILIES, "llava", "qwen2_5_vl")),
@@ -34,7 +35,7 @@ OTHERS = [
         ("gemma3", STAGES),
         ("qwen3_5", STAGES),
         ("gemma4_moe", EP),
-        ("qwen3_vl", {"parallel.cp": 2, "warmup.cp": 2}),
+        *((family, SHARDED) for family in ("qwen3_vl", "qwen3_5", "llama4", "gemma4")),
     ),
 ]
 
@@ -90,7 +91,10 @@ def train_and_predict(arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
-    ["gemma3", *(pytest.param(x, marks=pytest.mark.long) for x in ("qwen3_5", "qwen3_vl", "llama4"))],
+    [
+        "gemma3",
+        *(pytest.param(x, marks=pytest.mark.long) for x in ("qwen3_5", "qwen3_vl", "llama4", "gemma4")),
+    ],
 )
 def test_every_export_of_lora_with_a_longer_rope_is_the_trained_model(family, tmp_path):
     base, run = write_multimodal(family, tmp_path / "base"), str(tmp_path / "run")
@@ -101,12 +105,8 @@ def test_every_export_of_lora_with_a_longer_rope_is_the_trained_model(family, tm
         config["text_config"] |= {"rope_theta": 1e4, "rope_scaling": older}
         (base / "config.json").write_text(json.dumps(config))
     changes = {"model.lora.rank": 2, "model.topk": 2, "model.rope": {"rope_type": "linear", "factor": 4.0}}
-    if family == "gemma3":
-        rope = {
-            "sliding_attention": rope["sliding_attention"],
-            "full_attention": {"rope_theta": 1e4} | changes.pop("model.rope"),
-        }
-        changes["model.config"] = {"rope_parameters": rope}
+    if family == "gemma4":  # whose own kind of RoPE takes a factor
+        del changes["model.rope"]["rope_type"]
     [(sparse, dense)] = run_ranks(1, train_and_predict, plain_run(base, run, changes))
     assert (sparse - dense).abs().max() > 0.01
 

@@ -11,9 +11,9 @@ import transformers
 
 import msa_dist
 from msa_dist.cli import main
+from msa_dist.engines.quantize import quantize
 from msa_dist.errors import UserError
 from msa_dist.models.load.pretrained import weightless_model
-from msa_dist.models.quantized import quantize
 from msa_dist.nn import fuse_layers, is_indexer_parameter, recompute_layers, tile_mlp, use_fp8
 from msa_dist.nn.nf4 import import_bitsandbytes
 from msa_dist.plan.job import Job
@@ -179,12 +179,24 @@ def test_a_resumed_run_is_lora_on_what_bitsandbytes_dequantizes(base, changes, t
 
 @pytest.mark.slow
 @pytest.mark.long
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "llama4"])
 def test_a_multimodal_export_gives_the_trained_logits(family, tmp_path):
     line = plain_run(write_multimodal(family, tmp_path / "base"), tmp_path / "run", QLORA)
     [(sparse, _)] = run_ranks(1, train_and_predict, line)
     main(["export", str(tmp_path / "run"), str(tmp_path / "export")])
     close(logits(msa_dist.from_pretrained(tmp_path / "export")), sparse)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_hybrid_in_4_bits_packs_and_shards(tmp_path):
+    base = write_multimodal("qwen3_5", tmp_path / "base")
+    packed = QLORA | {"data.packing": "whole", "train.seq_len": 128, "train.batch_size": 1}
+    run_ranks(1, run_each, [plain_run(base, tmp_path / "apart", QLORA)])
+    run_ranks(
+        2, run_each, [plain_run(base, tmp_path / "run", packed | SAVING | {"parallel.cp": 2, "warmup.cp": 2})]
+    )
+    assert_same_metrics(tmp_path / "run", read_metrics(tmp_path / "apart"), rtol=1e-4)
 
 
 @pytest.mark.slow
