@@ -220,7 +220,7 @@ def test_a_family_that_computes_something_more_is_not_packed(kind, change, monke
 # The configs' defaults are the sizes of published models.
 REAL = {
     "qwen3_5_text": {"num_hidden_layers": 4},
-    "nemotron_h": {"layers_block_type": ["linear_attention", "full_attention", "mlp"]},
+    "nemotron_h": {"layers_block_type": ["linear_attention", "full_attention", "mlp"], "chunk_size": 32},
     "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
 }
 REAL_LENGTHS = [1500, 3, 545]
