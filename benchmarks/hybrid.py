@@ -82,7 +82,7 @@ def theirs(tokens: int) -> Cases:
     model = random_model()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     patched = mock.patch.object(modeling_qwen3_5, "causal_conv1d_fn", fla_convolution)
-    for convolution, context in (("fla-core", patched), ("its own", nullcontext())):
+    for convolution, context in (("fla-core", patched), ("its own choice", nullcontext())):
         with context, sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             yield {
                 "tokens": tokens,

@@ -87,6 +87,25 @@ def m3() -> Rows:
 
 
 @table
+def hybrid() -> Rows:
+    yield "implementation", "tokens", "seconds per step", "peak GiB"
+    for case in stored("hybrid.json")["cases"]:
+        if case["part"] != "ranks":
+            name = f"msa_dist, `keep_gib={case.get('keep_gib', 0):g}`"
+            name = name if case["part"] == "ours" else f"transformers, convolution by {case['convolution']}"
+            yield name, f"{case['tokens']:,}", figure(case["ms"] / 1000, 2), figure(case["peak_gib"])
+
+
+@table
+def scans() -> Rows:
+    whole, *shards = (case for case in stored("hybrid.json")["cases"] if case["part"] == "ranks")
+    yield "degree", "slowest rank, ms", "sum of ranks / one GPU", "a rank's peak GiB"
+    for cases in ([whole], shards):
+        ms, peak = [case["ms"] for case in cases], max(case["peak_gib"] for case in cases)
+        yield str(len(cases)), figure(max(ms)), figure(sum(ms) / whole["ms"], 2), figure(peak)
+
+
+@table
 def layer() -> Rows:
     report = stored("step.json")
     yield "shape", "`cute`, trained", "`cute`", "`triton`", "Flash-MSA", "cuDNN dense", "Flash-MSA / `cute`"

@@ -43,6 +43,7 @@ LINEAR_TFLOPS = 550
 FUSED_SPEEDUP = 1.05
 FP8_SPEEDUP = {None: 1.0, "tensorwise": 1.43, "rowwise": 1.35}
 # A token's forward and backward, for each convolved channel and for each value of a delta rule's state.
+# Only their sum is held against a measurement, at Qwen3.5's shape.
 CONVOLUTION_PICOSECONDS, SCAN_PICOSECONDS = 9.0, 0.45
 # Assumed: a GPU's copy into fresh host memory, and a node's transfers to shared storage.
 TO_HOST_BYTES_PER_S = 2e9
