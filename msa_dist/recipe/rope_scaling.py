@@ -1,12 +1,16 @@
 """Scales a model's RoPE to longer sequences: only the global layers', if each kind of layer has its own."""
 
+import contextlib
+import copy
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-_GLOBAL = "full_attention"
+from msa_dist.models.load.pretrained import check_config
+
+_GLOBAL, _LOCAL = "full_attention", {"sliding_attention", "chunked_attention"}
 # What RoPE is before any scaling.
 _UNSCALED = ("rope_theta", "partial_rotary_factor")
 _KEYS = {
@@ -31,15 +35,19 @@ def _respelled(rope: Mapping[str, Any]) -> dict[str, Any]:
     return {"rope_type" if key == "type" else key: value for key, value in rope.items()}
 
 
+def _unscaled(rope: Mapping[str, Any]) -> dict[str, Any]:
+    """With the way in which a multimodal RoPE divides its channels among an image's axes."""
+    return {key: x for key, x in rope.items() if key in _UNSCALED or key.endswith(("section", "interleaved"))}
+
+
 def replace_rope(config: Any, rope: Mapping[str, Any] | None) -> None:
     """Drops any scaling that the model had, and keeps its base unless `rope` has another."""
     before = _parameters(config)
     if not before or _GLOBAL in (rope or {}):
         config.rope_parameters = rope
         return
-    unscaled = {key: before[key] for key in _UNSCALED if key in before}
     kind = "proportional" if before["rope_type"] == "proportional" else "default"
-    _set_parameters(config, {"rope_type": kind, **unscaled, **_respelled(rope or {})})
+    _set_parameters(config, {"rope_type": kind, **_unscaled(before), **_respelled(rope or {})})
     config.standardize_rope_params()
     config.validate_rope()
 
@@ -52,7 +60,7 @@ def scale_rope(config: Any, rope: Mapping[str, Any]) -> None:
     was, kind = before["rope_type"], rope.get("rope_type", before["rope_type"])
     _check_composition(before, rope, kind, _own_factor(config))
     original = {**before, **rope}.get("original_max_position_embeddings", config.max_position_embeddings)
-    kept = before if kind == was else {key: before[key] for key in _UNSCALED if key in before}
+    kept = before if kind == was else _unscaled(before)
     anchor = {"original_max_position_embeddings": original} if kind in ("yarn", "llama3") else {}
     if "factor" in rope:
         reach = original * rope["factor"]
@@ -78,14 +86,19 @@ def scaling_to_reach(config: Any, tokens: int) -> dict[str, Any] | None:
 def fits_any_length(config: Any) -> bool:
     """Whether longer sequences show its RoPE no new angle, so that scaling would only blur near tokens.
 
-    Llama 4's global layers have no RoPE, and the slowest pair of Gemma 4's turns once in 190 tokens.
+    The global layers of Llama 4 or Cohere 2 have none, and the slowest pair of Gemma 4's turns in 190 tokens.
     """
-    rope, rotates = _parameters(config), getattr(config, "no_rope_layers", None)
+    rope = _parameters(config)
     if rope.get("rope_type") == "proportional":
         wavelength = 2 * math.pi * rope["rope_theta"] ** rope.get("partial_rotary_factor", 1.0)
         return wavelength * _own_factor(config) <= config.max_position_embeddings
-    kinds = getattr(config, "layer_types", None)
-    return bool(rotates and kinds) and (_GLOBAL, 1) not in zip(kinds or (), rotates or (), strict=False)
+    kinds = getattr(config, "layer_types", None) or ()
+    if rope is config.rope_parameters and _GLOBAL in kinds and not _LOCAL.isdisjoint(kinds):
+        short = copy.deepcopy(config)  # since all layers would take many seconds
+        short.num_hidden_layers = kinds.index(_GLOBAL) + 1
+        with contextlib.suppress(ValueError):  # `examine` says why the model is refused
+            return all(layer.tables is None for layer in check_config(short).full_layers)
+    return False
 
 
 def _own_factor(config: Any) -> float:

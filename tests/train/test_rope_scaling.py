@@ -11,6 +11,7 @@ from msa_dist.models.load.pretrained import weightless_model
 from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.recipe.model_config import fit_length, load_config
 from msa_dist.recipe.rope_scaling import scale_rope, scaling_to_reach
+from tests.nn.families import family_config
 
 LLAMA, QWEN = (str(Path(__file__).parents[1] / "plan/configs" / x) for x in ("llama-3.1-8b", "qwen3-8b"))
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
@@ -103,13 +104,26 @@ def test_only_the_global_layers_are_scaled(model_type, keys, rope, tmp_path):
         assert base.rope_parameters == scaled.rope_parameters
 
 
-@pytest.mark.parametrize("model_type", ["gemma4_text", "llama4_text"])
+@pytest.mark.parametrize("model_type", ["gemma4_text", "llama4_text", "cohere2", "exaone4"])
 def test_a_rope_that_meets_no_new_angle_is_left_alone(model_type, tmp_path, caplog):
-    config = load_config(recipe := ModelRecipe(saved(tmp_path, model_type)))
+    family_config(model_type).save_pretrained(tmp_path)
+    config = load_config(recipe := ModelRecipe(str(tmp_path), {"max_position_embeddings": 4096}))
     assert scaling_to_reach(config, 2**20) is None
     fit_length(recipe, config, 2**20)
     assert config.max_position_embeddings == 2**20
     assert "consider model.rope" not in caplog.text
+
+
+def test_windows_alone_do_not_stop_the_scaling():
+    assert scaling_to_reach(family_config("gpt_oss"), 2**20)
+
+
+@pytest.mark.parametrize("keys", [{"rope": YARN}, {"config": {"rope_parameters": YARN}}])
+def test_a_new_type_keeps_the_axes_of_images(keys, tmp_path):
+    axes = {"mrope_section": [12, 10, 10], "mrope_interleaved": True}
+    path = saved(tmp_path, "qwen3_5_text", rope_parameters={"rope_type": "default", **axes})
+    found = load_config(ModelRecipe(path, **keys)).rope_parameters
+    assert found == found | YARN | axes
 
 
 def test_a_proportional_rope_keeps_its_type(tmp_path):
