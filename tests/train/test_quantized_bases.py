@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.quantizers.base import SequentialLlama4TextExperts
 
 import msa_dist
 from msa_dist.cli import main
@@ -94,6 +95,27 @@ def test_fp8_loads_as_transformers_dequantizes_it(tmp_path):
     )
     close(logits(model := built(tmp_path)), logits(expected))
     assert not hasattr(model.config, "quantization_config")
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_llama4s_experts_are_stacked_again(tmp_path):
+    weights = tensors(base := write_multimodal("llama4", tmp_path / "base"))
+    for key in [key for key in weights if ".experts." in key]:
+        block, _, name = key.removesuffix("_proj").rpartition(".")
+        for number, expert in enumerate(weights.pop(key)):
+            for part, matrix in zip(name.split("_"), expert.T.chunk(name.count("_") + 1), strict=True):
+                weights[f"{block}.{number}.{part}_proj.weight"] = matrix.contiguous()
+    rewrite(base, weights)
+    values, expected = to_fp8(base, "per row"), family_model("llama4", True, text_config={"vocab_size": 261})
+    for layer in expected.language_model.model.layers:  # as transformers runs these releases
+        layer.feed_forward.experts = SequentialLlama4TextExperts(expected.config.text_config)
+    expected.load_state_dict(values)
+    close(logits(built(base)), logits(expected))
+
+    run_ranks(1, run_each, [plain_run(base, tmp_path / "run")])
+    main(["export", str(tmp_path / "run"), str(tmp_path / "export")])
+    close(logits(whole_model(tmp_path / "export")), logits(plainly_trained(expected)))
 
 
 def test_a_converted_model_in_fp8_loads_dequantized(tmp_path):

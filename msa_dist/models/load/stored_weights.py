@@ -74,6 +74,28 @@ class Dequantized:
         return stack
 
 
+class _Stacked:
+    """Stands for Llama 4's `[experts, inputs, outputs]`, which its FP8 releases store as linear layers."""
+
+    def __init__(self, experts: list[list[Dequantized]]) -> None:
+        self._experts = experts
+
+    def get_shape(self) -> list[int]:
+        outputs, inputs = self._experts[0][0].get_shape()
+        return [len(self._experts), inputs, outputs * len(self._experts[0])]
+
+    def __getitem__(self, index: Any) -> Tensor:
+        experts = self._experts[slice(None) if index is ... else index]
+        return torch.stack([torch.cat([matrix[...] for matrix in expert]).T for expert in experts])
+
+
+def _stack_experts(stored: dict[str, Any], count: int) -> None:
+    for block in [key.partition(".0.down_proj")[0] for key in stored if key.endswith(".0.down_proj.weight")]:
+        for name in ("gate_up", "down"):
+            keys = ([f"{block}.{n}.{part}_proj.weight" for part in name.split("_")] for n in range(count))
+            stored[f"{block}.{name}_proj"] = _Stacked([list(map(stored.pop, expert)) for expert in keys])
+
+
 def _is_one(scales: Any) -> bool:
     return math.prod(scales.get_shape()) == 1
 
@@ -130,8 +152,8 @@ def stored_weights(
     """
     files = [safetensors.safe_open(path, "pt") for path in weight_files(name_or_folder, variant, **hub)]
     stored = {key: file.get_slice(key) for file in files for key in file.keys() if containing in key}  # noqa: SIM118
-    config = find_file(name_or_folder, "config.json", **hub)
-    stated = quantization_of(json.loads(config.read_bytes()) if config else {}).get("weight_block_size")
+    config = json.loads(x.read_bytes()) if (x := find_file(name_or_folder, "config.json", **hub)) else {}
+    stated = quantization_of(config).get("weight_block_size")
     kinds = {key: tensor.get_dtype() for key, tensor in stored.items()}
     for key, kind in kinds.items():
         if kind.startswith(("F8_E4", "F8_E5")) and not _OF_OTHER_FORMATS.search(key):
@@ -148,4 +170,6 @@ def stored_weights(
     for key in stored:
         if _OF_OTHER_FORMATS.search(key) or (key.endswith(".weight") and kinds[key] in ("U8", "I8", "I32")):
             raise ValueError(f"{key} in {name_or_folder} belongs to another kind of quantization: {_CURE}")
+    if (text := config.get("text_config") or config).get("model_type") == "llama4_text":
+        _stack_experts(stored, text.get("num_local_experts", 16))
     return {key: tensor for key, tensor in stored.items() if not _OF_ACTIVATIONS.search(key)}
