@@ -93,6 +93,9 @@ class Preparation:
         self.family = checks.Family(self.config, model_config.examine(self.config))
         checks.check_recurrent_kernels(recipe, self.family.anatomy, self.device)
         defaults.choose_lora_targets(recipe, self.config)
+        if self.folder.checkpoint and self.family.anatomy.lenders and recipe.model.index_share is None:
+            # Layers that borrow keys used to stay dense.
+            recipe.model.index_share = self.folder.checkpoint.state["identity"]["model.index_share"]
         self.settings = model_config.msa_settings(recipe.model, self.config, self.family.anatomy)
         self.has_trained_indexers = defaults.has_trained_indexers(recipe, self.config, self.settings)
         if "F" not in self.settings.pattern and recipe.model.index_share is None:

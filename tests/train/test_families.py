@@ -138,6 +138,14 @@ def test_hybrids_train_and_export(family, changes, shared, inputs, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
+def test_a_run_whose_borrowing_layers_were_dense_resumes_so(inputs, tmp_path):
+    line = options_of("gemma4_text", inputs, tmp_path, {"model.index_share": None}, **GEMMA4)
+    run_ranks(1, run_each, [[*line, "--model.index_share=DFFDD", "--train.steps=2"], line])
+    assert read_metrics(tmp_path / "gemma4_text-run", "step") == [1, 2, 3]
+
+
+@pytest.mark.slow
 def test_a_pipeline_would_part_layers_from_the_keys_that_they_borrow(inputs, tmp_path):
     recipe = parse_recipe(options_of("gemma4_text", inputs, tmp_path, RUNS["phi3"], **GEMMA4))
     config = load_config(recipe.model)
