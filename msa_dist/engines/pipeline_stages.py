@@ -46,7 +46,7 @@ class _Elsewhere(torch.nn.Module):
 
 def other_stages_modules(model: Any, own: range) -> list[str]:
     """Beside the layers, the first stage has the embedding, and the last all else that has weights."""
-    ends = {f"model.{name}": x for name, x in model.base_model.named_children() if name != "layers"}
+    ends = {f"model.{name}": x for name, x in model.model.named_children() if name != "layers"}
     first = [name for name, x in ends.items() if x is model.get_input_embeddings()]
     last = ["lm_head", *(name for name, x in ends.items() if name not in first and list(x.parameters()))]
     layers = range(len(model.model.layers))

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 from transformers.cache_utils import Cache
 
-from msa_dist.models.anatomy import AttentionLayer, Mixer, Place
+from msa_dist.models.anatomy import AttentionLayer, Mixer, Place, argument_at
 from msa_dist.models.m3 import adopted_indexer
 from msa_dist.models.overrides import Wrapper
 from msa_dist.models.rotary import split_tables
@@ -91,7 +91,7 @@ class Attention(AttentionLayer):
             )
 
         def argument(place: Place | None) -> Any:
-            return None if place is None else args[place] if isinstance(place, int) else kwargs[place]
+            return None if place is None else argument_at(place, *args, **kwargs)
 
         index = partial(self._index, this, module, argument(self.hidden), argument(self.tables))
         cached: list[Index | None] = []  # one entry once the layer has updated a cache

@@ -81,7 +81,7 @@ class Probe:
                 raise ValueError(f"{self._name} has no language-model head: convert a causal language model")
             self.anatomy = Anatomy(
                 backbone=self._paths[self.backbone],
-                nested=self.backbone not in (self.replica.model, self.replica.model.base_model),
+                nested=self._paths[self.backbone] not in ("", "model", model.base_model_prefix),
                 towers=towers,
                 keywords=frozenset(
                     name
