@@ -55,7 +55,7 @@ def describe(
         config.to_json_file(folder / CONFIG)
         # `save_pretrained` refuses some settings that published models have.
         generation.to_json_file(folder / _GENERATION)
-        _save_tokenizer(exportable(tokenizer), folder, config)
+        save_tokenizer(exportable(tokenizer), folder, config)
         files = (path for path in sorted(folder.rglob("*")) if path.is_file())
         return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
@@ -95,7 +95,7 @@ def _behaviour(tokenizer: Any) -> tuple[Any, ...]:
     return ids, tokenizer.decode(ids), tokenizer.eos_token_id, tokenizer.get_vocab()
 
 
-def _save_tokenizer(tokenizer: Any, folder: Path, config: Any) -> None:
+def save_tokenizer(tokenizer: Any, folder: Path, config: Any) -> None:
     """Saves the tokenizer and checks that it loads again: the config beside it can change its class."""
 
     def comes_back() -> bool:
@@ -157,5 +157,7 @@ def stored_generation(checkpoint: Checkpoint) -> Any:
 
 
 def stored_tokenizer(checkpoint: Checkpoint) -> Any:
-    with _unpacked({name: x for name, x in checkpoint.description.items() if name != CONFIG}) as folder:
+    """Since format 2 it is made to load beside the config, and may need that."""
+    left_out = CONFIG if checkpoint.state["format_version"] == 1 else None
+    with _unpacked({name: x for name, x in checkpoint.description.items() if name != left_out}) as folder:
         return load_tokenizer(str(folder))

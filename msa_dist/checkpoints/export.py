@@ -98,6 +98,8 @@ def export(
     with _appearing_whole(destination) as folder:
         _write_shards({entry.key: entry for entry in entries}, folder)
         description.write_description(files, folder)
+        if whole:  # beside whose config the tokenizer may load as another class
+            description.save_tokenizer(description.stored_tokenizer(checkpoint), folder, config)
     return checkpoint.progress.step
 
 

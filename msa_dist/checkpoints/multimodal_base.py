@@ -46,6 +46,7 @@ class MultimodalBase:
         config: As transformers reads it.
         written_config: As its file spells it, which is what servers read.
         processor_files: Their contents by name.
+        has_other_tokenizer: Whether the run named another than its base's.
         model: Without weights. It saves them under keys like those of the base's files.
         dtype: The export's.
         tensors: The `stored_weights`.
@@ -55,6 +56,7 @@ class MultimodalBase:
         own = checkpoint.state["recipe"]["model"]
         self._path: str = named or own["path"]
         self._revision: str | None = None if named else own.get("revision")
+        self.has_other_tokenizer = own["tokenizer"] not in (None, own["path"])
         if self._path is None or (not named and Path(self._path).is_file()):
             raise UserError(f"the run began with random weights, so it has no vision tower: {_CURE}")
         try:

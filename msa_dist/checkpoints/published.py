@@ -14,6 +14,7 @@ from msa_dist.checkpoints.description import CONFIG
 from msa_dist.checkpoints.merging import merged
 from msa_dist.checkpoints.multimodal_base import MultimodalBase
 from msa_dist.checkpoints.tensor_file import Entry
+from msa_dist.data.tokenizer import PROCESSOR_TEMPLATE
 from msa_dist.experts.stored import NUMBERED_MATRICES
 
 # For MiniMax-M3, transformers' own way back splits a whole layer's experts at once, and in 5.17
@@ -100,8 +101,8 @@ def files(own: Mapping[str, bytes], model: Any, base: MultimodalBase) -> dict[st
         for key in section.keys() & {"dtype", "torch_dtype"}:
             section[key] = str(model.dtype).removeprefix("torch.")
     config.pop("transformers_weights", None)  # which names the base's files
-    # A processor prefers the older chat_template.json to the run's template.
-    replaced = "chat_template.json" if "chat_template.jinja" in own else None
+    # A processor prefers its own template, which may be the only one that places images, to the tokenizer's.
+    replaced = PROCESSOR_TEMPLATE if base.has_other_tokenizer and "chat_template.jinja" in own else None
     processor = {name: content for name, content in base.processor_files.items() if name != replaced}
     return {**processor, **own, CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
 

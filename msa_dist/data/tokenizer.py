@@ -10,8 +10,10 @@ import xxhash
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from msa_dist.errors import UserError
+from msa_dist.models.load.weight_files import find_file
 from msa_dist.recipe.paths import could_be_on_the_hub
 
+PROCESSOR_TEMPLATE = "chat_template.json"  # of a multimodal model, which a tokenizer does not read
 _BYTE_TOKENS = 259
 
 
@@ -26,6 +28,8 @@ def load_tokenizer(name: str) -> Any:
         # For a folder that has a model's config alone, some families make a tokenizer with no vocabulary.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError("it has no vocabulary")
+        if not tokenizer.chat_template and (file := find_file(name, PROCESSOR_TEMPLATE)):
+            tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
     except Exception as error:  # a damaged file raises whatever its parser does
         raise UserError(
             f'no tokenizer at {name}: set model.tokenizer to one, or to "bytes" ({error})'

@@ -10,6 +10,7 @@ import transformers
 
 import msa_dist
 from msa_dist.cli import main
+from msa_dist.data.tokenizer import exportable, load_tokenizer
 from msa_dist.engines.model import build_model
 from msa_dist.errors import UserError
 from msa_dist.recipe.keys import ModelRecipe
@@ -34,6 +35,7 @@ OTHERS = [
         ("qwen3_vl_moe", EP),
         ("gemma3", STAGES),
         ("qwen3_5", STAGES),
+        ("llama4", STAGES),
         ("gemma4_moe", EP),
         *((family, SHARDED) for family in ("qwen3_vl", "qwen3_5", "llama4", "gemma4")),
     ),
@@ -79,7 +81,7 @@ def test_a_resumed_run_exports_what_transformers_trains(family, changes, tmp_pat
     stored = {key: x.shape for key, x in tensors(export).items() if ".indexer." not in key}
     assert stored == {key: x.shape for key, x in tensors(base).items()}
     assert (export / "preprocessor_config.json").read_text() == '{"patch_size": 2}'
-    assert transformers.AutoTokenizer.from_pretrained(export)("a")["input_ids"] == [100, 1]
+    assert transformers.AutoTokenizer.from_pretrained(export)("e\u0301")["input_ids"] == [104, 207, 132, 1]
 
 
 def train_and_predict(arguments):
@@ -156,3 +158,17 @@ def test_plan_and_eval_take_it(tmp_path, capsys):
     expected = whole_model(base)(input_ids=BATCH[:1], labels=BATCH[:1]).loss.item()
     report = json.loads((tmp_path / "eval.json").read_text())
     assert report["loss"]["dense"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("template", [None, "for text"])
+def test_the_processors_chat_template_outlasts_a_run(template, tmp_path):
+    base, tokenizer = write_multimodal("gemma3", tmp_path / "base"), exportable(load_tokenizer("bytes"))
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(base)
+    (base / "chat_template.json").write_text(written := '{"chat_template": "for images"}')
+    run_ranks(1, run_each, [plain_run(base, tmp_path / "run", {"model.tokenizer": None})])
+    main(["export", str(tmp_path / "run"), str(export := tmp_path / "export")])
+    assert (export / "chat_template.json").read_text() == written
+    assert transformers.AutoTokenizer.from_pretrained(export).chat_template == (template or "for images")
