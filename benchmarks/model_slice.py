@@ -1,4 +1,4 @@
-"""Times the forward and backward of four layers of Llama-3.1-8B, beside the floor that their products set.
+"""Times the forward and backward of four layers of a real shape, beside the floor that their matmuls set.
 
     python -m benchmarks.model_slice --output benchmarks/results/slice.json
 
@@ -22,7 +22,8 @@ import msa_dist
 import msa_dist.nn
 from benchmarks.clocks import elapsed_ms
 
-CONFIG = Path(__file__).parents[1] / "tests/plan/configs/llama-3.1-8b"
+CONFIGS = Path(__file__).parents[1] / "tests/plan/configs"
+MODELS = {"llama-3.1-8b": 1.0, "qwen3-30b-a3b": 0.5}  # with their share of `KEEP_GIB`
 LAYERS, VOCABULARY = 4, 16_032  # an eighth of the model's, both
 SHORT, LONG = 32_768, 131_072
 # Of device memory, for the results that recomputation keeps.
@@ -43,16 +44,17 @@ def product_flops_per_ms() -> float:
     return 2 * rows * inner * columns / elapsed_ms(lambda: x @ weight.T, seconds=2)
 
 
-def random_model(**changes: Any) -> Any:
+def random_model(name: str = "llama-3.1-8b", **changes: Any) -> Any:
     torch.manual_seed(0)
-    config = transformers.AutoConfig.from_pretrained(CONFIG, **changes)
+    config = transformers.AutoConfig.from_pretrained(CONFIGS / name, **changes)
     with torch.device("cuda"):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
 class Slice:
-    def __init__(self, tokens: int, index_share: str) -> None:
-        self.model = random_model(num_hidden_layers=LAYERS, vocab_size=VOCABULARY)
+    def __init__(self, tokens: int, index_share: str, name: str = "llama-3.1-8b") -> None:
+        self.keep_gib = KEEP_GIB.get(tokens, 0.0) * MODELS[name]
+        self.model = random_model(name, num_hidden_layers=LAYERS, vocab_size=VOCABULARY)
         msa_dist.convert(self.model, index_share=index_share).train()
         self.input_ids = torch.randint(VOCABULARY, (1, tokens), device="cuda")
 
@@ -76,7 +78,7 @@ class Slice:
                 msa_dist.nn.use_fp8(self.model, "rowwise" if setting == "fp8-rowwise" else "tensorwise")
             if tokens == LONG:
                 msa_dist.nn.tile_mlp(self.model, 4)
-            msa_dist.nn.recompute_layers(self.model, keep_gib=KEEP_GIB[tokens])
+            msa_dist.nn.recompute_layers(self.model, keep_gib=self.keep_gib)
         elif tokens == LONG:
             msa_dist.nn.recompute_layers(self.model)
 
@@ -92,13 +94,15 @@ class Slice:
             raise RuntimeError("torch.compile made no graph of the layers")
 
 
-def measure(tokens: int, index_share: str, setting: str) -> dict[str, float]:
-    case = Slice(tokens, index_share)
+def measure(tokens: int, index_share: str, setting: str, model: str) -> dict[str, float]:
+    case = Slice(tokens, index_share, model)
     case.set_up(setting)
     peak_gib = case.peak_gib()
     ms = elapsed_ms(case.step, seconds=4)
     named, is_indexer = case.model.named_parameters(), msa_dist.nn.is_indexer_parameter
-    weights = sum(x.numel() for name, x in named if "embed" not in name and not is_indexer(name))
+    counted = [x for name, x in named if "embed" not in name and not is_indexer(name)]
+    topk = getattr(case.model.config, "num_experts_per_tok", 0)
+    weights = sum(x[:topk].numel() if x.dim() == 3 else x.numel() for x in counted)
     return {"ms": ms, "peak_gib": peak_gib, "floor_ms": 6 * weights * tokens / product_flops_per_ms()}
 
 
@@ -107,14 +111,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS), help=settings)
+    parser.add_argument("--model", choices=MODELS, default="llama-3.1-8b")
     parser.add_argument("--index-share", nargs="+", default=["F", "FSSS"])
     # The long one first: the compiler tunes its kernels for the first length that it sees.
     parser.add_argument("--tokens", nargs="+", type=int, choices=(LONG, SHORT), default=[LONG, SHORT])
     options = parser.parse_args()
     cases: list[dict[str, Any]] = []
-    results = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "cases": cases}
+    results = {
+        "gpu": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "model": options.model,
+        "cases": cases,
+    }
     for setting, tokens, index_share in product(options.settings, options.tokens, options.index_share):
-        case = measure(tokens, index_share, setting)
+        case = measure(tokens, index_share, setting, options.model)
         cases.append({"tokens": tokens, "index_share": index_share, "setting": setting, **case})
         print(cases[-1], f"{case['ms'] / case['floor_ms']:.2f} times the floor", flush=True)
         options.output.write_text(json.dumps(results, indent=1) + "\n")

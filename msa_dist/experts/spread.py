@@ -16,8 +16,10 @@ from msa_dist.experts.stored import StoredExperts
 from msa_dist.integrations.deepspeed.internals import is_partitioned, partition, register_expert_groups
 from msa_dist.models.conversion import conversion_of
 from msa_dist.models.load.placeholders import stand_in
-from msa_dist.models.overrides import Change
+from msa_dist.models.overrides import Change, override_of
 from msa_dist.models.sharded import full_shape, mark_as_expert
+from msa_dist.nn.compiled import run_compiled
+from msa_dist.nn.experts import Routing, grouped_linear, run_eagerly
 from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.model_config import blamed_on, is_pretrained
 from msa_dist.recipe.phases import mesh_of
@@ -109,25 +111,24 @@ def _forward(
     degree: int, lora_scale: float, module: Any, _: Any, hidden: Tensor, chosen: Tensor, weights: Tensor
 ) -> Tensor:
     """In place of the family's forward, which knows neither other ranks' experts nor adapters."""
-    from msa_dist.integrations.deepspeed.auto_ep import through_experts
+    from msa_dist.integrations.deepspeed.auto_ep import on_experts_ranks
 
     def project(name: str, rows: Tensor, ends: Tensor) -> Tensor:
-        result = _grouped(rows, getattr(module, name), ends)
+        result = grouped_linear(rows, getattr(module, name), ends)
         if hasattr(module, f"lora_A_{name}"):
             down, up = getattr(module, f"lora_A_{name}"), getattr(module, f"lora_B_{name}")
             # A grouped product takes rows of whole 16 bytes.
             padding = -down.shape[1] % (16 // down.itemsize)
-            narrow = _grouped(rows, F.pad(down, (0, 0, 0, padding)), ends) * lora_scale
-            result = result + _grouped(narrow, F.pad(up, (0, padding)), ends)
+            narrow = grouped_linear(rows, F.pad(down, (0, 0, 0, padding)), ends) * lora_scale
+            result = result + grouped_linear(narrow, F.pad(up, (0, padding)), ends)
         return result
 
-    def compute(rows: Tensor, ends: Tensor) -> Tensor:
-        return project("down_proj", module._apply_gate(project("gate_up_proj", rows, ends)), ends)
+    def compute(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        both = project("gate_up_proj", rows, ends)
+        gated = fused.gate(both, weights) if fused else (module._apply_gate(both) * weights).to(both.dtype)
+        return project("down_proj", gated, ends)
 
-    return through_experts(hidden, chosen, weights, module.num_experts, degree, compute)
-
-
-def _grouped(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    # ZeRO lays weights end to end, so one may start anywhere.
-    aligned = weights.clone() if weights.data_ptr() % 16 else weights
-    return F.grouped_mm(rows, aligned.mT, offs=ends)
+    fused: Any = (override := override_of(module)) and override.fast_function()
+    routing = Routing(chosen, module.num_experts, run_compiled if fused else run_eagerly)
+    inputs = *routing.dispatch(hidden, weights), routing.ends
+    return routing.combine(compute(*inputs) if degree == 1 else on_experts_ranks(compute, *inputs, degree))

@@ -1,8 +1,8 @@
-"""Forwards for attention, norms, gated MLPs and LoRA layers that run fewer elementwise kernels."""
+"""Forwards for attention, norms, gated MLPs, experts and LoRA layers that run fewer elementwise kernels."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +12,11 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from msa_dist.kernels.backend import accumulator_dtype
 from msa_dist.models.conversion import Conversion
 from msa_dist.models.m3 import M3
+from msa_dist.models.run.forward_pass import autocast_dtype
 from msa_dist.models.sharded import full_shape
 from msa_dist.models.transformers_internals import attention_of
+from msa_dist.nn.compiled import run_compiled
+from msa_dist.nn.experts import Gate, Routing, grouped_linear
 from msa_dist.nn.rope import Rope
 
 ROPE_FUNCTION = "apply_rotary_pos_emb"
@@ -97,6 +100,26 @@ def gated_mlp(activation: str, gated: Callable[..., Tensor], mlp: Any, x: Tensor
     joined = "gate_up_proj" in mlp._modules
     halves = mlp.gate_up_proj(x).chunk(2, -1) if joined else (mlp.gate_proj(x), mlp.up_proj(x))
     return mlp.down_proj(gated(*halves, activation))
+
+
+def clamped_mlp(gate: Gate, mlp: Any, x: Tensor) -> Tensor:
+    both = mlp.gate_up_proj(x).flatten(0, -2)
+    return mlp.down_proj(gate(both, both.new_ones(len(both), 1)).unflatten(0, x.shape[:-1]))
+
+
+class FusedExperts(NamedTuple):
+    """The forward of experts that transformers stacks, if they are gated MLPs without biases."""
+
+    gate: Gate
+
+    def __call__(
+        self, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> Tensor:
+        routing = Routing(top_k_index, len(module.down_proj), run_compiled)
+        dtype = autocast_dtype(hidden_states) or module.down_proj.dtype
+        rows, weights = routing.dispatch(hidden_states.to(dtype), top_k_weights)
+        rows = self.gate(grouped_linear(rows, module.gate_up_proj, routing.ends), weights)
+        return routing.combine(grouped_linear(rows, module.down_proj, routing.ends)).to(hidden_states.dtype)
 
 
 def lora(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

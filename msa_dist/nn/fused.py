@@ -27,16 +27,19 @@ def activate(x: Tensor, activation: str) -> Tensor:
     return F.silu(x) if activation == "silu" else F.gelu(x, approximate=_GELU_FORM[activation])
 
 
+def activation_backward(grad: Tensor, x: Tensor, activation: str) -> Tensor:
+    if activation == "silu":
+        return torch.ops.aten.silu_backward(grad, x)
+    return torch.ops.aten.gelu_backward(grad, x, approximate=_GELU_FORM[activation])
+
+
 def _gate(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     return (activate(_wide(gate), activation) * up).to(up.dtype)
 
 
 def _gate_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     grad, wide = _wide(grad), _wide(gate)
-    if activation == "silu":
-        d_gate = torch.ops.aten.silu_backward(grad * up, wide)
-    else:
-        d_gate = torch.ops.aten.gelu_backward(grad * up, wide, approximate=_GELU_FORM[activation])
+    d_gate = activation_backward(grad * up, wide, activation)
     return d_gate.to(gate.dtype), (grad * activate(wide, activation)).to(up.dtype)
 
 

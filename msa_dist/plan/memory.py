@@ -199,10 +199,16 @@ def _attention_saves(job: Job, layer: Layer) -> float:
     return normed * _norm_saves(job) + plain * BF16 + shape.heads.query * FP32
 
 
+def _runs_our_experts(job: Job) -> bool:
+    """Those of `nn/experts.py`, which save none of their results."""
+    return job.recipe.model.fuse or job.recipe.parallel.ep > 1 or adapts_experts(job.recipe)
+
+
 def _inside_mlp(job: Job, layer: Layer) -> float:
     """Bytes a token that an untiled MLP saves. MiniMax-M3's clamped activation has twice the steps."""
-    steps = 8 if job.model.name == M3 else 4 - (job.recipe.model.fuse and not layer.experts)
-    return BF16 * (layer.mlp_width * steps + 2 * layer.experts * job.model.hidden)
+    is_ours = layer.experts > 0 and _runs_our_experts(job)
+    steps = 3 if job.recipe.model.fuse else (8 if job.model.name == M3 else 4) + is_ours
+    return BF16 * (layer.mlp_width * steps + (2 - is_ours) * layer.experts * job.model.hidden)
 
 
 def _mlp_saves(job: Job, layer: Layer) -> float:
@@ -218,9 +224,10 @@ def _layer_peak(job: Job, number: int) -> float:
     attention = _mixer_saves(job, layer)
     # The backward adds two gradients to what the MLP saved; without one, its gate is freed early.
     passing = layer.mlp_width * BF16 * (-1 if job.forward_only else 2)
-    if layer.experts and (job.recipe.parallel.ep > 1 or adapts_experts(job.recipe)):
-        # Their results are weighted in float32, where the results and the weights each get a gradient.
-        passing = max(passing, FP32 * layer.experts * job.model.hidden * (1 if job.forward_only else 2))
+    if layer.experts and _runs_our_experts(job):
+        # The results or their gradients; between ranks, also as they arrive and are sorted; and an adapter's.
+        copies = 1 + 3 * (job.recipe.parallel.ep > 1) + adapts_experts(job.recipe)
+        passing = max(passing, BF16 * layer.experts * job.model.hidden * copies)
     mlp = (_inside_mlp(job, layer) + passing) / tiles
     mlp += job.model.hidden * (_norm_saves(job) + BF16 * (2 if tiles > 1 else 1))
     # By the op's backward, the output projection has let go of its copy of the traded heads.

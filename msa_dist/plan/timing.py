@@ -80,7 +80,8 @@ def _attention_traffic(job: Job, layer: Layer, keeps_results: bool) -> LayerTraf
 def _expert_traffic(job: Job) -> Traffic:
     """Tokens go to their experts and back in every pass, and the load is taken to be even."""
     ep, memory, rows = job.recipe.parallel.ep, job.phase.memory, 0.0
-    backward = 0 if job.forward_only else 1 + (memory.recompute or memory.mlp_tiles > 1)
+    # A recomputation ends before the way back.
+    backward = 0 if job.forward_only else 1 + (memory.recompute or memory.mlp_tiles > 1) / 2
     passes = 1 + job.counts_ahead + backward
     for number, layer in enumerate(job.model.layers):
         rows += 2 * layer.experts * job.local_tokens * (passes + job.runs_for_next(number))

@@ -126,7 +126,6 @@ def check_packing(model):
 
 def check_sharding(model):
     """One document, since two equal ones would go to a rank each."""
-    perturb_indexers(model)  # a new one may equal its layer, which leaves only rounding as its gradient
     layout = ContextParallel().layout([0, LENGTH], BLOCK)
     batch = layout.shard_batch({"input_ids": IDS[0]})
     del batch["shift_labels"], batch["num_items_in_batch"]
@@ -183,6 +182,7 @@ def examine(model_type, multimodal=False):
     windows = conversion_of(model).anatomy.windows
     assert all(window <= LENGTH - BLOCK for window in windows), f"windows of {windows} would go untested"
     check_equals_the_original(model, original)
+    perturb_indexers(model)  # a new one may equal its layer, which leaves only rounding as its gradient
     check_recomputation(model)  # with every block, since rounding may turn a tie between two
     reconfigure(model, topk=2)
     check_generation(model)

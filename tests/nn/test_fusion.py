@@ -50,7 +50,10 @@ def in_first_layer(names):
         ("llama", {"hidden_act": "gelu"}, {"mlp", "self_attn"}),
         ("llama", {"hidden_act": "relu"}, {"self_attn"}),
         ("seed_oss", {"residual_dropout": 0.1}, {"self_attn"}),
-        ("qwen2_moe", {}, {"mlp.shared_expert", "self_attn"}),
+        ("qwen2_moe", {}, {"mlp.experts", "mlp.shared_expert", "self_attn"}),
+        ("qwen3_moe", {"hidden_act": "gelu_pytorch_tanh"}, {"mlp.experts", "self_attn"}),
+        ("qwen3_moe", {"hidden_act": "relu"}, {"self_attn"}),
+        ("qwen3_moe", {"moe_intermediate_size": 12}, {"self_attn"}),
         ("cohere", {}, {"mlp", "self_attn"}),
     ],
 )

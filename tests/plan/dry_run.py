@@ -189,12 +189,9 @@ def _as_on_a_gpu(meter):
                 tasks.bounds[:] = torch.stack([edges // cuts.task_edges, edges], dim=1)
         return tasks, places
 
-    def even_counts(chosen, experts):
-        return torch.full((experts,), chosen.numel() // experts, dtype=torch.int32)
-
-    def even_plan(chosen, experts, ranks, own, _group, counts):
-        splits, counts = [chosen.numel() // ranks] * ranks, counts.view(ranks, own)
-        return auto_ep_layer.SplitPlan(splits, splits, counts)
+    def even_plan(chosen, experts, ranks, own, *_):
+        counts = torch.full((ranks, own), chosen.numel() // experts, dtype=torch.int32)
+        return auto_ep_layer.SplitPlan(*[[chosen.numel() // ranks] * ranks] * 2, counts)
 
     def nothing(*args, **kwargs):
         """Unlike a mock, this keeps no argument alive."""
@@ -219,7 +216,7 @@ def _as_on_a_gpu(meter):
         mock.patch.object(TritonBackend, "check", nothing),
         mock.patch.object(TritonBackend, "select", select),
         mock.patch.object(sparse_plan, "make_tasks", make_tasks),
-        mock.patch.multiple(auto_ep_layer, count_tokens_per_expert=even_counts, compute_split_plan=even_plan),
+        mock.patch.multiple(auto_ep_layer, compute_split_plan=even_plan),
         mock.patch.object(dist.ProcessGroup, "set_timeout", nothing),
         mock.patch("msa_dist.memory.storage._host_buffer", on_host),
         mock.patch("msa_dist.nn.compiled._kernel", fused),

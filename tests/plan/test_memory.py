@@ -103,7 +103,6 @@ CASES = {
     "attention-on-host": f"2 {SMALL} {SAVING} --memory.offload_activations true --memory.host_gib 2.2",
     "first-stage": f"4 {STAGES}",
     "last-stage": f"4:2 {STAGES} {SAVING} --memory.offload_activations true",
-    # Its peak is where the experts' results are weighted.
     "experts": f"8 {NARROW_EXPERTS} --train.seq_len 262144 --memory.recompute true --parallel.ep 8",
 }
 CLUSTER = f"{WIDE} --train.batch_size 2"
@@ -122,6 +121,8 @@ MORE_CASES = {
     "m3-ep": f"64 {M3} --train.seq_len 1048576 {SAVING} --parallel.zero_stage 3 --parallel.ep 8",
     "m3-ep-untiled": f"32 {M3} --train.seq_len 1048576 --memory.recompute true --parallel.zero_stage 2 "
     "--parallel.ep 8",
+    "qwen-fused": f"8 {QWEN_MOE} --train.seq_len 262144 --memory.recompute true --model.fuse true",
+    "m3-fused": f"32 {M3} --train.seq_len 1048576 --memory.recompute true --parallel.ep 8 --model.fuse true",
     "qwen-ep": f"16 {QWEN_MOE} --train.seq_len 262144 --parallel.ep 8",
     "qwen-ep-lora": f"16 {QWEN_MOE} --train.seq_len 524288 --memory.recompute true --parallel.zero_stage 2 "
     "--parallel.ep 16 --model.lora.rank 8 --model.lora.targets [q_proj,experts]",

@@ -79,6 +79,8 @@ OTHERS = {
     "qwen-zero3-lora": (QWEN, spread(2, 4, zero=3) | ROUTER_LOSS | LORA | SAVING),
     "m3-zero3-offloaded": (M3, spread(2, 2, zero=3) | OFFLOAD),
     "m3-without-ep": (M3, spread(1, 2, pipeline=2) | ROUTER_LOSS | BIAS | LORA | FROZEN | SAVING),
+    "m3-fused": (M3, spread(2, 2, zero=3) | ROUTER_LOSS | LORA | SAVING | {"model.fuse": True}),
+    "qwen-fused": (QWEN, spread(1, 2, zero=3) | ROUTER_LOSS | SAVING | {"model.fuse": True}),
     "prescaled": (QWEN, spread(2, 2) | {"parallel.deepspeed": {"prescale_gradients": True}}),
 }
 ON_GPU = {"parallel.device": "cuda", "model.dtype": "float32", "model.backend": "torch"}

@@ -27,30 +27,24 @@ class Exchange(auto_ep.AutoEPMoELayer):
         """Makes no groups: `register_expert_groups` has given DeepSpeed the mesh's."""
 
 
-def through_experts(
-    hidden: Tensor,
-    chosen: Tensor,
+def on_experts_ranks(
+    compute: Callable[[Tensor, Tensor, Tensor], Tensor],
+    rows: Tensor,
     weights: Tensor,
-    experts: int,
+    ends: Tensor,
     degree: int,
-    compute: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
-    """Sends each token to its chosen experts, and returns the weighted sum of their results.
+    """`compute(rows, weights, ends)` for rows sorted by expert, with each on the rank that has its expert."""
+    group, experts = groups._get_expert_parallel_group(expert_group_name(degree)), len(ends)
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    # Given the counts, it reads only how many choices there are.
+    plan = auto_ep.compute_split_plan(weights, experts, degree, experts // degree, group, counts)
 
-    `compute` gets the rows for this rank's experts, sorted by expert, and where each expert's rows end.
-    """
-    order, topk = chosen.flatten().argsort(stable=True), chosen.shape[1]
-    rows, counts = hidden[order // topk], auto_ep.count_tokens_per_expert(chosen, experts)
-    if degree > 1:
-        group = groups._get_expert_parallel_group(expert_group_name(degree))
-        plan = auto_ep.compute_split_plan(chosen, experts, degree, experts // degree, group, counts)
-        rows = auto_ep._AllToAllV.apply(group, rows, plan.input_splits, plan.output_splits)
-        counts = plan.local_counts_by_source
-    rows, places, padded_counts, real_rows = auto_ep.permute_by_local_expert(rows, counts)
-    rows = compute(rows, padded_counts.cumsum(0, dtype=torch.int32))
+    def sent(x: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
+        arrived = auto_ep._AllToAllV.apply(group, x, plan.input_splits, plan.output_splits)
+        return auto_ep.permute_by_local_expert(arrived, plan.local_counts_by_source)
+
+    (rows, places, padded_counts, real_rows), weights = sent(rows), sent(weights)[0]
+    rows = compute(rows, weights, padded_counts.cumsum(0, dtype=torch.int32))
     rows = auto_ep.unpermute_by_local_expert(rows, places, real_rows)
-    if degree > 1:
-        rows = auto_ep._AllToAllV.apply(group, rows, plan.output_splits, plan.input_splits)
-    return auto_ep.combine_from_routed(
-        rows, weights, order, topk, "post", "weighted_sum", (1, *hidden.shape)
-    )[0]
+    return auto_ep._AllToAllV.apply(group, rows, plan.output_splits, plan.input_splits)

@@ -21,12 +21,14 @@ from msa_dist.models.probe.replica import Replica, agree, running_replica
 from msa_dist.models.run.images import GRID, frames_of
 from msa_dist.models.user_code import is_users_class
 from msa_dist.nn import fused as compiled
+from msa_dist.nn.experts import Gate, weighted_gate
 from msa_dist.nn.rope import Rope
 
 Found = tuple[Callable[..., Tensor], list[str]]  # a forward, and the children that it bypasses
 
 _MOVES_NOTHING = {"__get__", "contiguous", "numel", "reshape", "size", "transpose", "view"}
 _FEW_TOKENS = 4
+_ALIGNMENT = 8  # channels: a grouped matmul takes rows of whole 16 bytes
 _TINY, _HUGE = 2.0**-20, 2.0**20
 
 
@@ -141,6 +143,38 @@ def _as_gated_mlp(replica: Replica, module: Any) -> Found | None:
     return None
 
 
+def _clamped_gate(module: Any) -> list[Gate]:
+    settings = getattr(module, "swiglu_alpha", None), getattr(module, "swiglu_limit", None)
+    return [] if None in settings else [Gate("silu", *map(float, settings))]  # type: ignore[arg-type]
+
+
+def _as_clamped_mlp(replica: Replica, module: Any) -> Found | None:
+    if set(module._modules) == {"gate_up_proj", "down_proj"} and _takes_one(module):
+        x = _inputs(replica, module.down_proj.out_features)
+        for gate in _clamped_gate(module):
+            unfused: Any = lambda *inputs, gate=gate: weighted_gate(*inputs, *gate)  # noqa: E731
+            if _same(partial(fast.clamped_mlp, unfused, module, x), partial(module, x)):
+                return partial(fast.clamped_mlp, gate), []
+    return None
+
+
+def _as_experts(replica: Replica, module: Any) -> Found | None:
+    """transformers has these attributes say what experts compute, for its own faster forwards."""
+    extras = (getattr(module, name, False) for name in ("has_bias", "is_transposed", "has_post_expert_norm"))
+    weights = {name for name in module._parameters if not name.startswith("lora_")}
+    if not hasattr(module, "_apply_gate") or any(extras) or weights != {"gate_up_proj", "down_proj"}:
+        return None
+    if any(size % _ALIGNMENT for size in module.down_proj.shape[1:]) or any(
+        map(is_users_class, module.children())
+    ):
+        return None
+    both = _inputs(replica, 64).flatten(0, 1)
+    for gate in (*_clamped_gate(module), *map(Gate, compiled.ACTIVATIONS)):
+        if _same(partial(weighted_gate, both, both.new_ones(()), *gate), partial(module._apply_gate, both)):
+            return fast.FusedExperts(gate), list(module._modules)
+    return None
+
+
 def _as_lora(replica: Replica, module: Any) -> Found | None:
     """peft's own layer around a linear one, and none of its subclasses for quantized weights."""
     if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
@@ -155,7 +189,14 @@ def fusable_modules(backbone: nn.Module) -> Iterator[tuple[str, Found]]:
     replica, _ = running_replica(backbone)
     for name, module in replica.model.named_modules():
         module.training = True  # so that its own dropout shows, and not an adapter's inside it
-        for recognise in (_as_gated_mlp, _as_offset_norm, _as_gated_norm, _as_lora):
+        for recognise in (
+            _as_gated_mlp,
+            _as_clamped_mlp,
+            _as_experts,
+            _as_offset_norm,
+            _as_gated_norm,
+            _as_lora,
+        ):
             if found := recognise(replica, module):
                 yield name, found
 
