@@ -1,8 +1,9 @@
 """Forwards for attention, norms, gated MLPs, experts and LoRA layers that run fewer elementwise kernels."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -107,7 +108,8 @@ def clamped_mlp(gate: Gate, mlp: Any, x: Tensor) -> Tensor:
     return mlp.down_proj(gate(both, both.new_ones(len(both), 1)).unflatten(0, x.shape[:-1]))
 
 
-class FusedExperts(NamedTuple):
+@dataclass(frozen=True)
+class FusedExperts:
     """The forward of experts that transformers stacks, if they are gated MLPs without biases."""
 
     gate: Gate
