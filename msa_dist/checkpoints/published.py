@@ -92,8 +92,8 @@ def files(own: Mapping[str, bytes], model: Any, base: MultimodalBase) -> dict[st
     """The run's `own` files with the processor's, and the base's config with the run's changes."""
     written, before, now = base.written_config, base.config.text_config.to_dict(), model.config.to_dict()
     changes = {key: x for key, x in now.items() if key not in _NOT_THE_RUNS and x != before.get(key)}
-    config = written | {key: x for key, x in changes.items() if key in written}
     # Some older configs have the text model's keys at their top.
+    config = {key: x for key, x in _text_config(written, changes, now).items() if key in written}
     config["text_config"] = _text_config(written.get("text_config") or before, changes, now)
     config["tie_word_embeddings"] = getattr(model.config, "tie_word_embeddings", False)
     config.setdefault("dtype", None)

@@ -84,6 +84,21 @@ def test_a_resumed_run_exports_what_transformers_trains(family, changes, tmp_pat
     assert transformers.AutoTokenizer.from_pretrained(export)("e\u0301")["input_ids"] == [104, 207, 132, 1]
 
 
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_config_with_the_text_keys_at_its_top_gets_the_new_rope_there_too(tmp_path):
+    file = write_multimodal("qwen2_5_vl", base := tmp_path / "base") / "config.json"
+    config = json.loads(file.read_text())
+    text, axes = config.pop("text_config"), {"mrope_section": [2, 3, 3]}
+    del text["rope_parameters"]
+    file.write_text(json.dumps(text | config | {"rope_scaling": {"type": "mrope", **axes}}))
+    rope = {"rope_type": "yarn", "factor": 2.0}
+    run_ranks(1, run_each, [plain_run(base, tmp_path / "run", {"model.rope": rope})])
+    main(["export", str(tmp_path / "run"), str(export := tmp_path / "export")])
+    top = json.loads((export / "config.json").read_text())["rope_scaling"]
+    assert top == top | rope | axes == whole_model(export).config.text_config.rope_parameters
+
+
 def train_and_predict(arguments):
     trainer = Trainer(parse_recipe(arguments))
     trainer.run()
