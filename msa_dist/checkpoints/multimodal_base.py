@@ -17,12 +17,7 @@ from msa_dist.checkpoints.tensor_file import DTYPES, Entry
 from msa_dist.errors import UserError
 from msa_dist.models import transformers_internals as internals
 from msa_dist.models.load.pretrained import weightless_model
-from msa_dist.models.load.stored_weights import (
-    QUANTIZATION_KEYS,
-    Dequantized,
-    drop_quantization,
-    stored_weights,
-)
+from msa_dist.models.load.stored_weights import Dequantized, drop_quantization, stored_weights
 from msa_dist.models.load.text_model import is_multimodal, text_model, whole_names
 from msa_dist.models.load.weight_files import find_file, weight_files
 from msa_dist.nn import is_indexer_parameter
@@ -36,7 +31,6 @@ _PROCESSOR_FILES = (
     *("chat_template.json", "chat_template.jinja", "audio_tokenizer_config.json"),
 )
 _CURE = "name the multimodal model in --base, or export the text model alone with --text-only"
-_NOT_EXPORTED = ("auto_map", *QUANTIZATION_KEYS)
 
 
 class MultimodalBase:
@@ -103,10 +97,8 @@ class MultimodalBase:
         if (file := find_file(self._path, name, revision=self._revision)) is None:
             return None
         content = file.read_bytes()
-        if name.endswith(".json") and any(f'"{key}"'.encode() in content for key in _NOT_EXPORTED):
-            without = json.loads(
-                content, object_hook=lambda x: {k: x[k] for k in x if k not in _NOT_EXPORTED}
-            )
+        if name.endswith(".json") and b'"auto_map"' in content:
+            without = json.loads(content, object_hook=lambda x: {k: x[k] for k in x if k != "auto_map"})
             return json.dumps(without, indent=2).encode()
         return content
 
