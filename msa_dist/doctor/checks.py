@@ -7,26 +7,21 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from msa_dist import ContextParallel, Layout, msa_attention, select_blocks
+from msa_dist import ContextParallel, Layout, msa_attention
 from msa_dist.cluster.ranks import check_shared, from_every_rank
+from msa_dist.doctor.links import measure_links
 from msa_dist.errors import UserError
 from msa_dist.kernels import load_backend
+from msa_dist.op.self_check import CU_SEQLENS, Sizes, compare
 from msa_dist.parallel.mesh import Mesh
-from msa_dist.reference import reference_attention, reference_select
 
 _PACKAGES = ("msa-dist", "torch", "triton", "nvidia-cutlass-dsl", "transformers", "deepspeed", "datasets")
-# Two documents with ragged ends, the longer with more blocks than a query may take.
-_CU_SEQLENS = (0, 131, 650)
-_TOPK, _BLOCK_SIZE, _DIM, _WINDOW = 3, 128, 128, 200
 _MOST_HEAD_RANKS = 8
-# Relative to float64, and several times what rounding causes.
-_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
 
 
 class Finding(NamedTuple):
@@ -61,7 +56,9 @@ def examine(device: torch.device, backend: str, output_dir: Path | None = None) 
     if output_dir is not None or dist.get_world_size() > 1:
         checks["storage"] = partial(_storage, output_dir)
     for name, cp in _strategies().items():
-        checks[name] = partial(_compare, device, backend, cp.layout(_CU_SEQLENS, _BLOCK_SIZE))
+        checks[name] = partial(_compare, device, backend, cp.layout(CU_SEQLENS))
+    if dist.get_world_size() > 1:
+        checks["links"] = partial(measure_links, device)
     for name, check in checks.items():
         try:
             passed, detail = True, check()
@@ -79,13 +76,13 @@ def _strategies() -> dict[str, ContextParallel]:
     if ranks == 1:
         return {}
     degrees = [degree for degree in range(2, _MOST_HEAD_RANKS + 1) if ranks % degree == 0]
-    strategies = {}
+    strategies, whole = {}, Mesh.current(cp=ranks).cp_peers()
     if degrees:
-        strategies["heads"] = ContextParallel(Mesh.current(cp=degrees[-1]).cp_group(), strategy="heads")
-    strategies |= {name: ContextParallel(strategy=name) for name in ("allgather", "ring")}
+        strategies["heads"] = ContextParallel(Mesh.current(cp=degrees[-1]).cp_peers(), strategy="heads")
+    strategies |= {name: ContextParallel(whole, strategy=name) for name in ("allgather", "ring")}
     if inner := [degree for degree in degrees if degree < ranks]:
         for name in ("allgather", "ring"):
-            strategies[f"heads+{name}"] = ContextParallel(strategy=name, head_degree=inner[-1])
+            strategies[f"heads+{name}"] = ContextParallel(whole, strategy=name, head_degree=inner[-1])
     return strategies
 
 
@@ -165,64 +162,6 @@ def _all_reduce(device: torch.device) -> str:
     return f"{dist.get_backend()}, {ranks} rank(s)"
 
 
-def _results(attend: Callable[..., Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The output, the index loss and all five gradients. `tensors["out"]` is the output's gradient."""
-    inputs = {name: x.clone().requires_grad_() for name, x in tensors.items() if name != "out"}
-    out, kl = attend(*inputs.values())
-    gradients = torch.autograd.grad((out * tensors["out"]).sum() + kl, list(inputs.values()))
-    return {"out": out, "kl": kl} | {f"d_{name}": x for name, x in zip(inputs, gradients, strict=True)}
-
-
-def _windowed(attend: Callable[..., Any], tensors: dict[str, Tensor], sinks: Tensor) -> dict[str, Tensor]:
-    """The output and the gradients of a layer with a sliding window and sinks."""
-    inputs = {name: x.clone().requires_grad_() for name, x in (tensors | {"sinks": sinks}).items()}
-    out, _ = attend(*(inputs[name] for name in "qkv"), window=_WINDOW, sinks=inputs["sinks"])
-    names = (*"qkv", "sinks")
-    gradients = torch.autograd.grad((out * tensors["out"]).sum(), [inputs[name] for name in names])
-    return {"windowed out": out} | {f"windowed d_{n}": x for n, x in zip(names, gradients, strict=True)}
-
-
 def _compare(device: torch.device, backend: str, layout: Layout | None) -> str:
-    """Holds the op against the plain definition, which runs on the CPU."""
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    generator = torch.Generator().manual_seed(0)
-    groups = 2 if layout is None else max(layout.cp.head_degree, 2)
-    counts = {"q": 4 * groups, "k": groups, "v": groups, "index_q": groups, "index_k": 1, "out": 4 * groups}
-    # Quarters are exact in bf16 and so are their scores in float32: rounding cannot change the selection.
-    tensors = {
-        name: torch.randn(_CU_SEQLENS[-1], heads, _DIM, generator=generator).mul(4).round().double() / 4
-        for name, heads in counts.items()
-    }
-    settings: dict[str, Any] = {"topk": _TOPK, "block_size": _BLOCK_SIZE, "cu_seqlens": _CU_SEQLENS}
-    indices = reference_select(tensors["index_q"], tensors["index_k"], **settings)
-    expected = _results(partial(reference_attention, indices=indices, **settings), tensors)
-
-    local = {name: x.to(device, dtype) for name, x in tensors.items()}
-    if layout is not None:
-        local = {name: layout.shard(x) for name, x in local.items()}
-        settings = {"topk": _TOPK, "layout": layout}
-    selection = select_blocks(local["index_q"], local["index_k"], backend=backend, **settings)
-    found = _results(partial(msa_attention, selection=selection, backend=backend, **settings), local)
-    sinks = torch.linspace(2, 6, counts["q"]).mul(4).round().double() / 4
-    plain = partial(reference_attention, index_q=tensors["k"], index_k=tensors["k"], cu_seqlens=_CU_SEQLENS)
-    expected |= _windowed(plain, tensors, sinks)
-    no_indexer = partial(msa_attention, index_q=None, index_k=None, backend=backend, **settings)
-    found |= _windowed(no_indexer, local, sinks.to(device, torch.float32))
-    found = {name: x.detach() for name, x in found.items()} | {"indices": selection.indices}
-    if layout is not None:
-        shares = ("kl", "windowed d_sinks")
-        for name in shares:
-            dist.all_reduce(found[name], group=layout.cp.group)
-        found = {name: x if name in shares else layout.unshard(x) for name, x in found.items()}
-
-    if not torch.equal(found["indices"].cpu(), indices):
-        raise RuntimeError("the selected blocks differ from the reference's")
-    errors = {
-        name: float((found[name].cpu() - x).norm().detach() / x.norm().detach())
-        for name, x in expected.items()
-    }
-    if wrong := [
-        f"{name} by {error:.1e}" for name, error in errors.items() if not error <= _TOLERANCE[dtype]
-    ]:
-        raise RuntimeError(f"results differ from the reference's: {', '.join(wrong)}")
-    return f"selection, output, KL and gradients as the reference's, within {max(errors.values()):.0e}"
+    error = compare(msa_attention, device, backend, layout, Sizes())
+    return f"selection, output, KL and gradients as the reference's, within {error:.0e}"

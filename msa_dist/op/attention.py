@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from msa_dist.op.arguments import Window, resolve_window
+from msa_dist.kernels.geometry import DEFAULT_BLOCK_SIZE
+from msa_dist.op.arguments import MAX_INDEX_DIM, Window, resolve_window
 from msa_dist.op.autograd import Attention, as_rows
 from msa_dist.op.call import InputTensors, Options, prepare
 from msa_dist.op.custom_ops import traced_attention
 from msa_dist.op.selection import Selection, blocks_of
+from msa_dist.op.self_check import Sizes, check_once, is_untested
 from msa_dist.op.tracing import untraced
 from msa_dist.parallel.layout import Layout
 
@@ -75,8 +77,19 @@ def msa_attention(
     return attend(inputs, options)
 
 
+def _sizes(inputs: InputTensors, options: Options) -> Sizes:
+    q, index_q = inputs.q, inputs.k[..., :MAX_INDEX_DIM] if inputs.index_q is None else inputs.index_q
+    block_size = options.block_size or DEFAULT_BLOCK_SIZE
+    return Sizes(q.shape[-2] // index_q.shape[-2], q.shape[-1], index_q.shape[-1], block_size)
+
+
 @untraced
 def attend(inputs: InputTensors, options: Options) -> tuple[Tensor, Tensor | None]:
     call, inputs = prepare(inputs, options)
+    if is_untested(inputs.q.device, options.backend):
+        backend = (
+            "auto" if options.backend == "flash_msa" else options.backend
+        )  # it takes no packed documents
+        check_once(msa_attention, inputs.q.device, backend, _sizes(inputs, options))
     out, kl = Attention.apply(call, *as_rows(inputs), options.sinks)
     return out.view(inputs.q.shape), kl

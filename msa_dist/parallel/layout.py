@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from msa_dist.kernels.geometry import DEFAULT_BLOCK_SIZE, Documents, Placement, 
 from msa_dist.parallel import cost, shards
 from msa_dist.parallel.agreement import agreement, digest
 from msa_dist.parallel.contiguous import ContiguousShards
-from msa_dist.parallel.mesh import check_divides, require_process_group
+from msa_dist.parallel.mesh import check_divides, ranks_a_node, require_process_group
 from msa_dist.parallel.peers import ALONE, Peers
 from msa_dist.parallel.route import Route, Tokens
 
@@ -66,7 +65,7 @@ class ContextParallel:
         self.head_degree = self.degree if strategy == "heads" else head_degree
 
         if node_size is None:
-            node_size = _find_node_size(self.peers)
+            node_size = ranks_a_node(self.peers)
         self.node_size = min(node_size, self.degree) if isinstance(node_size, int) else node_size
         check_divides("node_size", self.node_size, self.degree, "the degree")
 
@@ -117,17 +116,6 @@ def _find_peers(group: "dist.ProcessGroup | DeviceMesh | Peers | None") -> Peers
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group is {group!r}; it must be a DeviceMesh or a process group that has this rank")
     return Peers.of(group)
-
-
-def _find_node_size(peers: Peers) -> int:
-    """How many of the group's ranks share a node. A group spread unevenly counts as one node."""
-    if peers.group is None or "LOCAL_WORLD_SIZE" not in os.environ:
-        return peers.size
-    nodes = [
-        rank // int(os.environ["LOCAL_WORLD_SIZE"]) for rank in dist.get_process_group_ranks(peers.group)
-    ]
-    sizes = {len(list(ranks)) for _, ranks in groupby(nodes)}
-    return sizes.pop() if len(sizes) == 1 else peers.size
 
 
 class Layout(Tokens):

@@ -3,14 +3,19 @@
 All of the library's process groups are made and destroyed here.
 """
 
+import os
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import timedelta
+from itertools import groupby
 from typing import Self
 from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from msa_dist.parallel.peers import Peers
 
 # This rank's groups, by their purpose and the division of all ranks. Equal ranks with another purpose get
 # another group, since NCCL runs the transfers of one group in turn.
@@ -57,6 +62,19 @@ class Mesh:
     def cp_group(self, timeout_s: float | None = None) -> dist.ProcessGroup:
         return self._group("cp", self._runs(self.cp), timeout_s)
 
+    def cp_peers(self, timeout_s: float | None = None) -> Peers:
+        """The context-parallel group. If it spans nodes, transfers inside a node get a group of their own.
+
+        NCCL gives all of a group's point-to-point transfers as few channels as its slowest link has.
+        """
+        peers, node_size = Peers.of(self.cp_group(timeout_s)), ranks_a_node(Peers.of(None))
+        if not 1 < node_size < self.cp or self.cp % node_size:
+            return peers
+        node = self._group("cp inside a node", self._runs(node_size), timeout_s)
+        # NCCL needs every rank in a group's first operation.
+        dist.all_reduce(torch.zeros(1, device=communication_device()), group=node)
+        return replace(peers, node=Peers.of(node))
+
     def expert_group(self, timeout_s: float | None = None) -> dist.ProcessGroup:
         return self._group("experts", self._runs(self.ep), timeout_s)
 
@@ -77,6 +95,17 @@ class Mesh:
         elif timeout is not None:
             group.set_timeout(timeout)
         return group
+
+
+def ranks_a_node(peers: Peers) -> int:
+    """How many of these ranks share a node, as torchrun has it. An uneven group counts as one node."""
+    if peers.group is None or "LOCAL_WORLD_SIZE" not in os.environ:
+        return peers.size
+    nodes = (
+        rank // int(os.environ["LOCAL_WORLD_SIZE"]) for rank in dist.get_process_group_ranks(peers.group)
+    )
+    sizes = {len(list(ranks)) for _, ranks in groupby(nodes)}
+    return sizes.pop() if len(sizes) == 1 else peers.size
 
 
 def _is_alive(group: dist.ProcessGroup) -> bool:

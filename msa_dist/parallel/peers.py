@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -45,13 +45,15 @@ class Peers:
     """Some ranks of a process group, numbered from 0.
 
     A subset talks point to point inside the parent group. That needs no new group, which every rank of
-    the job would have to help create, and keeps all transfers in one order on one NCCL communicator.
+    the job would have to help create.
     """
 
     group: Any  # None for a lone process
     group_size: int
     members: range  # ranks in `group`
     rank: int  # this process, as an index into `members`
+    # A second group, of the consecutive ranks of `group` that are on this node.
+    node: "Peers | None" = field(default=None, kw_only=True)
 
     @classmethod
     def of(cls, group: dist.ProcessGroup | None) -> Self:
@@ -64,11 +66,13 @@ class Peers:
     def size(self) -> int:
         return len(self.members)
 
-    def split(self, inner_size: int) -> tuple[Self, Self]:
+    def split(self, inner_size: int) -> tuple["Peers", "Peers"]:
         """Cuts the ranks into runs. Returns this rank's run, and the ranks at its place in every run."""
         outer, inner = divmod(self.rank, inner_size)
         run = self.members[outer * inner_size : (outer + 1) * inner_size]
         across = self.members[inner::inner_size]
+        if self.node is not None and self.size == self.group_size and inner_size == self.node.size:
+            return self.node, replace(self, members=across, rank=outer)  # which has its own collectives
         return replace(self, members=run, rank=inner), replace(self, members=across, rank=outer)
 
     @property
@@ -80,13 +84,21 @@ class Peers:
 
         NCCL needs every rank in a group's first operation; the agreement check is always that one.
         """
-        operations = [
-            dist.P2POp(operation, tensor, group=self.group, group_peer=self.members[peer])
-            for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
-            for peer, tensor in messages
-            if tensor.numel()
-        ]
-        return Transfer(dist.batch_isend_irecv(operations) if operations else (), operations)
+        node = self.node
+        batches: tuple[list[dist.P2POp], ...] = [], []
+        for operation, messages in ((dist.irecv, receives), (dist.isend, sends)):
+            for peer, tensor in messages:
+                group, member = self.group, self.members[peer]
+                if node is not None and member // node.size == self.members[self.rank] // node.size:
+                    group, member = node.group, member % node.size
+                if tensor.numel():
+                    batches[group is self.group].append(
+                        dist.P2POp(operation, tensor, group=group, group_peer=member)
+                    )
+        # Every rank starts its node's batch first, so the two groups cannot wait for each other in a circle.
+        return Transfer(
+            [work for batch in batches if batch for work in dist.batch_isend_irecv(batch)], batches
+        )
 
     def all_to_all(self, received: Tensor, pieces: Tensor) -> Transfer:
         """Sends each rank its piece. Both tensors are `[size, ...]`."""

@@ -257,7 +257,7 @@ class Trainer(Preparation):
             self.folder.saver.describe(self._describe)
         if self._cp_group is not None and self._cp_group.size() != phase.cp:
             destroy_groups([self._cp_group])
-        self._cp_group = mesh_of(self.recipe, phase.cp).cp_group(parallel.timeout_s)
+        self._cp_group = mesh_of(self.recipe, phase.cp).cp_peers(parallel.timeout_s).group
         sharder = Sharder(
             phase.cp,
             block_size=self.settings.block_size,

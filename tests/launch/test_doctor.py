@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from msa_dist import msa_attention
 from msa_dist.cli import main
 from msa_dist.doctor import checks as doctor
 from msa_dist.kernels import load_backend
@@ -16,6 +17,7 @@ from tests.ranks import run_ranks
 
 torch_backend = load_backend("torch", torch.device("cpu"))
 CHECKS = ["device", "backend", "versions", "kernels", "all-reduce", "storage", "heads", "allgather", "ring"]
+CHECKS += ["links"]
 
 
 @pytest.fixture(autouse=True)
@@ -117,6 +119,7 @@ def test_untuned_differing_and_damaged_tiles_are_reported(tmp_path):
 
 
 def with_shared_then_own_storage(folder):
+    os.environ["LOCAL_WORLD_SIZE"] = "2"
     shared = outcomes("cpu", folder / "runs/new")
     own = folder / f"node{dist.get_rank() // 2}"
     own.mkdir(exist_ok=True)
@@ -130,6 +133,49 @@ def test_four_ranks_check_the_hybrids_and_their_storage(tmp_path):
     assert shared == {check: [True] * 4 for check in (*CHECKS, "heads+allgather", "heads+ring")}
     assert list(apart.items())[-1] == ("storage", [False] * 4)
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["node0", "node1"]
+
+
+def links_and_groups_used():
+    os.environ["LOCAL_WORLD_SIZE"] = "2"
+    used, start = set(), dist.batch_isend_irecv
+
+    def noting(operations):
+        used.update((x.group.size(), x.peer // 2 == dist.get_rank() // 2) for x in operations)
+        return start(operations)
+
+    with mock.patch.object(dist, "batch_isend_irecv", noting):
+        return {x[0].check: x[0].detail for x in doctor.examine(torch.device("cpu"), "auto")}["links"], used
+
+
+@pytest.mark.slow
+def test_two_nodes_have_a_group_each_and_their_rates_go_to_the_planner(capsys):
+    for links, used in run_ranks(4, links_and_groups_used):
+        assert used == {(2, True), (4, False)}
+    options = links.partition("msa-dist ")[2].split()
+    assert options[:5] == ["plan", "--nodes", "2", "--gpus-per-node", "2"]
+    main(
+        [*options, f"--model.path={Path(__file__).parents[1]}/plan/configs/qwen3-8b", "--train.seq_len=4096"]
+    )
+    assert (
+        f"sends {float(options[6]):g} GB/s in its node and {float(options[8]):g}" in capsys.readouterr().out
+    )
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad])
+def test_an_untested_gpu_checks_the_kernels_at_their_first_use(mode, monkeypatch):
+    monkeypatch.setattr("msa_dist.op.attention.is_untested", lambda *_: True)
+    monkeypatch.setattr("msa_dist.op.self_check._passed", set())
+    inputs = [torch.randn(40, heads, dim) for heads, dim in ((6, 24), (2, 24), (2, 24), (2, 16), (1, 16))]
+    with mode():
+        with mock.patch.object(torch_backend, "backward", with_wrong_dq):
+            for _ in range(2):
+                with pytest.raises(RuntimeError, match=r"fail their first check: .* d_q by 1\.0e-03"):
+                    msa_attention(*inputs, block_size=16)
+        with mock.patch.object(torch_backend, "backward", wraps=torch_backend.backward) as backward:
+            msa_attention(*inputs, block_size=16)
+            checked = backward.call_count
+            msa_attention(*inputs, block_size=16)
+    assert backward.call_count == checked + 1  # for the second call's own index loss
 
 
 @pytest.mark.gpu

@@ -4,7 +4,10 @@ python -m tests.op.compile_kernels ARCH HEAD_SIZE BLOCK_SIZE
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 
 import torch
 import triton
@@ -96,6 +99,15 @@ def decoding_step(kernels, dim, block_size, padded, new=1, length=300):
         kernels.decode_attend(q, k, k, chosen, tokens, 1.0, q[0, 0, :, 0] if padded else None)
 
 
+def stack_bytes(cubin):
+    """Where spilled registers go."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
 if __name__ == "__main__":
     arch, dim, block_size = map(int, sys.argv[1:])
     compiled = compile_instead_of_launching(arch)
@@ -119,6 +131,8 @@ if __name__ == "__main__":
             "shared": binary.metadata.shared,
             "tensor_memory": getattr(binary.metadata, "tmem_size", 0) or 0,
             "cubin": len(binary.asm["cubin"]),
+            "matmuls": sorted(set(re.findall(r"tcgen05\.mma|wgmma|mma\.sync", binary.asm["ptx"]))),
+            "stack": stack_bytes(binary.asm["cubin"]),
         }
         for binary in compiled.values()
     ]

@@ -55,6 +55,22 @@ def test_every_kernel_compiles_and_fits(arch, dim, block_size, monkeypatch):
         assert kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, kernel
 
 
+# Bytes a thread. A tile of 32 rows would end the backward's spill, which only a B200 can weigh.
+KNOWN_SPILLS = {"_gradients_kernel": 24, "_decode_rank_kernel": 136, "_decode_attention_kernel": 8}
+
+
+@pytest.mark.slow
+def test_a_b200_gets_its_own_matrix_instructions_and_no_new_spill():
+    kernels = build("compile_kernels", 100, 128, 128)
+    for kernel in kernels:
+        assert kernel["shared"] <= SHARED_MEMORY_KIB[100] * 1024, kernel
+        assert kernel["stack"] <= KNOWN_SPILLS.get(kernel["name"], 0), kernel
+        if kernel["name"] != "_decode_attention_kernel":  # one token's heads are too few rows for them
+            assert kernel["matmuls"] in ([], ["tcgen05.mma"]), kernel
+    multiplying = {kernel["name"] for kernel in kernels if kernel["matmuls"]}
+    assert multiplying >= {f"_{x}_kernel" for x in ("select", "partial_attention", "gradients", "index_loss")}
+
+
 @pytest.mark.parametrize("dim", [256, 512])
 def test_heads_too_large_for_shared_memory_are_refused(dim, monkeypatch):
     monkeypatch.setattr("msa_dist.kernels.triton.tuning.INTERPRETED", False)

@@ -63,7 +63,7 @@ class Sharder:
         stages: int = 1,
     ) -> None:
         mesh = Mesh.current(pipeline_stages=stages, cp=cp)
-        self.cp = ContextParallel(mesh.cp_group(), strategy=strategy, head_degree=head_degree)
+        self.cp = ContextParallel(mesh.cp_peers(), strategy=strategy, head_degree=head_degree)
         self.data_size, self.data_rank, self.device = mesh.data_size, mesh.data_rank, communication_device()
         self._block_size, self._order = block_size, order
 

@@ -59,7 +59,7 @@ def prepare_trainer(
 
 
 def _context_parallel(trainer: Any, cp: int, strategy: str, head_degree: int) -> ContextParallel:
-    group = Mesh.current(cp=cp).cp_group(trainer.args.ddp_timeout) if dist.is_initialized() else None
+    group = Mesh.current(cp=cp).cp_peers(trainer.args.ddp_timeout) if dist.is_initialized() else None
     ranks = ContextParallel(group, strategy=strategy, head_degree=head_degree)
     if (index_heads := conversion_of(trainer.model).settings.index_heads or 1) % ranks.head_degree:
         raise ValueError(

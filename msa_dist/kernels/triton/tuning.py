@@ -191,7 +191,8 @@ def key_gradient(block_size: int, dim: int) -> Tiles:
 
 @_tunable(rows=(16, 32, 64, 128), keys=(64, 128), warps=(4, 8), stages=(1, 2, 3, 5))
 def index_loss(block_size: int, dim: int) -> Tiles:
-    return Tiles(32, min(block_size, 128 >> _tier(dim)), 4, 3)
+    warps = 8 if architecture() >= 100 else 4  # four spill registers there
+    return Tiles(32, min(block_size, 128 >> _tier(dim)), warps, 3)
 
 
 def _merge_rows(built_in: Tiles) -> tuple[int, ...]:
