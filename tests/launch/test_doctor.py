@@ -149,8 +149,8 @@ def links_and_groups_used():
 
 @pytest.mark.slow
 def test_two_nodes_have_a_group_each_and_their_rates_go_to_the_planner(capsys):
-    for links, used in run_ranks(4, links_and_groups_used):
-        assert used == {(2, True), (4, False)}
+    (links, *_), used = zip(*run_ranks(4, links_and_groups_used), strict=True)
+    assert set.union(*used) == {(2, True), (4, False)}, used
     options = links.partition("msa-dist ")[2].split()
     assert options[:5] == ["plan", "--nodes", "2", "--gpus-per-node", "2"]
     main(

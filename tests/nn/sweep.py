@@ -90,7 +90,9 @@ def check_equals_the_original(model, original):
 
 
 def check_chunked_loss(model):
-    results = []
+    """In float64, since a recurrence's own backward magnifies float32's rounding in the head to 1e-4."""
+    model, results = copy.deepcopy(model).double(), []
+    model.set_experts_implementation("eager")  # the others take no float64
     for return_logits in (False, True):
         loss = model(input_ids=IDS, labels=IDS, return_logits=return_logits).loss
         loss.backward()
