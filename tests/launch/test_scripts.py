@@ -146,7 +146,9 @@ def test_the_doctor_checks_two_nodes(tmp_path):
     with two_nodes(["doctor", "--device=cpu"], tmp_path, stdout=subprocess.PIPE, text=True) as agents:
         printed = "".join(agent.communicate(timeout=300)[0] for agent in agents)
         assert [agent.returncode for agent in agents] == [0, 0]
-    assert [line.split()[:4] for line in printed.splitlines()][-1] == ["ok", "ring", "ranks", "0-1"]
+    ends = [line.split()[:4] for line in printed.splitlines()][-2:]
+    assert ends == [["ok", check, "ranks", "0-1"] for check in ("ring", "links")]
+    assert "plan --nodes 2 --gpus-per-node 1 --between-nodes" in printed
 
 
 @pytest.mark.parametrize(("arguments", "cause"), [([], "usage"), (["train"], "set MASTER_ADDR")])

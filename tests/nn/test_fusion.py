@@ -119,12 +119,12 @@ def test_the_fused_loss_honours_a_familys_scale(keywords, monkeypatch):
 
 
 @pytest.mark.usefixtures("uncompiled")
-def test_m3_gets_its_norms_and_keeps_its_clamped_activation():
+def test_m3_gets_its_norms_and_its_clamped_experts():
     model = convert(family_model(M3)).train()
     before = step(model)
     names = fuse_layers(model)
     assert "layers.0.input_layernorm" in names
-    assert not any("mlp" in name for name in names)
+    assert {"layers.0.mlp.experts", "layers.0.mlp.shared_experts"} <= set(names)
     assert_same_tensors(step(model), before)
 
 
