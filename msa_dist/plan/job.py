@@ -35,8 +35,8 @@ class Job:
         self.model = model = whole.part(own) if self.pipelined else whole
         self.ranks = self.cluster.world_size // recipe.parallel.pipeline  # of this pipeline stage
         self.in_flight = in_flight(recipe, phase, self.pipeline_stage)
-        # No gradient passes through the backbone. In a pipeline one does even if that is frozen.
-        self.forward_only = phase.frozen and not self.pipelined
+        # No gradient passes through the backbone. Through a later pipeline stage one does, even if it is frozen.
+        self.forward_only = phase.frozen and self.pipeline_stage == 0
         # Each micro-batch first runs forward for the router loss's counts.
         router_loss = getattr(whole.family.config, "output_router_logits", False) and not phase.frozen
         self.counts_ahead = router_loss and (phase.micro_batches > 1 or self.pipelined)

@@ -175,7 +175,8 @@ def assert_predicted(place, run):
     steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert steps[-1]["tokens"] == recipe.train.batch_size * job.phase.seq_len, "too little text"
     peaks = [step["peak_memory_gib"] for step in steps]
-    sent, predicted = float((run / "sent_bytes.txt").read_text()), StepTraffic.of(job).total.total
+    last = job if len(steps) > 2 else replace(job, keep_gib=0)  # the third step is the first to keep results
+    sent, predicted = float((run / "sent_bytes.txt").read_text()), StepTraffic.of(last).total.total
     assert (needed.peak - CUBLAS_WORKSPACES) / GIB == pytest.approx(max(peaks[:2]), rel=0.1), run.name
     if job.phase.memory.budget_gib and len(steps) > 2:
         assert (filled.peak - CUBLAS_WORKSPACES) / GIB == pytest.approx(peaks[-1], rel=0.1), run.name
