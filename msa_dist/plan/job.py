@@ -35,7 +35,7 @@ class Job:
         self.model = model = whole.part(own) if self.pipelined else whole
         self.ranks = self.cluster.world_size // recipe.parallel.pipeline  # of this pipeline stage
         self.in_flight = in_flight(recipe, phase, self.pipeline_stage)
-        # No gradient passes through the backbone. Through a later pipeline stage one does, even if it is frozen.
+        # No gradient passes through the backbone. In later pipeline stages one does, even if frozen.
         self.forward_only = phase.frozen and self.pipeline_stage == 0
         # Each micro-batch first runs forward for the router loss's counts.
         router_loss = getattr(whole.family.config, "output_router_logits", False) and not phase.frozen
