@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from msa_dist.kernels.backend import accumulator_dtype
+from msa_dist.nn.fused import widened
 from msa_dist.recurrent import Scans
 
 # A power of two, so that dividing by it is exact, and too small to erase anything in 2**31 tokens.
@@ -30,16 +30,12 @@ def _convolved(scans: Scans, conv: Any, parts: Sequence[Tensor]) -> list[Tensor]
     return [scans.convolve(x, weight, bias, silu=True) for x, weight, bias in inputs]
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.to(accumulator_dtype(x.dtype))
-
-
 def _delta_net(module: Any, scans: Scans, qkv: Sequence[Tensor], a: Tensor, beta: Tensor) -> Tensor:
     """Returns a row for each token and head."""
     dims = module.head_k_dim, module.head_k_dim, module.head_v_dim
     convolved = _convolved(scans, module.conv1d, qkv)
     q, k, v = (x.unflatten(1, (-1, dim)) for x, dim in zip(convolved, dims, strict=True))
-    g = -_wide(module.A_log).exp() * F.softplus(_wide(a) + module.dt_bias)
+    g = -widened(module.A_log).exp() * F.softplus(widened(a) + module.dt_bias)
     return scans.delta_rule(q, k, v, g, beta, normalise=True).flatten(0, 1)
 
 
@@ -80,10 +76,10 @@ def _selective_scan(module: Any, scans: Scans, projected: Tensor) -> tuple[Tenso
         x.unflatten(1, (module.num_heads, -1)),
         (y.unflatten(1, (module.n_groups, -1)) for y in (k, q)),
     )
-    dt = F.softplus(_wide(dt) + module.dt_bias).clamp(*module.time_step_limit)
+    dt = F.softplus(widened(dt) + module.dt_bias).clamp(*module.time_step_limit)
     dtype = torch.bfloat16 if x.dtype == torch.float16 else x.dtype  # for its range
     q, k, v = q.to(dtype), k.to(dtype), x.to(dtype) / _NO_ERASING
-    out = scans.delta_rule(q, k, v, -_wide(module.A_log).exp() * dt, dt * _NO_ERASING, normalise=False)
+    out = scans.delta_rule(q, k, v, -widened(module.A_log).exp() * dt, dt * _NO_ERASING, normalise=False)
     return out.to(x.dtype).addcmul(x, module.D[:, None].to(x.dtype)).flatten(1), gate
 
 

@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from msa_dist.kernels.backend import accumulator_dtype
 from msa_dist.nn.compiled import run_compiled
-from msa_dist.nn.fused import activate, activation_backward
+from msa_dist.nn.fused import activate, activation_backward, widened
 
 Kernels = Callable[..., Any]  # `run_compiled` or `run_eagerly`
 
@@ -112,7 +112,7 @@ class Gate(NamedTuple):
 
 def _factors(both: Tensor, activation: str, alpha: float, limit: float | None) -> tuple[Tensor, ...]:
     """The activation's argument, and the two factors."""
-    gate, up = both.to(accumulator_dtype(both.dtype)).chunk(2, dim=1)
+    gate, up = widened(both).chunk(2, dim=1)
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
     return alpha * gate, activate(alpha * gate, activation) / alpha, up

@@ -19,7 +19,7 @@ def _rows(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
 
 
-def _wide(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     return x.to(accumulator_dtype(x.dtype))
 
 
@@ -34,11 +34,11 @@ def activation_backward(grad: Tensor, x: Tensor, activation: str) -> Tensor:
 
 
 def _gate(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    return (activate(_wide(gate), activation) * up).to(up.dtype)
+    return (activate(widened(gate), activation) * up).to(up.dtype)
 
 
 def _gate_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    grad, wide = _wide(grad), _wide(gate)
+    grad, wide = widened(grad), widened(gate)
     d_gate = activation_backward(grad * up, wide, activation)
     return d_gate.to(gate.dtype), (grad * activate(wide, activation)).to(up.dtype)
 
@@ -62,7 +62,7 @@ def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
 
 
 def _normalised(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    factor = torch.rsqrt(_wide(x).square().mean(-1, keepdim=True) + eps)
+    factor = torch.rsqrt(widened(x).square().mean(-1, keepdim=True) + eps)
     return x * factor, factor
 
 
@@ -97,7 +97,7 @@ def wide_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 
 def gated_norm_definition(x: Tensor, gate: Tensor, gain: Tensor, eps: float, group: int | None) -> Tensor:
     """With a `group` of channels for each norm, the gate comes first, as in Mamba-2."""
-    gate = F.silu(_wide(gate))
+    gate = F.silu(widened(gate))
     if group is None:
         return (_normalised(x, eps)[0] * gain * gate).to(x.dtype)
     return (_normalised((x * gate).unflatten(-1, (-1, group)), eps)[0].flatten(-2) * gain).to(x.dtype)
@@ -107,10 +107,10 @@ def _gated_norm_backward(
     grad: Tensor, x: Tensor, gate: Tensor, gain: Tensor, eps: float, group: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     if group is None:
-        d_x, d_gain = _wide_norm_backward(grad * F.silu(_wide(gate)), x, gain, eps)
-        d_gate = torch.ops.aten.silu_backward(_normalised(x, eps)[0] * gain * grad, _wide(gate))
+        d_x, d_gain = _wide_norm_backward(grad * F.silu(widened(gate)), x, gain, eps)
+        d_gate = torch.ops.aten.silu_backward(_normalised(x, eps)[0] * gain * grad, widened(gate))
         return d_x, d_gate.to(gate.dtype), d_gain
-    parts = (y.unflatten(-1, (-1, group)) for y in (_wide(grad), x * F.silu(_wide(gate)), gain))
+    parts = (y.unflatten(-1, (-1, group)) for y in (widened(grad), x * F.silu(widened(gate)), gain))
     d_gated, d_gain = (y.flatten(-2) for y in _wide_norm_backward(*parts, eps=eps))  # type: ignore[misc]
     d_gate, d_x = _gate_backward(d_gated, gate, x, "silu")
     return d_x, d_gate, d_gain
@@ -141,7 +141,9 @@ def gated_norm(x: Tensor, gate: Tensor, gain: Tensor, eps: float, group: int | N
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, backwards: bool) -> Tensor:
     """`x` is `[tokens, heads, dim]`, and the tables are `[tokens, rotated channels]`."""
     width = cos.shape[-1]
-    halves, cos, sin = (_wide(y).unflatten(-1, (2, -1)) for y in (x[..., :width], cos[:, None], sin[:, None]))
+    halves, cos, sin = (
+        widened(y).unflatten(-1, (2, -1)) for y in (x[..., :width], cos[:, None], sin[:, None])
+    )
     signed_sin = sin * (2 * torch.arange(2, device=x.device)[:, None] - 1)
     turned = (halves * signed_sin).flip(-2) if backwards else halves.flip(-2) * signed_sin
     rotated = (halves * cos + turned).flatten(-2).to(x.dtype)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 Message = tuple[int, Tensor]  # a peer's rank, and a contiguous tensor
 
@@ -162,3 +163,20 @@ class Peers:
 
 
 ALONE = Peers(None, 1, range(1), 0)
+
+
+class _FromAllRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, peers: Peers) -> Tensor:
+        ctx.peers = peers
+        return peers.gathered(x[None])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.peers.scattered_sum(grad)[0], None
+
+
+def from_all_ranks(x: Tensor, peers: Peers) -> Tensor:
+    """Stacks the ranks' tensors. The backward sums their gradients, so every rank must use the result."""
+    return _FromAllRanks.apply(x, peers)

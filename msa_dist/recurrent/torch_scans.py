@@ -1,31 +1,14 @@
 """`Scans` in plain torch, for any device and precision."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from msa_dist.kernels.backend import accumulator_dtype
-from msa_dist.parallel.peers import Peers
+from msa_dist.parallel.peers import Peers, from_all_ranks
 
 _CHUNK = 64
 _EPSILON = 1e-6  # of the keys' squared length, as in fla-core
-
-
-class _FromAllRanks(torch.autograd.Function):
-    """Stacks the ranks' tensors. Every rank must go on to use the result, or its backward would not run."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, peers: Peers) -> Tensor:
-        ctx.peers = peers
-        return peers.gathered(x[None])
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.peers.scattered_sum(grad)[0], None
 
 
 def _scan_chunk(
@@ -55,7 +38,7 @@ class TorchScans:
         if self._peers.size == 1:
             wide = F.pad(wide, (0, 0, reach, 0))
         else:
-            ends = _FromAllRanks.apply(wide[len(x) - reach :], self._peers)
+            ends = from_all_ranks(wide[len(x) - reach :], self._peers)
             wide = torch.cat([ends[self._peers.rank - 1], wide])
         out = wide.new_zeros(()) if bias is None else bias
         for tap in range(reach + 1):
@@ -91,6 +74,6 @@ class TorchScans:
 
     def _arriving_state(self, summary: Tensor, value_dim: int) -> Tensor:
         states = [torch.zeros_like(summary[..., :value_dim])]
-        for of_rank in _FromAllRanks.apply(summary, self._peers)[:-1]:
+        for of_rank in from_all_ranks(summary, self._peers)[:-1]:
             states.append(of_rank[..., :value_dim] + of_rank[..., value_dim:] @ states[-1])
         return torch.stack(states)[self._peers.rank]

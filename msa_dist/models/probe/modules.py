@@ -50,8 +50,13 @@ def _inputs(replica: Replica, width: int) -> Tensor:
     return (torch.randn(2, 4, width, generator=replica.generator) * scales).to(replica.device)
 
 
+def _has_only_a_gain(module: Any) -> bool:
+    is_alone = list(module._parameters) == ["weight"] and not module._modules
+    return is_alone and getattr(module.weight, "ndim", 0) == 1
+
+
 def _computes_norm(replica: Replica, module: Any, forward: Callable[..., Tensor]) -> bool:
-    if list(module._parameters) != ["weight"] or module._modules or getattr(module.weight, "ndim", 0) != 1:
+    if not _has_only_a_gain(module):
         return False
     x = _inputs(replica, len(module.weight)) + 1
     return _takes_one(module) and _same(lambda: forward(module, x), lambda: module(x))
@@ -115,7 +120,7 @@ def _as_offset_norm(replica: Replica, module: nn.Module) -> Found | None:
 
 
 def _as_gated_norm(replica: Replica, module: Any) -> Found | None:
-    if list(module._parameters) != ["weight"] or module._modules or getattr(module.weight, "ndim", 0) != 1:
+    if not _has_only_a_gain(module):
         return None
     x, gate = _inputs(replica, len(module.weight)), _inputs(replica, len(module.weight)).flip(1)
     for group in (None, getattr(module, "group_size", None) or len(module.weight)):

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_map_only
 
 from msa_dist.models.run.forward_pass import current_step
 from msa_dist.models.run.interface import by_name
-from msa_dist.parallel.peers import Peers
+from msa_dist.parallel.peers import from_all_ranks
 
 GRID = "grid_thw"  # the tower's argument with each image's or video's frames, height and width, in patches
 
@@ -39,25 +38,11 @@ def around_tower(tower: nn.Module, forward: Callable[..., Any], /, *args: Any, *
     keywords |= {pixels: keywords[pixels][first : first + patches], GRID: frames[own.to(frames.device)]}
 
     def joined(x: Tensor) -> Tensor:
-        return _Join.apply(x, peers, [share * len(x) // patches for share in shares])
-
-    return tree_map_only(Tensor, joined, forward(**keywords))
-
-
-class _Join(torch.autograd.Function):
-    """Concatenates the first `rows[rank]` rows of every rank. The backward sums the ranks' gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, peers: Peers, rows: list[int]) -> Tensor:
-        ctx.peers, ctx.rows, ctx.length = peers, rows, len(x)
-        parts = peers.gathered(_padded(x[: rows[peers.rank]], max(rows))).chunk(peers.size)
+        rows = [share * len(x) // patches for share in shares]
+        parts = from_all_ranks(_padded(x[: rows[peers.rank]], max(rows)), peers)
         return torch.cat([part[:count] for part, count in zip(parts, rows, strict=True)])
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        parts = [_padded(part, max(ctx.rows)) for part in grad.split(ctx.rows)]
-        return ctx.peers.scattered_sum(torch.cat(parts))[: ctx.length], None, None
+    return tree_map_only(Tensor, joined, forward(**keywords))
 
 
 def _padded(x: Tensor, rows: int) -> Tensor:
