@@ -5,16 +5,21 @@ Float32. None is no argument.
 """
 
 import ctypes
+import hashlib
+import platform
 import struct
 from array import array
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import cutlass
 import torch
 from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Constexpr, Float8E4M3FN, Float16, Float32, Int32, Int64, cute
 from torch import Tensor
+from triton.runtime.cache import get_cache_manager
 
 from msa_dist.kernels.cute.ptx import WARP_GROUP
 from msa_dist.kernels.triton.access import Launch
@@ -25,7 +30,7 @@ DTYPES = {
     torch.float16: Float16,
     torch.float8_e4m3fn: Float8E4M3FN,
 }
-_compiled: dict[tuple[int, Any], Callable[..., None]] = {}
+_loaded: dict[Any, Callable[..., None]] = {}
 
 
 def or_null(tensor: Tensor | None) -> Tensor | int:
@@ -101,20 +106,31 @@ def _entry(kernel: Constexpr, shape: Constexpr, programs: Int32, stream: CUstrea
     )
 
 
-def compile_kernel(kernel: Any, shape: Any, arguments: tuple[Any, ...]) -> Callable[..., None]:
+def compile_kernel(kernel: Any, shape: Any, arguments: tuple[Any, ...]) -> Any:
     examples = Int32(1), CUstream(0), _typed(arguments)
     return cute.compile(_entry, kernel, shape, *examples, options="--gpu-arch sm_90a")
 
 
+def object_file(kernel: Any, shape: Any, arguments: tuple[Any, ...]) -> str:
+    """Compiles once for all processes, into Triton's cache. The DSL's own would trace the kernel again."""
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    key = repr((sources, cutlass.__version__, platform.machine(), type(shape), shape))
+    folder = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
+    if (path := folder.get_file("kernel.o")) is not None:
+        return path
+    for library in cute.runtime.find_runtime_libraries(enable_tvm_ffi=False):
+        ctypes.CDLL(library, ctypes.RTLD_GLOBAL)  # the dump looks for its symbols in the process
+    return folder.put(compile_kernel(kernel, shape, arguments).dump_to_object("kernel"), "kernel.o")
+
+
 def run(kernel: Any, shape: Any, programs: int, arguments: tuple[Any, ...]) -> None:
-    """Queues `kernel(shape, *arguments)` on torch's stream, compiling once for a device and a `shape`."""
+    """Queues `kernel(shape, *arguments)` on torch's stream."""
     if programs == 0:
         return
-    device = torch.cuda.current_device()
-    if (device, shape) not in _compiled:
-        _compiled[device, shape] = compile_kernel(kernel, shape, arguments)
-    stream = CUstream(torch.cuda.current_stream(device).cuda_stream)
-    _compiled[device, shape](Int32(programs), stream, _Packed(arguments))
+    if shape not in _loaded:
+        _loaded[shape] = cute.runtime.load_module(object_file(kernel, shape, arguments))["kernel"]
+    stream = CUstream(torch.cuda.current_stream().cuda_stream)
+    _loaded[shape](Int32(programs), stream, _Packed(arguments))
 
 
 @cache
