@@ -89,6 +89,16 @@ def test_a_long_selection_from_many_more_blocks(target, topk, local_blocks, fp8)
     assert torch.equal(got, reference_select(*index, **options))
 
 
+@pytest.mark.parametrize("target", [*GPU_TARGETS, *OTHER_CUTE_SIZES])
+def test_fp8_ranks_blocks_whose_scores_are_all_negative(target):
+    case = target.fit(Case((0, 6_000), index_dim=128, block_size=128, topk=4))
+    index_q, index_k = (x.clamp(-15, 15) for x in whole_numbers(case, target))
+    # The first queries see only negative scores, and the later ones blocks of both kinds.
+    index_q[:5_000], index_k[:3_000] = -index_q[:5_000].abs(), index_k[:3_000].abs()
+    got = select_blocks(index_q, index_k, fp8=True, backend=target.backend, **case.settings).indices
+    assert torch.equal(got, reference_select(index_q, index_k, **case.settings))
+
+
 @other_sizes
 @sparse_and_dense
 def test_long_tasks_and_many_launches(target, dense, monkeypatch):

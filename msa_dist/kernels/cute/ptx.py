@@ -22,7 +22,7 @@ def _emit(code: str, *inputs: Any, results: Sequence[type] = (), when: Boolean |
     return cute.arch.inline_ptx(code, write_only_types=list(results), read_only_args=list(inputs))
 
 
-def divide(value: Int32, divisor: int) -> tuple[Int32, Int32]:
+def divide(value: Int32, divisor: int | Int32) -> tuple[Int32, Int32]:
     """`divmod` for a value that is not negative, which spares the correction of signs."""
     return Int32(Uint32(value) // Uint32(divisor)), Int32(Uint32(value) % Uint32(divisor))
 
@@ -171,6 +171,14 @@ def reduce(combine: Callable[[Any, Any], Any], values: Sequence[Any]) -> Any:
     while len(chains) > 1:
         chains = [*chains[2:], combine(chains[0], chains[1])]
     return chains[0]
+
+
+def largest_unless_negative(values: Sequence[Float32]) -> Float32:
+    """The largest value, or any negative one if all are. Hopper has a maximum of three only for integers."""
+    code = "{ .reg .s32 t; max.s32 t, %1, %2; max.s32 %0, t, %3; }"
+    while len(values) > 1:
+        values = [*values[3:], _emit(code, *[*values, values[0]][:3], results=[Float32])]
+    return values[0]
 
 
 def reduce_row(combine: Callable[[Any, Any], Any], values: Sequence[Any]) -> Any:

@@ -1,6 +1,8 @@
 """Selection. Some warp groups keep 64 queries each in registers and share one stream of key blocks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -73,7 +75,9 @@ class _Best(NamedTuple):
 
 def _program(shape: Shape, arguments: Arguments) -> tuple[Int64, Int32, Int32]:
     """Its table entry, its key head, and the blocks to score for its first warp group, which has the most."""
-    number, key_head = ptx.divide(cute.arch.block_idx()[0], shape.key_heads)
+    # One key head after another, so that the programs that run together find their keys in L2.
+    per_head, _ = ptx.divide(cute.arch.grid_dim()[0], shape.key_heads)
+    key_head, number = ptx.divide(cute.arch.block_idx()[0], per_head)
     entry = ptx.element(arguments.table, number, 4 * (2 + 4 * shape.readers))
     return entry, key_head, cute.arch.make_warp_uniform(ptx.load(entry, 20)) + (1 - shape.local_blocks)
 
@@ -148,9 +152,22 @@ def _consider(
         _admit(shape, best, [first, second], block, lane)
 
 
-def _find_peaks(scores: Any, peaks: Any) -> None:
+def _reduce_rows(reduce: Callable[[list[Float32]], Float32], scores: Any, peaks: Any) -> None:
     for half in range(2):
-        peaks[half] = ptx.reduce(cute.arch.fmax, [scores[entry] for entry in mma.row_entries(BLOCK, half)])
+        peaks[half] = reduce([scores[entry] for entry in mma.row_entries(BLOCK, half)])
+
+
+@cute.jit
+def _find_peaks(shape: cutlass.Constexpr, best: _Best, scores: Any, peaks: Any) -> None:
+    """In FP8 this takes longer than the scoring, so it compares as integers where that changes no choice."""
+    negatives_count = True
+    if cutlass.const_expr(shape.fp8):
+        lowest = cute.arch.fmin(best.scores[0, shape.slots - 1], best.scores[1, shape.slots - 1])
+        negatives_count = cute.arch.vote_any_sync(lowest < 0)
+    if negatives_count:
+        _reduce_rows(partial(ptx.reduce, cute.arch.fmax), scores, peaks)
+    else:
+        _reduce_rows(ptx.largest_unless_negative, scores, peaks)
 
 
 def _store_ascending(
@@ -193,7 +210,7 @@ def _compute(
             scale = ptx.load(ptx.element(scales, block, 4 * shape.key_heads), dtype=Float32)
         mma.finish_products()
         shape.keys.release(memory, block, lane)
-        _find_peaks(scores, peaks)
+        _find_peaks(shape, best, scores, peaks)
     _consider(shape, best, peaks, scale, blocks - 1, (blocks > 0) & (blocks <= candidates), lane)
     _store_ascending(shape, arguments, _locate_rows(shape, own_entry, key_head, lane), best)
 
