@@ -54,6 +54,10 @@ def compute_capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and compute_capability(device) >= (8, 9)
+
+
 def current_queue(device: torch.device) -> Hashable:
     """What to keep a `Placement` under: its tables are ready, and safe to free, only on their own stream."""
     return torch.cuda.current_stream(device) if device.type == "cuda" else device

@@ -183,7 +183,8 @@ def _check_settings(adapter: dict[str, Any], backbone: Any) -> None:
     if (stored := stored_model(adapter)) is None:
         return
     theirs, ours = MSAConfig.from_stored(stored["settings"]).to_stored(), backbone.msa.to_stored()
-    if names := [name for name in theirs if theirs[name] != ours[name] and name != "index_loss_weight"]:
+    differing = (name for name in theirs if name in ours and theirs[name] != ours[name])
+    if names := [name for name in differing if name != "index_loss_weight"]:
         saved, found = (
             ", ".join(f"{name.replace('pattern', 'index_share')}={settings[name]!r}" for name in names)
             for settings in (theirs, ours)

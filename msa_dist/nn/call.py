@@ -284,7 +284,7 @@ class MSACall:
                 local_blocks=self.config.local_blocks,
                 cu_seqlens=self.cu_seqlens,
                 layout=self.layout,
-                fp8=self.config.index_fp8,
+                fp8=self.config.selects_in_fp8(index_q),
                 candidates=self.config.index_candidates,
                 backend=self.config.backend,
             )

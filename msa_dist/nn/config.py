@@ -5,8 +5,10 @@ from dataclasses import asdict, dataclass, replace
 from itertools import cycle, islice
 from typing import Any, Self
 
+from torch import Tensor
+
 from msa_dist.kernels import BACKENDS
-from msa_dist.kernels.geometry import BLOCK_SIZES, DEFAULT_BLOCK_SIZE
+from msa_dist.kernels.geometry import BLOCK_SIZES, DEFAULT_BLOCK_SIZE, has_fp8
 from msa_dist.op.arguments import DEFAULT_TOPK, MAX_DIM, MAX_INDEX_DIM, MAX_TOPK, check_candidates, check_flag
 
 FORMAT_VERSION = 1
@@ -54,7 +56,7 @@ class MSAConfig:
     index_key_heads: int | None = None
     index_dim: int | None = None
     index_loss_weight: float = 1.0
-    index_fp8: bool = False
+    index_fp8: bool | None = None
     backend: str = "auto"
     index_candidates: int = 0
 
@@ -70,12 +72,21 @@ class MSAConfig:
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 1):
                 raise ValueError(f"{name} is {value!r}; it must be a positive integer")
-        check_flag("index_fp8", self.index_fp8)
+        if self.index_fp8 is not None:
+            check_flag("index_fp8", self.index_fp8)
         check_candidates("index_candidates", self.index_candidates, self.topk)
         if self.backend not in ("auto", *BACKENDS):
             raise ValueError(f"backend is {self.backend!r}; it must be 'auto' or one of {BACKENDS}")
         if not self.index_loss_weight >= 0:
             raise ValueError(f"index_loss_weight is {self.index_loss_weight!r}; it must be zero or more")
+
+    def selects_in_fp8(self, index_q: Tensor) -> bool:
+        """Unless `index_fp8` says, wherever our kernels would round 16 bits to 8 on a GPU that has FP8."""
+        if self.index_fp8 is not None:
+            return self.index_fp8
+        return (
+            index_q.itemsize == 2 and self.backend not in ("torch", "flash_msa") and has_fp8(index_q.device)
+        )
 
     def indexer_of(self, layer: int) -> int:
         """The F layer whose selection this F or S layer uses."""
@@ -121,6 +132,8 @@ class MSAConfig:
         """The backend and the candidates belong to a run and not to the model, so they are left out."""
         settings = asdict(self)
         del settings["backend"], settings["index_candidates"]
+        if self.index_fp8 is None:
+            del settings["index_fp8"]
         return {"format_version": FORMAT_VERSION, **settings}
 
     @classmethod

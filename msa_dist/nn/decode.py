@@ -17,7 +17,7 @@ class Decode:
         self.rope: Rope | None = None
         self._real, self._new = real, new
         self._step = DecodingStep(real, new, config.block_size, config.backend)
-        self._rule = SelectionRule(config.topk, config.local_blocks, config.index_fp8)
+        self._rule = SelectionRule(config.topk, config.local_blocks, bool(config.index_fp8))
         self._indices: Tensor | None = None  # of the last F layer
 
     @property
