@@ -1,8 +1,8 @@
-"""Times a layer's elementwise steps, forward and backward: as `convert` leaves them, fused, and Liger's.
+"""Times the steps between a layer's matmuls, and experts, forward and backward, beside torch's and Liger's.
 
     python -m benchmarks.elementwise --output benchmarks/results/elementwise.json
 
-The sizes are Llama-3.1-8B's. It needs the package liger-kernel.
+The sizes are Llama-3.1-8B's, and Qwen3-30B-A3B's for the experts. It needs the package liger-kernel.
 """
 
 import argparse
@@ -14,11 +14,16 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
 from liger_kernel.transformers import functional as liger
 from torch import Tensor, nn
+from transformers import Qwen3MoeConfig
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from benchmarks.clocks import elapsed_ms
-from msa_dist.nn import Rope, fused, loss
+from msa_dist.models.fast_forwards import FusedExperts
+from msa_dist.nn import Rope, loss
+from msa_dist.nn.fused import Gate, Norm
 
 TOKENS, HIDDEN, INNER, HEADS, KV_HEADS, HEAD_DIM, VOCABULARY = 32_768, 4_096, 14_336, 32, 8, 128, 128_256
 
@@ -43,42 +48,57 @@ def steps() -> dict[str, tuple[tuple[Tensor, ...], dict[str, Callable[..., Any]]
     head = nn.Linear(HIDDEN, VOCABULARY, bias=False, device="cuda", dtype=torch.bfloat16)
     targets = torch.randint(VOCABULARY, (TOKENS,), device="cuda")
 
-    def rotate(rope: Rope, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        return rope.rotate(q), rope.rotate(k)
+    def rotate(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        return tables.rotate(q), tables.rotate(k)
 
-    def scored(compiled: bool, hidden: Tensor, _: Tensor) -> Tensor:
-        return loss.chunked_summed_loss(head, hidden, targets, loss.Scoring(compiled=compiled))
+    config = Qwen3MoeConfig(experts_implementation="grouped_mm")
+    with torch.device("cuda"):
+        experts = Qwen3MoeExperts(config).bfloat16()
+    for weight in experts.parameters():
+        nn.init.normal_(weight, std=0.02)
+    weights, chosen = leaf(TOKENS, config.num_experts).softmax(-1).topk(config.num_experts_per_tok)
 
     return {
         "gated activation": (
             (leaf(TOKENS, INNER), leaf(TOKENS, INNER)),
-            {
-                "converted": lambda gate, up: F.silu(gate) * up,
-                "fused": partial(fused.gated, activation="silu"),
-                "liger": liger.liger_swiglu,
-            },
+            {"ours": Gate(), "torch": lambda gate, up: F.silu(gate) * up, "liger": liger.liger_swiglu},
         ),
         "RoPE": (
             (leaf(1, TOKENS, HEADS, HEAD_DIM), leaf(1, TOKENS, KV_HEADS, HEAD_DIM)),
             {
-                "converted": partial(rotate, tables),
-                "fused": partial(rotate, fused.FusedRope(*tables)),
+                "ours": rotate,
                 "liger": lambda q, k: liger.liger_rope(q.transpose(1, 2), k.transpose(1, 2), *tables),
             },
         ),
-        "RMSNorm": (
-            (leaf(TOKENS, HIDDEN), leaf(HIDDEN)),
-            {
-                "converted": lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-5),
-                "liger": lambda x, weight: liger.liger_rms_norm(x, weight, 1e-5),
-            },
-        ),
+        **{
+            name: (
+                (leaf(*shape), leaf(shape[-1])),
+                {
+                    "ours": Norm(1e-5),
+                    "torch": lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-5),
+                    "liger": lambda x, weight: liger.liger_rms_norm(x, weight, 1e-5),
+                },
+            )
+            for name, shape in {
+                "RMSNorm": (TOKENS, HIDDEN),
+                "RMSNorm of heads": (TOKENS, HEADS, HEAD_DIM),
+            }.items()
+        },
         "head and loss": (
             (leaf(TOKENS, HIDDEN), head.weight),
             {
-                "converted": partial(scored, False),
-                "fused": partial(scored, True),
+                "ours": lambda x, _: loss.chunked_summed_loss(head, x, targets, loss.Scoring()),
                 "liger": lambda x, weight: liger.liger_fused_linear_cross_entropy(x, weight, targets),
+            },
+        ),
+        "experts": (
+            (leaf(TOKENS, config.hidden_size), weights.detach().requires_grad_(), *experts.parameters()),
+            {
+                "ours": lambda x, weights, *_: FusedExperts(Gate())(experts, x, chosen, weights),
+                "torch": lambda x, weights, *_: experts(x, chosen, weights),
+                "liger": lambda x, weights, *both: LigerFusedMoEFunction.apply(
+                    x, *both, chosen.int(), weights
+                ),
             },
         ),
     }

@@ -17,18 +17,16 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import peft
 import torch
 import transformers
 
+from benchmarks.random_rank import RandomTrainer
 from msa_dist.cluster.startup import choose_device
-from msa_dist.engines import model as building
 from msa_dist.nn import is_indexer_parameter
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train.metrics import peak_memory_gib
-from msa_dist.train.trainer import Trainer
 
 # The config's defaults are the published model's sizes.
 CONFIG = {
@@ -54,17 +52,9 @@ RECIPE += ["--memory.offload_activations=false", "--eval.every=0"]
 TILE_TOKENS = 16_384
 
 
-class WatchedTrainer(Trainer):
+class WatchedTrainer(RandomTrainer):
     def _build_model(self) -> None:
-        from_config = building._from_config
-
-        def on_device(*arguments: Any) -> Any:
-            """Drawing 18 billion weights on the host would take minutes."""
-            with self.device:
-                return from_config(*arguments)
-
-        with mock.patch.object(building, "_from_config", on_device):
-            super()._build_model()
+        super()._build_model()
         self.first_weights = {
             name: weight.detach().to("cpu", copy=True)
             for name, weight in self.model.named_parameters()

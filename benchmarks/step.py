@@ -98,6 +98,11 @@ def candidates_step(tensors: list[Tensor]) -> None:
     our_step(tensors, selection=select(tensors, candidates=CANDIDATES))
 
 
+def models_step(tensors: list[Tensor]) -> None:
+    """As a model's layer runs it by default."""
+    our_step(tensors, selection=select(tensors, fp8=True))
+
+
 def tasks_only_step(tensors: list[Tensor]) -> None:
     with mock.patch("msa_dist.kernels.cute_coverage.SHARING_GROUPS", ()):
         our_step(tensors)
@@ -329,11 +334,13 @@ def experiments(peers: list[str]) -> dict[str, Callable[[], Any]]:
     for name, shape in (SHAPES | SWEEP).items():
         add(f"{name}/auto", our_step, shape)
         if name in SHAPES:
+            add(f"{name}/auto/fp8", models_step, shape)
             add(f"{name}/triton", partial(our_step, backend="triton"), shape)
         if "cudnn" in peers and shape.tokens <= 131072:
             add(f"{name}/cudnn", cudnn_step, shape)
     for name in "ABC":
         add(f"{name}/auto/trained", our_step, SHAPES[name], trained=True)
+        add(f"{name}/auto/trained/fp8", models_step, SHAPES[name], trained=True)
         runs[f"{name}/selection"] = partial(measure_selection, SHAPES[name])
     add("A/tasks-only/trained", tasks_only_step, SHAPES["A"], trained=True)
     add("C/candidates/trained", candidates_step, SHAPES["C"], trained=True)

@@ -60,13 +60,6 @@ def pytest_runtest_logfinish():
 
 
 @pytest.fixture
-def uncompiled():
-    """Inductor takes seconds for each kernel on the CPU. The slow tests run the compiled ones."""
-    with torch.compiler.set_stance("force_eager"):
-        yield
-
-
-@pytest.fixture
 def own_tiles(monkeypatch, tmp_path):
     """An empty store of tiles, for this process and those that it starts."""
     from msa_dist.kernels.triton import tuning

@@ -165,7 +165,6 @@ def test_the_models_examples(folder):
     assert names["loss"].isfinite()
 
 
-@pytest.mark.usefixtures("uncompiled")
 def test_the_memory_example():
     model = execute(example("memory"), {})["model"]
     assert all(weight.grad.any() for weight in model.parameters())

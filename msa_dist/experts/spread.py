@@ -18,8 +18,7 @@ from msa_dist.models.conversion import conversion_of
 from msa_dist.models.load.placeholders import stand_in
 from msa_dist.models.overrides import Change, override_of
 from msa_dist.models.sharded import full_shape, mark_as_expert
-from msa_dist.nn.compiled import run_compiled
-from msa_dist.nn.experts import Routing, grouped_linear, run_eagerly
+from msa_dist.nn.experts import Routing, grouped_linear
 from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.model_config import blamed_on, is_pretrained
 from msa_dist.recipe.phases import mesh_of
@@ -125,10 +124,12 @@ def _forward(
 
     def compute(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         both = project("gate_up_proj", rows, ends)
-        gated = fused.gate(both, weights) if fused else (module._apply_gate(both) * weights).to(both.dtype)
+        gated = (
+            fused.gate(both, None, weights) if fused else (module._apply_gate(both) * weights).to(both.dtype)
+        )
         return project("down_proj", gated, ends)
 
     fused: Any = (override := override_of(module)) and override.fast_function()
-    routing = Routing(chosen, module.num_experts, run_compiled if fused else run_eagerly)
+    routing = Routing(chosen, module.num_experts)
     inputs = *routing.dispatch(hidden, weights), routing.ends
     return routing.combine(compute(*inputs) if degree == 1 else on_experts_ranks(compute, *inputs, degree))

@@ -20,7 +20,7 @@ class Conversion:
     """It lives on the backbone, and knows all other modules by name, so that users may replace or drop them.
 
     Attributes:
-        recomputation, tiled, fused: What `recompute_layers`, `tile_mlp` and `fuse_layers` have set.
+        recomputation, tiled: What `recompute_layers` and `tile_mlp` have set.
         new_indexers: Those that `convert` made.
     """
 
@@ -28,7 +28,7 @@ class Conversion:
         self.backbone: Any = backbone
         self.anatomy = anatomy
         self.recomputation: Recomputation | None = None
-        self.tiled = self.fused = False
+        self.tiled = False
         self.new_indexers = NewIndexers(backbone)
         self._family = package_of(type(backbone).forward)
         vars(backbone)[ATTRIBUTE] = self

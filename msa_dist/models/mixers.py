@@ -31,7 +31,6 @@ from msa_dist.models.temperature import has_temperature, move_temperature
 from msa_dist.models.transformers_internals import attention_of, default_attention, set_attention
 from msa_dist.nn.call import MSACall
 from msa_dist.nn.decode import Decode
-from msa_dist.nn.fused import FusedRope
 from msa_dist.nn.indexer import Index, run_indexer
 from msa_dist.nn.rope import Rope
 from msa_dist.op.tracing import untraced
@@ -66,8 +65,7 @@ def _indexer_rope(this: ForwardPass, tables: Any, channels: tuple[int, ...]) -> 
     for known_source, known_channels, rope in this.ropes:
         if known_source is source and known_channels == channels:
             return rope
-    kind = FusedRope if this.conversion.fused else Rope
-    rope = kind(*(_in_order(table.detach(), channels) for table in split_tables(tables)))
+    rope = Rope(*(_in_order(table.detach(), channels) for table in split_tables(tables)))
     # FSDP casts the tables anew for each layer, and those must not pile up.
     this.ropes = [*this.ropes[-1:], (source, channels, rope)]
     return rope

@@ -1,26 +1,19 @@
-"""The steps around routed experts' matmuls: tokens to rows sorted by expert, the gate, and back.
+"""The steps around routed experts' matmuls: tokens to rows sorted by expert, and back.
 
 The router's weight goes in with the gate, where a row is narrowest. No gradient then needs the experts'
 results, so they are never saved, and a recomputation ends before the second matmul.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from msa_dist.kernels.backend import accumulator_dtype
-from msa_dist.nn.compiled import run_compiled
-from msa_dist.nn.fused import activate, activation_backward, widened
-
-Kernels = Callable[..., Any]  # `run_compiled` or `run_eagerly`
-
-
-def run_eagerly(function: Callable[..., Any], by_token: tuple[Tensor, ...], *others: Any) -> Any:
-    return function(*by_token, *others)
+from msa_dist.kernels.layers import runs_kernels
+from msa_dist.nn.fused import widened
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -30,44 +23,30 @@ def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return F.grouped_mm(rows, aligned.to(rows.dtype).mT, offs=ends)
 
 
-def _summed(rows: Tensor, places: Tensor, computed: Tensor) -> Tensor:
-    """A loop, which compiles to one elementwise kernel. A gather also needs no atomics."""
-    total = rows.new_zeros((), dtype=accumulator_dtype(rows.dtype))
-    for place in places.unbind(1):
-        total = rows[place].to(total.dtype).where(place[:, None] < computed, 0) + total
-    return total.to(rows.dtype)
+def sum_rows(sources: Tensor, places: Tensor) -> Tensor:
+    """Row `i` is the sum of the rows `places[i]`, without the negative places."""
+    if runs_kernels(sources):
+        from msa_dist.kernels.layers import rows
+
+        return rows.sum_rows(sources.contiguous(), places)
+    if places.shape[1] == 1:
+        return sources[places[:, 0]].masked_fill_(places < 0, 0)
+    terms = (widened(sum_rows(sources, place)) for place in places.split(1, 1))
+    return reduce(torch.add, terms).to(sources.dtype)
 
 
-class _Dispatch(torch.autograd.Function):
-    """Row `i` of `x` goes to the `places[i]`, so each sorted row comes from one of `sources`."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, sources: Tensor, places: Tensor, computed: Tensor, run: Kernels
-    ) -> Tensor:
-        ctx.save_for_backward(places, computed)
-        ctx.run = run
-        return x.index_select(0, sources)
+class _Move(torch.autograd.Function):
+    """`sum_rows` with the places `there`, whose gradient is that with the places `back`."""
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        places, computed = ctx.saved_tensors
-        return ctx.run(_summed, (grad.contiguous(), places), computed), None, None, None, None
-
-
-class _Combine(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, sources: Tensor, places: Tensor, computed: Tensor, run: Kernels
-    ) -> Tensor:
-        ctx.sources = sources  # not saved, or a recomputation would have to run as far as this
-        return run(_summed, (rows.contiguous(), places), computed)
+    def forward(ctx: Any, x: Tensor, there: Tensor, back: Tensor) -> Tensor:
+        ctx.back = back  # not saved, or a recomputation would have to run as far as this
+        return sum_rows(x, there)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad.index_select(0, ctx.sources), None, None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return sum_rows(grad, ctx.back), None, None
 
 
 class Routing:
@@ -79,73 +58,19 @@ class Routing:
         ends: int32, where each expert's rows end.
     """
 
-    def __init__(self, chosen: Tensor, experts: int, run: Kernels) -> None:
+    def __init__(self, chosen: Tensor, experts: int) -> None:
         keys, order = chosen.flatten().int().sort(stable=True)
         numbers = torch.arange(experts, device=chosen.device, dtype=torch.int32)
         self.ends = torch.searchsorted(keys, numbers, right=True, out_int32=True)
-        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-        computed = self.ends[-1].clone()
-        self._by_token = (order // chosen.shape[1]).int(), places.view(chosen.shape), computed, run
-        self._by_choice = order, places[:, None], computed, run
+        self._choices = order.int()[:, None]
+        self._tokens = self._choices // chosen.shape[1]
+        rows = torch.arange(len(order), device=chosen.device, dtype=torch.int32).where(keys < experts, -1)
+        self._rows = torch.empty_like(rows).scatter_(0, order, rows).view(chosen.shape)
 
     def dispatch(self, hidden: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The sorted rows, and a column of their weights."""
-        return _Dispatch.apply(hidden, *self._by_token), _Dispatch.apply(
-            weights.reshape(-1, 1), *self._by_choice
-        )
+        rows = _Move.apply(hidden, self._tokens, self._rows)
+        return rows, _Move.apply(weights.reshape(-1, 1), self._choices, self._rows.view(-1, 1))
 
     def combine(self, rows: Tensor) -> Tensor:
-        return _Combine.apply(rows, *self._by_token)
-
-
-class Gate(NamedTuple):
-    """`activation(gate) * up` on a row of both. With a `limit` it is MiniMax-M3's, which clamps them."""
-
-    activation: str = "silu"
-    alpha: float = 1.0
-    limit: float | None = None
-
-    def __call__(self, both: Tensor, weights: Tensor) -> Tensor:
-        """Compiled, and times each row's weight."""
-        return _WeightedGate.apply(both, weights, self)
-
-
-def _factors(both: Tensor, activation: str, alpha: float, limit: float | None) -> tuple[Tensor, ...]:
-    """The activation's argument, and the two factors."""
-    gate, up = widened(both).chunk(2, dim=1)
-    if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
-    return alpha * gate, activate(alpha * gate, activation) / alpha, up
-
-
-def weighted_gate(both: Tensor, weights: Tensor, *gate: Any) -> Tensor:
-    _, activated, up = _factors(both, *gate)
-    return (activated * up * weights).to(both.dtype)
-
-
-def _weighted_gate_backward(
-    grad: Tensor, both: Tensor, weights: Tensor, activation: str, alpha: float, limit: float | None
-) -> tuple[Tensor, Tensor]:
-    argument, activated, up = _factors(both, activation, alpha, limit)
-    weighted = grad.to(up.dtype) * weights
-    d_gate, d_up = activation_backward(weighted * up, argument, activation), weighted * activated
-    if limit is not None:
-        raw_gate, raw_up = both.chunk(2, dim=1)
-        d_gate, d_up = d_gate * (raw_gate <= limit), d_up * (raw_up.abs() <= limit)
-    d_weights = (activated * up * grad).sum(1, keepdim=True)
-    return torch.cat([d_gate.to(both.dtype), d_up.to(both.dtype)], dim=1), d_weights.to(weights.dtype)
-
-
-class _WeightedGate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, both: Tensor, weights: Tensor, gate: Gate) -> Tensor:
-        ctx.save_for_backward(both, weights)
-        ctx.gate = gate
-        return run_compiled(weighted_gate, (both, weights), *gate)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *run_compiled(
-            _weighted_gate_backward, (grad.contiguous(), *ctx.saved_tensors), *ctx.gate
-        ), None
+        return _Move.apply(rows, self._rows, self._tokens)

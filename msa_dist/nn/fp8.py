@@ -1,89 +1,70 @@
-"""A linear layer's matmuls in FP8, with torchao's scaling recipes.
+"""A linear layer's matmuls in FP8, with torchao's "tensorwise" and "rowwise" recipes."""
 
-torchao's own `Float8Linear` is one autograd function. Here its three matmuls are compiled apart, so that a
-frozen weight costs no gradient and a recomputation can leave the first out.
-"""
-
-import functools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchao.float8 import Float8LinearConfig, GemmInputRole, LinearMMConfig, ScaledMMConfig
-from torchao.float8.float8_training_tensor import hp_tensor_and_scale_to_float8
-from torchao.float8.float8_utils import amax_to_scale
 
-from msa_dist.nn.compiled import run_compiled
+from msa_dist.kernels.geometry import has_fp8
+from msa_dist.kernels.layers import runs_kernels
 from msa_dist.nn.linear import Matmuls
 
-ALIGNMENT = 16  # of the sizes that the tensor cores take
-_RECIPES = {name: Float8LinearConfig.from_recipe_name(name) for name in ("tensorwise", "rowwise")}
+_PRECISE, _WIDE = torch.float8_e4m3fn, torch.float8_e5m2
 
 
-def _row_major(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.T
-
-
-def _cast(x: Tensor, role: GemmInputRole, summed_axis: int, scaling: str) -> Tensor:
-    recipe = _RECIPES[scaling]
-    cast = getattr(recipe, f"cast_config_{role.value}")
-    matmuls = recipe.gemm_config_output, recipe.gemm_config_grad_input, recipe.gemm_config_grad_weight
-    # The CPU rounds the operands in the same way, and multiplies them in float32.
-    settings = [ScaledMMConfig(x.device.type == "cpu", matmul.use_fast_accum) for matmul in matmuls]
-    axis = summed_axis if scaling == "rowwise" else None
-    # Row by row, since the compiler's one reduction over a varying number of rows is several times slower.
-    largest = x.abs().amax(axis, keepdim=True) if axis is not None else _row_major(x).abs().amax(-1).amax()
-    scale = amax_to_scale(largest, cast.target_dtype, recipe.round_scales_to_power_of_2)
-    return hp_tensor_and_scale_to_float8(x, scale, cast.target_dtype, LinearMMConfig(*settings), role, axis)
-
-
-def _output(x: Tensor, weight: Tensor, scaling: str) -> Tensor:
-    left, right = (
-        _cast(x, GemmInputRole.INPUT, -1, scaling),
-        _cast(weight.T, GemmInputRole.WEIGHT, 0, scaling),
-    )
-    return torch.mm(left, right)
-
-
-def _input_gradient(grad: Tensor, weight: Tensor, scaling: str) -> Tensor:
-    left = _cast(grad, GemmInputRole.GRAD_OUTPUT, -1, scaling)
-    return torch.mm(left, _cast(weight.T, GemmInputRole.WEIGHT, -1, scaling).t())
-
-
-def _weight_gradient(grad: Tensor, x: Tensor, scaling: str) -> Tensor:
-    """Both are `[tokens / ALIGNMENT, ALIGNMENT, features]`, so the compiler knows that it is aligned."""
-    left = _cast(grad.flatten(0, 1), GemmInputRole.GRAD_OUTPUT, 0, scaling)
-    return torch.mm(left.t(), _cast(x.flatten(0, 1), GemmInputRole.INPUT, 0, scaling))
-
-
-def _aligned(rows: Tensor) -> Tensor:
-    missing = -len(rows) % ALIGNMENT
-    return (F.pad(rows, (0, 0, 0, missing)) if missing else rows).unflatten(0, (-1, ALIGNMENT))
-
-
-@functools.cache  # it stands before every matmul
 def check_device(device: torch.device) -> None:
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+    if device.type == "cuda" and not has_fp8(device):
         raise ValueError(
             f"FP8 needs compute capability 8.9, which a {torch.cuda.get_device_name(device)} lacks"
         )
 
 
+def rounding_definition(x: Tensor, dtype: torch.dtype, rowwise: bool) -> Tensor:
+    """In float32, what a scale and FP8 leave of `x`."""
+    limit, largest = torch.finfo(dtype).max, x.abs().amax(-1, keepdim=True) if rowwise else x.abs().amax()
+    scale = (limit / largest.double().clamp(min=1e-12)).float()
+    scale = scale.log2().floor().exp2() if rowwise else scale
+    return (x.float() * scale).clamp(-limit, limit).to(dtype).float() / scale
+
+
+def _product(left: Any, right: Any, dtype: torch.dtype, fast: bool = False) -> Tensor:
+    """`left @ right.T`."""
+    if isinstance(left, Tensor):
+        with torch.autocast(left.device.type, enabled=False):
+            return (left @ right.T).to(dtype)
+    operands = left.values, right.values.T, left.scales, right.scales.T
+    return torch._scaled_mm(*operands, out_dtype=dtype, use_fast_accum=fast)
+
+
 class Fp8Matmuls(Matmuls):
     def __init__(self, scaling: str) -> None:
-        self.scaling = scaling
+        self.rowwise = scaling == "rowwise"
+
+    def _rounded(
+        self, x: Tensor, dtype: torch.dtype, plain: bool = False, transposed: bool = False
+    ) -> list[Any]:
+        if runs_kernels(x):
+            from msa_dist.kernels.layers import fp8
+
+            return fp8.rounded(x.contiguous(), dtype, self.rowwise, plain, transposed)
+        return [rounding_definition(y, dtype, self.rowwise) for y in [x] * plain + [x.T] * transposed]
 
     def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         check_device(x.device)
         if not len(x):  # an empty tile has no largest value to scale by
             return F.linear(x, weight, bias)
-        out = run_compiled(_output, (x,), weight, self.scaling)
+        left, right = (self._rounded(y, _PRECISE, plain=True)[0] for y in (x, weight))
+        out = _product(left, right, x.dtype, fast=True)
         return out if bias is None else out.add_(bias)
 
-    def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
-        return run_compiled(_input_gradient, (grad,), weight, self.scaling) if len(grad) else grad @ weight
-
-    def weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
-        if not len(grad):
-            return grad.T @ x
-        return run_compiled(_weight_gradient, (_aligned(grad), _aligned(x)), self.scaling)
+    def gradients(self, grad: Tensor, x: Tensor | None, weight: Tensor | None) -> list[Tensor | None]:
+        if not len(grad) or (x is None and weight is None):
+            return super().gradients(grad, x, weight)
+        grads = self._rounded(grad, _PRECISE if self.rowwise else _WIDE, weight is not None, x is not None)
+        return [
+            None
+            if y is None
+            else _product(grads.pop(0), self._rounded(y, _PRECISE, transposed=True)[0], grad.dtype)
+            for y in (weight, x)
+        ]

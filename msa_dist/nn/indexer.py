@@ -2,10 +2,11 @@
 
 from typing import Any
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 
 from msa_dist.nn.config import MSAConfig
+from msa_dist.nn.fused import Norm
 from msa_dist.nn.rope import Rope, slowest_channels
 
 Index = tuple[Tensor, Tensor]  # index_q, index_k
@@ -17,10 +18,10 @@ def is_indexer_parameter(name: str) -> bool:
 
 
 class RMSNorm(nn.RMSNorm):
-    """Stays on torch's fused kernel when autocast gives the input another dtype than the weight."""
+    """Rotates each head in the same kernel, if it is given a `rope`."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+    def forward(self, x: Tensor, rope: Rope | None = None) -> Tensor:
+        return Norm(torch.finfo(x.dtype).eps if self.eps is None else self.eps)(x, self.weight, rope=rope)
 
 
 def project_heads(
@@ -28,6 +29,8 @@ def project_heads(
 ) -> Tensor:
     """`[..., hidden]` to `[..., heads, dim]`, each head normalised and then rotated."""
     x = projection(hidden).unflatten(-1, (-1, dim))
+    if type(norm) is RMSNorm:
+        return norm(x, rope)
     if norm is not None:
         x = norm(x).to(x.dtype)
     return x if rope is None else rope.rotate(x)
@@ -60,9 +63,9 @@ class Indexer(nn.Module):
         hidden = hidden.detach()
         if rope is not None and rope.cos.shape[-1] > self.dim:
             if self.truncate_rope:
-                rope = type(rope)(*(table[..., : self.dim] for table in rope))
+                rope = Rope(*(table[..., : self.dim] for table in rope))
             else:
-                rope = type(rope)(*(slowest_channels(table, self.dim, -1) for table in rope))
+                rope = Rope(*(slowest_channels(table, self.dim, -1) for table in rope))
         index_q = project_heads(hidden, self.q_proj, self.q_norm, self.dim, rope)
         if self.k_proj is None:
             return index_q, None

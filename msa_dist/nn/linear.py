@@ -23,11 +23,9 @@ class Matmuls:
     def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
 
-    def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
-        return grad @ weight
-
-    def weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
-        return grad.T @ x
+    def gradients(self, grad: Tensor, x: Tensor | None, weight: Tensor | None) -> list[Tensor | None]:
+        """The input's if there is a `weight`, and the weight's if there is an `x`."""
+        return [None if weight is None else grad @ weight, None if x is None else grad.T @ x]
 
 
 class _Backward(torch.autograd.Function):
@@ -45,12 +43,8 @@ class _Backward(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), grad = ctx.saved_tensors, grad.contiguous()
         with torch.autocast(grad.device.type, enabled=False):
-            return (
-                None if weight is None else ctx.matmuls.input_gradient(grad, unpacked(weight, grad.dtype)),
-                None if x is None else ctx.matmuls.weight_gradient(grad, x),
-                grad.sum(0) if ctx.needs_input_grad[2] else None,
-                None,
-            )
+            grads = ctx.matmuls.gradients(grad, x, None if weight is None else unpacked(weight, grad.dtype))
+            return *grads, grad.sum(0) if ctx.needs_input_grad[2] else None, None
 
 
 @untraced

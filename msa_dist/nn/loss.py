@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from msa_dist.kernels.backend import accumulator_dtype
-from msa_dist.nn.compiled import run_compiled
+from msa_dist.kernels.layers import runs_kernels
 from msa_dist.op.tracing import profiled
 from msa_dist.parallel.layout import IGNORED_LABEL
 
@@ -44,7 +44,6 @@ class Scoring(NamedTuple):
 
     scale: float = 1.0
     cap: float | None = None
-    compiled: bool = False
 
 
 def _score_in_place(
@@ -65,21 +64,6 @@ def _score_in_place(
     d_logits = torch.exp(log_probabilities, out=logits)
     d_logits.scatter_(1, targets, log_likelihood.expm1().to(d_logits.dtype))
     return log_likelihood, d_logits if slope is None else d_logits.mul_(slope)
-
-
-def _score_in_one_kernel(
-    logits: Tensor, targets: Tensor, scale: float, cap: float | None, with_gradient: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The same for the compiler, which then writes no float32 tensor of the logits' size."""
-    wide = logits.to(accumulator_dtype(logits.dtype)) * scale
-    wide = wide if cap is None else cap * torch.tanh(wide / cap)
-    log_probabilities = wide.log_softmax(-1)
-    log_likelihood = log_probabilities.gather(1, targets)
-    if not with_gradient:
-        return log_likelihood, None
-    is_target = torch.arange(logits.shape[1], device=logits.device) == targets
-    d_logits = log_likelihood.expm1().where(is_target, log_probabilities.exp())
-    return log_likelihood, (d_logits if cap is None else d_logits * (1 - (wide / cap) ** 2)).to(logits.dtype)
 
 
 class _Scorer(NamedTuple):
@@ -106,10 +90,12 @@ class _Scorer(NamedTuple):
     def _chunk(self, rows: slice, grads: _Grads | None, token_weights: Tensor | None) -> Tensor:
         hidden, labelled = self.hidden[rows], self.targets[rows, None] != IGNORED_LABEL
         targets = self.targets[rows, None] * labelled
-        logits, (scale, cap, compiled) = F.linear(hidden, self.weight, self.bias), self.scoring
+        logits, (scale, cap) = F.linear(hidden, self.weight, self.bias), self.scoring
         settings = scale, cap, grads is not None and any(grad is not None for grad in grads)
-        if compiled:
-            log_likelihood, d_logits = run_compiled(_score_in_one_kernel, (logits, targets), *settings)
+        if runs_kernels(logits):
+            from msa_dist.kernels.layers.loss import score
+
+            log_likelihood, d_logits = score(logits, targets, *settings)
         else:
             log_likelihood, d_logits = _score_in_place(logits, targets, *settings)
         if grads is not None and d_logits is not None:

@@ -103,7 +103,6 @@ def check_recipe(recipe: Recipe, world_size: int) -> None:
     for key, wanted, package in [
         ("model.lora", recipe.model.lora.rank, "peft"),
         ("model.quantize", recipe.model.quantize, "bitsandbytes"),
-        ("model.fp8", recipe.model.fp8, "torchao"),
         ("log.tensorboard", recipe.log.tensorboard, "tensorboard"),
         ("log.wandb", recipe.log.wandb, "wandb"),
     ]:

@@ -100,7 +100,6 @@ def check_chunked_loss(model):
     assert_same_gradients(*results)
 
 
-@torch.compiler.set_stance("force_eager")
 def check_recomputation(model):
     """On a copy, with all that saves memory or time and claims the same gradients."""
     # In their own order, one of the tokens ties two of Aria's experts to 1e-6, which rounding then decides.

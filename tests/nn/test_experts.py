@@ -51,14 +51,12 @@ def test_the_compiled_experts_are_the_familys(family):
         assert_same_tensors(results(fused, *routed(tokens, 4)), results(plain, *routed(tokens, 4)), 1e-5)
 
 
-@pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize("path", ["layers.0.mlp", "layers.1.mlp.shared_experts"])
 def test_a_clamped_mlp_is_the_familys(path):
     (plain, fused), hidden = both(M3, path), routed(37, 4)[0][None]
     assert_same_tensors(results(fused, hidden), results(plain, hidden), 1e-5)
 
 
-@pytest.mark.usefixtures("uncompiled")
 def test_another_ranks_experts_add_nothing():
     (plain, fused), (hidden, chosen, weights) = both("qwen3_moe"), routed(37, 5)
     elsewhere = chosen == 4
@@ -77,7 +75,6 @@ class Operators(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-@pytest.mark.usefixtures("uncompiled")
 def test_recomputation_ends_before_the_second_matmul():
     _, fused = both("qwen3_moe")
     hidden, chosen, weights = routed(37, 4)
@@ -89,9 +86,7 @@ def test_recomputation_ends_before_the_second_matmul():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_bfloat16_errs_at_most_twice_as_much_as_the_familys(family, device, request):
-    if device == "cpu":
-        request.getfixturevalue("uncompiled")
+def test_bfloat16_errs_at_most_twice_as_much_as_the_familys(family, device):
     plain, fused = (x.to(device, torch.bfloat16) for x in both(family))
     inputs = routed(500, 4, device, torch.bfloat16)
     ours, theirs = results(fused, *inputs), results(plain, *inputs)

@@ -1,19 +1,15 @@
-"""Compiled elementwise steps and FP8, against the family's own code and torchao's own layer."""
+"""`fuse_layers` and FP8, against the family's own code and torchao's own layer."""
 
-import contextlib
 import copy
 
 import peft
 import pytest
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.utils import counters
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 from msa_dist import convert
 from msa_dist.models.conversion import conversion_of
-from msa_dist.nn import Rope, fuse_layers, fused, recompute_layers, tile_mlp, use_fp8
-from msa_dist.nn.fp8 import Fp8Matmuls
+from msa_dist.nn import fuse_layers, recompute_layers, tile_mlp, use_fp8
 from tests.nn.families import family_model, family_tokens
 from tests.nn.models import M3, assert_same_tensors, gradients, packed_positions, perturb
 
@@ -40,21 +36,20 @@ def in_first_layer(names):
     return {name.removeprefix("layers.0.") for name in names if name.startswith("layers.0.")}
 
 
-@pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize(
     ("family", "overrides", "expected"),
     [
-        ("llama", {"mlp_bias": True}, {"mlp", "self_attn"}),
-        ("phi3", {"partial_rotary_factor": 0.5}, {"mlp", "self_attn"}),
-        ("gemma", {}, {"mlp", "self_attn", "input_layernorm", "post_attention_layernorm"}),
-        ("llama", {"hidden_act": "gelu"}, {"mlp", "self_attn"}),
-        ("llama", {"hidden_act": "relu"}, {"self_attn"}),
-        ("seed_oss", {"residual_dropout": 0.1}, {"self_attn"}),
-        ("qwen2_moe", {}, {"mlp.experts", "mlp.shared_expert", "self_attn"}),
-        ("qwen3_moe", {"hidden_act": "gelu_pytorch_tanh"}, {"mlp.experts", "self_attn"}),
-        ("qwen3_moe", {"hidden_act": "relu"}, {"self_attn"}),
-        ("qwen3_moe", {"moe_intermediate_size": 12}, {"self_attn"}),
-        ("cohere", {}, {"mlp", "self_attn"}),
+        ("llama", {"mlp_bias": True}, {"mlp"}),
+        ("phi3", {"partial_rotary_factor": 0.5}, {"mlp"}),
+        ("gemma", {}, {"mlp", "input_layernorm", "post_attention_layernorm"}),
+        ("llama", {"hidden_act": "gelu"}, {"mlp"}),
+        ("llama", {"hidden_act": "relu"}, set()),
+        ("seed_oss", {"residual_dropout": 0.1}, set()),
+        ("qwen2_moe", {}, {"mlp.experts", "mlp.shared_expert"}),
+        ("qwen3_moe", {"hidden_act": "gelu_pytorch_tanh"}, {"mlp.experts"}),
+        ("qwen3_moe", {"hidden_act": "relu"}, set()),
+        ("qwen3_moe", {"moe_intermediate_size": 12}, set()),
+        ("cohere", {}, {"mlp"}),
     ],
 )
 def test_only_what_the_kernels_compute_is_fused(family, overrides, expected):
@@ -66,7 +61,6 @@ def test_only_what_the_kernels_compute_is_fused(family, overrides, expected):
     assert_same_tensors(step(model, batch=2), before)
 
 
-@pytest.mark.usefixtures("uncompiled")
 def test_an_adapters_dropout_is_fused_around_and_a_hook_or_a_patch_is_left():
     model = sparse()
     layers = model.model.layers
@@ -81,7 +75,6 @@ def test_an_adapters_dropout_is_fused_around_and_a_hook_or_a_patch_is_left():
     assert_same_tensors(step(model), before)
 
 
-@pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize("variant", [{}, {"use_dora": True}, {"lora_bias": True}], ids=str)
 def test_fused_adapters_follow_what_peft_does_to_them_later(variant):
     def config(**settings):
@@ -108,17 +101,6 @@ def test_fused_adapters_follow_what_peft_does_to_them_later(variant):
         assert_same_tensors(found, expected, tolerance=1e-6)
 
 
-@pytest.mark.usefixtures("uncompiled")
-@pytest.mark.parametrize("keywords", [{}, {"return_log_probs": True}], ids=["loss", "log-probs"])
-def test_the_fused_loss_honours_a_familys_scale(keywords, monkeypatch):
-    model = sparse("granite", logits_scaling=0.25)
-    expected = step(model)
-    fuse_layers(model)
-    monkeypatch.delattr("msa_dist.nn.loss._score_in_place")
-    assert_same_tensors(step(model, return_logits=False, **keywords), expected)
-
-
-@pytest.mark.usefixtures("uncompiled")
 def test_m3_gets_its_norms_and_its_clamped_experts():
     model = convert(family_model(M3)).train()
     before = step(model)
@@ -128,62 +110,24 @@ def test_m3_gets_its_norms_and_its_clamped_experts():
     assert_same_tensors(step(model), before)
 
 
-def plain_steps(x, other, gain, rope):
-    wide = x.to(gain.dtype)
-    normed = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6) * gain).to(x.dtype)
-    return torch.nn.functional.silu(x) * other, normed, Rope(*rope).rotate(x)
-
-
-def fused_steps(x, other, gain, rope):
-    return fused.gated(x, other, "silu"), fused.wide_norm(x, gain, 1e-6), fused.FusedRope(*rope).rotate(x)
-
-
-@pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
-)
-def test_the_compiled_kernels_err_no_more_than_plain_bf16(device):
-    torch.manual_seed(0)
-    x, other, upstream = torch.randn(3, 2, 301, 4, 64, device=device).bfloat16()
-    gain, rope = torch.rand(64, device=device), Rope.at(torch.arange(301, device=device), 32, 1e4, x.dtype)
-
-    def run(steps, dtype):
-        leaves = [y.to(dtype).requires_grad_() for y in (x.clone(), other.clone())]
-        leaves.append(gain.to(torch.promote_types(dtype, torch.float32), copy=True).requires_grad_())
-        outputs = steps(*leaves, rope)
-        grads = (torch.autograd.grad(y, leaves, upstream.to(dtype), allow_unused=True) for y in outputs)
-        return [*outputs, *(grad for some in grads for grad in some if grad is not None)]
-
-    runs = run(fused_steps, x.dtype), run(plain_steps, x.dtype), run(plain_steps, torch.float64)
-    for ours, plain, exact in zip(*runs, strict=True):
-        assert (ours - exact).norm() <= 1.05 * (plain - exact).norm() + 1e-6 * exact.norm()
-
-
-@pytest.mark.parametrize(
-    ("device", "backend"),
-    [
-        ("cpu", "eager"),
-        pytest.param("cpu", "inductor", marks=[pytest.mark.slow, pytest.mark.long]),
-        pytest.param("cuda", "inductor", marks=pytest.mark.gpu),
-    ],
-)
-def test_a_new_length_packing_or_phase_compiles_nothing(device, backend):
-    torch.compiler.reset()
-    model = sparse().to(device, torch.bfloat16)
+@pytest.mark.gpu
+def test_a_new_length_packing_or_phase_compiles_no_kernel_of_a_layer(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(
+        "triton.knobs.runtime.jit_post_compile_hook", lambda fn, **_: compiled.append(fn.module)
+    )
+    model = sparse(hidden_size=96).to("cuda", torch.bfloat16)
     fuse_layers(model)
     use_fp8(model)
     tile_mlp(model, 2)
-    with torch.compiler.set_stance(force_backend=backend):
-        before = counters["stats"]["unique_graphs"]
-        first = step(model, kl_scale=1.0, return_logits=False)
-        graphs = counters["stats"]["unique_graphs"]
-        assert graphs > before
-        recompute_layers(model, keep_gib=1e-4)
-        assert_same_tensors(step(model, kl_scale=1.0, return_logits=False), first, tolerance=2e-2)
-        step(model, (100,), dense=True, return_logits=False)
-        step(model, (3, 40, 35), batch=3)
-        with torch.no_grad():
-            model.eval()(family_tokens(1, 59).to(device))
-    assert counters["stats"]["unique_graphs"] == graphs
+    first = step(model, kl_scale=1.0, return_logits=False)
+    assert any(".layers." in name for name in compiled)
+    compiled.clear()
+    recompute_layers(model, keep_gib=1e-4)
+    assert_same_tensors(step(model, kl_scale=1.0, return_logits=False), first, tolerance=2e-2)
+    step(model, (100,), dense=True, return_logits=False)
+    step(model, (3, 40, 35), batch=3)
+    assert not any(".layers." in name for name in compiled)
 
 
 def with_torchao(model, scaling):
@@ -195,7 +139,6 @@ def with_torchao(model, scaling):
     )
 
 
-@pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize("scaling", SCALINGS)
 @pytest.mark.parametrize("lora", [False, True], ids=["all-weights", "lora"])
 def test_fp8_is_torchaos_own_layer(scaling, lora):
@@ -213,10 +156,8 @@ def test_fp8_is_torchaos_own_layer(scaling, lora):
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)
-@pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
-)
-def test_compiled_fp8_errs_as_little_as_torchaos_own_layer(device, scaling):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_fp8_errs_as_little_as_torchaos_own_layer(device, scaling):
     model = sparse("qwen2").to(device, torch.bfloat16)
     exact, theirs = copy.deepcopy(model).double(), with_torchao(copy.deepcopy(model), scaling)
     use_fp8(model, scaling)
@@ -232,27 +173,6 @@ def test_compiled_fp8_errs_as_little_as_torchaos_own_layer(device, scaling):
         assert (ours - true).norm() <= 1.1 * (own - true).norm()
 
 
-@pytest.mark.parametrize("scaling", SCALINGS)
-def test_fp8_traces_once_for_the_tensor_cores(scaling, monkeypatch):
-    """The meta device checks their alignments and layouts, which the CPU's emulation does not have."""
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # it has none
-    torch.compiler.reset()
-    products, weight, graphs = Fp8Matmuls(scaling), torch.empty(96, 64, device="meta").bfloat16(), []
-
-    def compile_graph(graph, _):
-        graphs.append(graph)
-        return graph
-
-    with torch.compiler.set_stance(force_backend=aot_autograd(fw_compiler=compile_graph)):
-        for tokens in (301, 64, 1000):
-            x, grad = weight.new_empty(tokens, 64), weight.new_empty(tokens, 96)
-            assert products.output(x, weight, None).shape == grad.shape
-            assert products.input_gradient(grad, weight).shape == x.shape
-            assert products.weight_gradient(grad, x).shape == weight.shape
-    assert [graph.code.count("aten._scaled_mm") for graph in graphs] == [1, 1, 1]
-
-
-@pytest.mark.usefixtures("uncompiled")
 def test_fp8_leaves_indexers_routers_and_the_head_alone():
     model = sparse("qwen2_moe")
     names = set(model.state_dict())
@@ -264,7 +184,6 @@ def test_fp8_leaves_indexers_routers_and_the_head_alone():
     assert set(model.state_dict()) == names
 
 
-@pytest.mark.usefixtures("uncompiled")
 def test_fused_fp8_tiles_take_fewer_tokens_than_tiles():
     model = sparse()
     fuse_layers(model)
@@ -274,7 +193,6 @@ def test_fused_fp8_tiles_take_fewer_tokens_than_tiles():
     torch.testing.assert_close(step(model, (3,))["loss"], whole)
 
 
-@pytest.mark.usefixtures("uncompiled")
 def test_evaluation_shows_the_weights_without_fp8():
     model, ids = sparse().eval(), family_tokens(1, 40)
     expected = model(ids).logits

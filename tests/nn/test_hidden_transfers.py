@@ -158,8 +158,7 @@ def fsdp_gradients():
         fully_shard(module, mesh=mesh)
     batch = ContextParallel().layout(BOUNDS, BLOCK).shard_batch({"input_ids": IDS})
     recompute_layers(model, offload=True, keep_gib=6e-5, keep_host_gib=1e-5)
-    with torch.compiler.set_stance("force_eager"):
-        (2 * model(**batch).loss).backward()
+    (2 * model(**batch).loss).backward()
     found = {name: grad.full_tensor() for name, grad in gradients(model).items()}
     recompute_layers(model, input_every=2)
     with pytest.raises(ValueError, match="input_every runs layers out of turn"):

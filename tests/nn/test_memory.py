@@ -24,21 +24,13 @@ def small_model(**overrides):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (3.0, 2.0)], ids=["plain", "capped"])
-@pytest.mark.parametrize(
-    ("device", "stance"),
-    [
-        ("cpu", None),
-        ("cpu", "force_eager"),
-        pytest.param("cpu", "default", marks=[pytest.mark.slow, pytest.mark.long]),
-        pytest.param("cuda", "default", marks=pytest.mark.gpu),
-    ],
-)
-def test_the_chunked_loss_is_the_loss_of_the_logits(device, stance, scale, cap, dtype, monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_chunked_loss_is_the_loss_of_the_logits(device, scale, cap, dtype, monkeypatch):
     monkeypatch.setattr(loss, "LOGITS_AT_ONCE", 97 * 16)
     torch.manual_seed(0)
     head, hidden = nn.Linear(24, 97, bias=False), torch.randn(2, 301, 24)
     targets = tokens(2, 301).masked_fill(tokens(2, 301, seed=1) < 30, -100).to(device)
-    scoring = loss.Scoring(scale, cap, compiled=stance is not None)
+    scoring = loss.Scoring(scale, cap)
 
     def run(function, dtype):
         x = hidden.to(device, dtype).requires_grad_()
@@ -52,8 +44,7 @@ def test_the_chunked_loss_is_the_loss_of_the_logits(device, stance, scale, cap, 
         logits = logits.to(torch.promote_types(x.dtype, torch.float32))
         return nn.functional.cross_entropy(logits.transpose(1, 2), targets, reduction="sum")
 
-    with torch.compiler.set_stance(stance or "default"):
-        chunked = run(lambda layer, x: loss.chunked_summed_loss(layer, x, targets, scoring), dtype)
+    chunked = run(lambda layer, x: loss.chunked_summed_loss(layer, x, targets, scoring), dtype)
     for ours, theirs, exact in zip(chunked, run(plain, dtype), run(plain, torch.float64), strict=True):
         assert (ours - exact).norm() <= 2 * (theirs - exact).norm() + 1e-6 * exact.norm()
 

@@ -34,8 +34,6 @@ from tests.nn.models import (
     tokens,
 )
 
-pytestmark = pytest.mark.usefixtures("uncompiled")
-
 LENGTHS = [50, 27]
 IDS, POSITIONS = tokens(1, sum(LENGTHS)), packed_positions(LENGTHS)
 SETTINGS = [

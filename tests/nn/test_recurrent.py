@@ -99,7 +99,6 @@ def cases_of(degree):
     return CASES if degree == 2 else CASES[:3]  # `heads` must divide the index heads
 
 
-@torch.compiler.set_stance("force_eager")
 def on_ranks(names):
     results, degree = {name: [] for name in names}, dist.get_world_size()
     for name in names:

@@ -23,7 +23,6 @@ from tests.nn.models import BLOCK, assert_same_tensors, dense_model, gradients, 
 from tests.nn.sweep import assert_same_gradients
 
 pytestmark = [
-    pytest.mark.usefixtures("uncompiled"),
     pytest.mark.filterwarnings("ignore:.* that holds a hook"),
 ]
 

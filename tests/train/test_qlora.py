@@ -79,7 +79,6 @@ def plain_twin(base, **options):
     return with_lora(plain)
 
 
-@pytest.mark.usefixtures("uncompiled")
 @pytest.mark.filterwarnings("error:.*hook or a patched forward")
 def test_a_4_bit_model_trains_as_its_dequantized_twin(base):
     nested = {"bnb_4bit_use_double_quant": True}

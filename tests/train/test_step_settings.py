@@ -25,13 +25,9 @@ FAST = BUDGETS | HOST | {"model.fuse": True, "memory.mlp_tiles": 2, "train.steps
 WIDE = {"hidden_size": 384, "intermediate_size": 384, "head_dim": 96, "initializer_range": 0.02}
 
 
-def run_uncompiled(command_lines):
-    """On hosts that differ a little in size."""
+def run_on_unequal_hosts(command_lines):
     total = psutil.virtual_memory().total + 2**20 * torch.distributed.get_rank()
-    with (
-        torch.compiler.set_stance("force_eager"),
-        mock.patch.object(memory, "host_memory", return_value=total),
-    ):
+    with mock.patch.object(memory, "host_memory", return_value=total):
         run_each(command_lines)
 
 
@@ -43,7 +39,9 @@ def test_budgets_and_fusion_make_the_plain_update(inputs, tmp_path):
         "every-second-input": {"memory.host_gib": 3.1e-5},
         "pipeline": {"parallel.pipeline": 2, "train.micro_batch_size": 1},
     }
-    run_ranks(2, run_uncompiled, [options(inputs, tmp_path / name, FAST | cases[name]) for name in cases])
+    run_ranks(
+        2, run_on_unequal_hosts, [options(inputs, tmp_path / name, FAST | cases[name]) for name in cases]
+    )
     plain = PlainRun(options(inputs, tmp_path / "plain", {"train.steps": 5}))
     for name in cases:
         assert_same_metrics(tmp_path / name, plain.metrics, rtol=1e-4)
@@ -62,7 +60,9 @@ def test_fp8_under_zero3_with_its_default_thresholds_trains_as_zero1(inputs, tmp
         "zero3": {"parallel.zero_stage": 3},
         "zero3-kept": {"parallel.zero_stage": 3, **BUDGETS},
     }
-    run_ranks(2, run_uncompiled, [options(inputs, tmp_path / name, common | cases[name]) for name in cases])
+    run_ranks(
+        2, run_on_unequal_hosts, [options(inputs, tmp_path / name, common | cases[name]) for name in cases]
+    )
     rounded, unrounded = (read_metrics(tmp_path / name, "loss") for name in ("zero1", "unrounded"))
     assert rounded != unrounded
     assert rounded == pytest.approx(unrounded, rel=0.01)

@@ -29,7 +29,6 @@ from msa_dist.models.run.interface import CACHE_NAMES, LOSS_KEYWORDS, PASS_KEYWO
 from msa_dist.models.settings import resolve_settings
 from msa_dist.models.user_code import Definition
 from msa_dist.nn.config import IndexShare
-from msa_dist.nn.rope import Rope
 
 watch_peft()  # on import, so that it also sees a model that was unpickled
 
@@ -82,11 +81,10 @@ def _install_mixers(conversion: Conversion) -> None:
 
 
 def _install_fast_forwards(conversion: Conversion) -> None:
-    """Those that need no compiler."""
     for norm in map(conversion.module, conversion.anatomy.plain_norms):
         conversion.use_fast_forward(norm, rms_norm)
     for attention in (conversion.module(x.name) for x in conversion.anatomy.layers if x.is_standard):
-        use_standard_attention(conversion, attention, Rope)
+        use_standard_attention(conversion, attention)
 
 
 def _install_losses(conversion: Conversion, model: Any) -> None:

@@ -1,6 +1,5 @@
 """The public functions that make a converted model's layers take less memory or time."""
 
-import importlib.util
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from msa_dist.kernels.layers import FP8_ALIGNMENT
 from msa_dist.memory.recompute import Recomputation
 from msa_dist.memory.tiles import in_tiles
 from msa_dist.models.anatomy import Anatomy
@@ -17,7 +17,7 @@ from msa_dist.models.overrides import Change, is_patched, override_of
 from msa_dist.models.quantized import ROUTERS
 from msa_dist.models.transformers_internals import SETS_CHECKPOINTING, enable_checkpointing
 from msa_dist.models.user_code import is_hooked, is_users_class
-from msa_dist.nn.fused import FusedRope
+from msa_dist.nn.fp8 import Fp8Matmuls
 from msa_dist.nn.linear import Matmuls, linear
 
 FP8_SCALINGS = ("tensorwise", "rowwise")
@@ -115,27 +115,16 @@ def _around_tuple_mlp(
 
 
 def fuse_layers(model: nn.Module) -> list[str]:
-    """Compiles a converted model's elementwise steps, and returns the names of the modules that changed.
+    """Fuses a converted model's gates, experts, adapters and further norms, and returns those modules' names.
 
     A module changes only if a probe finds that it computes what the kernel does.
     """
     conversion = conversion_of(model)
-    from msa_dist.models.fast_forwards import use_standard_attention
     from msa_dist.models.probe.modules import fusable_modules
     from msa_dist.models.probe.replica import isolated
 
-    changed = []
-    for name, found in isolated(lambda: list(fusable_modules(conversion.backbone))):
-        if conversion.use_fast_forward(conversion.module(name), *found):
-            changed.append(name)
-    for layer in conversion.anatomy.layers:
-        attention = conversion.module(layer.name)
-        if conversion.runs_fast_forward(attention):
-            use_standard_attention(conversion, attention, FusedRope)
-        if layer.tables is not None:  # its indexer, at least
-            changed.append(layer.name)
-    conversion.fused = True
-    return changed
+    fusable = isolated(lambda: list(fusable_modules(conversion.backbone)))
+    return [name for name, found in fusable if conversion.use_fast_forward(conversion.module(name), *found)]
 
 
 def use_fp8(model: nn.Module, scaling: str = "tensorwise") -> None:
@@ -147,10 +136,6 @@ def use_fp8(model: nn.Module, scaling: str = "tensorwise") -> None:
     if scaling not in FP8_SCALINGS:
         raise ValueError(f"scaling is {scaling!r}; it must be one of {FP8_SCALINGS}")
     conversion = conversion_of(model)
-    if importlib.util.find_spec("torchao") is None:
-        raise ImportError("FP8 needs torchao: install msa-dist's 'fp8' extra")
-    from msa_dist.nn.fp8 import ALIGNMENT, Fp8Matmuls
-
     found = [
         (path, module)
         for _, path, module in conversion.linear_layers()
@@ -163,10 +148,10 @@ def use_fp8(model: nn.Module, scaling: str = "tensorwise") -> None:
     if not found:
         raise ValueError(f"the layers of {conversion.backbone.config.model_type} have no nn.Linear for FP8")
     for path, module in found:
-        if module.in_features % ALIGNMENT or module.out_features % ALIGNMENT:
+        if module.in_features % FP8_ALIGNMENT or module.out_features % FP8_ALIGNMENT:
             raise ValueError(
                 f"{path} is {module.in_features} × {module.out_features}, and FP8 needs multiples of "
-                f"{ALIGNMENT}: train this model in bfloat16"
+                f"{FP8_ALIGNMENT}: train this model in bfloat16"
             )
         if is_patched(module):
             raise ValueError(

@@ -20,9 +20,7 @@ from msa_dist.models.anatomy import Head, logit_settings, router_loss_weight
 from msa_dist.models.probe.replica import Replica, agree, running_replica
 from msa_dist.models.run.images import GRID, frames_of
 from msa_dist.models.user_code import is_users_class
-from msa_dist.nn import fused as compiled
-from msa_dist.nn.experts import Gate, weighted_gate
-from msa_dist.nn.rope import Rope
+from msa_dist.nn.fused import ACTIVATIONS, Gate, Norm, activate
 
 Found = tuple[Callable[..., Tensor], list[str]]  # a forward, and the children that it bypasses
 
@@ -55,15 +53,16 @@ def _has_only_a_gain(module: Any) -> bool:
     return is_alone and getattr(module.weight, "ndim", 0) == 1
 
 
-def _computes_norm(replica: Replica, module: Any, forward: Callable[..., Tensor]) -> bool:
-    if not _has_only_a_gain(module):
+def _computes_norm(replica: Replica, module: Any, eps: str, offset: float) -> bool:
+    """`eps` is an attribute's name."""
+    if not _has_only_a_gain(module) or not _takes_one(module):
         return False
     x = _inputs(replica, len(module.weight)) + 1
-    return _takes_one(module) and _same(lambda: forward(module, x), lambda: module(x))
+    return _same(lambda: Norm(getattr(module, eps), offset).definition(x, module.weight), lambda: module(x))
 
 
 def plain_norms(replica: Replica, backbone: nn.Module) -> list[str]:
-    return [name for name, x in backbone.named_modules() if _computes_norm(replica, x, fast.rms_norm)]
+    return [name for name, x in backbone.named_modules() if _computes_norm(replica, x, "variance_epsilon", 0)]
 
 
 class _Operations(TorchFunctionMode):
@@ -99,7 +98,8 @@ def is_standard_attention(replica: Replica, module: Any, args: Any, kwargs: Any,
     if rope is None or not rotated or not hasattr(module, "head_dim"):
         return False
     draw = partial(torch.randn, generator=replica.generator)
-    heads_and_tables = *draw(2, 2, 3, 5, module.head_dim), *draw(2, 2, 5, rotated)
+    heads, tables = draw(2, 2, 3, 5, module.head_dim), draw(2, 2, 5, rotated)
+    turned = [Norm().definition(x.transpose(1, 2), None, None, *tables).transpose(1, 2) for x in heads]
 
     def observe(forward: Callable[..., Any]) -> tuple[Tensor, dict[str, int]]:
         with _Operations() as operations:
@@ -110,13 +110,12 @@ def is_standard_attention(replica: Replica, module: Any, args: Any, kwargs: Any,
     ours = partial(fast.standard_attention, rope, fast.norm_widths(module), module)
     same = _same(lambda: observe(ours), lambda: observe(module.forward))
     module.config, module.training = watched.config, False
-    rotates_alike = _same(lambda: fast.rotate(Rope, *heads_and_tables), lambda: rope(*heads_and_tables))
+    rotates_alike = _same(lambda: turned, lambda: rope(*heads, *tables))
     return same and rotates_alike and watched.read <= {"_attn_implementation", "model_type", "sliding_window"}
 
 
 def _as_offset_norm(replica: Replica, module: nn.Module) -> Found | None:
-    same = _computes_norm(replica, module, partial(fast.offset_norm, compiled.wide_norm_definition))
-    return (partial(fast.offset_norm, compiled.wide_norm), []) if same else None
+    return (fast.offset_norm, []) if _computes_norm(replica, module, "eps", 1) else None
 
 
 def _as_gated_norm(replica: Replica, module: Any) -> Found | None:
@@ -124,42 +123,31 @@ def _as_gated_norm(replica: Replica, module: Any) -> Found | None:
         return None
     x, gate = _inputs(replica, len(module.weight)), _inputs(replica, len(module.weight)).flip(1)
     for group in (None, getattr(module, "group_size", None) or len(module.weight)):
-        ours = partial(fast.gated_norm, compiled.gated_norm_definition, group, module, x, gate)
-        if _same(ours, partial(module, x, gate)):
-            return partial(fast.gated_norm, compiled.gated_norm, group), []
+        norm = Norm(getattr(module, "variance_epsilon", math.nan), group=group)
+        if _same(partial(norm.definition, x, module.weight, gate), partial(module, x, gate)):
+            return partial(fast.gated_norm, group), []
     return None
+
+
+def _gates(module: Any) -> list[Gate]:
+    """Those that it may compute."""
+    settings: Any = getattr(module, "swiglu_alpha", None), getattr(module, "swiglu_limit", None)
+    return [*([] if None in settings else [Gate("silu", *map(float, settings))]), *map(Gate, ACTIVATIONS)]
 
 
 def _as_gated_mlp(replica: Replica, module: Any) -> Found | None:
-    others = [name for name, _ in module.named_children() if not name.endswith("_proj")]
+    others = {name: child for name, child in module.named_children() if not name.endswith("_proj")}
     width = getattr(module._modules.get("down_proj"), "out_features", None)
-    if width is None or len(others) != 1 or not _takes_one(module):
+    if width is None or len(others) > 1 or not _takes_one(module):
         return None
-    own, x = getattr(module, others[0]).train(), _inputs(replica, width)
-    unfused = partial(fast.gated_mlp, "", lambda gate, up, _: own(gate) * up, module)
-    if (
-        not list(own.parameters())
-        and not is_users_class(own)
-        and _same(lambda: unfused(x), lambda: module(x))
-    ):
-        for activation in compiled.ACTIVATIONS:
-            if _same(partial(compiled.activate, x, activation), lambda: own(x)):
-                return partial(fast.gated_mlp, activation, compiled.gated), others
-    return None
-
-
-def _clamped_gate(module: Any) -> list[Gate]:
-    settings = getattr(module, "swiglu_alpha", None), getattr(module, "swiglu_limit", None)
-    return [] if None in settings else [Gate("silu", *map(float, settings))]  # type: ignore[arg-type]
-
-
-def _as_clamped_mlp(replica: Replica, module: Any) -> Found | None:
-    if set(module._modules) == {"gate_up_proj", "down_proj"} and _takes_one(module):
-        x = _inputs(replica, module.down_proj.out_features)
-        for gate in _clamped_gate(module):
-            unfused: Any = lambda *inputs, gate=gate: weighted_gate(*inputs, *gate)  # noqa: E731
-            if _same(partial(fast.clamped_mlp, unfused, module, x), partial(module, x)):
-                return partial(fast.clamped_mlp, gate), []
+    x, gates = _inputs(replica, width), _gates(module)
+    for own in others.values():  # its activation, alone, since small weights could hide a difference
+        if list(own.train().parameters()) or is_users_class(own):
+            return None
+        gates = [y for y in gates if _same(partial(activate, x, y.activation), partial(own, x))]
+    for gate in gates if others else [y for y in gates if y.limit is not None]:
+        if _same(partial(fast.gated_mlp, gate.definition, module, x), partial(module, x)):
+            return partial(fast.gated_mlp, gate.__call__), list(others)
     return None
 
 
@@ -174,8 +162,8 @@ def _as_experts(replica: Replica, module: Any) -> Found | None:
     ):
         return None
     both = _inputs(replica, 64).flatten(0, 1)
-    for gate in (*_clamped_gate(module), *map(Gate, compiled.ACTIVATIONS)):
-        if _same(partial(weighted_gate, both, both.new_ones(()), *gate), partial(module._apply_gate, both)):
+    for gate in _gates(module):
+        if _same(partial(gate.definition, both), partial(module._apply_gate, both)):
             return fast.FusedExperts(gate), list(module._modules)
     return None
 
@@ -194,14 +182,7 @@ def fusable_modules(backbone: nn.Module) -> Iterator[tuple[str, Found]]:
     replica, _ = running_replica(backbone)
     for name, module in replica.model.named_modules():
         module.training = True  # so that its own dropout shows, and not an adapter's inside it
-        for recognise in (
-            _as_gated_mlp,
-            _as_clamped_mlp,
-            _as_experts,
-            _as_offset_norm,
-            _as_gated_norm,
-            _as_lora,
-        ):
+        for recognise in (_as_gated_mlp, _as_experts, _as_offset_norm, _as_gated_norm, _as_lora):
             if found := recognise(replica, module):
                 yield name, found
 

@@ -193,7 +193,7 @@ def _why_not_in_chunks(this: ForwardPass, model: Any, as_probed: bool) -> str | 
 def _score_in_chunks(this: ForwardPass, model: Any, loss: NextTokenLoss | None) -> None:
     head = this.conversion.anatomy.head
     assert head is not None
-    module, scoring = model.get_submodule(head.name), Scoring(head.scale, head.cap, this.conversion.fused)
+    module, scoring = model.get_submodule(head.name), Scoring(head.scale, head.cap)
 
     def no_logits(hidden: Tensor) -> Tensor:
         return hidden.new_empty(len(hidden), 0, module.out_features)
