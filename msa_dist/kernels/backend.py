@@ -96,7 +96,7 @@ class Upstream:
 @dataclass(frozen=True)
 class IndexGrads:
     weight: Tensor  # 0-d: the gradient of one row's and head's divergence
-    d_index_q: Tensor
+    d_index_q: Tensor  # in the dtype of `Backend.index_grad_dtype`, or wider
     d_index_k: Tensor
 
 
@@ -148,6 +148,9 @@ class Backend(Protocol):
 
     def plan(self, work: Work) -> Any:
         """Schedules the work once, for every forward and backward that shares the selection."""
+
+    def index_grad_dtype(self, plan: Any, dtype: torch.dtype) -> torch.dtype:
+        """The narrowest in which it can sum the gradient of index queries of this `dtype`."""
 
     def forward(self, plan: Any, q: Tensor, stream: Iterable[Keys], scale: float) -> tuple[Tensor, Tensor]:
         """Returns the output, and the natural log-sum-exp `[rows, query heads]` over all parts."""

@@ -53,7 +53,10 @@ def _index_loss(
 ) -> IndexLoss:
     grads = None
     if weight is not None:
-        grads = IndexGrads(weight / call.kl_terms, _accumulator(index_q), keys.accumulator())
+        dtype = call.schedule.backend.index_grad_dtype(call.schedule.plan(), index_q.dtype)
+        grads = IndexGrads(
+            weight / call.kl_terms, index_q.new_zeros(index_q.shape, dtype=dtype), keys.accumulator()
+        )
     divergence = index_q.new_zeros((), dtype=torch.float64) if value else None
     placement = call.schedule.route.index_keys
     return IndexLoss(index_q, keys.keys.wait(), placement, call.index_scale, divergence, grads)

@@ -71,7 +71,7 @@ def step(kernels, dim, block_size, dense, parts, group=16, window=None):
     if window is not None:
         kernels.backward(plan, q, lse, stream, 1.0, Upstream(out, out), None)
         return
-    grads = IndexGrads(grad.sum(), index_k.float(), index_k.float())
+    grads = IndexGrads(grad.sum(), index_k.to(kernels.index_grad_dtype(plan, q.dtype)), index_k.float())
     index = IndexLoss(index_k, index_k, rows, 1.0, grad.sum(), grads)
     kernels.backward(plan, q, lse, stream, 1.0, Upstream(out, out), index)
     kernels.backward(

@@ -7,7 +7,9 @@ import torch
 
 from msa_dist import Selection, msa_attention
 from msa_dist.kernels.triton import TritonBackend, passes
+from msa_dist.kernels.triton.access import PROBABILITY_SCALE
 from msa_dist.kernels.triton.gradients import recompute
+from msa_dist.kernels.triton.index_loss import learn
 from msa_dist.kernels.triton.query_sums import QuerySums
 from msa_dist.kernels.triton.sparse_forward import partial_attention
 from msa_dist.reference import reference_attention, reference_select
@@ -23,16 +25,32 @@ def add_scaled(launch, problem, keys, side, teacher):
     group, scale = problem.heads.group, problem.scale
     terms = torch.zeros(len(launch.tasks.rows), group, problem.dim)
     recompute(launch, problem, keys, side._replace(dq=None, partial_dq=terms), teacher)
-    sums, factors = (x.unflatten(1, (-1, group)) for x in (side.dq.data, side.statistics[..., 3:]))
+    add_terms(launch, terms / scale, side.dq.data, side.statistics)
+
+
+def learn_scaled(launch, index, statistics, teacher, sums):
+    if sums is None:
+        return learn(launch, index, statistics, teacher, None)
+    terms = torch.zeros(len(launch.tasks.rows), 1, sums.shape[2])
+    learn(launch, index, statistics, teacher, terms)
+    return add_terms(
+        launch, terms * PROBABILITY_SCALE.value / (index.scale * index.grads.weight), sums, statistics
+    )
+
+
+def add_terms(launch, terms, sums, statistics):
+    sums, factors = (x.unflatten(1, (-1, terms.shape[1])) for x in (sums, statistics[..., 3:]))
     for head, _, first, edges, place in launch.tasks.table.tolist():
         rows = launch.tasks.rows[first : first + edges].long()
-        sums[rows, head] += (terms[place : place + edges] / scale * factors[rows, head]).half()
+        sums[rows, head] += (terms[place : place + edges] * factors[rows, head]).half()
 
 
 @pytest.fixture(autouse=True)
 def largest_sums(monkeypatch):
     kernels = passes.Kernel(partial_attention), passes.Kernel(add_scaled, adds_scaled=True)
     monkeypatch.setattr(TritonBackend, "attention_kernels", lambda *_: kernels)
+    index_kernel = passes.Kernel(learn_scaled, adds_scaled=True)
+    monkeypatch.setattr(TritonBackend, "index_kernel", lambda *_: index_kernel)
     largest, finish = [], QuerySums.finish
 
     def watched(self, *arguments):
@@ -80,3 +98,21 @@ def test_terms_that_all_agree_come_near_the_bound_and_do_not_overflow(target, la
     got, exact = dq_and_the_references(target, case, inputs, torch.full_like(inputs[0], 1.96875))
     assert 2**13 < largest_sums[0] <= 2**15
     assert (got - exact).abs().max() < 2 * torch.finfo(target.dtype).eps * exact.abs().max()
+
+
+def test_the_index_queries_gradient_keeps_its_precision_in_documents_of_any_size(target, largest_sums):
+    case = target.fit(CASE)
+    inputs, second = case.inputs(target), slice(case.bounds[1], None)
+    reach = 5 if target.dtype == torch.float16 else 30
+    inputs[3][second] /= 2**reach
+    inputs[4][second] *= 2**reach
+    indices = reference_select(*inputs[3:], **case.settings)
+    selection = Selection.from_indices(indices, block_size=case.block_size, cu_seqlens=case.bounds)
+    exact = [x.double() for x in inputs]
+    got, wanted = inputs[3].requires_grad_(), exact[3].requires_grad_()
+    (1000 * msa_attention(*inputs, selection=selection, backend=target.backend)[1]).backward()
+    (1000 * reference_attention(*exact, indices=indices, **case.settings)[1]).backward()
+    assert 0 < largest_sums[-1] <= 2**15
+    for rows in map(slice, case.bounds, case.bounds[1:]):
+        error = (got.grad - wanted.grad)[rows].norm() / wanted.grad[rows].norm()
+        assert error < 2 * torch.finfo(target.dtype).eps

@@ -66,5 +66,5 @@ class CuteBackend(TritonBackend):
         sparse_bfloat16 = work.indices is not None and index.index_q.dtype == torch.bfloat16
         fits = self._covers(block_size=work.queries.documents.block_size, index_dim=index.index_q.shape[2])
         if sparse_bfloat16 and fits and index.grads is not None:
-            return Kernel(index_loss.learn, interleaved=True)
+            return Kernel(index_loss.learn, interleaved=True, adds_scaled=True)
         return super().index_kernel(work, index)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import BFloat16, Float16, Float32, Int32, Int64, cute
+from cutlass import BFloat16, Float32, Int32, Int64, cute
 from torch import Tensor
 
 from msa_dist.kernels.backend import Keys
@@ -22,7 +22,6 @@ from msa_dist.kernels.triton.gradients import QuerySide
 @dataclass(frozen=True)
 class Shape(tiles.Shape):
     terms: int  # rows that the teacher has for each edge, of which this writes the first; 0 for no teacher
-    adds_dq: Any  # atomically: Float32, or Float16 under each row's factor. None for partials.
     windowed: bool
 
     key_tensors = 2
@@ -82,38 +81,6 @@ def _store_teacher(shape: Shape, reader: Reader, tile: Tile, teacher: Int64, sum
         edge, key = mma.entry_column(entry), entry // 2 % 2 * 8
         mean = sums[entry] * (PROBABILITY_SCALE.value / shape.group)
         ptx.store_float16(address, 2 * (edge * BLOCK * shape.terms + key), mean, live_edges > edge)
-
-
-def _dq_target(
-    shape: Shape, reader: Reader, tile: Tile, dq: Strided, half: int, scale: Float32
-) -> tuple[Int64, Float32]:
-    """Where this thread adds a row of dQ, and under which factor."""
-    tile_row = reader.lane.row + 8 * half
-    # A dead row adds its zeros to the tile's first.
-    tile_row = ptx.choose(tile_row < feed.live_rows(shape, tile.task, tile.number), tile_row, 0)
-    fields = tile.buffer + 4 * tile_row
-    row = ptx.load_shared(fields, shape.statistics + tiles.ROW * feed.STATISTIC_BYTES, Int32, 1)
-    if shape.adds_dq is Float16:
-        scale = ptx.load_shared(fields, shape.statistics + tiles.FACTOR * feed.STATISTIC_BYTES, Float32, 1)
-    head = tile.task.head * shape.group + ptx.divide(tile_row, shape.group)[1]
-    column = tiles.first_column(shape) + 4 * reader.lane.column
-    return ptx.element(dq.address(row, head), column, shape.adds_dq.width // 8), scale
-
-
-def _finish_dq(shape: Shape, reader: Reader, tile: Tile, target: Strided, scale: Float32) -> None:
-    targets = [_dq_target(shape, reader, tile, target, half, scale) for half in range(2) if shape.adds_dq]
-    tiles.release(shape, reader, tile)
-    dq = tiles.make_dq(shape, reader, tile)
-    if not shape.adds_dq:
-        tiles.store_partial_dq(shape, reader, tile, target.start, dq, scale)
-    for half, (address, factor) in enumerate(targets):
-        values = [dq[entry] * factor for entry in mma.row_entries(shape.columns, half)]
-        for first in range(0, len(values), 8):
-            if shape.adds_dq is Float16:
-                ptx.add_float16(address, first * 8, mma.packed(values[first : first + 8], Float16))
-            else:
-                ptx.add(address, first * 16, values[first : first + 4])
-                ptx.add(address, first * 16 + 16, values[first + 4 : first + 8])
 
 
 def _differentiate(
@@ -183,7 +150,7 @@ def _compute(
             tile, products = tiles.next_tile(shape, reader, task, number, use, keys)
             _differentiate(shape, outputs, reader, tile, products, dk, dv, scale, horizon)
             if tiles.makes_dq(reader, tile):
-                _finish_dq(shape, reader, tile, outputs.dq, scale)
+                tiles.finish_dq(shape, reader, tile, outputs.dq, scale)
             else:
                 tiles.release(shape, reader, tile)
             use += 1

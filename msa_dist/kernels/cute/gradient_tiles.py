@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float16, Float32, Int32, Int64, cute
 from torch import Tensor
 
 from msa_dist.kernels.cute import feed, mma, ptx
@@ -33,6 +33,7 @@ _HALF = BLOCK // 2
 @dataclass(frozen=True)
 class Shape(feed.Shape):
     ordered: bool
+    adds_dq: Any  # atomically: Float32, or Float16 under each row's factor. None for partials.
 
     tile_readers = 2
 
@@ -212,7 +213,7 @@ def make_dq(shape: Shape, reader: Reader, tile: Tile) -> Any:
     return dq
 
 
-def store_partial_dq(
+def _store_partial_dq(
     shape: Shape, reader: Reader, tile: Tile, partials: Int64, dq: Any, scale: Float32
 ) -> None:
     first_pair = Int64(tile.task.place + tile.number * shape.tile_edges) * shape.group
@@ -222,6 +223,39 @@ def store_partial_dq(
         values = [dq[entry] * scale for entry in mma.row_entries(shape.columns, half)]
         live = tile_row < feed.live_rows(shape, tile.task, tile.number)
         mma.store_interleaved(address, reader.lane, values, shape.dtype, live)
+
+
+def _dq_target(
+    shape: Shape, reader: Reader, tile: Tile, dq: Strided, half: int, scale: Float32
+) -> tuple[Int64, Float32]:
+    """Where this thread adds a row of dQ, and under which factor."""
+    tile_row = reader.lane.row + 8 * half
+    live = tile_row < feed.live_rows(shape, tile.task, tile.number)
+    tile_row = ptx.choose(live, tile_row, 0)  # a dead row adds zeros to the tile's first
+    fields = tile.buffer + 4 * tile_row
+    row = ptx.load_shared(fields, shape.statistics + ROW * STATISTIC_BYTES, Int32, 1)
+    if shape.adds_dq is Float16:
+        scale = ptx.load_shared(fields, shape.statistics + FACTOR * STATISTIC_BYTES, Float32, 1)
+    head = tile.task.head * shape.group + ptx.divide(tile_row, shape.group)[1]
+    column = first_column(shape) + 4 * reader.lane.column
+    return ptx.element(dq.address(row, head), column, shape.adds_dq.width // 8), ptx.choose(live, scale, 0.0)
+
+
+def finish_dq(shape: Shape, reader: Reader, tile: Tile, target: Strided, scale: Float32) -> None:
+    """Also releases the tile."""
+    targets = [_dq_target(shape, reader, tile, target, half, scale) for half in range(2) if shape.adds_dq]
+    release(shape, reader, tile)
+    dq = make_dq(shape, reader, tile)
+    if not shape.adds_dq:
+        _store_partial_dq(shape, reader, tile, target.start, dq, scale)
+    for half, (address, factor) in enumerate(targets):
+        values = [dq[entry] * factor for entry in mma.row_entries(shape.columns, half)]
+        for first in range(0, len(values), 8):
+            if shape.adds_dq is Float16:
+                ptx.add_float16(address, first * 8, mma.packed(values[first : first + 8], Float16))
+            else:
+                ptx.add(address, first * 16, values[first : first + 4])
+                ptx.add(address, first * 16 + 16, values[first + 4 : first + 8])
 
 
 def _add_to_keys(

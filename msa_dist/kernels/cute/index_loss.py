@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import BFloat16, Float32, Int32, Int64, cute
+import torch
+from cutlass import BFloat16, Float16, Float32, Int32, Int64, cute
 from torch import Tensor
 
 from msa_dist.kernels.backend import IndexLoss
@@ -14,7 +15,7 @@ from msa_dist.kernels.cute import feed, launch, mma, pipeline, ptx
 from msa_dist.kernels.cute import gradient_tiles as tiles
 from msa_dist.kernels.cute.feed import Inputs
 from msa_dist.kernels.cute.gradient_tiles import KeyGradTargets, Reader, Tile
-from msa_dist.kernels.cute.launch import TaskList, strided
+from msa_dist.kernels.cute.launch import Strided, TaskList, strided
 from msa_dist.kernels.triton.access import LN_2, LOG2_E, PROBABILITY_SCALE, Launch, aligned
 
 _WARPS = 8
@@ -38,7 +39,7 @@ class Shape(tiles.Shape):
 
 class Outputs(NamedTuple):
     weight: Int64
-    partial_dq: Int64
+    dq: Strided
     key_grads: KeyGradTargets
     divergences: Int64  # [programs, _WARPS]
 
@@ -98,10 +99,10 @@ def _compute(
         for number in cutlass.range(feed.tiles_of(shape, task), unroll=1):
             tile, products = tiles.next_tile(shape, reader, task, number, use, keys)
             divergence += _learn(shape, reader, tile, products[0], dk, scale)
-            tiles.release(shape, reader, tile)
             if tiles.makes_dq(reader, tile):
-                dq = tiles.make_dq(shape, reader, tile)
-                tiles.store_partial_dq(shape, reader, tile, outputs.partial_dq, dq, grad_scale)
+                tiles.finish_dq(shape, reader, tile, outputs.dq, grad_scale)
+            else:
+                tiles.release(shape, reader, tile)
             use += 1
         shape.keys.release(reader.memory, taken, reader.lane)
         tiles.add_key_grads(shape, tasks, reader, task, outputs.key_grads, [(dk, grad_scale)])
@@ -125,7 +126,8 @@ def index_loss_kernel(
         _compute(shape, tasks, outputs, Reader(memory, warp_group - 1, thread), scale)
 
 
-def learn(work: Launch, index: IndexLoss, statistics: Tensor, teacher: Tensor, partial_dq: Tensor) -> None:
+def learn(work: Launch, index: IndexLoss, statistics: Tensor, teacher: Tensor, dq: Tensor) -> None:
+    """`dq` is the partials in bfloat16, or `QuerySums.scaled`."""
     assert index.grads is not None
     index_q, index_k = aligned(index.index_q), aligned(index.index_k)
     measures = index.divergence is not None
@@ -133,13 +135,20 @@ def learn(work: Launch, index: IndexLoss, statistics: Tensor, teacher: Tensor, p
         teacher = teacher.sum(1)
     _, heads, dim = index_q.shape
     shape = Shape(
-        BFloat16, 1, heads, index_k.shape[1], dim, ordered=work.previous is not None, measures=measures
+        BFloat16,
+        1,
+        heads,
+        index_k.shape[1],
+        dim,
+        ordered=work.previous is not None,
+        measures=measures,
+        adds_dq=Float16 if dq.dtype == torch.float16 else None,
     )
     start = index.keys.start_per_head(shape.kv_heads)
     key_grads = tiles.key_grad_targets(shape, work, start, index.grads.d_index_k)
     divergences = statistics.new_zeros(work.programs, _WARPS) if measures else None
     inputs = Inputs(strided(index_k), start, strided(index_q), teacher, statistics)
-    outputs = Outputs(index.grads.weight, partial_dq, key_grads, launch.or_null(divergences))
+    outputs = Outputs(index.grads.weight, strided(dq)[0], key_grads, launch.or_null(divergences))
     launch.run_tasks(index_loss_kernel, shape, work, inputs, outputs, float(index.scale))
     if index.divergence is not None and divergences is not None:
         index.divergence.add_(divergences.sum())

@@ -157,13 +157,14 @@ def _reduce_rows(reduce: Callable[[list[Float32]], Float32], scores: Any, peaks:
         peaks[half] = reduce([scores[entry] for entry in mma.row_entries(BLOCK, half)])
 
 
+def _negatives_count(shape: Shape, best: _Best) -> Boolean | bool:
+    """Whether a negative score could still be chosen. In bf16 the faster maximum gains nothing."""
+    lowest = cute.arch.fmin(best.scores[0, shape.slots - 1], best.scores[1, shape.slots - 1])
+    return cute.arch.vote_any_sync(lowest < 0) if shape.fp8 else True
+
+
 @cute.jit
-def _find_peaks(shape: cutlass.Constexpr, best: _Best, scores: Any, peaks: Any) -> None:
-    """In FP8 this takes longer than the scoring, so it compares as integers where that changes no choice."""
-    negatives_count = True
-    if cutlass.const_expr(shape.fp8):
-        lowest = cute.arch.fmin(best.scores[0, shape.slots - 1], best.scores[1, shape.slots - 1])
-        negatives_count = cute.arch.vote_any_sync(lowest < 0)
+def _find_peaks(scores: Any, peaks: Any, negatives_count: Boolean) -> None:
     if negatives_count:
         _reduce_rows(partial(ptx.reduce, cute.arch.fmax), scores, peaks)
     else:
@@ -208,9 +209,10 @@ def _compute(
         _consider(shape, best, peaks, scale, block - 1, (block > 0) & (block <= candidates), lane)
         if cutlass.const_expr(shape.fp8):
             scale = ptx.load(ptx.element(scales, block, 4 * shape.key_heads), dtype=Float32)
+        negatives_count = _negatives_count(shape, best)
         mma.finish_products()
         shape.keys.release(memory, block, lane)
-        _find_peaks(shape, best, scores, peaks)
+        _find_peaks(scores, peaks, negatives_count)
     _consider(shape, best, peaks, scale, blocks - 1, (blocks > 0) & (blocks <= candidates), lane)
     _store_ascending(shape, arguments, _locate_rows(shape, own_entry, key_head, lane), best)
 

@@ -158,3 +158,6 @@ class FlashMsaBackend:
         own = self.own
         self.check, self.plan, self.forward, self.backward = check, partial(BatchPlan, own), forward, backward
         self.select, self.decode_select, self.decode_attend = own.select, own.decode_select, own.decode_attend
+
+    def index_grad_dtype(self, plan: object, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32

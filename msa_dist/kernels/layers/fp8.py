@@ -9,7 +9,7 @@ from torch import Tensor
 
 from msa_dist.kernels.layers import FP8_ALIGNMENT, launch
 
-TILE = 64, 128
+_TILE = 128, 128
 
 
 class Scaled(NamedTuple):
@@ -82,15 +82,15 @@ def _round_kernel(
 def rounded(x: Tensor, dtype: torch.dtype, rowwise: bool, plain: bool, transposed: bool) -> list[Scaled]:
     """`x` and `x.T`, or the one that is asked for. Zeros fill the rows of `x.T` up to `FP8_ALIGNMENT`."""
     count, width = x.shape
-    padded, grid = count + -count % FP8_ALIGNMENT, (-(-count // TILE[0]) * -(-width // TILE[1]),)
+    padded, grid = count + -count % FP8_ALIGNMENT, (-(-count // _TILE[0]) * -(-width // _TILE[1]),)
     largest = x.new_zeros(width + count if rowwise else 1, dtype=torch.int32)
     inverses = torch.empty_like(largest, dtype=torch.float32)
-    launch(_largest_kernel, grid, x, largest, count, width, rowwise, *TILE)
+    launch(_largest_kernel, grid, x, largest, count, width, rowwise, *_TILE)
     outs = [
         x.new_empty(shape, dtype=dtype) if wanted else None
         for shape, wanted in (((count, width), plain), ((width, padded), transposed))
     ]
-    constants = width, rowwise, *TILE, torch.finfo(dtype).max
+    constants = width, rowwise, *_TILE, torch.finfo(dtype).max
     launch(_round_kernel, grid, x, largest, inverses, *outs, count, padded, *constants)
     scales = (inverses[width:, None], inverses[:width, None]) if rowwise else (inverses[None],) * 2
     return [Scaled(out, scale) for out, scale in zip(outs, scales, strict=True) if out is not None]

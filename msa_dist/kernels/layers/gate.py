@@ -9,7 +9,7 @@ from torch import Tensor
 
 from msa_dist.kernels.layers import launch
 
-TILE = 2048  # elements that a program holds at once
+_TILE = 1024  # elements that a program holds at once
 
 
 @triton.jit
@@ -67,8 +67,8 @@ def _halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor, ...]:
 
 def _launch(settings: Any, gate: Tensor, stride: int, *others: Tensor | None) -> None:
     width = gate.shape[-1]
-    columns, count = min(max(width & -width, 64), TILE), gate.numel() // width
-    rows = TILE // columns
+    columns, count = min(max(width & -width, 64), _TILE), gate.numel() // width
+    rows = _TILE // columns
     constants = width, stride, rows, columns, *settings
     launch(_gate_kernel, (-(-count // rows),), gate, *others, count, *constants)
 

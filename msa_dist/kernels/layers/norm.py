@@ -10,8 +10,6 @@ from torch import Tensor
 from msa_dist.kernels.layers import launch
 from msa_dist.kernels.layers.gate import activate
 
-TILE = 2048  # elements that a program holds at once, unless a row has more
-PER_WARP = 512
 _MOST_PROGRAMS = 2048  # of the backward, each of which leaves a partial sum of the gain's gradient
 
 
@@ -108,9 +106,10 @@ def _arrange(settings: Any, x: Tensor, cos: Tensor | None) -> tuple[int, int, tu
     eps, offset, group = settings
     dim = group or x.shape[-1]
     columns, groups, count = 1 << (dim - 1).bit_length(), x.shape[-1] // dim, x.numel() // dim
-    rows, (heads, rotated) = max(1, TILE // columns), (1, 0) if cos is None else (x.shape[-2], cos.shape[-1])
+    tile, per_warp = (4096, 512) if columns <= 256 else (2048, 1024)  # elements; the best on an H200
+    rows, (heads, rotated) = max(1, tile // columns), (1, 0) if cos is None else (x.shape[-2], cos.shape[-1])
     last = count, eps, dim, heads, rotated, groups, offset, group is not None, rows, columns
-    return -(-count // (groups * rows)), groups, last, min(16, rows * columns // PER_WARP)
+    return -(-count // (groups * rows)), groups, last, min(16, rows * columns // per_warp)
 
 
 def forward(

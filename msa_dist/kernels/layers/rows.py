@@ -1,4 +1,4 @@
-"""Gathers rows and sums them, which takes tokens to their experts and back without atomics."""
+"""Takes tokens' rows to the places of their experts, and sums them back without atomics."""
 
 import triton
 import triton.language as tl
@@ -6,27 +6,32 @@ from torch import Tensor
 
 from msa_dist.kernels.layers import launch
 
-TILE = 2048
+_TILE = 2048
 
 
 @triton.jit(do_not_specialize=["count"])
-def _sum_kernel(
+def _move_kernel(
     sources, places, out, count,
-    WIDTH: tl.constexpr, TERMS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, TERMS: tl.constexpr, SUMS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    own, live = row * WIDTH + column, (row < count) & (column < WIDTH)
+    values = tl.zeros((ROWS, COLUMNS), tl.float32) if SUMS else tl.load(sources + own, live)
     for term in tl.static_range(TERMS):
         place = tl.load(places + row * TERMS + term, row < count, -1).to(tl.int64)
-        total += tl.load(sources + place * WIDTH + column, (place >= 0) & (column < WIDTH), 0.0)
-    tl.store(out + row * WIDTH + column, total, (row < count) & (column < WIDTH))
+        if SUMS:
+            values += tl.load(sources + place * WIDTH + column, live & (place >= 0), 0.0)
+        else:
+            tl.store(out + place * WIDTH + column, values, live & (place >= 0))
+    if SUMS:
+        tl.store(out + own, values, live)
 
 
-def sum_rows(sources: Tensor, places: Tensor) -> Tensor:
+def move(sources: Tensor, places: Tensor, sums: bool) -> Tensor:
     (count, terms), width = places.shape, sources.shape[1]
-    columns = min(1 << (width - 1).bit_length(), TILE)
-    out, rows = sources.new_empty(count, width), TILE // columns
+    columns = min(1 << (width - 1).bit_length(), _TILE)
+    out, rows = sources.new_empty(count if sums else count * terms, width), _TILE // columns
     grid = -(-count // rows), -(-width // columns)
-    launch(_sum_kernel, grid, sources, places, out, count, width, terms, rows, columns)
+    launch(_move_kernel, grid, sources, places, out, count, width, terms, sums, rows, columns)
     return out

@@ -63,6 +63,10 @@ class TritonBackend:
     def plan(self, work: Work) -> TaskPlan:
         return DensePlan(work) if work.indices is None else SparsePlan(work, work.indices)
 
+    def index_grad_dtype(self, plan: TaskPlan, dtype: torch.dtype) -> torch.dtype:
+        """A sparse plan in one part writes each row once."""
+        return dtype if isinstance(plan, SparsePlan) and plan.work.parts == 1 else torch.float32
+
     def forward(self, plan: TaskPlan, q: Tensor, stream: Iterable[Keys], scale: float) -> Result:
         # Also for a dense plan, so that a backend refuses a shape now rather than in the backward.
         kernel, _ = self.attention_kernels(plan.work, q)

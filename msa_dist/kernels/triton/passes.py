@@ -10,7 +10,7 @@ from torch import Tensor
 from msa_dist.kernels.backend import Heads, IndexLoss, Keys, Upstream, Work
 from msa_dist.kernels.geometry import pays_for_rectangles
 from msa_dist.kernels.triton import cudnn, scratch, tuning
-from msa_dist.kernels.triton.access import Launch, Problem, rows_of
+from msa_dist.kernels.triton.access import PROBABILITY_SCALE, Launch, Problem, rows_of
 from msa_dist.kernels.triton.dense_forward import dense_attention
 from msa_dist.kernels.triton.dense_plan import DensePlan
 from msa_dist.kernels.triton.gradients import QuerySide, teacher_terms
@@ -94,12 +94,9 @@ def dense_forward(plan: DensePlan, problem: Problem, stream: Iterable[Keys]) -> 
     return out.to(q.dtype), lse
 
 
-def _student_lse(plan: TaskPlan, index: IndexLoss) -> Tensor:
+def _student_lse(plan: TaskPlan, index: IndexLoss, heads: Heads, keys: Keys) -> Tensor:
     """The forward without values, in one launch, since all index keys are at hand."""
-    index_heads, key_heads = plan.work.heads.index_heads, index.index_k.shape[1]
-    heads = Heads(index_heads, key_heads, index_heads)
     problem = Problem(rows_of(index.index_q), heads, index.keys.documents.block_size, index.scale)
-    keys = Keys(index.index_k, index.index_k, index.keys.start_per_head(key_heads), 0, range(key_heads))
     lse = empty_lse(index.index_q)
     if isinstance(plan, SparsePlan):
         partials = Partials(None, lse.new_empty(max(1, plan.edges), 1))
@@ -115,27 +112,43 @@ class _Student:
 
     def __init__(self, kernel: Kernel, plan: TaskPlan, index: IndexLoss, teacher: Tensor) -> None:
         self._kernel, self._index, self.teacher = kernel, index, teacher
-        self._statistics = pack_statistics(_student_lse(plan, index))
-        self._partial_dq = None
+        index_heads, key_heads = plan.work.heads.index_heads, index.index_k.shape[1]
+        heads = Heads(index_heads, key_heads, index_heads)
+        keys = Keys(index.index_k, index.index_k, index.keys.start_per_head(key_heads), 0, range(key_heads))
+        self._statistics = pack_statistics(_student_lse(plan, index, heads, keys))
+        self._dq = self._query_sums = None
         self.sums: list[tuple[Partials, Totals]] = []
-        if isinstance(plan, SparsePlan) and index.grads is not None:
+        if not isinstance(plan, SparsePlan) or index.grads is None:
+            return
+        d_index_q = index.grads.d_index_q
+        if kernel.adds_scaled and d_index_q.itemsize == 2 and _adds_dq(plan, heads, d_index_q.dtype):
+            self._query_sums = QuerySums(plan.work, heads, d_index_q, self._statistics)
+            self._query_sums.choose_factors(keys, with_values=False)
+            self._dq = self._query_sums.scaled
+        else:
             # The gradient of a mean over many tokens is too small for float16.
             dtype = torch.bfloat16 if index.index_q.dtype == torch.bfloat16 else torch.float32
-            self._partial_dq = teacher.new_empty((len(teacher), 1, index.index_q.shape[2]), dtype=dtype)
-            partials = Partials(self._partial_dq, None, kernel.interleaved)
-            self.sums.append((partials, _totals(plan, len(teacher), index.grads.d_index_q)))
+            self._dq = teacher.new_empty((len(teacher), 1, index.index_q.shape[2]), dtype=dtype)
+            self.sums.append(
+                (Partials(self._dq, None, kernel.interleaved), _totals(plan, len(teacher), d_index_q))
+            )
 
     def learn(self, launch: Launch) -> None:
-        self._kernel.run(launch, self._index, self._statistics, self.teacher, self._partial_dq)
+        self._kernel.run(launch, self._index, self._statistics, self.teacher, self._dq)
+
+    def finish(self) -> None:
+        if self._query_sums is not None and self._index.grads is not None:
+            scale = self._index.scale / PROBABILITY_SCALE.value
+            self._query_sums.finish(scale, self._kernel.interleaved, self._index.grads.weight)
 
 
-def _adds_dq(plan: SparsePlan, dtype: torch.dtype) -> bool:
+def _adds_dq(plan: SparsePlan, heads: Heads, dtype: torch.dtype) -> bool:
     """Whether `QuerySums` stand in for partials. They have no precision to spare for a float16 result."""
     work = plan.work
     return (
         dtype != torch.float16
         and not torch.are_deterministic_algorithms_enabled()
-        and scratch.sums_pay(plan.edges, work.heads, work.queries.documents.tokens, work.parts > 1)
+        and scratch.sums_pay(plan.edges, heads, work.queries.documents.tokens, work.parts > 1)
     )
 
 
@@ -152,7 +165,9 @@ def backward(
     work, q, (kernel, index_kernel) = plan.work, problem.q.data, kernels
     group, size, dim = work.heads.group, problem.block_size, problem.dim
     terms = teacher_terms(size, dim, group)
-    has_partials = isinstance(plan, SparsePlan) and not (kernel.adds_scaled and _adds_dq(plan, q.dtype))
+    has_partials = isinstance(plan, SparsePlan) and not (
+        kernel.adds_scaled and _adds_dq(plan, work.heads, q.dtype)
+    )
     stores_scores = upstream is not None and tuning.is_wide(dim)
     widest = group * max(dim * has_partials, 2 * size * stores_scores)
     edge_width = scratch.backward_width(widest, terms * size, isinstance(plan, SparsePlan))
@@ -182,7 +197,7 @@ def backward(
             side = QuerySide(statistics, dout, partial_dq=q.new_empty(capacity, group, dim))
             sums.append((Partials(side.partial_dq, None, kernel.interleaved), _totals(plan, capacity, dq)))
         else:
-            query_sums = QuerySums(work, q, statistics)
+            query_sums = QuerySums(work, work.heads, q.new_zeros(q.shape), statistics)
             side = QuerySide(statistics, dout, rows_of(query_sums.scaled))
             stream = after(query_sums.choose_factors, stream)
     if stores_scores:
@@ -199,6 +214,8 @@ def backward(
             if student is not None:
                 student.learn(launch)
 
+    if student is not None:
+        student.finish()
     if query_sums is not None:
         return query_sums.finish(problem.scale, kernel.interleaved)
     if dq is not None and kernel.interleaved and isinstance(plan, DensePlan):

@@ -8,7 +8,7 @@ of values, so
     |sum of P (dout . v - dout . out) k|  <=  2 |dout|_1 max|v| max|k|
 
 with the maxima taken over the row's selected blocks. Nothing can overflow, and what underflows is less than
-2^-38 of the bound for each edge.
+2^-38 of the bound for each edge. The index queries' gradient has the same bound without `dout` and `v`.
 """
 
 import torch
@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from msa_dist.kernels.backend import Keys, Work
+from msa_dist.kernels.backend import Heads, Keys, Work
 from msa_dist.kernels.geometry import ceil_div, power_of_two
 from msa_dist.kernels.triton import tuning
 from msa_dist.kernels.triton.access import deinterleaved, load_tile, rows_of, tile_mask
@@ -41,7 +41,7 @@ def _magnitudes_kernel(
     rows, live = tl.load(key_start + block * kv_heads + head) + keys, keys < tl.load(blocks + 3 * block + 1)
     magnitudes += 2 * (block * kv_heads + head)
     tl.store(magnitudes, tl.max(tl.abs(load_tile(k, rows, head, live, dim))))
-    tl.store(magnitudes + 1, tl.max(tl.abs(load_tile(v, rows, head, live, dim))))
+    tl.store(magnitudes + 1, 0.5 if v is None else tl.max(tl.abs(load_tile(v, rows, head, live, dim))))
 
 
 @triton.jit
@@ -88,6 +88,7 @@ def _unscale_kernel(
     dq,
     statistics,
     scale,
+    weight,
     pairs,
     dim: tl.constexpr,
     interleaved: tl.constexpr,
@@ -96,6 +97,8 @@ def _unscale_kernel(
 ):
     pair = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     offsets, mask = pair[:, None] * dim + tl.arange(0, DIM)[None, :], tile_mask(pair < pairs, dim, DIM)
+    if weight is not None:
+        scale *= tl.load(weight)
     inverse = 1 / tl.load(statistics + 4 * pair + 3, pair < pairs, other=1.0)
     tile = (tl.load(sums + offsets, mask, other=0.0).to(tl.float32) * scale) * inverse[:, None]
     tl.debug_barrier()  # `dq` is the same memory
@@ -103,22 +106,22 @@ def _unscale_kernel(
 
 
 class QuerySums:
-    """Replaces the size of `dout` in the `statistics` with the row's factor."""
+    """Sums in `dq`, zeros of 16 bits. Replaces each row's size in the `statistics` with its factor."""
 
-    def __init__(self, work: Work, q: Tensor, statistics: Tensor) -> None:
+    def __init__(self, work: Work, heads: Heads, dq: Tensor, statistics: Tensor) -> None:
         assert work.indices is not None
         self._work, self._indices, self._statistics = work, work.indices.contiguous(), statistics
-        self._magnitudes = statistics.new_empty(work.queries.documents.blocks, work.heads.kv, 2)
-        self._dq = q.new_zeros(q.shape)
+        self._magnitudes = statistics.new_empty(work.queries.documents.blocks, heads.kv, 2)
+        self._heads, self._dq = heads, dq
         self.scaled = self._dq.view(torch.float16)
 
-    def choose_factors(self, keys: Keys) -> None:
+    def choose_factors(self, keys: Keys, with_values: bool = True) -> None:
         """For the heads that read these keys, which must be all their blocks."""
-        heads, queries, (rows, _, topk) = self._work.heads, self._work.queries, self._indices.shape
+        heads, queries, (rows, _, topk) = self._heads, self._work.queries, self._indices.shape
         served, dim = heads.served_by(keys.kv_heads), keys.k.shape[2]
         _magnitudes_kernel[len(self._magnitudes), len(keys.kv_heads)](
-            rows_of(keys.k), rows_of(keys.v), keys.start.contiguous(), queries.table, self._magnitudes,
-            keys.kv_heads.start, heads.kv, dim, BLOCK=queries.documents.block_size,
+            rows_of(keys.k), rows_of(keys.v) if with_values else None, keys.start.contiguous(), queries.table,
+            self._magnitudes, keys.kv_heads.start, heads.kv, dim, BLOCK=queries.documents.block_size,
         )  # fmt: skip
         _factors_kernel[ceil_div(rows, _ROWS), len(served)](
             self._indices, queries.first_block, self._magnitudes, self._statistics, rows, served.start,
@@ -126,10 +129,10 @@ class QuerySums:
             ROWS=_ROWS, SLOTS=power_of_two(topk), GROUP=power_of_two(heads.group),
         )  # fmt: skip
 
-    def finish(self, scale: float, interleaved: bool) -> Tensor:
+    def finish(self, scale: float, interleaved: bool, weight: Tensor | None = None) -> Tensor:
         rows, heads, dim = self._dq.shape
         _unscale_kernel[(ceil_div(rows * heads, _ROWS),)](
-            self.scaled, self._dq, self._statistics, scale, rows * heads, dim, interleaved,
+            self.scaled, self._dq, self._statistics, scale, weight, rows * heads, dim, interleaved,
             ROWS=_ROWS, DIM=tuning.padded(dim),
         )  # fmt: skip
         return self._dq

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from msa_dist.kernels.geometry import ceil_div
-from msa_dist.kernels.triton.access import LOG2_E, Rows, load_tile
+from msa_dist.kernels.triton.access import LOG2_E, PROBABILITY_SCALE, Rows, load_tile
 
 _ROWS = 32
 
@@ -22,7 +22,7 @@ def _statistics_kernel(
     pair = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live = pair < pairs
     rows = pair // heads
-    delta, size = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
+    delta, size = tl.zeros([ROWS], tl.float32), tl.full([ROWS], PROBABILITY_SCALE, tl.float32)
     if dout is not None:
         out_tile = load_tile(out, rows, pair % heads, live, dim).to(tl.float32)
         dout_tile = load_tile(dout, rows, pair % heads, live, dim).to(tl.float32)
@@ -39,7 +39,7 @@ def pack_statistics(
     lse: Tensor, out: Rows | None = None, dout: Rows | None = None, positions: Tensor | None = None
 ) -> Tensor:
     """`[rows, heads, 4]`: the log-sum-exp in base 2, `out . dout`, the row's number, and its position if
-    those are given, or else `|dout|_1`."""
+    those are given, or else `|dout|_1`, or without a `dout` the scale of the index loss's probabilities."""
     statistics = lse.new_empty((*lse.shape, 4), dtype=torch.float32)
     dim = 1 if out is None else out.data.shape[2]
     _statistics_kernel[(ceil_div(lse.numel(), _ROWS),)](
