@@ -1,5 +1,6 @@
 """`msa-dist train`."""
 
+import gc
 import sys
 import warnings
 
@@ -11,8 +12,13 @@ from msa_dist.recipe.parsing import parse_recipe
 
 def main(argv: list[str]) -> None:
     recipe = parse_recipe(argv)
-    # Imported late, so that --help and a mistyped key answer at once.
-    from msa_dist.train.trainer import train
+    # The imports leave a million objects that never die, and each full collection would walk them all.
+    gc.disable()
+    try:
+        from msa_dist.train.trainer import train  # late, so that --help and a mistyped key answer at once
+    finally:
+        gc.freeze()
+        gc.enable()
 
     show_log()
     # DeepSpeed's calls of collectives that torch has renamed; nothing a user could act on.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from msa_dist.models.sharded import full_shape
 from msa_dist.models.transformers_internals import attention_of
 from msa_dist.nn.experts import Routing, grouped_linear
 from msa_dist.nn.fused import Gate, Norm
+from msa_dist.nn.linear import Matmuls, linear, sharing
 from msa_dist.nn.rope import Rope
 
 ROPE_FUNCTION = "apply_rotary_pos_emb"
@@ -51,7 +52,11 @@ def standard_attention(
 ) -> tuple[Tensor, Tensor | None]:
     """The attention that most families share, with norm and RoPE in one kernel. The probe passes a rope."""
     rope = None if familys_rope else Rope(*position_embeddings)
-    q, k, v = map(partial(_heads, module), "qkv", (*widths, None), [hidden_states] * 3, (rope, rope, None))
+    with sharing(hidden_states):
+        q, k = (
+            _heads(module, name, width, hidden_states, rope) for name, width in zip("qk", widths, strict=True)
+        )
+        v = _heads(module, "v", None, hidden_states, None)
     if familys_rope:
         q, k = familys_rope(q, k, *position_embeddings)
     for cache in (keywords.pop("cache", None), keywords.pop("past_key_values", None)):
@@ -92,8 +97,10 @@ def gated_norm(group: int | None, module: Any, hidden_states: Tensor, gate: Tens
 
 
 def gated_mlp(gate: Callable[..., Tensor], mlp: Any, x: Tensor) -> Tensor:
-    joined = "gate_up_proj" in mlp._modules
-    return mlp.down_proj(gate(mlp.gate_up_proj(x)) if joined else gate(mlp.gate_proj(x), mlp.up_proj(x)))
+    with sharing(x):
+        joined = "gate_up_proj" in mlp._modules
+        gated = gate(mlp.gate_up_proj(x)) if joined else gate(mlp.gate_proj(x), mlp.up_proj(x))
+    return mlp.down_proj(gated)
 
 
 @dataclass(frozen=True)
@@ -112,15 +119,32 @@ class FusedExperts:
         return routing.combine(grouped_linear(rows, module.down_proj, routing.ends)).to(hidden_states.dtype)
 
 
+def matmuls_of(module: Any) -> Matmuls | None:
+    """If it runs our forward for linear layers."""
+    function: Any = (override := override_of(module)) and override.fast_function()
+    return function.args[0] if getattr(function, "func", None) is linear else None
+
+
 def lora(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Scales an adapter between its two matmuls, where a token has only `rank` values."""
+    """Scales an adapter where a token has only `rank` values, and adds it inside the base layer's matmul.
+
+    That matmul comes last, so a recomputation that does not need its result ends before it.
+    """
     adapters = [name for name in layer.active_adapters if name in layer.lora_A]
     unusual = args or kwargs or layer.disable_adapters or layer.merged or layer.lora_variant
-    if unusual or any(layer.lora_B[name].bias is not None for name in adapters):
+    if unusual or not adapters or any(layer.lora_B[name].bias is not None for name in adapters):
         return type(layer).forward(layer, x, *args, **kwargs)
-    result = base = layer.base_layer(x)
-    for name in adapters:
+
+    def update(name: str) -> Tensor:
         down, up = layer.lora_A[name], layer.lora_B[name]
-        x = layer._cast_input_dtype(x, down.weight.dtype)
-        result = result + up(down(layer.lora_dropout[name](x)) * layer.scaling[name])
-    return result.to(base.dtype)
+        return up(
+            down(layer.lora_dropout[name](layer._cast_input_dtype(x, down.weight.dtype)))
+            * layer.scaling[name]
+        )
+
+    with sharing(x):
+        updates = reduce(torch.add, map(update, adapters))
+        if (matmuls := matmuls_of(layer.base_layer)) and matmuls.fused:
+            return layer.base_layer(x, onto=updates)
+        base = layer.base_layer(x)
+    return (base + updates).to(base.dtype)

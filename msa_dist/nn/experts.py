@@ -23,30 +23,30 @@ def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return F.grouped_mm(rows, aligned.to(rows.dtype).mT, offs=ends)
 
 
-def sum_rows(sources: Tensor, places: Tensor) -> Tensor:
-    """Row `i` is the sum of the rows `places[i]`, without the negative places."""
-    if runs_kernels(sources):
+def _move(x: Tensor, places: Tensor, sums: bool) -> Tensor:
+    """Copies each row `i` to the rows `places[i]`, or `sums` those. A negative place is left out."""
+    if runs_kernels(x):
         from msa_dist.kernels.layers import rows
 
-        return rows.sum_rows(sources.contiguous(), places)
-    if places.shape[1] == 1:
-        return sources[places[:, 0]].masked_fill_(places < 0, 0)
-    terms = (widened(sum_rows(sources, place)) for place in places.split(1, 1))
-    return reduce(torch.add, terms).to(sources.dtype)
+        return rows.move(x.contiguous(), places, sums)
+    if sums:
+        terms = (widened(x[place]).masked_fill_(place[:, None] < 0, 0) for place in places.T)
+        return reduce(torch.add, terms).to(x.dtype)
+    out = x.new_zeros(places.numel() + 1, x.shape[1])  # whose last row takes what is left out
+    out[places] = x[:, None]
+    return out[:-1]
 
 
 class _Move(torch.autograd.Function):
-    """`sum_rows` with the places `there`, whose gradient is that with the places `back`."""
-
     @staticmethod
-    def forward(ctx: Any, x: Tensor, there: Tensor, back: Tensor) -> Tensor:
-        ctx.back = back  # not saved, or a recomputation would have to run as far as this
-        return sum_rows(x, there)
+    def forward(ctx: Any, x: Tensor, places: Tensor, sums: bool) -> Tensor:
+        ctx.back = places, not sums  # not saved, or a recomputation would have to run as far as this
+        return _move(x, places, sums)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return sum_rows(grad, ctx.back), None, None
+        return _move(grad, *ctx.back), None, None
 
 
 class Routing:
@@ -62,15 +62,13 @@ class Routing:
         keys, order = chosen.flatten().int().sort(stable=True)
         numbers = torch.arange(experts, device=chosen.device, dtype=torch.int32)
         self.ends = torch.searchsorted(keys, numbers, right=True, out_int32=True)
-        self._choices = order.int()[:, None]
-        self._tokens = self._choices // chosen.shape[1]
         rows = torch.arange(len(order), device=chosen.device, dtype=torch.int32).where(keys < experts, -1)
         self._rows = torch.empty_like(rows).scatter_(0, order, rows).view(chosen.shape)
 
     def dispatch(self, hidden: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The sorted rows, and a column of their weights."""
-        rows = _Move.apply(hidden, self._tokens, self._rows)
-        return rows, _Move.apply(weights.reshape(-1, 1), self._choices, self._rows.view(-1, 1))
+        rows = _Move.apply(hidden, self._rows, False)
+        return rows, _Move.apply(weights.reshape(-1, 1), self._rows.view(-1, 1), False)
 
     def combine(self, rows: Tensor) -> Tensor:
-        return _Move.apply(rows, self._rows, self._tokens)
+        return _Move.apply(rows, self._rows, True)

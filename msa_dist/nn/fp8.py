@@ -8,7 +8,7 @@ from torch import Tensor
 
 from msa_dist.kernels.geometry import has_fp8
 from msa_dist.kernels.layers import runs_kernels
-from msa_dist.nn.linear import Matmuls
+from msa_dist.nn.linear import Matmuls, Memo
 
 _PRECISE, _WIDE = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -37,8 +37,13 @@ def _product(left: Any, right: Any, dtype: torch.dtype, fast: bool = False) -> T
     return torch._scaled_mm(*operands, out_dtype=dtype, use_fast_accum=fast)
 
 
+def _plus(x: Tensor, other: Tensor | None) -> Tensor:
+    return x if other is None else x.add_(other)
+
+
 class Fp8Matmuls(Matmuls):
     def __init__(self, scaling: str) -> None:
+        super().__init__(fused=True)
         self.rowwise = scaling == "rowwise"
 
     def _rounded(
@@ -50,21 +55,29 @@ class Fp8Matmuls(Matmuls):
             return fp8.rounded(x.contiguous(), dtype, self.rowwise, plain, transposed)
         return [rounding_definition(y, dtype, self.rowwise) for y in [x] * plain + [x.T] * transposed]
 
-    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def _operand(self, x: Tensor, memo: Memo, **layout: bool) -> Any:
+        if self.rowwise not in memo:
+            memo[self.rowwise] = self._rounded(x, _PRECISE, **layout)[0]
+        return memo[self.rowwise]
+
+    def output(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, onto: Tensor | None, memo: Memo
+    ) -> Tensor:
         check_device(x.device)
         if not len(x):  # an empty tile has no largest value to scale by
             return F.linear(x, weight, bias)
-        left, right = (self._rounded(y, _PRECISE, plain=True)[0] for y in (x, weight))
-        out = _product(left, right, x.dtype, fast=True)
-        return out if bias is None else out.add_(bias)
+        left, right = self._operand(x, memo, plain=True), self._operand(weight, {}, plain=True)
+        return _plus(_plus(_product(left, right, x.dtype, fast=True), bias), onto)
 
-    def gradients(self, grad: Tensor, x: Tensor | None, weight: Tensor | None) -> list[Tensor | None]:
+    def gradients(
+        self, grad: Tensor, x: Tensor | None, weight: Tensor | None, onto: Tensor | None, memo: Memo
+    ) -> tuple[Tensor | None, Tensor | None]:
         if not len(grad) or (x is None and weight is None):
-            return super().gradients(grad, x, weight)
+            return super().gradients(grad, x, weight, onto, memo)
         grads = self._rounded(grad, _PRECISE if self.rowwise else _WIDE, weight is not None, x is not None)
-        return [
-            None
-            if y is None
-            else _product(grads.pop(0), self._rounded(y, _PRECISE, transposed=True)[0], grad.dtype)
-            for y in (weight, x)
-        ]
+        d_x = None
+        if weight is not None:
+            d_x = _plus(_product(grads.pop(0), self._operand(weight, {}, transposed=True), grad.dtype), onto)
+        return d_x, None if x is None else _product(
+            grads[0], self._operand(x, memo, transposed=True), grad.dtype
+        )

@@ -14,7 +14,8 @@ from msa_dist.op.tracing import profiled
 from msa_dist.parallel.layout import IGNORED_LABEL
 
 LOGITS_AT_ONCE = 2**28  # 1 GiB in float32
-_HEADROOM = 64  # a chunk's summed gradient could overflow float16, and no loss scale reaches it
+_TILE = 128  # rows of a matmul's
+_HEADROOM = 64  # a hidden state times a scaled loss's gradient could overflow float16
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, reduction: str) -> Tensor:
@@ -66,6 +67,14 @@ def _score_in_place(
     return log_likelihood, d_logits if slope is None else d_logits.mul_(slope)
 
 
+def _add_product(total: Tensor, left: Tensor, right: Tensor, factor: float) -> None:
+    """Without rounding the product first."""
+    if left.is_cuda and left.dtype != total.dtype:
+        torch.addmm(total, left, right.to(left.dtype), total.dtype, alpha=factor, out=total)
+    else:
+        total.addmm_(left.to(total.dtype), right.to(total.dtype), alpha=factor)
+
+
 class _Scorer(NamedTuple):
     hidden: Tensor  # [tokens, hidden_size]
     weight: Tensor
@@ -84,6 +93,7 @@ class _Scorer(NamedTuple):
     def chunks(self, grads: _Grads | None, token_weights: Tensor | None = None) -> Iterator[Tensor]:
         """Yields each chunk's log-probabilities, and fills `grads` for minus their weighted sum."""
         step = max(1, LOGITS_AT_ONCE // len(self.weight))
+        step = step // _TILE * _TILE or step
         for start in range(0, len(self.hidden), step):
             yield self._chunk(slice(start, start + step), grads, token_weights)
 
@@ -109,8 +119,11 @@ class _Scorer(NamedTuple):
         if grads.hidden is not None:
             torch.mul((d_logits @ self.weight).where(labelled, 0), factor, out=grads.hidden[rows])
         if grads.weight is not None:
-            weighted = self.hidden[rows].where(labelled, 0).mul_(factor / _HEADROOM)
-            grads.weight.add_(d_logits.T @ weighted, alpha=_HEADROOM)
+            hidden = self.hidden[rows].where(labelled, 0)
+            if isinstance(factor, Tensor):
+                _add_product(grads.weight, d_logits.T, hidden.mul_(factor / _HEADROOM), _HEADROOM)
+            else:
+                _add_product(grads.weight, d_logits.T, hidden, factor)
         if grads.bias is not None:
             weights = (labelled * factor).to(grads.bias.dtype)
             grads.bias.add_((d_logits.where(labelled, 0) * weights).sum(0))

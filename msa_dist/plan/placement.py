@@ -28,7 +28,7 @@ _ACTIVATIONS, _TRAINING_STATE = 24, 18
 
 
 def choose_without_devices(recipe: Recipe, *, on_gpu: bool) -> None:
-    recipe.choose("model.fuse", on_gpu, "it pays on a GPU" if on_gpu else "it would need a C++ compiler here")
+    recipe.choose("model.fuse", on_gpu, f"it pays {'on' if on_gpu else 'only on'} a GPU")
     if (stage := users_zero_stage(recipe.parallel)) is not None:
         recipe.choose("parallel.zero_stage", stage, "as parallel.deepspeed has it")
 

@@ -92,9 +92,9 @@ class ModelRecipe(_WithPaths):
         index_share: A pattern of F, S and D repeated over the layers, or the number of layers per indexer.
             Default: F.
         index_loss_weight: Weight of the index loss. Default: 1.
-        index_fp8: Score the blocks in FP8. Default: false.
+        index_fp8: Score the blocks in FP8. Default: on a GPU that has FP8, except in decoding.
         backend: The kernels to use.
-        fuse: Compile the layers' elementwise steps into fused kernels. Default: on a GPU.
+        fuse: Fuse gates, experts and adapters, as `fuse_layers` does. Default: on a GPU.
         index_candidates: Choose among this many blocks, which neighbouring queries share. Default: all.
         fp8: Run the decoder's matmuls in FP8, with one scale per tensor or per row. Default: off.
         train_special_tokens: With LoRA, also train the embeddings of the tokenizer's added tokens. Default:

@@ -1,17 +1,21 @@
 """`fuse_layers` and FP8, against the family's own code and torchao's own layer."""
 
 import copy
+from functools import partial
 
 import peft
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 from msa_dist import convert
 from msa_dist.models.conversion import conversion_of
 from msa_dist.nn import fuse_layers, recompute_layers, tile_mlp, use_fp8
+from msa_dist.nn.linear import Matmuls, linear, sharing
 from tests.nn.families import family_model, family_tokens
 from tests.nn.models import M3, assert_same_tensors, gradients, packed_positions, perturb
+from tests.nn.test_experts import Operators
 
 SCALINGS = ["tensorwise", "rowwise"]
 
@@ -52,7 +56,8 @@ def in_first_layer(names):
         ("cohere", {}, {"mlp"}),
     ],
 )
-def test_only_what_the_kernels_compute_is_fused(family, overrides, expected):
+def test_only_what_the_kernels_compute_is_fused(family, overrides, expected, monkeypatch):
+    monkeypatch.setattr("msa_dist.models.convert.optimize._WORTH_FUSING", 0)
     model = sparse(family, **overrides)
     torch.manual_seed(0)
     before = step(model, batch=2)
@@ -99,6 +104,43 @@ def test_fused_adapters_follow_what_peft_does_to_them_later(variant):
 
     for found, expected in zip(list(results(ours)), list(results(plain)), strict=True):
         assert_same_tensors(found, expected, tolerance=1e-6)
+
+
+def test_a_recomputed_tile_ends_before_the_last_matmul_under_an_adapter():
+    model = peft.get_peft_model(sparse(), peft.LoraConfig(target_modules="all-linear"))
+    fuse_layers(model)
+    mlp = model.base_model.model.model.layers[0].mlp
+    out = checkpoint(mlp, torch.randn(1, 9, 64, requires_grad=True), use_reentrant=False)
+    with Operators() as seen:
+        out.sum().backward()
+    # The gate and up projections again, and four of the inputs' gradients onto another one.
+    assert seen.counts[torch.ops.aten.addmm_.default] == 2 + 4
+
+
+@pytest.mark.parametrize("used", [(0, 1, 2), (0,), (1,), (2,), (0, 2)], ids=str)
+def test_layers_that_share_an_input_give_it_the_sum_of_their_gradients(used):
+    layers = [torch.nn.Linear(8, width).double() for width in (3, 8, 5)]
+    leaf = torch.randn(2, 4, 8, dtype=torch.float64, requires_grad=True)
+
+    def gradients_with(forward):
+        with sharing(x := 2 * leaf):
+            outputs = [forward(layer, x) for layer in layers]
+        loss = sum(outputs[number].square().sum() for number in used)
+        torch.autograd.grad(loss, layers[used[-1]].weight, retain_graph=True)  # leaves nothing behind
+        return torch.autograd.grad(loss, [leaf, *(layers[number].weight for number in used)])
+
+    torch.testing.assert_close(
+        gradients_with(partial(linear, Matmuls(fused=True))), gradients_with(torch.nn.Linear.forward)
+    )
+
+
+def test_an_input_that_was_changed_in_place_is_not_shared():
+    layer, leaf = torch.nn.Linear(8, 8).requires_grad_(False), torch.randn(4, 8, requires_grad=True)
+    with sharing(x := leaf.clone()):
+        (
+            linear(Matmuls(fused=True), layer, x) + linear(Matmuls(fused=True), layer, x.mul_(3))
+        ).sum().backward()
+    torch.testing.assert_close(leaf.grad, 4 * layer.weight.sum(0).expand(4, 8))
 
 
 def test_m3_gets_its_norms_and_its_clamped_experts():

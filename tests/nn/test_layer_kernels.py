@@ -128,7 +128,7 @@ def test_rows_go_to_their_experts_and_back(draw, width):
 
     assert_rounded_once(there_and_back, lambda hidden: hidden * (chosen < 5).sum(1, keepdim=True), hidden)
     sorted_weights = routing.dispatch(hidden, chosen.to(hidden))[1]
-    assert sorted_weights.flatten().tolist() == sorted(chosen.flatten().tolist())
+    assert sorted_weights[computed].tolist() == sorted(chosen[chosen < 5].tolist())
 
 
 @pytest.mark.parametrize(("words", "scale", "cap"), [(97, 1.0, None), (9001, 0.5, None), (97, 3.0, 30.0)])

@@ -159,14 +159,21 @@ def test_a_run_resumes_at_any_expert_degree(changes, bases, tmp_path):
         assert (resumed.read(kind, name) - expected).norm() <= 1e-4 * expected.norm(), (kind, name)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("zero", [pytest.param(1, marks=pytest.mark.long), 3])
-def test_bfloat16_and_random_weights_do_not_depend_on_the_degree(zero, bases, tmp_path):
+@pytest.mark.parametrize(
+    ("zero", "backend"),
+    [
+        pytest.param(1, "gloo", marks=[pytest.mark.slow, pytest.mark.long]),
+        pytest.param(3, "gloo", marks=pytest.mark.slow),
+        pytest.param(2, "nccl", marks=pytest.mark.gpu),
+    ],
+)
+def test_bfloat16_and_random_weights_do_not_depend_on_the_degree(zero, backend, bases, tmp_path):
     config = base_config(M3, output_router_logits=True)
     config.to_json_file(tmp_path / "config.json")
     changes = BIAS | {"model.path": tmp_path / "config.json", "model.dtype": "bfloat16"}
+    changes |= {"parallel.device": "cuda", "model.fuse": True} if backend == "nccl" else {}
     runs = [expert_options(bases, M3, tmp_path / str(ep), changes | spread(ep, 2, zero)) for ep in (1, 2)]
-    run_ranks(2, run_each, runs)
+    run_ranks(2, run_each, runs, backend=backend, timeout=800)
     for key in ("loss", "router_loss", "grad_norm"):
         alone, shared = (read_metrics(tmp_path / str(ep), key)[0] for ep in (1, 2))
         assert shared == pytest.approx(alone, rel=torch.finfo(torch.bfloat16).eps)

@@ -41,7 +41,8 @@ def convert(
     are top 16 of blocks of 128, an indexer in every layer with a query and a key head for each KV head,
     and a weight of 1 on the index loss. `index_share` is a string of F (has an indexer), S (shares the
     last one) and D (dense), repeated over the layers; or the layers per indexer; or a list for all layers.
-    `index_fp8` and `index_candidates`, off by default, are `select_blocks`'s `fp8` and `candidates`.
+    `index_fp8` and `index_candidates` are `select_blocks`'s `fp8` and `candidates`. The first is on by
+    default where a GPU has FP8, except in decoding.
     """
     given = _settings_among(locals())
     if hasattr(model, "peft_config"):

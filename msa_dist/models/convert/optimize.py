@@ -18,9 +18,10 @@ from msa_dist.models.quantized import ROUTERS
 from msa_dist.models.transformers_internals import SETS_CHECKPOINTING, enable_checkpointing
 from msa_dist.models.user_code import is_hooked, is_users_class
 from msa_dist.nn.fp8 import Fp8Matmuls
-from msa_dist.nn.linear import Matmuls, linear
+from msa_dist.nn.linear import Matmuls, is_plain_linear, linear
 
 FP8_SCALINGS = ("tensorwise", "rowwise")
+_WORTH_FUSING = 1024  # inputs of a linear layer. With fewer, the host loses more time than the GPU gains.
 
 
 def recompute_layers(
@@ -44,7 +45,7 @@ def recompute_layers(
     conversion = conversion_of(model)
     enable_checkpointing(conversion.backbone, partial(checkpoint, use_reentrant=False))
     for _, _, module in conversion.linear_layers() if keep_gib else ():
-        if not conversion.runs_fast_forward(module):  # FP8's keeps results too
+        if not conversion.runs_fast_forward(module):  # the fused and FP8's keep results too
             conversion.use_fast_forward(module, partial(linear, Matmuls()))
     conversion.recomputation = settings
 
@@ -120,11 +121,18 @@ def fuse_layers(model: nn.Module) -> list[str]:
     A module changes only if a probe finds that it computes what the kernel does.
     """
     conversion = conversion_of(model)
+    from msa_dist.models.fast_forwards import matmuls_of
     from msa_dist.models.probe.modules import fusable_modules
     from msa_dist.models.probe.replica import isolated
 
     fusable = isolated(lambda: list(fusable_modules(conversion.backbone)))
-    return [name for name, found in fusable if conversion.use_fast_forward(conversion.module(name), *found)]
+    names = [name for name, found in fusable if conversion.use_fast_forward(conversion.module(name), *found)]
+    wide = [module for _, _, module in conversion.linear_layers() if module.in_features >= _WORTH_FUSING]
+    adapted = [layer for layer in map(conversion.module, names) if hasattr(layer, "base_layer")]
+    for module in (*wide, *(part for x in adapted for part in (x.base_layer, *x.lora_A.values()))):
+        if is_plain_linear(module) and not getattr(matmuls_of(module), "fused", False):
+            conversion.use_fast_forward(module, partial(linear, Matmuls(fused=True)))
+    return names
 
 
 def use_fp8(model: nn.Module, scaling: str = "tensorwise") -> None:

@@ -174,7 +174,11 @@ def _as_lora(replica: Replica, module: Any) -> Found | None:
         return None
     x = _inputs(replica, module.in_features)
     module.scaling = dict.fromkeys(module.scaling, 2.0)  # which rounds alike in either place
-    return (fast.lora, ["lora_B"]) if _same(lambda: fast.lora(module, x), lambda: module(x)) else None
+    return (
+        (fast.lora, ["lora_B", "base_layer"])
+        if _same(lambda: fast.lora(module, x), lambda: module(x))
+        else None
+    )
 
 
 def fusable_modules(backbone: nn.Module) -> Iterator[tuple[str, Found]]:
