@@ -19,10 +19,12 @@ class SeparateClipping:
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, wrapper: Any, limit: float) -> None:
-        self._wrapper, self._limit = wrapper, limit or math.inf
+        self._limit = limit or math.inf
         self._is_indexer = [group["indexer"] for group in optimizer.param_groups]
         self._norms: list[float] | None = None  # the backbone's and the indexers', in this step
         self._zero_norms = internals.watch_norms(wrapper)
+        self._shares = internals.gradient_shares(wrapper)
+        internals.flatten_own_norm(wrapper)
         optimizer.register_step_pre_hook(self._clip)
 
     def _clip(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -40,7 +42,7 @@ class SeparateClipping:
         if self._zero_norms is not None:
             squares = [(group, float(norm) ** 2) for group, norm in self._zero_norms]
         else:
-            shares = internals.gradient_shares(self._wrapper)
+            shares = self._shares
             whole = (
                 [x.grad for x in group["params"] if x.grad is not None] for group in optimizer.param_groups
             )

@@ -98,7 +98,8 @@ class Engine:
         return outputs[0] if outputs else None
 
     def _train(self, shards: Sequence[Shard], dense: bool) -> torch.Tensor:
-        self.deepspeed.train()
+        if not self.model.training:  # `train` walks every module
+            self.deepspeed.train()
         shares = []
         for shard in shards:
             self.deepspeed.set_gradient_accumulation_boundary(shard is shards[-1])

@@ -32,6 +32,7 @@ class Rates(NamedTuple):
 
 
 KERNEL_TFLOPS = {"triton": Rates(560, 194, 259, 489, 308, 138), "cute": Rates(747, 243, 361, 489, 386, 217)}
+FP8_SELECTION_SPEEDUP = 1.8
 # Over the forward and the backward together, at 131,072 tokens and MiniMax-M3's heads.
 CUDNN_TFLOPS = 538
 CUDNN_HEAD_DIM = 128  # the largest

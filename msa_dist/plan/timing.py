@@ -185,7 +185,8 @@ def _selection(job: Job, role: str) -> float:
     shape = job.attention(role)
     scores = shape.heads.index_heads * shape.index_dim * job.phase.seq_len * (shape.topk > 0)
     share = scored_share(job.phase.seq_len, job.model.msa.block_size, job.model.msa.index_candidates)
-    return scores * share / hardware.KERNEL_TFLOPS[job.kernels].select
+    speedup = 1 if job.model.msa.index_fp8 is False else hardware.FP8_SELECTION_SPEEDUP
+    return scores * share / (hardware.KERNEL_TFLOPS[job.kernels].select * speedup)
 
 
 def _attention(job: Job, number: int) -> float:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from msa_dist import Selection, convert, select_blocks
-from msa_dist.nn import is_indexer_parameter, recompute_layers, reconfigure, tile_mlp
+from msa_dist.nn import MSAConfig, is_indexer_parameter, recompute_layers, reconfigure, tile_mlp
 from tests.nn.models import (
     BLOCK,
     assert_same_tensors,
@@ -188,6 +188,16 @@ def test_one_call_can_try_another_pattern():
     assert_same_tensors(tried, by_definition(model, PACKED["input_ids"], LENGTHS)[0])
     with pytest.raises(ValueError, match=r"layer 1 is F .* no indexer"):
         model(**PACKED, index_share="F")
+
+
+@pytest.mark.parametrize("given", [None, False, True])
+def test_fp8_selection_is_the_default_only_for_16_bits_on_a_gpu_that_has_it(given, monkeypatch):
+    config = MSAConfig.from_stored(MSAConfig("F", index_fp8=given).to_stored())
+    half, single = torch.zeros(1, dtype=torch.bfloat16), torch.zeros(1)
+    assert config.selects_in_fp8(half) is bool(given)
+    monkeypatch.setattr("msa_dist.nn.config.has_fp8", lambda _: True)
+    assert config.selects_in_fp8(half) is (given is not False)
+    assert config.selects_in_fp8(single) is bool(given)
 
 
 def test_index_fp8_selects_in_fp8():

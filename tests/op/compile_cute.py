@@ -1,6 +1,7 @@
 """Compiles every CuTe kernel that a step launches, with no GPU.
 
 python -m tests.op.compile_cute SIZE    # prints the needs of each variant for heads of this size
+python -m tests.op.compile_cute count   # prints how many of two kernels the cache lacked
 """
 
 import ctypes
@@ -97,6 +98,12 @@ def long_selections(dim):
 
 if __name__ == "__main__":
     compiled = compile_instead_of_launching()
+    if sys.argv[1] == "count":
+        launch.run = lambda kernel, shape, _, arguments: launch.object_file(kernel, shape, arguments)
+        with mock.patch.object(launch, "compile_kernel", wraps=launch.compile_kernel) as compiler:
+            long_selections(64)
+        print(compiler.call_count)
+        sys.exit()
     steps(int(sys.argv[1]))
     long_selections(int(sys.argv[1]))
     print(json.dumps(list(compiled.values())))

@@ -79,6 +79,12 @@ def test_every_size_compiles_and_fits(dim):
         assert kernel["added_waits"] <= 0, kernel
 
 
+@pytest.mark.slow
+def test_a_kernel_is_compiled_once_for_all_processes(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    assert [build("compile_cute", "count") for _ in range(2)] == [2, 0]
+
+
 @pytest.mark.parametrize("target", [*GPU_TARGETS, *OTHER_CUTE_SIZES])
 @pytest.mark.parametrize(("topk", "local_blocks", "fp8"), [(17, 1, False), (32, 3, True), (64, 1, False)])
 def test_a_long_selection_from_many_more_blocks(target, topk, local_blocks, fp8):

@@ -154,6 +154,7 @@ def test_arithmetic_is_counted_as_by_the_trainer_s_flop_counter(llama, monkeypat
     from msa_dist.recipe import model_config
 
     monkeypatch.setattr(hardware, "LINEAR_TFLOPS", 1)
+    monkeypatch.setattr(hardware, "FP8_SELECTION_SPEEDUP", 1)
     monkeypatch.setitem(hardware.KERNEL_TFLOPS, "cute", hardware.Rates(*[1] * 6))
     recipe = parse_recipe(MILLION)
     plan = estimate(recipe, llama, cluster(1))

@@ -115,6 +115,20 @@ def watch_norms(optimizer: Any) -> list[tuple[int, Tensor]] | None:
     return norms
 
 
+def flatten_own_norm(optimizer: Any) -> None:
+    """ZeRO-1 in bf16 takes a norm of each gradient, which here only finds one that is not finite."""
+    if (
+        hasattr(optimizer, "fp32_groups_gradients_flat")
+        and optimizer.mpu is None
+        and not optimizer.has_moe_layers
+    ):
+        optimizer.get_grads_for_norm = partial(_flat_gradients, optimizer.fp32_groups_gradients_flat)
+
+
+def _flat_gradients(flat: list[Tensor]) -> tuple[list[Tensor], dict[str, Any]]:
+    return flat, {}
+
+
 def gradient_shares(optimizer: Any) -> list[list[Tensor]] | None:
     """Under ZeRO-1 in bf16, this rank's share of each group's gradients, which no other rank has."""
     if not hasattr(optimizer, "fp32_groups_gradients"):

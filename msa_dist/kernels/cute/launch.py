@@ -19,6 +19,7 @@ import torch
 from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Constexpr, Float8E4M3FN, Float16, Float32, Int32, Int64, cute
 from torch import Tensor
+from triton.runtime import driver
 from triton.runtime.cache import get_cache_manager
 
 from msa_dist.kernels.cute.ptx import WARP_GROUP
@@ -129,7 +130,7 @@ def run(kernel: Any, shape: Any, programs: int, arguments: tuple[Any, ...]) -> N
         return
     if shape not in _loaded:
         _loaded[shape] = cute.runtime.load_module(object_file(kernel, shape, arguments))["kernel"]
-    stream = CUstream(torch.cuda.current_stream().cuda_stream)
+    stream = CUstream(driver.active.get_current_stream(torch.cuda.current_device()))  # torch's is slow
     _loaded[shape](Int32(programs), stream, _Packed(arguments))
 
 
