@@ -60,7 +60,8 @@ def attend_densely(call: MSACall, layer: int, *inputs: Any, softmax_scale: float
 def dense() -> Iterator[None]:
     with (
         mock.patch.object(MSACall, "attend", attend_densely),
-        mock.patch("msa_dist.models.mixers.run_indexer", return_value=None),
+        # Not a `Mock`, which would hold every layer's input.
+        mock.patch("msa_dist.models.mixers.run_indexer", lambda *_: None),  # noqa: PT008
     ):
         yield
 

@@ -32,13 +32,10 @@ training() {
 }
 
 longest() {
-    local runs gpu=H100 run=8b-512k
+    local runs
     runs=$(mktemp -d)
-    if nvidia-smi --list-gpus | grep -q H200; then
-        gpu=H200 run=8b-1m
-    fi
-    logged "$python" -m benchmarks.trainer_runs --output "$results/$run.json" --folder "$runs" "$run"
-    logged "$python" -m benchmarks.plan_memory --gpu "$gpu" "$runs/$run"
+    logged "$python" -m benchmarks.trainer_runs --output "$results/8b-1m.json" --folder "$runs" 8b-1m{,-fp8}
+    logged "$python" -m benchmarks.plan_memory --gpu H200 "$runs/8b-1m"
     rm -r "$runs"
 }
 
@@ -108,7 +105,7 @@ chat() {
     logged cp "$runs/run/metrics.jsonl" "$results/chat.jsonl"
 }
 
-parts=(step dense candidates leads quality defaults chat decode tune slice elementwise 8b longest m3 hybrid fp8 simulation saves ranks training retrieval memcheck)
+parts=(step layer dense candidates leads quality defaults chat decode tune slice elementwise 8b longest m3 hybrid fp8 simulation saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -124,6 +121,8 @@ for part; do
             logged "$python" -m benchmarks.step --output "$results/step.json"
             logged "$python" -m benchmarks.step_report "$results/step.json" docs/images/step-time.png
             ;;
+        layer) logged "$python" -m benchmarks.step --output "$results/layer.json" --peers cudnn flash-msa \
+            --only '^(8K|32K|A|B|C)/(auto(/trained)?/fp8|flash-msa|cudnn)$' ;;
         dense) logged "$python" -m benchmarks.step --output "$results/dense.json" --peers cudnn \
             --only '^(32K|A|B)/(dense|cudnn|window|sinks)' ;;
         candidates) candidates ;;
@@ -134,12 +133,13 @@ for part; do
         tune)
             logged env MSA_DIST_TILES="$(mktemp -d)" "$python" -m msa_dist tune --heads 64 --kv-heads 4 --from-generic
             ;;
-        slice) logged "$python" -m benchmarks.model_slice --output "$results/slice.json" ;;
-        elementwise) logged "$python" -m benchmarks.elementwise --output "$results/elementwise.json" ;;
-        8b)
-            logged "$python" -m benchmarks.trainer_runs --output "$results/8b.json" 8b-{bf16,fp8,cudnn}
-            logged "$python" -m benchmarks.trainer_runs --output "$results/8b-planned.json" 8b-planned{,-512k}
+        slice)
+            slice=("$python" -m benchmarks.model_slice --settings bf16 fp8 --tokens 131072)
+            logged "${slice[@]}" --output "$results/slice.json"
+            logged "${slice[@]}" --output "$results/slice-30b.json" --model qwen3-30b-a3b
             ;;
+        elementwise) logged "$python" -m benchmarks.elementwise --output "$results/elementwise.json" ;;
+        8b) logged "$python" -m benchmarks.trainer_runs --output "$results/8b.json" 8b 30b ;;
         longest) longest ;;
         m3) logged "$python" -m benchmarks.m3_layers --output "$results/m3_layers.json" ;;
         hybrid) logged "$python" -m benchmarks.hybrid --output "$results/hybrid.json" ;;

@@ -39,41 +39,12 @@ def figure(value: float | None, digits: int = 1) -> str:
 
 
 @table
-def training() -> Rows:
-    def row(attention: str, gpu: str, tokens: int, seconds: float, peak: float | None) -> Sequence[str]:
-        time, rate = figure(seconds, 1 if seconds < 100 else 0), figure(round(tokens / seconds, -2), 0)
-        return attention, gpu, f"{tokens:,}", time, rate, figure(peak)
-
-    def stored_row(attention: str, file: str, name: str) -> Sequence[str]:
-        report = stored(file)
-        run = report["runs"][name]
-        tokens = round(run["step_s"] * run["tokens_per_s"])
-        return row(attention, report["gpu"].split()[1], tokens, run["step_s"], run["peak_gib"])
-
-    yield "attention", "GPU", "tokens", "seconds per step", "tokens/s", "peak GiB"
-    yield stored_row("dense, by cuDNN", "8b.json", "8b-cudnn")
-    for name in ("8b-planned", "8b-planned-512k"):
-        yield stored_row("MSA, an indexer in every layer", "8b-planned.json", name)
-    for recorded in stored("recorded/trainer.json")["rows"]:
-        yield row("MSA, an indexer in every layer", "H200", *recorded)
-    yield stored_row("MSA, `FSSS`", "8b.json", "8b-bf16")
-    yield stored_row("MSA, `FSSS`, FP8 matmuls", "8b.json", "8b-fp8")
-    for name in ("8b-512k", "8b-1m"):
-        pattern = stored(f"{name}.json")["runs"][name].get("index_share", "F")  # as in their recipes
-        yield stored_row(f"MSA, `{pattern}`", f"{name}.json", name)
-
-
-@table
 def slices() -> Rows:
-    yield "tokens", "`index_share`", "setting", "ms", "times the floor", "peak GiB"
-    for case in sorted(stored("slice.json")["cases"], key=lambda case: (case["tokens"], case["index_share"])):
-        names = f"{case['tokens']:,}", f"`{case['index_share']}`", f"`{case['setting']}`"
-        yield (
-            *names,
-            figure(case["ms"], 0),
-            figure(case["ms"] / case["floor_ms"], 2),
-            figure(case["peak_gib"]),
-        )
+    yield "four layers of", "setting", "ms", "times the floor", "peak GiB"
+    for model, file in (("Llama 3.1 8B", "slice.json"), ("Qwen3-30B-A3B", "slice-30b.json")):
+        for case in stored(file)["cases"]:
+            times = figure(case["ms"], 0), figure(case["ms"] / case["floor_ms"], 2)
+            yield model, f"`{case['setting']}`", *times, figure(case["peak_gib"])
 
 
 @table
@@ -107,25 +78,33 @@ def scans() -> Rows:
 
 @table
 def layer() -> Rows:
-    report = stored("step.json")
-    yield "shape", "`cute`, trained", "`cute`", "`triton`", "Flash-MSA", "cuDNN dense", "Flash-MSA / `cute`"
+    report = stored("layer.json")
+    yield (
+        "shape",
+        "ours",
+        "ours, trained",
+        "Flash-MSA",
+        "cuDNN dense",
+        "Flash-MSA / ours",
+        "the same, trained",
+    )
     for shape, label in SHAPES.items():
-        contenders = ("auto/trained", "auto", "triton", "flash-msa", "cudnn")
-        ms = {name: report.get(f"{shape}/{name}", {}).get("ms") for name in contenders}
-        yield label, *map(figure, ms.values()), figure(ms["flash-msa"] / ms["auto"])
+        contenders = ("auto/fp8", "auto/trained/fp8", "flash-msa", "cudnn")
+        ms = [report.get(f"{shape}/{name}", {}).get("ms") for name in contenders]
+        yield label, *map(figure, ms), *(figure(ours and ms[2] / ours) for ours in ms[:2])
 
 
 @table
 def modes() -> Rows:
     step, dense = stored("step.json"), stored("dense.json")
     ms = {name: run["ms"] for name, run in step.items() if "ms" in run}
-    fp8, candidates, sharing = step["A/fp8"], step["C/candidates"], step["C/sharing"]
+    candidates, sharing = step["C/candidates"], step["C/sharing"]
     yield "mode", "shape", "ms", "compared with", "ms"
     for mode, shape, time, baseline, baseline_time in [
+        ("the `triton` backend", "A", ms["A/triton"], "`cute`", ms["A/auto"]),
         ("returning `kl`", "A", ms["A/true-kl"], "the fast path", ms["A/auto"]),
         ("deterministic", "A", ms["A/deterministic"], "the default", ms["A/auto"]),
         ("reusing a selection", "C", sharing["shared_step_ms"], "selecting", ms["C/auto"]),
-        ("selection alone, FP8", "A", fp8["fp8_ms"], "bf16", fp8["bf16_ms"]),
         ("selection alone, 128 candidates", "C", candidates["bf16_ms"], "exact", candidates["exact_ms"]),
         ("dense warm-up", "32K", ms["32K/warm-up"], "cuDNN", ms["32K/cudnn"]),
         ("dense, no indexer", "B", dense["B/dense"]["ms"], "cuDNN", dense["B/cudnn"]["ms"]),

@@ -37,11 +37,13 @@ def lora(model: str, steps: int, variants: list[str], *recipe: str) -> list[str]
 
 
 LLAMA, QWEN = "llama-3.1-8b", "qwen3-30b-a3b"
+MILLION = f"--config={RECIPES}/llama-8b-1m-one-h200.yaml"
 RUNS = {
     # The third step is the first that spends spare memory, and the first in FP8 compiles its kernels.
     "8b": lora(LLAMA, 4, ["dense", "fp8", "fp8"], "--train.seq_len=131072"),
     "30b": lora(QWEN, 4, ["dense", "fp8", "fp8"], "--train.seq_len=131072"),
-    "8b-1m": lora(LLAMA, 2, ["fp8"], f"--config={RECIPES}/llama-8b-1m-one-h200.yaml"),
+    "8b-1m": lora(LLAMA, 2, [], MILLION),
+    "8b-1m-fp8": lora(LLAMA, 2, [], MILLION, "--model.fp8=tensorwise"),
     "smollm2-32k": ["msa_dist", "train", f"--config={RECIPES}/smollm2-32k.yaml"],
     "smollm2-bf16": ["msa_dist", "train", *SMOLLM2],
     "smollm2-fp8": ["msa_dist", "train", *SMOLLM2, "--model.fp8=tensorwise"],
@@ -51,10 +53,10 @@ RUNS = {
 def figures(name: str, run_folder: Path) -> dict[str, Any]:
     steps = [json.loads(line) for line in (run_folder / "metrics.jsonl").read_text().splitlines()]
     variants = [word for word in RUNS[name] if word in ("dense", "fp8")]
-    by_variant = dict(zip(["bf16", *variants], steps[-1 - len(variants) :], strict=True))
+    by_variant = dict(zip(["own", *variants], steps[-1 - len(variants) :], strict=True))
     keys = "step_s", "tokens_per_s", "peak_memory_gib", "loss", "eval_loss"
     last = {variant: {key: step.get(key) for key in keys} for variant, step in by_variant.items()}
-    return {**last, "all_steps_s": [round(step["step_s"], 3) for step in steps[-8:]]}
+    return {**last.pop("own"), **last, "all_steps_s": [round(step["step_s"], 3) for step in steps[-8:]]}
 
 
 def run(name: str, folder: Path, changes: list[str]) -> dict[str, Any]:
