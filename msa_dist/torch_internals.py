@@ -51,6 +51,21 @@ def in_state(module: nn.Module, state: tuple[Any, ...]) -> Iterator[None]:
         own.update(present)
 
 
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_opaque(weight: torch.Tensor) -> bool:
+    """Whether it stands for other tensors, as torchao's quantized ones do, which have few operators."""
+    return hasattr(weight, "__tensor_flatten__") and not hasattr(weight, "device_mesh")
+
+
+def has_own_hooks(module: nn.Module) -> bool:
+    return any(
+        (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    )
+
+
 def hooks_of(module: nn.Module, inputs: bool) -> list[Callable[..., Any]]:
     """Those, global ones too, that see its output or that one's gradient, or with `inputs` its input."""
     tables = (

@@ -36,7 +36,7 @@ def _heads(module: Any, name: str, width: int | None, hidden: Tensor, rope: Rope
     if width is not None:
         norm, x = getattr(module, f"{name}_norm"), x.view(*rows, -1, width)
         is_ours = (override := override_of(norm)) and override.fast_function() in (rms_norm, offset_norm)
-        x, rope = (norm(x, rope), None) if is_ours and width == module.head_dim else (norm(x), rope)
+        x, rope = (norm(x, rope=rope), None) if is_ours and width == module.head_dim else (norm(x), rope)
     x = x.view(*rows, -1, module.head_dim)
     return (x if rope is None else rope.rotate(x)).transpose(1, 2)
 

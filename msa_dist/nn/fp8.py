@@ -67,7 +67,8 @@ class Fp8Matmuls(Matmuls):
         if not len(x):  # an empty tile has no largest value to scale by
             return F.linear(x, weight, bias)
         left, right = self._operand(x, memo, plain=True), self._operand(weight, {}, plain=True)
-        return _plus(_plus(_product(left, right, x.dtype, fast=True), bias), onto)
+        out = _product(left, right, x.dtype, fast=True)
+        return _plus(out if onto is None else onto.add_(out), bias)
 
     def gradients(
         self, grad: Tensor, x: Tensor | None, weight: Tensor | None, onto: Tensor | None, memo: Memo

@@ -1,6 +1,5 @@
 """Norms, RoPE and gates as one kernel in either direction. They save only their inputs."""
 
-from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -53,8 +52,10 @@ class _Step(torch.autograd.Function):
         return None, *(next(found) if needed else None for needed in wanted)
 
 
-def _run(step: "Gate | Norm", *inputs: Any) -> Tensor:
-    return step.definition(*inputs) if torch.compiler.is_compiling() else _Step.apply(step, *inputs)
+def _run(step: "Gate | Norm", fits_kernels: bool, *inputs: Any) -> Tensor:
+    if torch.compiler.is_compiling() or not fits_kernels:
+        return step.definition(*inputs)
+    return _Step.apply(step, *inputs)
 
 
 class Gate(NamedTuple):
@@ -66,7 +67,7 @@ class Gate(NamedTuple):
 
     def __call__(self, gate: Tensor, up: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
         """Without `up`, each row of `gate` holds both. `weights` is a column of factors for the rows."""
-        return _run(self, gate, up, weights)
+        return _run(self, up is None or up.shape == gate.shape, gate, up, weights)
 
     def definition(self, gate: Tensor, up: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
         first, second = widened(gate).chunk(2, -1) if up is None else (widened(gate), widened(up))
@@ -102,8 +103,10 @@ class Norm(NamedTuple):
     ) -> Tensor:
         """With a `rope`, `x` is `[..., tokens, heads, dim]`. Without a `weight` it is only rotated."""
         cos, sin = (None, None) if rope is None else (y.expand(*x.shape[:-2], -1) for y in rope)
-        learned = cos is not None and cos.requires_grad  # the kernels have no gradient for the tables
-        return (self.definition if learned else partial(_run, self))(x, weight, gate, cos, sin)
+        # The kernels broadcast nothing else, and have no gradient for the tables.
+        fits = (weight is None or weight.shape == x.shape[-1:]) and (gate is None or gate.shape == x.shape)
+        fits = fits and (cos is None or (cos.shape[-1] <= x.shape[-1] and not cos.requires_grad))
+        return _run(self, fits, x, weight, gate, cos, sin)
 
     def definition(
         self, x: Tensor, weight: Tensor | None, gate: Tensor | None = None, cos: Any = None, sin: Any = None

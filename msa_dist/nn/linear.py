@@ -14,6 +14,7 @@ from msa_dist.nn.nf4 import unpacked
 from msa_dist.op.arguments import autocast
 from msa_dist.op.tracing import untraced
 from msa_dist.scope import setting
+from msa_dist.torch_internals import in_dispatch_mode, is_opaque
 
 Memo = dict[Any, Any]
 
@@ -106,6 +107,9 @@ class _Backward(torch.autograd.Function):
 @untraced
 def linear(in_training: Matmuls, module: Any, input: Tensor, onto: Tensor | None = None) -> Tensor:
     """A forward for `nn.Linear`. It may overwrite `onto`, which it adds to the result."""
+    if type(in_training) is Matmuls and is_opaque(module.weight):
+        out = F.linear(input, module.weight, module.bias)
+        return out if onto is None else (out + onto).to(out.dtype)
     matmuls, kept = in_training if module.training else Matmuls(in_training.fused), kept_result(module)
     rows, weight = autocast("x", input).reshape(-1, input.shape[-1]), autocast("weight", module.weight)
     bias = None if module.bias is None else autocast("bias", module.bias)
@@ -118,11 +122,12 @@ def linear(in_training: Matmuls, module: Any, input: Tensor, onto: Tensor | None
     place, next_link = _Backward.apply(
         source, weight, bias, onto, rows.detach(), matmuls, memos[1], link is None
     )
-    if shared is not None:
+    if shared is not None and source.requires_grad and next_link.requires_grad:
         shared.link = next_link
 
     def output() -> list[Tensor]:
-        start = None if onto is None else onto.detach()
+        # Selective checkpointing, which is such a mode, may hold `onto` for the recomputation.
+        start = None if onto is None else onto.detach().clone() if in_dispatch_mode() else onto.detach()
         return [matmuls.output(rows, unpacked(weight, rows.dtype), bias, start, memos[0])]
 
     def compute() -> Tensor:

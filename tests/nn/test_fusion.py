@@ -6,8 +6,10 @@ from functools import partial
 import peft
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from msa_dist import convert
 from msa_dist.models.conversion import conversion_of
@@ -141,6 +143,51 @@ def test_an_input_that_was_changed_in_place_is_not_shared():
             linear(Matmuls(fused=True), layer, x) + linear(Matmuls(fused=True), layer, x.mul_(3))
         ).sum().backward()
     torch.testing.assert_close(leaf.grad, 4 * layer.weight.sum(0).expand(4, 8))
+
+
+def selectively(model):
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+
+
+def peek_without_gradients(model):
+    def peek(module, arguments, _):
+        with torch.no_grad():
+            module.base_layer(arguments[0])
+
+    model.get_decoder().layers[1].self_attn.q_proj.register_forward_hook(peek)
+
+
+def hook_the_indexers_norms(model):
+    for name, norm in model.named_modules():
+        if name.endswith("q_norm") and "indexer" in name:
+            norm.register_forward_hook(
+                lambda module, x, _: F.rms_norm(x[0], x[0].shape[-1:], module.weight, module.eps)
+            )
+        elif name.endswith("k_norm") and "indexer" in name:
+            norm.forward = lambda x, forward=norm.forward: forward(x)
+
+
+@pytest.mark.parametrize("change", [selectively, peek_without_gradients, hook_the_indexers_norms])
+def test_what_changes_no_gradient_changes_none_of_a_fused_model(change, monkeypatch):
+    monkeypatch.setattr("msa_dist.models.convert.optimize._WORTH_FUSING", 0)
+    model = perturb(
+        peft.get_peft_model(sparse(), peft.LoraConfig(target_modules=["q_proj", "up_proj"])), seed=1
+    )
+    expected = step(model)
+    fuse_layers(model)
+    change(model)
+    assert_same_tensors(step(model), expected)
+
+
+def test_weights_that_torchao_has_quantized_keep_their_own_matmul():
+    model = perturb(peft.get_peft_model(sparse(), peft.LoraConfig(target_modules=["up_proj"])), seed=1).eval()
+    fused = copy.deepcopy(model)
+    fuse_layers(fused)
+    for each in (model, fused):
+        quantize_(each, Int8WeightOnlyConfig(), lambda _, name: name.endswith("base_layer"))
+    with torch.no_grad():
+        torch.testing.assert_close(*(x(family_tokens(1, 40)).logits for x in (fused, model)))
 
 
 def test_m3_gets_its_norms_and_its_clamped_experts():

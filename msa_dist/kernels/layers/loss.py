@@ -31,7 +31,7 @@ def _score_kernel(
     target = tl.load(targets + row)
     # A label beyond the vocabulary gets NaN, and reads nothing.
     own = _scored(tl.load(logits + target, (target >= 0) & (target < WIDTH), float("nan")), scale, CAP)
-    largest, others = own, 0.0
+    largest, others = tl.maximum(own, -3e38), 0.0
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)
         score = _scored(tl.load(logits + column, column < WIDTH), scale, CAP)
