@@ -81,11 +81,26 @@ class TaskOptions:
 
 
 @dataclass
-class WeightedTaskOptions(TaskOptions):
-    """Retrieval tasks that the pattern must still solve. The loss on text alone hardly shows those.
+class ManyOptions:
+    """Many questions in one prompt: `needles` hides numbers, and `quotes` repeats passages of the text.
 
     Args:
-        weight: Of the mean loss on the answers, which is added to the loss on the text.
+        lengths: Tokens in a prompt. Default: seq_len.
+        count: Questions in a prompt.
+        trials: Prompts of each length; 0 skips the test. Default: 2, or 0 if seq_len is below 4,096.
+    """
+
+    lengths: list[int] | None = None
+    count: int = 8
+    trials: int | None = None
+
+
+@dataclass
+class WeightedTaskOptions(TaskOptions):
+    """More retrieval tasks that the pattern must still solve.
+
+    Args:
+        weight: Of the mean losses on needles, on quotes and on these, which are added to that on the text.
     """
 
     weight: float = 0.1
@@ -99,6 +114,7 @@ class EvalOptions(SetupOptions):
         output_dir: Gets eval.json and the plots.
         baselines: What to measure beside sparse attention. Dense is slow at a long context.
         queries: Of each sequence, how many to sample for the recalls; 0 skips the figures for each layer.
+        original: The dense model that this one was made from, to measure how far its predictions have moved.
         metrics: A run's folder or its metrics.jsonl, to plot. This works without a model too.
         plots: Draw the PNG files.
     """
@@ -108,6 +124,9 @@ class EvalOptions(SetupOptions):
     queries: int = 256
     passkey: PasskeyOptions = field(default_factory=PasskeyOptions)
     tasks: TaskOptions = field(default_factory=TaskOptions)
+    needles: ManyOptions = field(default_factory=ManyOptions)
+    quotes: ManyOptions = field(default_factory=ManyOptions)
+    original: str | None = None
     metrics: str | None = None
     plots: bool = True
 
@@ -125,6 +144,8 @@ class SearchOptions(SetupOptions):
     indexers: int | None = None
     lazy: bool = False
     output: str | None = None
+    needles: ManyOptions = field(default_factory=ManyOptions)
+    quotes: ManyOptions = field(default_factory=ManyOptions)
     tasks: WeightedTaskOptions = field(default_factory=WeightedTaskOptions)
 
 

@@ -16,6 +16,7 @@ from msa_dist.errors import UserError
 Row = Mapping[str, Any]
 
 _COLOURS = {"sparse": "tab:blue", "dense": "tab:gray", "window": "tab:orange"}
+_BY_DEPTH = {"needles": "Share of hidden numbers found", "quotes": "A repeat's loss over its first"}
 _MAPS_SHOWN = 4
 _METRICS = {"loss": "eval_loss", "kl": "eval_kl", "grad_norm": None, "tokens_per_s": None}
 
@@ -29,6 +30,8 @@ def plot_report(report: Row, maps: Mapping[int, Tensor], folder: Path) -> None:
     """Also removes an earlier evaluation's plots of what this one did not measure."""
     figures = {
         "perplexity": _perplexity(report),
+        "positions": _positions(report["loss_by_position"]),
+        "depths": _depths(report) if report.keys() & _BY_DEPTH else None,
         "layers": _layers(report["layers"]) if "layers" in report else None,
         "selection": _selection(maps, report["seq_len"]) if maps else None,
         "passkey": _passkey(report["passkey"]) if "passkey" in report else None,
@@ -50,6 +53,29 @@ def _perplexity(report: Row) -> Figure:
         )
     axes.margins(0.25)
     axes.set(title=f"Perplexity at {report['seq_len']:,} tokens")
+    return figure
+
+
+def _positions(losses: Mapping[str, Sequence[Sequence[float]]]) -> Figure:
+    figure, (axes,) = _panels(1)
+    for attention, points in losses.items():
+        axes.plot(*zip(*points, strict=True), "o-", ms=3, color=_COLOURS[attention], label=attention)
+    axes.set(title="Loss by position", xlabel="tokens before")
+    axes.legend()
+    return figure
+
+
+def _depths(report: Row) -> Figure:
+    names = [name for name in _BY_DEPTH if name in report]
+    figure, panels = _panels(len(names), width=4.6)
+    for axes, name in zip(panels, names, strict=True):
+        for row in report[name]:
+            style = {"sparse": "o-", "dense": "s--", "window": "x:"}[row["attention"]]
+            label = "{length:,} tokens, {attention}".format(**row)
+            axes.plot(*zip(*row["by_depth"], strict=True), style, ms=4, label=label)
+        axes.set(title=_BY_DEPTH[name], xlabel="depth, from the prompt's start", xlim=(0, 1))
+        axes.set_ylim(-0.05, max(1.05, axes.get_ylim()[1]))
+        axes.legend(fontsize="small")
     return figure
 
 

@@ -6,8 +6,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from msa_dist.cluster.startup import launched_ranks
 from msa_dist.errors import UserError
+from msa_dist.evaluate import many
+from msa_dist.evaluate.divergence import divergence
 from msa_dist.evaluate.layers import LayerProbe
 from msa_dist.evaluate.options import EvalOptions
 from msa_dist.evaluate.recall import RECALLS
@@ -16,11 +20,21 @@ from msa_dist.evaluate.runner import Runner
 from msa_dist.evaluate.setup import Setup, make_folder, require_at_least
 
 _COLUMNS = ("kl", *RECALLS, "window_score_recall")
+_ACCURACY = "{accuracy:>10.3f}  {interval[0]:.3f} to {interval[1]:.3f}{loss:>8.3f}"
 _SCORES = "  accuracy    95% interval    loss  minus dense      95% interval"
 _RETRIEVAL_TABLES = {  # the header, and the start of a row
     "passkey": ("passkey     length  depth", "{attention:>7}{length:>11,}{depth:>7.2f}"),
     "tasks": ("      task attention     length", "{task:>10}{attention:>10}{length:>11,}"),
 }
+_MANY_TABLES = {  # what scores a row, the rest of the header, and the rest of a row
+    "needles": (many.score_needles, "  accuracy    95% interval    loss", _ACCURACY),
+    "quotes": (
+        many.score_quotes,
+        "     ratio   first  repeat",
+        "{ratio:>10.3f}{first_loss:>8.3f}{repeat_loss:>8.3f}",
+    ),
+}
+_PARTS = 16  # of a sequence, for the loss by position
 
 
 def evaluate(options: EvalOptions) -> None:
@@ -42,6 +56,13 @@ def evaluate(options: EvalOptions) -> None:
         "passkey": passkey_cases(setup, options.passkey, options.seed),
         "tasks": task_cases(setup, options.tasks, f"eval {options.seed}"),
     }
+    asked = {
+        test.__name__: many.prompts_by_length(
+            setup, test, getattr(options, test.__name__), f"eval {options.seed}"
+        )
+        for test in (many.needles, many.quotes)
+    }
+    load_original = options.original and setup.original(options.original)
     if setup.leads:
         make_folder(folder)
     runner, attentions = setup.start(), ["sparse", *dict.fromkeys(options.baselines)]
@@ -53,6 +74,23 @@ def evaluate(options: EvalOptions) -> None:
     if options.queries:
         report |= _layers(setup, probe.results(runner.cp))
         setup.write(file, report)
+    if load_original:
+        report["divergence"] = moved = divergence(runner, load_original(runner), setup.documents)
+        setup.say(
+            "\nFrom the original: KL {kl:.5f}, and the same likeliest token at {same_token:.1%}".format(
+                **moved
+            )
+        )
+        setup.write(file, report)
+    for name, (score, header, line) in _MANY_TABLES.items():
+        if asked[name]:
+            setup.say(f"\n{name:>7}     length  questions{header}")
+        for length, prompts in ((length, list(x)) for length, x in asked[name].items()):
+            for attention in attentions:
+                row = {"length": length, "attention": attention} | score(runner, prompts, attention)
+                report.setdefault(name, []).append(row)
+                setup.say(("{attention:>7}{length:>11,}{questions:>11}" + line).format(**row))
+            setup.write(file, report)
     for name, (header, start) in _RETRIEVAL_TABLES.items():
         if retrieval[name]:
             setup.say(f"\n{header}{_SCORES}")
@@ -71,13 +109,18 @@ def evaluate(options: EvalOptions) -> None:
 def _perplexities(
     setup: Setup, runner: Runner, attentions: list[str], probe: LayerProbe | None
 ) -> dict[str, Any]:
-    losses = {}
+    losses, by_position = {}, {}
     for attention in attentions:
         watched = {"observer": probe, "index_loss": True} if probe and attention == "sparse" else {}
-        loss = losses[attention] = runner.loss(setup.documents, attention, **watched)
+        sums = runner.losses(setup.documents, attention, _PARTS, **watched)
+        loss = losses[attention] = torch.div(*sums.sum(1)).item()
+        parts = enumerate(sums.T.tolist())
+        by_position[attention] = [
+            [(n + 0.5) / _PARTS * setup.seq_len, x / count] for n, (x, count) in parts if count
+        ]
         setup.say(f"{attention:>6}: perplexity {math.exp(loss):.4f}, loss {loss:.5f}")
     perplexity = {attention: math.exp(loss) for attention, loss in losses.items()}
-    results: dict[str, Any] = {"loss": losses, "perplexity": perplexity}
+    results: dict[str, Any] = {"loss": losses, "perplexity": perplexity, "loss_by_position": by_position}
     if {"dense", "window"} <= losses.keys() and (gap := perplexity["window"] - perplexity["dense"]) > 0:
         results["gap_closed"] = (perplexity["window"] - perplexity["sparse"]) / gap
         setup.say(f"Sparse closes {results['gap_closed']:.0%} of the gap between the window and dense")
@@ -94,7 +137,7 @@ def _layers(setup: Setup, layers: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _scores(row: dict[str, Any]) -> str:
-    line = "{accuracy:>10.3f}  {interval[0]:.3f} to {interval[1]:.3f}{loss:>8.3f}"
+    line = _ACCURACY
     if "minus_dense" in row:
         line += "{minus_dense:>+13.3f}  {minus_dense_interval[0]:+.3f} to {minus_dense_interval[1]:+.3f}"
     return line.format(**row)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from msa_dist.errors import UserError
 from msa_dist.evaluate.intervals import accuracy_interval, difference_interval
@@ -72,17 +73,27 @@ def passkey_cases(setup: Setup, options: PasskeyOptions, seed: int) -> list[Case
 
 
 @torch.no_grad()
-def score_answer(runner: Runner, prompt: Document, attention: str) -> tuple[bool, float]:
-    """Whether each labelled token is the likeliest after the right ones before it, and their mean loss."""
+def score_tokens(runner: Runner, prompt: Document, attention: str) -> tuple[Tensor, Tensor]:
+    """For each labelled token, whether it is the likeliest after the right ones before it, and its loss."""
     inputs = runner.inputs(prompt, attention)
-    labels, count = inputs.pop("shift_labels")[0], inputs.pop("num_items_in_batch")
+    labels, _ = inputs.pop("shift_labels")[0], inputs.pop("num_items_in_batch")
     rows = (labels != IGNORED_LABEL).nonzero().flatten()
     logits = runner.model(**inputs, logits_to_keep=rows).logits[0].float()
-    wrong = (logits.argmax(-1) != labels[rows]).sum()
-    wrong, loss = summed(
-        torch.stack([wrong, F.cross_entropy(logits, labels[rows], reduction="sum")]), runner.cp
+    own = torch.stack(
+        [logits.argmax(-1) == labels[rows], F.cross_entropy(logits, labels[rows], reduction="none")]
     )
-    return bool(wrong == 0), loss.item() / count
+    scores = own.new_zeros(2, prompt["labels"].numel()).index_copy(
+        1, inputs["position_ids"][0, rows].long(), own
+    )
+    right, losses = summed(scores, runner.cp).cpu()[:, :-1][
+        :, prompt["labels"].flatten()[1:] != IGNORED_LABEL
+    ]
+    return right.bool(), losses
+
+
+def score_answer(runner: Runner, prompt: Document, attention: str) -> tuple[bool, float]:
+    right, losses = score_tokens(runner, prompt, attention)
+    return bool(right.all()), losses.mean().item()
 
 
 def compare(runner: Runner, prompts: Iterable[Document], attentions: Sequence[str]) -> list[dict[str, Any]]:

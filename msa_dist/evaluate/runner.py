@@ -1,5 +1,6 @@
 """Runs a converted model on one document at a time, shared among the ranks."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from msa_dist.models.conversion import conversion_of
 from msa_dist.nn import MSAConfig
 from msa_dist.op.selection import Selection
 from msa_dist.parallel import ContextParallel
+from msa_dist.parallel.layout import IGNORED_LABEL
 
 Document = Mapping[str, Tensor]  # input_ids, and perhaps unshifted labels
 
@@ -54,17 +56,23 @@ class Runner:
         return inputs | {"dense": attention == "dense", "use_cache": False, "index_loss": False}
 
     @torch.no_grad()
-    def loss(self, documents: Iterable[Document], attention: str = "sparse", **keywords: Any) -> float:
-        """The mean over all labelled tokens. `keywords` go to the model."""
-        total, labelled = torch.zeros((), dtype=torch.float64, device=self.device), 0
+    def losses(self, documents: Iterable[Document], attention: str, parts: int, **keywords: Any) -> Tensor:
+        """`[2, parts]`: the summed loss and the labels, in equal parts of the documents' lengths."""
+        sums = torch.zeros(2, parts, dtype=torch.float64, device=self.device)
         for document in documents:
             inputs = self.inputs(document, attention) | keywords
-            total += self.model(**inputs, return_logits=False).lm_loss.double() * inputs["num_items_in_batch"]
-            labelled += inputs["num_items_in_batch"]
+            log_probs = self.model(**inputs, return_logits=False, return_log_probs=True).log_probs
+            part = inputs["position_ids"][0].long() * parts // document["input_ids"].numel()
+            sums.index_add_(
+                1, part, torch.cat([-log_probs, inputs["shift_labels"] != IGNORED_LABEL]).double()
+            )
+        total, labelled = summed(sums, self.cp).sum(1).tolist()
         if not labelled:
             raise UserError("the sequences have no labelled token: check the data's labels")
-        if not summed(total, self.cp).isfinite():
-            raise UserError(
-                f"the loss with {attention} attention is {total.item()}: check the model's weights"
-            )
-        return total.item() / labelled
+        if not math.isfinite(total):
+            raise UserError(f"the loss with {attention} attention is {total}: check the model's weights")
+        return sums.cpu()
+
+    def loss(self, documents: Iterable[Document], attention: str = "sparse", **keywords: Any) -> float:
+        """The mean over all labelled tokens. `keywords` go to the model."""
+        return torch.div(*self.losses(documents, attention, 1, **keywords)).item()

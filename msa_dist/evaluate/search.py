@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from msa_dist.errors import UserError
+from msa_dist.evaluate import many
 from msa_dist.evaluate.options import SearchOptions
 from msa_dist.evaluate.retrieval import task_cases
 from msa_dist.evaluate.setup import Setup, make_folder
@@ -50,10 +52,19 @@ def search_share(options: SearchOptions) -> None:
     if not 1 <= indexers <= most:
         raise UserError(f"indexers is {indexers}; it must be from 1 to the {most} that the model has")
     if not 0 < (weight := options.tasks.weight) < math.inf:
-        raise UserError(f"tasks.weight is {weight}; it must be above 0, or pass --tasks.trials 0")
+        raise UserError(f"tasks.weight is {weight}; it must be above 0")
     # Not eval's prompts, so that eval is a fair test of the pattern.
-    cases = task_cases(setup, options.tasks, f"search {options.seed}")
-    prompts = [prompt for case in cases for prompt in case.prompts]
+    seed = f"search {options.seed}"
+    needles, quotes = (
+        chain(*many.prompts_by_length(setup, test, getattr(options, test.__name__), seed).values())
+        for test in (many.needles, many.quotes)
+    )
+    asked = {
+        "needles": [prompt.document for prompt in needles],
+        "quotes": list(map(many.only_repeats, quotes)),
+        "answers": [prompt for case in task_cases(setup, options.tasks, seed) for prompt in case.prompts],
+    }
+    asked = {name: prompts for name, prompts in asked.items() if prompts}
     output = Path(options.output).expanduser() if options.output and setup.leads else None
     if output:
         make_folder(output.parent)
@@ -61,15 +72,17 @@ def search_share(options: SearchOptions) -> None:
             raise UserError(f"output {output} is a folder; name a file")
 
     runner, steps = setup.start(), []
+    if not asked:
+        setup.say(
+            f"This scores no retrieval, which sharing loses first: set seq_len to {many.USUAL_FROM} or more"
+        )
     terms: dict[str, dict[str, float]] = {}
 
     def loss_of(pattern: str) -> float:
         text = runner.loss(setup.documents, index_share=pattern)
-        if not prompts:
-            return text
-        answers = runner.loss(prompts, index_share=pattern)
-        terms[pattern] = {"text": text, "answers": answers}
-        return text + weight * answers
+        retrieval = {name: runner.loss(prompts, index_share=pattern) for name, prompts in asked.items()}
+        terms[pattern] = {"text": text, **retrieval} if retrieval else {}
+        return text + weight * sum(retrieval.values())
 
     for step in greedy_search(start, loss_of, indexers, lazy=options.lazy):
         losses = {"loss": step.loss} | terms.get(step.pattern, {})

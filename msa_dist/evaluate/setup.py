@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +93,7 @@ class Setup:
         self.tokenizer = load_tokenizer(model_config.tokenizer_name(self._recipe))
         corpus = load_corpus(options.data, self.tokenizer, self._config.vocab_size)
         self._stream = SequenceStream(corpus, packing="concatenate", seed=options.seed)
-        self.documents = self._sample()
+        self.documents, self.tokens = self._sample(), corpus.tokens
 
     def _sample(self) -> list[Document]:
         """Sequences of the full length only: a short one would pass for a sparse one that lost nothing."""
@@ -144,6 +144,30 @@ class Setup:
             "sequences": len(self.documents),
             **{name: getattr(self.settings, name) for name in _SETTINGS_DESCRIBED},
         }
+
+    def original(self, path: str) -> Callable[[Runner], Runner]:
+        """Checks the model that this one was made from, and returns what loads it beside a runner's."""
+        named = Recipe(
+            model=_model_recipe(SetupOptions(path, dtype=self._options.dtype, backend=self._options.backend))
+        )
+        recipe = named.model
+        recipe.index_share, recipe.block_size = "D", self.settings.block_size
+        hub.use_snapshots(named)
+        config = model_config.load_config(recipe)
+        if config.vocab_size != self._config.vocab_size:
+            raise UserError(
+                f"the original has a vocabulary of {config.vocab_size:,}, and the model of "
+                f"{self._config.vocab_size:,}: name the model that this one was made from"
+            )
+        if self.seq_len > (reach := getattr(config, "max_position_embeddings", self.seq_len)):
+            raise UserError(f"the original reaches only {reach:,} tokens: lower seq_len to that")
+
+        def load(beside: Runner) -> Runner:
+            hub.download_base(named)
+            dtype = model.weight_dtype(recipe, self._device)
+            return Runner(model.build_model(recipe, config, dtype, trains=False).to(self._device), beside.cp)
+
+        return load
 
     def start(self) -> Runner:
         """Meets the other ranks and loads the model."""

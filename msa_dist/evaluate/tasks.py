@@ -19,6 +19,7 @@ _NAMES = (
     *("kitchen", "lemon", "mirror", "needle", "ocean", "pencil", "queen", "river", "silver", "tiger"),
     *("uncle", "valley", "winter", "yellow", "anchor", "butter", "candle", "dragon", "eagle", "flower"),
 )
+MOST_KEYS = len(_NAMES)
 
 
 class Problem(NamedTuple):

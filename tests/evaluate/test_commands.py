@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 from matplotlib.image import imread
-from transformers import ByT5Tokenizer
+from transformers import AutoModelForCausalLM, ByT5Tokenizer
 
 from msa_dist import convert
 from msa_dist.cli import main
@@ -74,7 +74,50 @@ def test_eval_prints_writes_and_plots_its_figures(model, inputs, tmp_path, capsy
 
     report = evaluate(inputs, tmp_path, "--queries", 0, "--passkey.trials", 0, "--baselines", "[]")
     assert report["perplexity"] == {"sparse": perplexity["sparse"]}
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["eval.json", "perplexity.png"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == [
+        "eval.json",
+        "perplexity.png",
+        "positions.png",
+    ]
+
+
+def test_eval_reports_the_loss_by_position_and_the_divergence(model, inputs, tmp_path):
+    only = ("--queries", 0, "--passkey.trials", 0, "--baselines", "[]")
+    report = evaluate(inputs, tmp_path, *only, "--original", inputs / "dense")
+    ids = torch.stack(STRETCHES)
+    original = AutoModelForCausalLM.from_pretrained(inputs / "dense")
+    ours, theirs = (x(ids).logits[:, :-1].log_softmax(-1) for x in (model, original))
+    expected = {
+        "kl": (theirs.exp() * (theirs - ours)).sum(-1).mean().item(),
+        "same_token": (ours.argmax(-1) == theirs.argmax(-1)).double().mean().item(),
+    }
+    assert report["divergence"] == pytest.approx(expected, rel=1e-4)
+    losses = -ours.gather(2, ids[:, 1:, None])[..., 0]
+    expected = [[8 * part + 4.0, x.mean().item()] for part, x in enumerate(losses.split(8, dim=1))]
+    torch.testing.assert_close(report["loss_by_position"]["sparse"], expected, rtol=1e-4, atol=0)
+
+
+def test_eval_asks_many_questions_in_a_prompt(inputs, tmp_path, capsys):
+    many = [x for name in ("needles", "quotes") for x in (f"--{name}.lengths", "[450]", f"--{name}.count", 3)]
+    report = evaluate(
+        inputs, tmp_path, *many, "--queries", 0, "--passkey.trials", 0, "--baselines", "[dense]"
+    )
+    for name in ("needles", "quotes"):
+        assert [(x["attention"], x["questions"]) for x in report[name]] == [("sparse", 6), ("dense", 6)]
+    assert f"{report['quotes'][0]['ratio']:.3f}" in capsys.readouterr().out
+    assert imread(tmp_path / "depths.png").std() > 0
+    with pytest.raises(SystemExit, match="quotes needs 500 tokens of text, and the data has 470"):
+        evaluate(inputs, tmp_path, "--quotes.lengths", "[500]")
+    with pytest.raises(SystemExit, match=r"too short.*raise needles\.lengths, or lower needles\.count"):
+        evaluate(inputs, tmp_path, "--needles.trials", 1)
+
+
+def test_the_search_scores_retrieval_by_default(inputs, tmp_path, monkeypatch):
+    monkeypatch.setattr("msa_dist.evaluate.many.USUAL_FROM", 256)
+    options = "--seq_len", 280, "--needles.count", 2, "--quotes.count", 2, "--indexers", 3
+    main(command("search-share", inputs, *options, "--output", tmp_path / "search.json"))
+    for step in json.loads((tmp_path / "search.json").read_text())["steps"]:
+        assert step["loss"] == pytest.approx(step["text"] + 0.1 * (step["needles"] + step["quotes"]))
 
 
 def test_passkey_accuracy_is_the_share_of_right_trials(inputs, tmp_path, monkeypatch):
