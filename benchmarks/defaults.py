@@ -64,6 +64,7 @@ def main() -> None:
         "perplexity": report["perplexity"]["sparse"],
         "recall": report["mean"]["score_recall"],
         "tasks": {row["task"]: row["accuracy"] for row in report.get("tasks", ())},
+        **{name: report.get(name) for name in ("needles", "quotes")},
         "warmup_steps": trainer.recipe.warmup.steps,
         "kl": [round(step["kl"], 4) for step in steps],
     }

@@ -147,7 +147,11 @@ def check_ranks_agree(recipe: Recipe, identity: Mapping[str, Any], step: int) ->
         own |= {f"{section}.{key}": value for key, value in vars(getattr(recipe, section)).items()}
     for number, stage in enumerate(recipe.stages, start=1):
         own |= {f"stage {number}'s {key}": value for key, value in vars(stage).items() if key != "data"}
-    own["data.facts"], own["the plan"] = recipe.data.facts, recipe.chosen.phases
+    own |= {
+        "data.facts": recipe.data.facts,
+        "data.quotes": recipe.data.quotes,
+        "the plan": recipe.chosen.phases,
+    }
     own["the weights of the sources"] = [[x.weight for x in sources_of(recipe, y)] for y in stages_of(recipe)]
     views = from_every_rank(own)
     for rank, view in enumerate(views):

@@ -15,6 +15,7 @@ import torch
 
 from msa_dist.data.corpus import Corpus
 from msa_dist.data.cutting import Pass, Permute, Piece, Ranges
+from msa_dist.data.distances import quote, skipping_positions
 from msa_dist.data.facts import FactWriter
 from msa_dist.errors import UserError
 
@@ -141,20 +142,33 @@ class Drawn(NamedTuple):
     stream: SequenceStream
     pieces: Pieces
     facts: FactWriter | None = None
-    seed: str = ""  # of the facts
+    seed: str = ""  # of the facts, the quotes and the skipped positions
+    quotes: float = 0.0
+    reach: int | None = None
 
     def attended(self) -> list[Pieces]:
         """The pieces of each document that attention sees."""
         return [self.pieces] if self.stream.packing == "concatenate" else [[piece] for piece in self.pieces]
 
     def documents(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The tokens and labels of each such document. One with masked labels gets no facts."""
+        """The tokens and labels of each such document. One with masked labels gets no facts or quotes."""
         corpus = self.stream.corpus
         for number, pieces in enumerate(self.attended()):
             ids, labels = map(np.concatenate, zip(*(corpus.read(*piece) for piece in pieces), strict=True))
-            if self.facts and not any(corpus.masked[piece.document] for piece in pieces):
-                ids, labels = self.facts.write(ids, labels, f"{self.seed} {number}")
+            is_text, seed = (
+                not any(corpus.masked[piece.document] for piece in pieces),
+                f"{self.seed} {number}",
+            )
+            if self.quotes and is_text:
+                ids, labels = quote(ids, labels, self.quotes, seed)
+            if self.facts and is_text:
+                ids, labels = self.facts.write(ids, labels, seed)
             yield ids, labels
+
+    def positions(self) -> Iterator[np.ndarray]:
+        """Those of each such document."""
+        for number, length in enumerate(document_lengths([self])):
+            yield skipping_positions(length, self.reach or 0, f"{self.seed} {number}")
 
 
 def document_lengths(sequences: Sequence[Drawn]) -> list[int]:
@@ -163,10 +177,14 @@ def document_lengths(sequences: Sequence[Drawn]) -> list[int]:
 
 
 def read_batch(sequences: Sequence[Drawn]) -> dict[str, Any]:
-    """`input_ids` and `labels` of shape [1, tokens], and `cu_seqlens`."""
+    """`input_ids` and `labels` of shape [1, tokens], `cu_seqlens`, and `position_ids` if they skip."""
     ids, labels = zip(*(document for drawn in sequences for document in drawn.documents()), strict=True)
-    return {
+    batch: dict[str, Any] = {
         "input_ids": torch.from_numpy(np.concatenate(ids))[None],
         "labels": torch.from_numpy(np.concatenate(labels))[None],
         "cu_seqlens": [0, *itertools.accumulate(document_lengths(sequences))],
     }
+    if any(drawn.reach for drawn in sequences):
+        positions = [document for drawn in sequences for document in drawn.positions()]
+        batch["position_ids"] = torch.from_numpy(np.concatenate(positions))[None]
+    return batch

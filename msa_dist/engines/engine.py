@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from msa_dist.engines.clipping import SeparateClipping
+from msa_dist.engines.distillation import Distillation
 from msa_dist.engines.optimizer import build_optimizer, set_trainable
 from msa_dist.engines.token_rows import mask_other_rows
 from msa_dist.experts.balance import Balance
@@ -33,6 +34,7 @@ class Engine:
     ) -> None:
         self.model, self.recipe, self.balance, self.frozen = model, recipe, balance, frozen
         self.mesh = mesh_of(recipe)
+        self.distillation: Distillation | None = None  # of the steps from now on
         set_trainable(model, frozen=frozen, lora=recipe.model.lora.rank > 0)
         self.parameters: dict[str, torch.nn.Parameter] = dict(model.named_parameters())
         self.optimizer = build_optimizer(self.parameters, recipe)
@@ -72,7 +74,8 @@ class Engine:
         loss, kl = _sum_over_ranks(self._train(shards, dense))
         norms = self._clipping.finish_step()
         load = self.balance.finish(update=not self.frozen and math.isfinite(norms["grad_norm"]))
-        return {"loss": loss, "kl": kl, **norms, **load}
+        taught = self.distillation.finish_step() if self.distillation else {}
+        return {"loss": loss, "kl": kl, **taught, **norms, **load}
 
     def _sees_whole_step(self, shards: Sequence[Shard]) -> bool:
         """Whether all the step's forwards end before its first backward begins."""
@@ -105,8 +108,14 @@ class Engine:
             self.deepspeed.set_gradient_accumulation_boundary(shard is shards[-1])
             # The fast path rides on the backbone's backward, which a frozen one is better off without.
             kl_scale = None if self.frozen else shard.kl_scale
+            own = {
+                "dense": dense,
+                "kl_scale": kl_scale,
+                "msa_teacher": self.distillation and self.distillation.teacher(shard),
+            }
             with profiled("forward"), self.balance.counting(shard) as inputs:
-                output = self.deepspeed(**inputs, dense=dense, kl_scale=kl_scale, return_logits=False)
+                output = self.deepspeed(**inputs, **own, return_logits=False)
+            del own
             if self.balance.has_loss and self._sees_whole_step(shards):
                 self.balance.settle()
             with profiled("backward"):

@@ -164,7 +164,7 @@ def parse_options(kind: type[Options], command: str, description: str, argv: Seq
     )
     parser.add_class_arguments(kind, skip={"model", "data"})
     # How sequences are cut and ordered is for `concatenate` and `seed` to say.
-    parser.add_class_arguments(DataRecipe, "data", skip={"packing", "shuffle", "sources"})
+    parser.add_class_arguments(DataRecipe, "data", skip={"packing", "quotes", "shuffle", "sources"})
     parser.set_defaults({"data.path": TORCH_NN})  # which no shipped recipe trains on
     parsed = parser.instantiate(parser.parse_args(list(argv)))
     return kind(**{field.name: parsed[field.name] for field in fields(kind)})

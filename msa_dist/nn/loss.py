@@ -47,18 +47,50 @@ class Scoring(NamedTuple):
     cap: float | None = None
 
 
+class Teacher:
+    """Another model's predictions of the same tokens, as its head and that one's input `[tokens, width]`.
+
+    The loss keeps its value. Its gradient becomes that of `(1 - share) * loss + share * KL(teacher, model)`,
+    and `sums` gains that divergence and the number of labels. No dataclass, which FSDP would copy and cast.
+    """
+
+    def __init__(self, head: nn.Linear, hidden: Tensor, scoring: Scoring, share: float, sums: Tensor) -> None:
+        self._head, self._hidden, self._scoring, self._share, self._sums = head, hidden, scoring, share, sums
+
+    def score(
+        self, rows: slice, labelled: Tensor, logits: Tensor, targets: Tensor, *settings: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """As `_score_in_place`."""
+        theirs = F.linear(self._hidden[rows], self._head.weight, self._head.bias)
+        theirs, _ = _log_probabilities(theirs, *self._scoring, with_slope=False)
+        ours, slope = _log_probabilities(logits, *settings)
+        log_likelihood, wanted = ours.gather(1, targets), theirs.exp()
+        divergence = theirs.sub_(ours).mul_(wanted).sum(1, keepdim=True).where(labelled, 0).sum()
+        self._sums += torch.stack([divergence, labelled.sum()])
+        d_scores = ours.exp_().sub_(wanted, alpha=self._share)
+        d_scores.scatter_add_(1, targets, torch.full_like(log_likelihood, self._share - 1))
+        return log_likelihood, logits.copy_(d_scores if slope is None else d_scores.mul_(slope))
+
+
+def _log_probabilities(
+    logits: Tensor, scale: float, cap: float | None, with_slope: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Overwrites the logits. The slope is that of the cap, if there is one."""
+    slope = None
+    if cap is not None:
+        logits.mul_(scale / cap).tanh_()
+        slope = logits.square().neg_().add_(1) if with_slope else None
+        logits.mul_(cap)
+    elif scale != 1:
+        logits.mul_(scale)
+    return logits.log_softmax(-1, dtype=accumulator_dtype(logits.dtype)), slope
+
+
 def _score_in_place(
     logits: Tensor, targets: Tensor, scale: float, cap: float | None, with_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The targets' log-probabilities, and the gradient of minus those by the scaled logits."""
-    slope = None
-    if cap is not None:
-        logits.mul_(scale / cap).tanh_()
-        slope = logits.square().neg_().add_(1) if with_gradient else None
-        logits.mul_(cap)
-    elif scale != 1:
-        logits.mul_(scale)
-    log_probabilities = logits.log_softmax(-1, dtype=accumulator_dtype(logits.dtype))
+    log_probabilities, slope = _log_probabilities(logits, scale, cap, with_gradient)
     log_likelihood = log_probabilities.gather(1, targets)
     if not with_gradient:
         return log_likelihood, None
@@ -81,6 +113,7 @@ class _Scorer(NamedTuple):
     bias: Tensor | None
     targets: Tensor  # [tokens]
     scoring: Scoring
+    teacher: Teacher | None = None
 
     def empty_grads(self, wanted: tuple[bool, ...]) -> _Grads:
         wide = accumulator_dtype(self.hidden.dtype)
@@ -92,7 +125,7 @@ class _Scorer(NamedTuple):
 
     def chunks(self, grads: _Grads | None, token_weights: Tensor | None = None) -> Iterator[Tensor]:
         """Yields each chunk's log-probabilities, and fills `grads` for minus their weighted sum."""
-        step = max(1, LOGITS_AT_ONCE // len(self.weight))
+        step = max(1, LOGITS_AT_ONCE // (len(self.weight) * (1 if self.teacher is None else 3)))
         step = step // _TILE * _TILE or step
         for start in range(0, len(self.hidden), step):
             yield self._chunk(slice(start, start + step), grads, token_weights)
@@ -102,7 +135,9 @@ class _Scorer(NamedTuple):
         targets = self.targets[rows, None] * labelled
         logits, (scale, cap) = F.linear(hidden, self.weight, self.bias), self.scoring
         settings = scale, cap, grads is not None and any(grad is not None for grad in grads)
-        if runs_kernels(logits):
+        if self.teacher is not None:
+            log_likelihood, d_logits = self.teacher.score(rows, labelled, logits, targets, *settings)
+        elif runs_kernels(logits):
             from msa_dist.kernels.layers.loss import score
 
             log_likelihood, d_logits = score(logits, targets, *settings)
@@ -151,7 +186,7 @@ class _ChunkedLoss(torch.autograd.Function):
             else torch.mul(unscaled, grad[None], out=torch.empty_like(unscaled, dtype=dtype))
             for unscaled, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
         )
-        return *scaled, None, None, None
+        return *scaled, None, None, None, None
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
@@ -168,7 +203,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        scorer = _Scorer._make((*ctx.saved_tensors, ctx.scoring))
+        scorer = _Scorer._make((*ctx.saved_tensors, ctx.scoring, None))
         grads = scorer.empty_grads(ctx.needs_input_grad)
         with torch.autocast(*ctx.autocast):
             list(scorer.chunks(grads, -grad))
@@ -176,10 +211,12 @@ class _ChunkedLogProbs(torch.autograd.Function):
 
 
 @profiled("loss")
-def chunked_summed_loss(head: nn.Linear, hidden: Tensor, targets: Tensor, scoring: Scoring) -> Tensor:
+def chunked_summed_loss(
+    head: nn.Linear, hidden: Tensor, targets: Tensor, scoring: Scoring, teacher: Teacher | None = None
+) -> Tensor:
     """`summed_loss` of the head's scaled and capped logits, with a bounded number of them in memory."""
     inputs = hidden.flatten(0, -2), head.weight, head.bias, targets.flatten()
-    return _ChunkedLoss.apply(*inputs, scoring, torch.is_grad_enabled())
+    return _ChunkedLoss.apply(*inputs, scoring, teacher, torch.is_grad_enabled())
 
 
 @profiled("loss")

@@ -73,6 +73,8 @@ def check_ranges(recipe: Recipe) -> None:
         raise UserError(
             "ZeRO-3 cannot partition what model.quantize packs: set parallel.zero_stage to 1 or 2"
         )
+    if recipe.train.distill and recipe.parallel.pipeline > 1:
+        raise UserError("train.distill does not work with parallel.pipeline: set that to 1")
     if not math.isfinite(recipe.model.lora.alpha):
         raise UserError("model.lora.alpha must be finite")
     if not 0 <= recipe.eval.fraction < 1:

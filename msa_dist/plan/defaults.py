@@ -58,9 +58,9 @@ def choose_rope(recipe: Recipe) -> None:
     for key, batches in zip(keys, batches_of(recipe), strict=True):
         if key not in recipe.chosen.left_out:
             return  # how far the user's own reaches is for the user to say
-        if scaling := scaling_to_reach(config, batches.seq_len):
+        if scaling := scaling_to_reach(config, batches.span):
             reach = config.max_position_embeddings
-            recipe.choose(key, scaling, f"the model reaches {reach:,} of {batches.seq_len:,} tokens")
+            recipe.choose(key, scaling, f"the model reaches {reach:,} of {batches.span:,} tokens")
         if stages and recipe[key]:
             scale_rope(config, recipe[key])
 

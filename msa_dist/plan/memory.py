@@ -92,6 +92,8 @@ def _waiting(job: Job, number: int) -> float:
 
 def _moments(job: Job, zero: ZeroMemory) -> Iterator[Memory]:
     host = zero.host + _on_host(job)
+    if job.recipe.train.distill and not job.phase.frozen:  # the whole original, and its last hidden state
+        zero = zero._replace(resident=zero.resident + BF16 * job.whole.weights + job.hidden_bytes)
     yield Memory("the update", zero.resident + zero.update, 0, _receiving(job), host)
     if not is_pretrained(job.recipe.model):
         yield Memory("start-up, since random weights reach the GPU whole", BF16 * job.own_weights, 0, 0, host)

@@ -12,6 +12,7 @@ from msa_dist.recipe.paths import expanded
 
 # The rest is for CUDA's context, NCCL's buffers, the allocator's gaps and the error of a prediction.
 USABLE_MEMORY = 0.85
+MOST_QUOTES = 0.25  # of a document's tokens
 MOST_SEED = 2**32 - 1
 _MOST_STEPS = 10**8 - 1  # the digits in a checkpoint's name
 _MOST_TOKENS = 2**31 - 1
@@ -174,6 +175,7 @@ class DataRecipe(_WithPaths):
         workers: Processes that tokenize, a file at a time each.
         sources: A mixture, in place of path: a list of corpora, each with a path and a weight.
         facts: Share of each document that is replaced by invented facts and later questions about them.
+        quotes: Share of each document that is replaced by repeats of its own earlier passages.
     """
 
     path: str | list[str] | None = None
@@ -190,6 +192,7 @@ class DataRecipe(_WithPaths):
     workers: int = _number(1, least=1, most=1024)
     sources: list[SourceRecipe] = field(default_factory=list)
     facts: float = _number(0.0, least=0)
+    quotes: float = _number(0.0, least=0, most=MOST_QUOTES)
 
 
 @dataclass
@@ -201,6 +204,7 @@ class TrainRecipe:
             the epochs take.
         epochs: Passes over the data, in place of steps. A frozen warm-up then uses up no data.
         seq_len: Tokens in a sequence.
+        reach: Skip positions, so that shorter sequences hold distances of up to this many tokens.
         batch_size: Sequences in a step, over all ranks. Default: 8, or fewer for long sequences and few
             trained weights.
         micro_batch_size: Sequences that one context-parallel group takes at once. Default: 1, or as many as
@@ -217,11 +221,13 @@ class TrainRecipe:
         clip: Largest gradient norm of the backbone, and apart from it of the indexers; 0 turns it off.
         deterministic: Use deterministic algorithms, so that every run gives the same bits.
         routing_bias_rate: After each step, move each expert's routing bias this far towards an even load.
+        distill: Weight, from 0 to 1, of the divergence from the dense original. The labels get the rest.
     """
 
     steps: int = _number(1000, least=1, most=_MOST_STEPS)
     epochs: float | None = _number(None, least=1e-6)
     seq_len: int = _number(8192, least=2, most=_MOST_TOKENS)
+    reach: int | None = _number(None, least=2, most=_MOST_TOKENS)
     batch_size: int = _number(8, least=1, most=_MOST_SEQUENCES)
     micro_batch_size: int = _number(1, least=1, most=_MOST_SEQUENCES)
     optimizer: Literal["adamw", "sgd"] = "adamw"
@@ -235,6 +241,12 @@ class TrainRecipe:
     clip: float = _number(1.0, least=0)
     deterministic: bool = False
     routing_bias_rate: float = _number(0.0, least=0)
+    distill: float = _number(0.0, least=0, most=1)
+
+    @property
+    def span(self) -> int:
+        """The positions that a sequence can cover."""
+        return max(self.seq_len, self.reach or 0)
 
 
 @dataclass
@@ -273,10 +285,12 @@ class StageRecipe:
         steps: Optimizer steps in this stage.
         rope: As model.rope, merged into the previous stage's RoPE.
         lr: Peak learning rate. It, indexer_lr, schedule or ramp_steps gives the stage its own schedule.
+        indexers: Before this stage, search for so many indexers to keep. The other layers share them.
     """
 
     steps: int = field(metadata={"range": (1, _MOST_STEPS)})
     seq_len: int | None = _number(None, least=2, most=_MOST_TOKENS)
+    reach: int | None = _number(None, least=2, most=_MOST_TOKENS)
     batch_size: int | None = _number(None, least=1, most=_MOST_SEQUENCES)
     micro_batch_size: int | None = _number(None, least=1, most=_MOST_SEQUENCES)
     cp: int | None = _number(None, least=1)
@@ -286,6 +300,7 @@ class StageRecipe:
     indexer_lr: float | None = _number(None, least=0)
     schedule: Literal["constant", "cosine", "linear"] | None = None
     ramp_steps: int | None = _number(None, least=0)
+    indexers: int | None = _number(None, least=1)
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any, Self
 from msa_dist.parallel.mesh import Mesh
 from msa_dist.recipe.keys import MemoryRecipe, Recipe, StageRecipe, TrainRecipe
 
-_BATCH_KEYS = ("seq_len", "batch_size", "micro_batch_size")
+_BATCH_KEYS = ("seq_len", "reach", "batch_size", "micro_batch_size")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,12 @@ class Phase:
     head_degree: int
     memory: MemoryRecipe = field(hash=False)
     stage: StageRecipe | None = field(compare=False)  # of the curriculum; the warm-up has the first
+    reach: int | None = None
+
+    @property
+    def span(self) -> int:
+        """The positions that a sequence can cover."""
+        return max(self.seq_len, self.reach or 0)
 
     @property
     def groups(self) -> int:
@@ -80,7 +86,7 @@ def phases_of(recipe: Recipe, world_size: int) -> list[Phase]:
 
     first = min(warmup.steps, recipe.train.steps) + 1
     own = given(warmup, "seq_len", "batch_size", "cp") | {"dense": True, "frozen": warmup.freeze_backbone}
-    phases = [phase("warmup", range(1, first), next(iter(stages), None), **own)]
+    phases = [phase("warmup", range(1, first), next(iter(stages), None), **own, reach=None)]
     for number, stage in enumerate(stages, start=1):
         phases.append(phase(f"stage {number}", range(first, first := first + stage.steps), stage))
     if not stages:

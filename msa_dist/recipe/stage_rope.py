@@ -34,7 +34,7 @@ def rope_of_phases(
                 scale_rope(current, phase.stage.rope)
                 weightless_model(current)  # what its RoPE cannot compute would else end the run at that stage
             rebased |= "rope_theta" in phase.stage.rope
-        fit_length(model, current, phase.seq_len, rebased=rebased, warns=warns)
+        fit_length(model, current, phase.span, rebased=rebased, warns=warns)
         settings[phase] = copy.deepcopy(rope_settings(current))
     return settings
 

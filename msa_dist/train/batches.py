@@ -161,7 +161,12 @@ class Data:
     def take(self, phase: Phase) -> list[Drawn]:
         seed = f"{self._recipe.seed} {self.mixture.tokens_taken}"
         sequences = self.mixture.take(self.shares(phase.stage), phase.batch_size, phase.seq_len)
-        return [x._replace(facts=self._facts, seed=f"{seed} {number}") for number, x in enumerate(sequences)]
+        taught: dict[str, Any] = {
+            "facts": self._facts,
+            "quotes": self._recipe.data.quotes,
+            "reach": phase.reach,
+        }
+        return [x._replace(**taught, seed=f"{seed} {number}") for number, x in enumerate(sequences)]
 
     def measure(self, phase: Phase, evaluate: Callable[[list[Drawn]], dict[str, float]]) -> dict[str, float]:
         """Each source's held-out loss. The whole is that of `eval.path`, or their mean by shares."""

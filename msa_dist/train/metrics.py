@@ -26,6 +26,7 @@ MONITORS = ("tensorboard", "wandb", "csv_monitor", "comet")
 _SHOWN = {
     "loss": "loss {:.4f}",
     "kl": "kl {:.4f}",
+    "divergence": "divergence {:.4f}",
     "backbone_grad_norm": "grad norm {:.3g}",
     "indexer_grad_norm": "indexers' {:.3g}",
     "tokens_per_s": "{:,.0f} tokens/s",

@@ -14,6 +14,7 @@ from msa_dist.cluster.startup import (
 from msa_dist.data import load_tokenizer
 from msa_dist.engines import model, pipeline_stages
 from msa_dist.engines.deepspeed_config import deepspeed_config
+from msa_dist.engines.distillation import taught_phases
 from msa_dist.engines.token_rows import untrained_token
 from msa_dist.plan import checks, defaults
 from msa_dist.plan.hardware import found_cluster
@@ -25,6 +26,7 @@ from msa_dist.recipe.phases import batches_of, phases_of
 from msa_dist.recipe.stage_rope import REACH, rope_of_phases
 from msa_dist.train.batches import Data
 from msa_dist.train.metrics import MONITORS
+from msa_dist.train.sharing import check_searches
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +71,8 @@ class Preparation:
         self._choose_special_tokens()
         self._settle(self.data.size(), first)
 
+        check_searches(recipe, self.phases, self.data.stream.corpus)
+        self.taught = taught_phases(recipe, self.phases)
         self.ropes = rope_of_phases(recipe.model, own_config, self.phases) if recipe.stages else {}
         self.data.describe(self.phases, self.settings.topk * self.settings.block_size)
         self.stream, self.held_out, share = self.data.stream, self.data.held_out, self.data.held_out_share
@@ -82,7 +86,7 @@ class Preparation:
         """Returns the config as it is before any stage's RoPE."""
         recipe = self.recipe
         defaults.choose_rope(recipe)
-        self.config, longest = self.folder.model_config(), max(x.seq_len for x in batches_of(recipe))
+        self.config, longest = self.folder.model_config(), max(x.span for x in batches_of(recipe))
         if not recipe.stages:
             model_config.fit_length(recipe.model, self.config, max(longest, recipe.warmup.seq_len or 0))
         own_config = copy.deepcopy(self.config)

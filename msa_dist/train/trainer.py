@@ -23,6 +23,7 @@ from msa_dist.cluster.startup import (
 )
 from msa_dist.data.packing import Drawn, document_lengths
 from msa_dist.engines import model, pipeline_stages
+from msa_dist.engines.distillation import Distillation
 from msa_dist.engines.engine import Engine
 from msa_dist.engines.token_rows import train_rows
 from msa_dist.errors import UserError
@@ -31,10 +32,13 @@ from msa_dist.experts.find import routed_experts
 from msa_dist.experts.spread import adapts_experts, spread_experts
 from msa_dist.integrations.deepspeed.internals import forget_earlier_groups, start_deepspeed
 from msa_dist.integrations.deepspeed.sharding import Sharder
+from msa_dist.models.conversion import conversion_of
 from msa_dist.models.load.placeholders import inside
 from msa_dist.models.quantized import count_weights
 from msa_dist.models.rates import indexer_rate
 from msa_dist.models.rotary import change_rope
+from msa_dist.models.settings import checkpoint_settings
+from msa_dist.nn import reconfigure
 from msa_dist.parallel.mesh import destroy_groups
 from msa_dist.plan import checks, report
 from msa_dist.plan.flops import FlopCounter, peak_tflops
@@ -49,6 +53,7 @@ from msa_dist.train.memory import MemoryBudget, limit_fragmentation
 from msa_dist.train.metrics import Reporter, peak_memory_gib, profiled
 from msa_dist.train.out_of_memory import explained
 from msa_dist.train.preparation import Preparation
+from msa_dist.train.sharing import search_pattern
 
 log = logging.getLogger(__name__)
 
@@ -157,6 +162,9 @@ class Trainer(Preparation):
             if description.has_own_head(checkpoint, self.config):
                 self.config.tie_word_embeddings = False
             self.model = model.empty_model(self.config, self.dtype, recipe.model, inside(elsewhere), zero3)
+            if any(stage.get("indexers") for stage in checkpoint.state["recipe"].get("stages", ())):
+                searched = checkpoint_settings(description.stored_config(checkpoint))["pattern"]
+                reconfigure(self.model, index_share=searched)
             self.model.generation_config = description.stored_generation(checkpoint)
         self.folder.saver.describe(self._describe)
         if recipe.model.lora.rank:
@@ -171,7 +179,7 @@ class Trainer(Preparation):
             sum(map(count_weights, self.model.parameters())) / 1e6,
             str(self.dtype).removeprefix("torch."),
             self.device.type,
-            self.settings.pattern,
+            self._pattern(),
             self.settings.topk,
             self.settings.block_size,
         )
@@ -273,15 +281,46 @@ class Trainer(Preparation):
         if self.engine.frozen != phase.frozen:
             if self.recipe.train.epochs:  # of which the backbone has seen nothing yet
                 self.data.mixture.rewind()
-            self.folder.saver.wait()  # a save may still be reading the frozen weights
-            self.engine.close()
-            del self.engine
-            gc.collect()
-            self.engine = self._new_engine(phase.frozen)
+            self._replace_engine(phase, self._pattern())
+        if phase.stage and not phase.dense and 0 < (phase.stage.indexers or 0) < self._pattern().count("F"):
+            self._share_indexers(phase, sharder)
+        self._teach(phase)
         steps, every = range(self.progress.step + 1, phase.steps.stop), self.recipe.checkpoint.every
         if any(self._is_due(every, step) for step in (*steps[:every], steps[-1])):
             self.folder.saver.write_frozen_ahead(self.progress.step, self.engine)
         return sharder
+
+    def _pattern(self) -> str:
+        return conversion_of(self.model).settings.pattern
+
+    def _replace_engine(self, phase: Phase, pattern: str) -> None:
+        """DeepSpeed can neither unfreeze nor drop a weight. The optimizer's state starts again."""
+        self.folder.saver.wait()  # a save may still be reading the frozen weights
+        self.engine.close()
+        del self.engine
+        if pattern != self._pattern():
+            reconfigure(self.model, index_share=pattern)
+            self.flops = FlopCounter(self.model, lora=self.recipe.model.lora.rank > 0)
+            self.folder.saver.describe(self._describe)
+        gc.collect()
+        self.engine = self._new_engine(phase.frozen)
+
+    def _share_indexers(self, phase: Phase, sharder: Sharder) -> None:
+        assert phase.stage is not None
+        assert phase.stage.indexers is not None
+        text = self.stream.corpus, self.tokenizer, phase.seq_len
+        pattern = search_pattern(self.engine, sharder, *text, phase.stage.indexers)
+        log.info("The search keeps %d indexers: layers %s", pattern.count("F"), pattern)
+        self._replace_engine(phase, pattern)
+
+    def _teach(self, phase: Phase) -> None:
+        """Holds the original model only in the phases that learn from it."""
+        if phase not in self.taught:
+            self.engine.distillation = None
+            if self.taught and not phase.frozen:
+                log.info("This phase is beyond the original model's reach, and trains on the labels alone")
+        elif self.engine.distillation is None:
+            self.engine.distillation = Distillation(self.recipe, self.dtype, self.device)
 
     def _step(
         self, step: int, phase: Phase, sharder: Sharder, sequences: list[Drawn]

@@ -152,12 +152,15 @@ class PlainRun:
                 optimizer = _optimizer(weights, train)
             seq_len = warmup.seq_len if dense and warmup.seq_len else train.seq_len
             sequences, position = stream.take(position, train.batch_size, seq_len)
-            output = self.model(**whole_batch(stream, sequences), dense=dense)
-            output.loss.backward()
+            output = self.model(**(batch := whole_batch(stream, sequences)), dense=dense)
+            self.loss(output, batch, frozen=dense and warmup.freeze_backbone).backward()
             norms = clip_apart(weights, train.clip)
             optimizer.step()
             optimizer.zero_grad()
             self.metrics.append({"loss": output.lm_loss.item(), "kl": output.kl.item(), **norms})
+
+    def loss(self, output, batch, frozen):
+        return output.loss
 
     def assert_same_updates(self, output_dir, rtol=1e-4):
         """Tensor by tensor, so that the indexers cannot hide behind the backbone."""

@@ -81,7 +81,8 @@ class NextTokenLoss:
             raise ValueError(
                 "a hook or patch calls the head once more after the backbone: pass return_logits=True"
             )
-        score = chunked_log_probs if self._wants_log_probs else chunked_summed_loss
+        summed = partial(chunked_summed_loss, teacher=self._given.get("msa_teacher"))
+        score: Callable[..., Tensor] = chunked_log_probs if self._wants_log_probs else summed
         self._scores = score(head, hidden, self._targets().to(hidden.device), scoring)
         return hidden.new_empty(len(hidden), 0, head.out_features) + self._scores.sum().to(hidden.dtype)
 
@@ -147,6 +148,8 @@ def _begin(
 def _check_labels(this: ForwardPass, keywords: dict[str, Any], given: dict[str, Any], labelled: bool) -> None:
     if given.get("return_log_probs") and not labelled:
         raise ValueError("return_log_probs=True needs labels, the tokens whose probabilities are wanted")
+    if "msa_teacher" in given and (given.get("return_logits", True) or given.get("return_log_probs")):
+        raise ValueError("a teacher needs return_logits=False, and no return_log_probs")
     uncounted = "shift_labels" in given and "num_items_in_batch" not in given
     if "layout" in this.options and ("labels" in given or uncounted):
         raise ValueError(

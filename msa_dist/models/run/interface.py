@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.utils import TransformersKwargs
 
 PASS_KEYWORDS = ("layout", "dense", "kl_scale", "index_share", "selection", "observer", "index_loss")
-LOSS_KEYWORDS = ("shift_labels", "num_items_in_batch", "return_logits", "return_log_probs")
+LOSS_KEYWORDS = ("shift_labels", "num_items_in_batch", "return_logits", "return_log_probs", "msa_teacher")
 CACHE_NAMES = ("cache", "past_key_values")  # transformers renamed it within the versions that we support
 # transformers hands these down to every attention function, and none changes what a converted layer does.
 HARMLESS_KEYWORDS = frozenset(
