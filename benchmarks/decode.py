@@ -2,7 +2,7 @@
 
     python -m benchmarks.decode --output benchmarks/results/decode.json
 
-Steps are queued back to back, so the host's time counts. The cache's own append is timed apart.
+Steps are queued back to back, so the host's time counts.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.clocks import KernelClock, elapsed_ms
+from msa_dist.kernels.backend import CachedTokens
 from msa_dist.nn import MSAConfig
 from msa_dist.nn.decode import Decode
 
@@ -40,7 +41,7 @@ class Layer:
 
     def ours(self, role: str, padding: int = 0) -> Callable[[], Tensor]:
         real = torch.arange(self.k.shape[2], device=self.k.device)[None] >= padding
-        call = Decode(CONFIG, real, 1, dense=False)
+        call = Decode(CONFIG, CachedTokens.of(real, 1, CONFIG.block_size), real.shape[1], dense=False)
         q, k, v, *index = (x.transpose(1, 2) for x in (self.q, self.k, self.v, self.index_q, self.index_k))
         # An F layer's cache holds each token's index keys behind its keys.
         wide, index[1] = torch.cat([k, index[1]], dim=2).split([KV_HEADS, 1], dim=2)
@@ -75,9 +76,6 @@ class Layer:
             name = f"{role} layer{', padded' if padding else ''}"
             steps[name] = step = self.ours(role, padding)
             self.check(name, step(), role, padding)
-        steps["DynamicCache's append"] = lambda: [
-            torch.cat([x, x[:, :, :1]], dim=2) for x in (self.k, self.v)
-        ]
         return steps
 
 

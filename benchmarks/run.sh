@@ -105,7 +105,7 @@ chat() {
     logged cp "$runs/run/metrics.jsonl" "$results/chat.jsonl"
 }
 
-parts=(step layer dense candidates leads quality defaults chat decode tune slice elementwise 8b longest m3 hybrid fp8 simulation saves ranks training retrieval memcheck)
+parts=(step layer dense candidates leads quality defaults chat decode generate tune slice elementwise 8b longest m3 hybrid fp8 simulation saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -130,6 +130,7 @@ for part; do
         defaults) defaults ;;
         chat) chat ;;
         decode) logged "$python" -m benchmarks.decode --output "$results/decode.json" ;;
+        generate) logged "$python" -m benchmarks.generate --output "$results/generate.json" ;;
         tune)
             logged env MSA_DIST_TILES="$(mktemp -d)" "$python" -m msa_dist tune --heads 64 --kv-heads 4 --from-generic
             ;;

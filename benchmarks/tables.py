@@ -115,7 +115,7 @@ def modes() -> Rows:
 
 @table
 def decoding() -> Rows:
-    columns = ("dense SDPA", "F layer", "S layer", "D layer", "DynamicCache's append")
+    columns = ("dense SDPA", "F layer", "S layer", "D layer")
     yield "cached tokens", *columns
     for tokens, ms in stored("decode.json")["ms"].items():
         yield f"{int(tokens):,}", *(figure(1000 * ms[column], 0) for column in columns)

@@ -112,6 +112,10 @@ class IndexLoss:
     grads: IndexGrads | None
 
 
+def _real_first(real: Tensor) -> Tensor:
+    return (~real).byte().argsort(dim=1, stable=True).int().contiguous()
+
+
 class CachedTokens(NamedTuple):
     """The rows of a decoding step's cache, new tokens included. Positions and blocks count real tokens."""
 
@@ -124,8 +128,14 @@ class CachedTokens(NamedTuple):
     def of(cls, real: Tensor, new: int, block_size: int) -> Self:
         """`real` is boolean `[batch, tokens]`. Looking for padding waits for the device."""
         positions = (real.cumsum(1, dtype=torch.int32)[:, -new:] - 1).where(real[:, -new:], -1)
-        slots = None if real.all() else (~real).byte().argsort(dim=1, stable=True).int().contiguous()
-        return cls(block_size, positions, slots, {})
+        return cls(block_size, positions, None if real.all() else _real_first(real), {})
+
+    @classmethod
+    def at(cls, places: Tensor, real: Tensor | None, block_size: int) -> Self:
+        """For real new tokens at `places`, `[batch, new tokens]`, in a longer cache. It does not wait."""
+        if real is None:
+            return cls(block_size, places.int(), None, {})
+        return cls(block_size, real.cumsum(1, dtype=torch.int32).gather(1, places) - 1, _real_first(real), {})
 
     def in_runs(self, length: int) -> Iterator[tuple[slice, Self]]:
         """A few of the new tokens at a time, which bounds a pass's memory."""

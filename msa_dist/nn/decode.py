@@ -1,29 +1,40 @@
 """What the attention layers share in a forward pass that continues a cache."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from msa_dist.kernels.backend import SelectionRule
+from msa_dist.kernels.backend import CachedTokens, SelectionRule
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.indexer import Index
 from msa_dist.nn.rope import Rope
-from msa_dist.op.decode import DecodingStep
+from msa_dist.op.decode import DecodingStep, PrefillStep
+
+# New tokens from which the training kernels take over. They read a block once for all queries that chose it.
+PREFILL_FROM = 512
+
+
+def _unbroken_lengths(tokens: CachedTokens) -> list[int] | None:
+    """The rows' real tokens, if all padding is at the left of the cached ones. It waits for the device."""
+    lengths = tokens.positions[:, -1:] + 1
+    if tokens.slots is not None and (tokens.slots[:, :1] + lengths != tokens.slots.shape[1]).any():
+        return None
+    return lengths.flatten().tolist() if (tokens.positions >= 0).all() else None
 
 
 class Decode:
-    """Attends from the last `new` tokens of `real`, `[batch, cached and new tokens]`, to all of them."""
+    """Attends from the new `tokens` to all of a cache of `length`, which holds them too."""
 
-    def __init__(self, config: MSAConfig, real: Tensor, new: int, dense: bool) -> None:
-        self.config, self._dense, self._shape = config, dense, real.shape
+    def __init__(self, config: MSAConfig, tokens: CachedTokens, length: int, dense: bool) -> None:
+        self.config, self._dense, self._shape = config, dense, (len(tokens.positions), length)
         self.rope: Rope | None = None
-        self._real, self._new = real, new
-        self._step = DecodingStep(real, new, config.block_size, config.backend)
-        self._rule = SelectionRule(config.topk, config.local_blocks, bool(config.index_fp8))
-        self._indices: Tensor | None = None  # of the last F layer
-
-    @property
-    def positions(self) -> Tensor:
-        """`[batch, new tokens]`: their places in their documents."""
-        return self._real.cumsum(1)[:, -self._new :] - 1
+        self.positions = tokens.positions  # `[batch, new tokens]`: their places in their documents
+        self._step = DecodingStep(tokens, config.backend)
+        is_chunk = tokens.positions.shape[1] >= PREFILL_FROM and not torch.is_grad_enabled()
+        lengths = is_chunk and config.backend != "flash_msa" and _unbroken_lengths(tokens)
+        self._prefill = PrefillStep(tokens, lengths, config.backend) if lengths else None
+        self._indices: Any = None  # of the last F layer
 
     def attend(
         self,
@@ -41,9 +52,15 @@ class Decode:
                 f"the cache lacks keys of layer {layer}: it must come from this converted model, "
                 "with the same index_share"
             )
+        config, prefill = self.config, self._prefill if sinks is None else None
         if index is not None and not self._dense:
-            self._indices = self._step.select(*index, self._rule)
-        indices = None if self.config.pattern[layer] == "D" else self._indices
+            fp8 = config.selects_in_fp8(index[0]) if prefill else bool(config.index_fp8)
+            self._indices = (prefill or self._step).select(
+                *index, SelectionRule(config.topk, config.local_blocks, fp8)
+            )
+        indices = None if config.pattern[layer] == "D" else self._indices
+        if prefill:
+            return prefill.attend(q, k, v, indices, softmax_scale)
         return self._step.attend(q, k, v, indices, softmax_scale, sinks)
 
     def finish(self) -> None:

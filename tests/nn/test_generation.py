@@ -1,10 +1,16 @@
+import contextlib
 import copy
+from itertools import groupby
+from unittest import mock
 
 import pytest
 import torch
-from transformers import DynamicCache
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import DynamicCache, StaticCache
 
 from msa_dist import convert
+from msa_dist.models.run import replay
+from msa_dist.op.decode import PrefillStep
 from tests.cases import error, interpreted
 from tests.nn.models import M3, assert_same_tensors, dense_model, gradients, sparse_model, tokens
 
@@ -144,6 +150,107 @@ def test_a_cache_without_the_index_keys_is_refused():
         model(PROMPTS[:, :1], past_key_values=model(PROMPTS).past_key_values, index_share="FS")
 
 
-def test_a_static_cache_is_refused():
-    with pytest.raises(ValueError, match="StaticCache"):
-        sparse_model().eval().generate(PROMPTS, cache_implementation="static", **OPTIONS)
+@torch.no_grad()
+def test_a_dynamic_cache_grows_in_place_and_its_copies_stay_apart(monkeypatch):
+    monkeypatch.setattr("msa_dist.models.run.cache._LEAST_ROOM", 4)
+    model, ids, other = sparse_model(index_share="FS").eval(), tokens(1, 60), tokens(1, 1, seed=1)
+    past, addresses, logits = model(ids[:, :50]).past_key_values, [], []
+    for place in range(50, 60):
+        twin, before = shallow_copy(past), past.layers[0].keys
+        logits.append(model(ids[:, place : place + 1], past_key_values=past).logits)
+        addresses.append(past.layers[0].keys.data_ptr())
+        held = past.layers[0].keys.clone()
+        model(other, past_key_values=twin)
+        cropped = shallow_copy(past)
+        cropped.crop(-2)
+        model(other, past_key_values=cropped)
+        assert torch.equal(past.layers[0].keys, held)
+        assert torch.equal(before, held[:, :, :-1])
+    torch.testing.assert_close(torch.cat(logits, 1), model(ids).logits[:, 50:], atol=1e-4, rtol=0)
+    assert [len(list(run)) for _, run in groupby(addresses)] == [4, 5, 1]
+
+
+def logits_of(model, **options):
+    options |= OPTIONS | {"return_dict_in_generate": True, "output_logits": True}
+    prompts, mask = (x.to(model.device) for x in (PROMPTS, options.pop("mask", MASK)))
+    return torch.stack(model.generate(prompts, attention_mask=mask, **options).logits)
+
+
+BACKENDS = ["torch", pytest.param("triton", marks=[interpreted, pytest.mark.slow])]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_a_prompt_in_chunks_runs_on_the_training_kernels(cache, backend, monkeypatch):
+    expected = logits_of(sparse_model(index_share="FSDF").eval(), use_cache=False)
+    monkeypatch.setattr("msa_dist.nn.decode.PREFILL_FROM", 5)
+    monkeypatch.setattr("msa_dist.kernels.triton.decode_access.PROGRAMS", 8)
+    model = sparse_model(index_share="FSDF", backend=backend).eval()
+    with mock.patch.object(PrefillStep, "attend", autospec=True, side_effect=PrefillStep.attend) as attend:
+        found = logits_of(model, prefill_chunk_size=19, cache_implementation=cache)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert attend.call_count >= 4
+
+
+class NoWaits(TorchDispatchMode):
+    """A CUDA graph cannot hold what brings a value to the host."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        waits = {"data_dependent_output", "dynamic_output_shape"} & {tag.name for tag in operation.tags}
+        assert not waits or operation is torch.ops.aten.index.Tensor, operation
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("padded", "beams", "replays"), [(False, 1, 6), (True, 1, 6), (True, 2, 0)])
+def test_a_static_cache_is_replayed_without_a_wait(padded, beams, replays, backend, monkeypatch):
+    replayed = []
+
+    def captured(step):
+        def replay():
+            with NoWaits() if backend == "torch" else contextlib.nullcontext():
+                replayed.append(step())
+            return replayed[-1]
+
+        return replay
+
+    monkeypatch.setattr("msa_dist.models.run.replay._captured", captured)
+    monkeypatch.setattr("msa_dist.kernels.triton.decode_access.PROGRAMS", 8)
+    options = {"mask": MASK if padded else torch.ones_like(MASK), "num_beams": beams}
+    expected = logits_of(sparse_model(index_share="FSDF").eval(), use_cache=False, **options)
+    model = sparse_model(index_share="FSDF", backend=backend).eval()
+    monkeypatch.setattr(model, "_valid_auto_compile_criteria", lambda *_: True)
+    found = logits_of(model, cache_implementation="static", max_cache_len=150, **options)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert len(replayed) == replays
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3"])
+def test_other_families_take_a_static_cache(model_type, monkeypatch):
+    monkeypatch.setattr("msa_dist.models.run.replay._captured", lambda step: step)
+    model = sparse_model(model_type, index_share=None).eval()
+    monkeypatch.setattr(model, "_valid_auto_compile_criteria", lambda *_: True)
+    found = logits_of(model, cache_implementation="static")
+    torch.testing.assert_close(found, logits_of(model, use_cache=False), atol=1e-4, rtol=0)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_gives_the_dynamic_caches_logits():
+    model = (
+        convert(dense_model(head_dim=128), topk=2, block_size=16, index_share="FSDF").cuda().bfloat16().eval()
+    )
+    with mock.patch.object(replay, "_captured", wraps=replay._captured) as captured:
+        found = logits_of(model, cache_implementation="static")
+    assert captured.call_count == 1
+    assert error(found, logits_of(model)) <= 2 * torch.finfo(torch.bfloat16).eps
+
+
+def test_a_cache_that_cannot_hold_the_tokens_is_refused():
+    model = sparse_model().eval()
+    with pytest.raises(ValueError, match="full at 10 tokens"):
+        model(PROMPTS, past_key_values=StaticCache(model.config, max_cache_len=10))
+    windowed = convert(
+        dense_model("qwen2", use_sliding_window=True, sliding_window=20, max_window_layers=2)
+    ).eval()
+    with pytest.raises(ValueError, match="cannot use a StaticCache with a StaticSlidingWindowLayer"):
+        windowed.generate(PROMPTS, cache_implementation="static", **OPTIONS)

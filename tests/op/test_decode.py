@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from msa_dist import select_blocks
-from msa_dist.kernels.backend import SelectionRule
+from msa_dist.kernels.backend import CachedTokens, SelectionRule
 from msa_dist.op.decode import DecodingStep
 from msa_dist.reference import reference_attention, reference_select
 from tests.cases import EXACT, GPU, GPU_TARGETS, INTERPRETER, TARGETS, Case, error, interpreted, large
@@ -39,12 +39,12 @@ def batch_of(case, target, padding=((),)):
 
 
 def select(target, case, index_q, index_k, real, new, **rule):
-    step = DecodingStep(real, new, case.block_size, target.backend)
+    step = DecodingStep(CachedTokens.of(real, new, case.block_size), target.backend)
     return step.select(index_q[:, -new:], as_cached(index_k, real), SelectionRule(case.topk, **rule))
 
 
 def attend(target, case, q, k, v, indices, real, new, sinks=None):
-    step = DecodingStep(real, new, case.block_size, target.backend)
+    step = DecodingStep(CachedTokens.of(real, new, case.block_size), target.backend)
     return step.attend(q[:, -new:], k, v, indices, None, sinks)
 
 

@@ -81,4 +81,4 @@ def test_the_warm_up_skips_no_position_and_text_alone_gets_quotes(inputs, tmp_pa
     assert "position_ids" not in warm_up
     assert sparse["position_ids"].max() > 1500
     assert (sparse["labels"] == -100).sum() > 50
-    assert batches(labels=[-100, *ids[1:]])[1]["input_ids"].tolist() == [4 * ids]
+    assert batches(labels=[-100] * 5 + ids[5:])[1]["input_ids"].tolist() == [4 * ids]

@@ -26,6 +26,7 @@ from msa_dist.models.run.causal_lm import around_head, around_model
 from msa_dist.models.run.checkpointing import checkpoint_layer
 from msa_dist.models.run.images import around_tower
 from msa_dist.models.run.interface import CACHE_NAMES, LOSS_KEYWORDS, PASS_KEYWORDS
+from msa_dist.models.run.replay import ReplayedDecoding
 from msa_dist.models.settings import resolve_settings
 from msa_dist.models.user_code import Definition
 from msa_dist.nn.config import IndexShare
@@ -103,6 +104,7 @@ def _outlast_transformers_switches(conversion: Conversion, model: Any) -> None:
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and find_conversion(module) is conversion:
             vars(module)[internals.SETS_KERNELS] = partial(keeping_overrides, module, internals.SETS_KERNELS)
+            vars(module)["get_compiled_call"] = partial(ReplayedDecoding, module)
             vars(module)["load_adapter"] = partial(load_whole_adapter, module)
             vars(module)[internals.SETS_CHECKPOINTING] = partial(_set_checkpointing, conversion, module)
     _wrap_checkpoint_functions(conversion)

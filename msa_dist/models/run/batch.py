@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from msa_dist.kernels.backend import CachedTokens
 from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.rates import warmup_length
 from msa_dist.models.run.attention import MaskRequest
-from msa_dist.models.run.cache import cached_tokens
+from msa_dist.models.run.cache import cached_tokens, replayable
 from msa_dist.models.run.forward_pass import ForwardPass, autocast_dtype
 from msa_dist.models.run.interface import batch_inputs, cache_of, text_positions
 from msa_dist.nn.call import MSACall
@@ -106,6 +107,9 @@ def start(this: ForwardPass, keywords: dict[str, Any]) -> OneRow | None:
     generating = cache is not None or (bool(keywords.get("use_cache")) and not recomputed)
     if generating and ("layout" in this.options or recomputed):
         raise ValueError("a cache works neither with a layout nor with gradient checkpointing in training")
+    if replayable.get():
+        _continue_replayably(this, keywords, config, cache.layers[0])
+        return None
     if past := cached_tokens(cache):
         _continue_cache(this, keywords, config, past)
         return None
@@ -130,8 +134,17 @@ def _continue_cache(this: ForwardPass, keywords: dict[str, Any], config: MSAConf
     real = (
         inputs.new_ones(shape).bool() if padding is None else padding_mask(padding, shape).to(inputs.device)
     )
-    this.attention = Decode(config, real, inputs.shape[1], this.options.get("dense", False))
+    tokens = CachedTokens.of(real, inputs.shape[1], config.block_size)
+    this.attention = Decode(config, tokens, shape[1], this.options.get("dense", False))
     this.longest = shape[1]
+
+
+def _continue_replayably(this: ForwardPass, keywords: dict[str, Any], config: MSAConfig, layer: Any) -> None:
+    """One new token on a static cache, of which `layer` is the first. A mask covers its whole length."""
+    rows, real = len(batch_inputs(keywords)), keywords["attention_mask"]
+    tokens = CachedTokens.at(layer.cumulative_length.expand(rows, 1), real, config.block_size)
+    this.longest = layer.max_cache_len
+    this.attention = Decode(config, tokens, this.longest, this.options.get("dense", False))
 
 
 def _arrange(

@@ -1,33 +1,50 @@
 """Keeps a layer's index keys in a transformers cache, behind each token's keys.
 
-Whatever crops, reorders, copies or rebuilds the cache then carries them along.
+Whatever crops, reorders, copies or rebuilds the cache then carries them along. A dynamic cache's tensors are
+views of longer ones, so that a new token copies nothing.
 """
 
 import copy
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache
+from torch.utils.weak import WeakTensorKeyDictionary
+from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache, StaticLayer
 
 from msa_dist.nn.indexer import Index
 from msa_dist.op.tracing import untraced
 
 Indexing = Callable[[], Index | None]
 
+# Set for a step on a static cache whose kernels must serve any length, and never wait for the device.
+replayable: ContextVar[bool] = ContextVar("msa_replayable_step", default=False)
+_LEAST_ROOM, _ROOM_SHARE = 256, 32  # spare tokens, and the tokens for each more
+# The longer tensor behind a cached one. The first to append takes it, so copies of a cache stay apart.
+_room = WeakTensorKeyDictionary()
+
+
+def is_static(cache: Any) -> bool:
+    return isinstance(cache, StaticCache)
+
 
 def cached_tokens(cache: Any) -> int:
+    """It waits for the device if the cache is static."""
     if cache is None:
         return 0
     cache = getattr(cache, "self_attention_cache", cache)
-    if not isinstance(cache, DynamicCache):
+    others = (
+        {type(x).__name__ for x in cache.layers if type(x) is not StaticLayer} if is_static(cache) else None
+    )
+    if others or not isinstance(cache, DynamicCache | StaticCache):
+        kind = type(cache).__name__ + (f" with a {min(others)}" if others else "")
         raise ValueError(
-            f"a converted model cannot use a {type(cache).__name__}: leave cache_implementation unset, "
-            "or pass a DynamicCache"
+            f"a converted model cannot use a {kind}: leave cache_implementation unset, or pass a DynamicCache"
         )
-    return cache.get_seq_length()
+    return int(cache.get_seq_length())
 
 
 def with_index_keys(cache: Any, indexing: Indexing, found: list[Index | None]) -> Any:
@@ -43,6 +60,46 @@ def with_index_keys(cache: Any, indexing: Indexing, found: list[Index | None]) -
     return stand_in
 
 
+def _appended(held: Tensor, new: Tensor) -> Tensor:
+    past, longer = held.shape[2] if held.numel() else 0, _room.pop(held, None)
+    total = past + new.shape[2]
+    if longer is None or longer.shape[2] < total or longer.is_inference() > torch.is_inference_mode_enabled():
+        shape = *new.shape[:2], total + max(_LEAST_ROOM, total // _ROOM_SHARE), new.shape[3]
+        longer = new.new_empty(shape, dtype=torch.promote_types(held.dtype, new.dtype))
+        if past:
+            longer[:, :, :past] = held
+    longer[:, :, past:total] = new
+    _room[view := longer[:, :, :total]] = longer
+    return view
+
+
+def _add(
+    cache: Any, number: int, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor]:
+    """`cache.update`. A backward would need the tensors as they were, so under gradients it copies them."""
+    layer: Any = cache.layers[number] if number < len(cache.layers) else None
+    if (
+        getattr(type(layer), "update", None) is not DynamicLayer.update
+        or cache.offloading
+        or torch.is_grad_enabled()
+    ):
+        return cache.update(keys, values, number, *args, **kwargs)
+    if not layer.is_initialized:
+        layer.lazy_initialization(keys, values)
+    layer.keys, layer.values = _appended(layer.keys, keys), _appended(layer.values, values)
+    return layer.keys, layer.values
+
+
+def _make_room(layer: Any, past: int, keys: Tensor, values: Tensor) -> None:
+    """In a static layer, which would give the values as many heads as the keys."""
+    if past + keys.shape[2] > layer.max_cache_len:
+        raise ValueError(f"the static cache is full at {layer.max_cache_len} tokens: raise its max_cache_len")
+    if not layer.is_initialized or layer.keys.shape[1::2] != keys.shape[1::2]:
+        layer.keys = layer.values = None  # those that were allocated ahead have no room for index keys
+        layer.lazy_initialization(keys, values[..., :0])
+        layer.values = values.new_zeros(*values.shape[:2], layer.max_cache_len, values.shape[3])
+
+
 @untraced
 def _update(
     cache: Any,
@@ -55,7 +112,8 @@ def _update(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor]:
     """The states are `[batch, heads, tokens, dim]`. With index keys, the cache holds one wide head."""
-    index, past, keys = indexing(), cache.get_seq_length(layer_idx), key_states
+    index, keys = indexing(), key_states
+    past = None if replayable.get() else int(cache.get_seq_length(layer_idx))
     if index is not None:
         parts = key_states.transpose(1, 2), index[1].detach()
         keys = torch.cat([part.flatten(2) for part in parts], dim=2)[:, None]
@@ -64,11 +122,15 @@ def _update(
             f"the cache lacks keys of layer {layer_idx}, or has others: it must come from this converted "
             "model, with the same index_share"
         )
-    keys, values = cache.update(keys, value_states, layer_idx, *args, **kwargs)
+    if is_static(cache) and past is not None:
+        _make_room(cache.layers[layer_idx], past, keys, value_states)
+    keys, values = _add(cache, layer_idx, keys, value_states, *args, **kwargs)
+    if is_static(cache) and past is not None:
+        keys, values = (x[:, :, : past + key_states.shape[2]] for x in (keys, values))
     if index is not None:
         stored = keys[:, 0].split([part.shape[2:].numel() for part in parts], dim=2)
         k, index_k = (x.unflatten(2, part.shape[2:]) for x, part in zip(stored, parts, strict=True))
         keys = k.transpose(1, 2)
-        index = (index[0], index_k) if past else index  # only a prompt has an index loss
+        index = index if past == 0 else (index[0], index_k)  # only a prompt has an index loss
     found.append(index)
     return keys, values

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from msa_dist.models.anatomy import logit_settings, router_loss_weight
 from msa_dist.models.conversion import conversion_of
 from msa_dist.models.overrides import Change, is_patched, override_of
+from msa_dist.models.run.attention import MaskRequest
 from msa_dist.models.run.cache import cached_tokens
 from msa_dist.models.run.forward_pass import ForwardPass, current_pass, summed_over_ranks
 from msa_dist.models.run.index_loss import with_index_loss
@@ -116,6 +117,8 @@ def _begin(
     anatomy, step = this.conversion.anatomy, this.step
     if probed is not None:
         refuse_unknown(keywords, anatomy.keywords)
+    if isinstance(mask := keywords.get("attention_mask"), MaskRequest) and mask.is_plain:
+        keywords["attention_mask"] = mask.padding  # `generate` has asked ahead, for a static cache
     labelled = "labels" in given or "shift_labels" in given
     _check_labels(this, keywords, given, labelled)
     if step is not None and "num_items_in_batch" in given:
