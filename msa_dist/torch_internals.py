@@ -60,12 +60,6 @@ def is_opaque(weight: torch.Tensor) -> bool:
     return hasattr(weight, "__tensor_flatten__") and not hasattr(weight, "device_mesh")
 
 
-def has_own_hooks(module: nn.Module) -> bool:
-    return any(
-        (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
-    )
-
-
 def hooks_of(module: nn.Module, inputs: bool) -> list[Callable[..., Any]]:
     """Those, global ones too, that see its output or that one's gradient, or with `inputs` its input."""
     tables = (

@@ -9,9 +9,9 @@ from msa_dist.memory.recompute import Recomputation
 from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.new_indexers import NewIndexers
 from msa_dist.models.overrides import Change, FastForward, Override, Wrapper, is_patched, override_of
-from msa_dist.models.user_code import is_hooked, is_users_class, package_of
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.linear import is_plain_linear
+from msa_dist.nn.user_code import is_hooked, is_users_class, package_of
 
 ATTRIBUTE = "msa_conversion"
 

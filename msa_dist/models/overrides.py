@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from msa_dist.models.user_code import Definition, is_hooked
+from msa_dist.nn.user_code import Definition, is_hooked
 from msa_dist.torch_internals import is_compiled
 
 Wrapper = Callable[..., Any]  # takes the module, the forward that it wraps, and that one's arguments

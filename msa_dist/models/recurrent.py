@@ -13,7 +13,7 @@ from msa_dist.models.mixers import find_pass
 from msa_dist.models.overrides import Wrapper, is_patched
 from msa_dist.models.recurrent_forwards import Forward
 from msa_dist.models.run.forward_pass import KEYWORD, ForwardPass, current_pass
-from msa_dist.models.user_code import Definition
+from msa_dist.nn.user_code import Definition
 from msa_dist.op.tracing import untraced
 from msa_dist.recurrent import has_kernels, wants_kernels
 from msa_dist.scope import setting

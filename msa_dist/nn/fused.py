@@ -120,10 +120,9 @@ class Norm(NamedTuple):
         if gate is not None and self.group is None:
             y = y * F.silu(widened(gate))
         if cos is not None:
-            turning, rest = y.tensor_split([cos.shape[-1]], -1)
-            first, second = turning.chunk(2, -1)
+            first, second = (turning := y[..., : cos.shape[-1]]).chunk(2, -1)
             turned = turning * cos[..., None, :] + torch.cat([-second, first], -1) * sin[..., None, :]
-            y = torch.cat([turned, rest], -1)
+            y = turned if turned.shape == y.shape else torch.cat([turned, y[..., cos.shape[-1] :]], -1)
         return y.to(x.dtype)
 
     def kernels(self) -> Any:

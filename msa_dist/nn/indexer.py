@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.fused import Norm
 from msa_dist.nn.rope import Rope, slowest_channels
-from msa_dist.torch_internals import has_own_hooks
+from msa_dist.nn.user_code import is_hooked
 
 Index = tuple[Tensor, Tensor]  # index_q, index_k
 
@@ -30,7 +30,7 @@ def project_heads(
 ) -> Tensor:
     """`[..., hidden]` to `[..., heads, dim]`, each head normalised and then rotated."""
     x = projection(hidden).unflatten(-1, (-1, dim))
-    if type(norm) is RMSNorm and "forward" not in vars(norm) and not has_own_hooks(norm):
+    if type(norm) is RMSNorm and "forward" not in vars(norm) and not is_hooked(norm):
         return norm(x, rope=rope)
     if norm is not None:
         x = norm(x).to(x.dtype)

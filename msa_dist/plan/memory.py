@@ -133,9 +133,7 @@ def _passes(
         head = model.embedding * (model.trains_tables and not job.phase.frozen)
         # The head's input and, unless the backbone is frozen, its gradient and what the last norm saves.
         last = hidden if job.forward_only else 2 * hidden + tokens * model.hidden * _norm_saves(job)
-        logits = min(tokens * model.vocab, LOGITS_AT_ONCE)
-        # Beside logits and log-probabilities: first a float32 copy of the logits, then the weight's gradient.
-        chunk = logits * (BF16 + FP32) + max(logits * FP32, head * BF16)
+        chunk = min(tokens * model.vocab, LOGITS_AT_ONCE) * (BF16 + FP32 * bool(job.recipe.train.distill))
         earlier, kept = zero.gradients * accumulates, shared + sum(waiting)
         yield Memory(
             "the loss", state + earlier + zero.backward * accumulates, kept, last + chunk + head * FP32, host

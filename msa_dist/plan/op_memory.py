@@ -78,7 +78,7 @@ def op_memory(job: Job, role: str, window: int | None) -> OpMemory:
     index_keys = job.tokens * heads * shape.index_dim * (BF16 + FP32)
     key_buffers, first_keys = _key_buffers(job, window)
 
-    gradients = FP32 * index_queries
+    gradients = (FP32 if job.is_dense(role) or job.has_ring else BF16) * index_queries
     if not job.forward_only:
         gradients += queries * BF16 * (1 + trades) + 2 * keys * FP32
     in_backend = _footprint(job, role).backward(makes_dq=not job.forward_only)

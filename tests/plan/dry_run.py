@@ -144,24 +144,9 @@ class Meter(TorchDispatchMode):
         return operation(*args, **kwargs)
 
 
-class _FusedNorm(torch.autograd.Function):
-    """Allocates what torch's RMSNorm does on a GPU. On the CPU that is composed of float32 steps."""
-
-    @staticmethod
-    def forward(ctx, x, _shape, weight, _eps):
-        ctx.save_for_backward(x, weight, x.new_empty(x.shape[:-1], dtype=torch.float32))
-        return torch.zeros_like(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        x, weight, _ = ctx.saved_tensors
-        return torch.zeros_like(x), None, torch.zeros_like(weight), None
-
-
-def _rms_norm(*args):
-    """`convert` probes a model on a thread of its own, and fuses only norms that give the right values."""
-    is_training = threading.current_thread() is threading.main_thread()
-    return _FusedNorm.apply(*args) if is_training else torch.rms_norm(*args)
+def _runs_kernels(_):
+    """`convert` probes a model on a thread of its own, and there needs the right values."""
+    return threading.current_thread() is threading.main_thread()
 
 
 def _as_on_a_gpu(meter):
@@ -202,15 +187,6 @@ def _as_on_a_gpu(meter):
         meter.count_on_host(buffer)
         return buffer
 
-    def fused(function):
-        """A compiled kernel allocates its results alone."""
-
-        def run(*args):
-            results = function(*tree_map_only(torch.Tensor, _on_meta, args))
-            return tree_map_only(torch.Tensor, lambda x: torch.zeros(x.shape, dtype=x.dtype), results)
-
-        return run
-
     return [
         mock.patch.object(InterpretedFunction, "run", nothing),
         mock.patch.object(TritonBackend, "check", nothing),
@@ -219,8 +195,12 @@ def _as_on_a_gpu(meter):
         mock.patch.multiple(auto_ep_layer, compute_split_plan=even_plan),
         mock.patch.object(dist.ProcessGroup, "set_timeout", nothing),
         mock.patch("msa_dist.memory.storage._host_buffer", on_host),
-        mock.patch("msa_dist.nn.compiled._kernel", fused),
-        mock.patch("torch.nn.functional.rms_norm", _rms_norm),
+        *(
+            mock.patch(f"msa_dist.nn.{name}.runs_kernels", _runs_kernels)
+            for name in ("experts", "fused", "loss")
+        ),
+        mock.patch("msa_dist.nn.loss._add_product", nothing),
+        mock.patch("msa_dist.nn.linear.in_dispatch_mode", nothing),
         mock.patch("msa_dist.train.trainer.peak_memory_gib", meter.take_peak_gib),
     ]
 

@@ -32,8 +32,8 @@ def run_with_faults(runs, bad_steps):
     for arguments, fault in runs:
         steps = itertools.count(1)
 
-        def spoiled(*args, fault=fault, steps=steps):
-            loss = summed_loss(*args)
+        def spoiled(*args, fault=fault, steps=steps, **keywords):
+            loss = summed_loss(*args, **keywords)
             if dist.get_rank() != dist.get_world_size() - 1 or next(steps) not in bad_steps:
                 return loss
             if fault == "loss":

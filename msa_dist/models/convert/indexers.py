@@ -19,10 +19,10 @@ from msa_dist.models.probe.replica import isolated
 from msa_dist.models.quantized import dense_weight, is_quantized
 from msa_dist.models.settings import store_settings
 from msa_dist.models.sharded import assign, gathered, is_held_by_an_engine, whole
-from msa_dist.models.user_code import package_of
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.indexer import Indexer, RMSNorm
 from msa_dist.nn.rope import slowest_channels
+from msa_dist.nn.user_code import package_of
 
 _ABOVE_EPSILON = 2.0**12  # a size of input at which a norm's epsilon changes no bit
 

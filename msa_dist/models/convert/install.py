@@ -28,8 +28,8 @@ from msa_dist.models.run.images import around_tower
 from msa_dist.models.run.interface import CACHE_NAMES, LOSS_KEYWORDS, PASS_KEYWORDS
 from msa_dist.models.run.replay import ReplayedDecoding
 from msa_dist.models.settings import resolve_settings
-from msa_dist.models.user_code import Definition
 from msa_dist.nn.config import IndexShare
+from msa_dist.nn.user_code import Definition
 
 watch_peft()  # on import, so that it also sees a model that was unpickled
 

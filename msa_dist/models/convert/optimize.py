@@ -16,9 +16,9 @@ from msa_dist.models.conversion import Conversion, conversion_of
 from msa_dist.models.overrides import Change, is_patched, override_of
 from msa_dist.models.quantized import ROUTERS
 from msa_dist.models.transformers_internals import SETS_CHECKPOINTING, enable_checkpointing
-from msa_dist.models.user_code import is_hooked, is_users_class
 from msa_dist.nn.fp8 import Fp8Matmuls
 from msa_dist.nn.linear import Matmuls, is_plain_linear, linear
+from msa_dist.nn.user_code import is_hooked, is_users_class
 
 FP8_SCALINGS = ("tensorwise", "rowwise")
 _WORTH_FUSING = 1024  # inputs of a linear layer. With fewer, the host loses more time than the GPU gains.

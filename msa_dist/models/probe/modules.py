@@ -19,8 +19,8 @@ from msa_dist.models import fast_forwards as fast
 from msa_dist.models.anatomy import Head, logit_settings, router_loss_weight
 from msa_dist.models.probe.replica import Replica, agree, running_replica
 from msa_dist.models.run.images import GRID, frames_of
-from msa_dist.models.user_code import is_users_class
 from msa_dist.nn.fused import ACTIVATIONS, Gate, Norm, activate
+from msa_dist.nn.user_code import is_users_class
 
 Found = tuple[Callable[..., Tensor], list[str]]  # a forward, and the children that it bypasses
 

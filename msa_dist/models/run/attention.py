@@ -12,8 +12,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from msa_dist.models.run.forward_pass import KEYWORD, current_pass
 from msa_dist.models.run.interface import HARMLESS_KEYWORDS
 from msa_dist.models.transformers_internals import attention_of
-from msa_dist.models.user_code import package_of
 from msa_dist.nn.packing import Packing
+from msa_dist.nn.user_code import package_of
 
 IMPLEMENTATION = "msa"
 SINKS = "s_aux"

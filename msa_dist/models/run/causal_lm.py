@@ -27,10 +27,10 @@ from msa_dist.models.run.interface import (
     text_positions,
 )
 from msa_dist.models.transformers_internals import loss_choice
-from msa_dist.models.user_code import Definition, is_hooked
 from msa_dist.nn.linear import is_plain_linear
 from msa_dist.nn.loss import Scoring, chunked_log_probs, chunked_summed_loss, log_probs, summed_loss
 from msa_dist.nn.packing import Packing
+from msa_dist.nn.user_code import Definition, is_hooked
 from msa_dist.op.tracing import untraced
 from msa_dist.parallel.layout import IGNORED_LABEL
 

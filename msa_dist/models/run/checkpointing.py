@@ -16,7 +16,7 @@ from msa_dist.models.conversion import Conversion
 from msa_dist.models.overrides import is_patched
 from msa_dist.models.run.forward_pass import ForwardPass, autocast_dtype, current_pass
 from msa_dist.models.sharded import has_sharded_weights
-from msa_dist.models.user_code import is_hooked
+from msa_dist.nn.user_code import is_hooked
 from msa_dist.op.tracing import untraced
 
 
