@@ -150,6 +150,8 @@ def _passes(
         if number > 0 and job.host.input_every == 1:  # what is being fetched for the next one
             working += hidden * settings.offload_activations + _bytes(job, job.kept[number - 1].on_host)
         working += _layer_peak(job, number) + zero.reducing * layer.largest * job.trains_all
+        if zero.gathered and model.first_layer + number == 0:  # ZeRO-3 fetches the embedding ahead
+            working += max(BF16 * (layer.weights + model.embedding) - zero.gathered, 0)
         moment = f"layer {model.first_layer + number}'s backward"
         yield Memory(moment, state + gradients, shared + sum(waiting[:number]), working, host)
 
