@@ -20,8 +20,9 @@ from msa_dist.recipe.phases import Phase
 
 
 def _original(model: ModelRecipe) -> ModelRecipe:
-    """With its own RoPE, and no indexers."""
-    plain = replace(split_rope(model)[0], lora=LoraRecipe())
+    """With its own RoPE and reach, unquantized, and without indexers."""
+    plain = replace(split_rope(model)[0], lora=LoraRecipe(), quantize=ModelRecipe.quantize)
+    (plain.config or {}).pop("max_position_embeddings", None)
     return replace(plain, index_share="D", index_heads=None, index_key_heads=None, index_dim=None)
 
 

@@ -234,6 +234,8 @@ def check_against_family(recipe: Recipe, world_size: int, family: Family) -> Non
             f"{name} cannot keep packed documents apart, since {anatomy.unpackable}: "
             "set data.packing to concatenate and train.micro_batch_size to 1"
         )
+    if anatomy.unpackable is not None and any(phase.span > phase.seq_len for phase in phases):
+        raise UserError(f"{name} cannot skip positions, since {anatomy.unpackable}: leave reach out")
     _check_experts(recipe, family)
     if any(phase.memory.mlp_tiles > 1 for phase in phases) and not family.can_tile:
         raise UserError(

@@ -162,9 +162,8 @@ class Trainer(Preparation):
             if description.has_own_head(checkpoint, self.config):
                 self.config.tie_word_embeddings = False
             self.model = model.empty_model(self.config, self.dtype, recipe.model, inside(elsewhere), zero3)
-            if any(stage.get("indexers") for stage in checkpoint.state["recipe"].get("stages", ())):
-                searched = checkpoint_settings(description.stored_config(checkpoint))["pattern"]
-                reconfigure(self.model, index_share=searched)
+            searched = checkpoint_settings(description.stored_config(checkpoint)).get("pattern")
+            reconfigure(self.model, index_share=searched)
             self.model.generation_config = description.stored_generation(checkpoint)
         self.folder.saver.describe(self._describe)
         if recipe.model.lora.rank:

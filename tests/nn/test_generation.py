@@ -245,8 +245,12 @@ def test_a_cuda_graph_gives_the_dynamic_caches_logits():
     assert error(found, logits_of(model)) <= 2 * torch.finfo(torch.bfloat16).eps
 
 
-def test_a_cache_that_cannot_hold_the_tokens_is_refused():
-    model = sparse_model().eval()
+def test_a_cache_that_cannot_hold_the_tokens_is_refused(monkeypatch):
+    model, room = sparse_model().eval(), PROMPTS.shape[1] + 3
+    monkeypatch.setattr("msa_dist.models.run.replay._captured", lambda step: step)
+    monkeypatch.setattr(model, "_valid_auto_compile_criteria", lambda *_: True)
+    with pytest.raises(ValueError, match=f"full at {room} tokens"):
+        logits_of(model, past_key_values=StaticCache(model.config, max_cache_len=room))
     with pytest.raises(ValueError, match="full at 10 tokens"):
         model(PROMPTS, past_key_values=StaticCache(model.config, max_cache_len=10))
     windowed = convert(

@@ -7,12 +7,14 @@ import pytest
 import torch
 import transformers
 
-from msa_dist import convert
+from msa_dist import ContextParallel, convert
 from msa_dist.checkpoints.export import export
 from msa_dist.data.distances import quote, skipping_positions
 from msa_dist.data.packing import read_batch
+from msa_dist.errors import UserError
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train.trainer import Trainer
+from tests.nn.models import dense_model
 from tests.ranks import run_ranks
 from tests.train.runs import SPARSITY, options, read_metrics, run_each
 
@@ -82,3 +84,15 @@ def test_the_warm_up_skips_no_position_and_text_alone_gets_quotes(inputs, tmp_pa
     assert sparse["position_ids"].max() > 1500
     assert (sparse["labels"] == -100).sum() > 50
     assert batches(labels=[-100] * 5 + ids[5:])[1]["input_ids"].tolist() == [4 * ids]
+
+
+def test_a_model_that_counts_its_own_positions_refuses_to_skip(inputs, tmp_path):
+    model = dense_model("minimax", vocab_size=261, num_local_experts=2, num_experts_per_tok=1, block_size=16)
+    model.save_pretrained(tmp_path / "model")
+    changes = {"model.path": tmp_path / "model", "model.index_share": "F", "model.index_heads": None}
+    changes |= {"data.packing": "concatenate", "train.micro_batch_size": 1, "train.reach": 200}
+    with pytest.raises(UserError, match="minimax cannot skip positions"):
+        Trainer(parse_recipe(options(inputs, tmp_path / "run", changes)))
+    batch = {"input_ids": torch.arange(40), "position_ids": 2 * torch.arange(40)}
+    with pytest.raises(ValueError, match="counts positions itself"):
+        convert(model, block_size=16)(**ContextParallel().layout([0, 40], 16).shard_batch(batch))

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
+from msa_dist.engines.distillation import Distillation
 from msa_dist.errors import UserError
 from msa_dist.nn import loss
 from msa_dist.recipe.parsing import parse_recipe
@@ -77,6 +78,13 @@ def test_a_run_on_ranks_is_that_of_one_process(inputs, tmp_path):
         assert divergences == pytest.approx([0.0, *plain.divergences], rel=1e-4)
 
 
+def test_the_original_of_a_quantized_run_is_not_quantized(inputs, tmp_path):
+    recipe = parse_recipe(options(inputs, tmp_path, TAUGHT | {"model.quantize": "nf4", "model.lora.rank": 2}))
+    original = Distillation(recipe, torch.float32, torch.device("cpu"))._model
+    stored = transformers.AutoModelForCausalLM.from_pretrained(inputs / "model")
+    torch.testing.assert_close(original.state_dict(), stored.state_dict())
+
+
 def test_only_phases_within_the_originals_reach_are_taught(inputs, tmp_path):
     stages = [{"steps": 1}, {"steps": 1, "reach": 4096}]
     trainer = Trainer(parse_recipe(options(inputs, tmp_path, TAUGHT | {"stages": stages})))
@@ -87,6 +95,7 @@ def test_only_phases_within_the_originals_reach_are_taught(inputs, tmp_path):
     ("changes", "message"),
     [
         ({"train.reach": 4096}, "at most the 2,048 tokens that the original model reaches"),
+        ({"train.reach": 4096, "model.config": {"max_position_embeddings": 4096}}, "at most the 2,048"),
         ({"train.distill": 2}, "train.distill must be at most 1"),
         ({"parallel.pipeline": 2}, "does not work with parallel.pipeline"),
         ({"model.path": "config"}, "needs an original"),

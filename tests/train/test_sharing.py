@@ -54,6 +54,11 @@ def test_a_run_keeps_the_best_indexers_and_resumes_on_either_side(placing, chang
         assert_same_metrics(tmp_path / step, read_metrics(tmp_path / "whole"))
         assert newest_checkpoint(tmp_path / step).progress.step == 4
 
+    done = [STAGES[0], STAGES[1] | {"indexers": None}]
+    later = [{"stages": [*done, *STAGES[:1] * n], "train.steps": 4 + n} for n in (1, 2)]
+    run_ranks(2, run_each, [options(inputs, tmp_path / "3", changes | placing | x) for x in later])
+    assert newest_checkpoint(tmp_path / "3").progress.step == 6
+
     trainer = Trainer(parse_recipe(options(inputs, tmp_path / "unused", changes)))
     runner = Runner(msa_dist.from_pretrained(tmp_path / "before"), ContextParallel())
     texts = [filler_text(trainer.stream.corpus, LENGTH, [0, trial]) for trial in range(2)]

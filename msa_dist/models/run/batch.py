@@ -210,6 +210,12 @@ def _number_positions(
     Only the family knows absolute positions: some count the padding before a token, and some do not.
     """
     if layout is not None and anatomy.unpackable:
+        given = keywords.get("position_ids")
+        if given is not None and (given != layout.placement(given.device).position).any():
+            raise ValueError(
+                f"under a layout this model counts positions itself, since {anatomy.unpackable}: leave "
+                "position_ids out of the batch"
+            )
         keywords["position_ids"] = None  # those of a lone document, which the family counts its way
     elif layout is not None and keywords.get("position_ids") is None:
         keywords["position_ids"] = packing.positions

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from msa_dist.models.conversion import conversion_of
 from msa_dist.models.run.attention import MaskRequest
-from msa_dist.models.run.cache import is_static, replayable
+from msa_dist.models.run.cache import cached_tokens, is_static, replayable
 from msa_dist.models.run.interface import cache_of
 from msa_dist.scope import setting
 
@@ -51,13 +51,16 @@ class ReplayedDecoding:
         self._model = model
         self._inputs: dict[str, Any] | None = None  # with buffers in place of the tensors
         self._addresses: list[int] = []
+        self._room = 0  # tokens that the cache is known to have room for, without a wait for the device
         self._replay: Callable[[], Any] | None = None
         # A replay runs no Python, and so none of the user's.
         self._has_user_code = bool(conversion_of(model).find_user_code())
 
     def __call__(self, **inputs: Any) -> Any:
         if not self._can_replay(inputs):
+            self._room = 0
             return self._model(**inputs)
+        self._room -= 1
         if self._inputs is None:
             self._inputs, self._addresses = self._with_buffers(inputs), _addresses(cache_of(inputs))
             return self._step()
@@ -77,7 +80,9 @@ class ReplayedDecoding:
             return False
         if not {"input_ids"} <= tensors <= {"attention_mask", *_MOVING} or inputs["input_ids"].shape[1] > 1:
             return False
-        return self._inputs is not None or bool(cache.get_seq_length())
+        if not self._room and (past := cached_tokens(cache)):
+            self._room = cache.layers[0].max_cache_len - past
+        return self._room > 0
 
     def _with_buffers(self, inputs: dict[str, Any]) -> dict[str, Any]:
         padding, mask = _padding(inputs.get("attention_mask")), None
