@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS), help=settings)
     parser.add_argument("--model", choices=MODELS, default="llama-3.1-8b")
     parser.add_argument("--index-share", nargs="+", default=["F"])
-    # The long one first: the compiler tunes its kernels for the first length that it sees.
+    # The long one first: `compiled-layers` tunes its kernels for the first length that it sees.
     parser.add_argument("--tokens", nargs="+", type=int, choices=(LONG, SHORT), default=[LONG, SHORT])
     options = parser.parse_args()
     cases: list[dict[str, Any]] = []

@@ -42,16 +42,11 @@ class SeparateClipping:
         if self._zero_norms is not None:
             squares = [(group, float(norm) ** 2) for group, norm in self._zero_norms]
         else:
-            shares = self._shares
-            whole = (
-                [x.grad for x in group["params"] if x.grad is not None] for group in optimizer.param_groups
-            )
-            device = optimizer.param_groups[0]["params"][0].device
-            sums = (
-                torch.stack([torch.nn.utils.get_total_norm(x).to(device) for x in shares or whole]).double()
-                ** 2
-            )
-            if shares is not None:
+            groups = optimizer.param_groups
+            parts = self._shares or ([x.grad for x in g["params"] if x.grad is not None] for g in groups)
+            norms = [torch.nn.utils.get_total_norm(x).to(groups[0]["params"][0].device) for x in parts]
+            sums = torch.stack(norms).double() ** 2
+            if self._shares is not None:
                 dist.all_reduce(sums)
             squares = list(enumerate(sums.tolist()))
         return [

@@ -51,10 +51,8 @@ class Distillation:
         self._model = model.requires_grad_(False).eval().to(device)
         if recipe.model.fuse:
             fuse_layers(model)
-        if (head := conversion_of(model).anatomy.head) is None:
-            raise UserError(
-                f"train.distill cannot take {type(model).__name__}'s logits in chunks: leave it out"
-            )
+        head = conversion_of(model).anatomy.head
+        assert head is not None  # `examine` has refused any other
         self._head, self._scoring = model.get_submodule(head.name), Scoring(head.scale, head.cap)
         self._sums = torch.zeros(2, dtype=torch.float64, device=device)  # the divergence, and the labels
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from msa_dist.evaluate.runner import Document, Runner, summed
+from msa_dist.kernels.geometry import ceil_div
 from msa_dist.parallel.layout import IGNORED_LABEL
 
 SAMPLED = 2048  # predictions of each sequence, so that their logits are few
@@ -14,7 +15,7 @@ SAMPLED = 2048  # predictions of each sequence, so that their logits are few
 def _log_probabilities(runner: Runner, document: Document, attention: str) -> Tensor:
     """At this rank's share of evenly spaced labelled tokens."""
     places = (document["labels"].flatten()[1:] != IGNORED_LABEL).nonzero().flatten()
-    sampled = places[:: max(1, -(-len(places) // SAMPLED))].to(runner.device)
+    sampled = places[:: max(1, ceil_div(len(places), SAMPLED))].to(runner.device)
     inputs = runner.inputs(document, attention)
     labelled = inputs.pop("shift_labels")[0] != IGNORED_LABEL
     del inputs["num_items_in_batch"]

@@ -112,10 +112,15 @@ def compile_kernel(kernel: Any, shape: Any, arguments: tuple[Any, ...]) -> Any:
     return cute.compile(_entry, kernel, shape, *examples, options="--gpu-arch sm_90a")
 
 
+@cache
+def _sources_digest() -> str:
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
+
+
 def object_file(kernel: Any, shape: Any, arguments: tuple[Any, ...]) -> str:
     """Compiles once for all processes, into Triton's cache. The DSL's own would trace the kernel again."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    key = repr((sources, cutlass.__version__, platform.machine(), type(shape), shape))
+    key = repr((_sources_digest(), cutlass.__version__, platform.machine(), type(shape), shape))
     folder = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
     if (path := folder.get_file("kernel.o")) is not None:
         return path

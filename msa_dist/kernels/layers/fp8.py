@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from msa_dist.kernels.geometry import ceil_div
 from msa_dist.kernels.layers import FP8_ALIGNMENT, launch
 
 _TILE = 128, 128
@@ -82,7 +83,7 @@ def _round_kernel(
 def rounded(x: Tensor, dtype: torch.dtype, rowwise: bool, plain: bool, transposed: bool) -> list[Scaled]:
     """`x` and `x.T`, or the one that is asked for. Zeros fill the rows of `x.T` up to `FP8_ALIGNMENT`."""
     count, width = x.shape
-    padded, grid = count + -count % FP8_ALIGNMENT, (-(-count // _TILE[0]) * -(-width // _TILE[1]),)
+    padded, grid = count + -count % FP8_ALIGNMENT, (ceil_div(count, _TILE[0]) * ceil_div(width, _TILE[1]),)
     largest = x.new_zeros(width + count if rowwise else 1, dtype=torch.int32)
     inverses = torch.empty_like(largest, dtype=torch.float32)
     launch(_largest_kernel, grid, x, largest, count, width, rowwise, *_TILE)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from msa_dist.kernels.geometry import ceil_div
 from msa_dist.kernels.layers import launch
 
 _TILE = 1024  # elements that a program holds at once
@@ -70,7 +71,7 @@ def _launch(settings: Any, gate: Tensor, stride: int, *others: Tensor | None) ->
     columns, count = min(max(width & -width, 64), _TILE), gate.numel() // width
     rows = _TILE // columns
     constants = width, stride, rows, columns, *settings
-    launch(_gate_kernel, (-(-count // rows),), gate, *others, count, *constants)
+    launch(_gate_kernel, (ceil_div(count, rows),), gate, *others, count, *constants)
 
 
 def forward(settings: Any, gate: Tensor, up: Tensor | None, weights: Tensor | None) -> Tensor:

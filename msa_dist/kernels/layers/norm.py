@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from msa_dist.kernels.geometry import ceil_div, power_of_two
 from msa_dist.kernels.layers import launch
 from msa_dist.kernels.layers.gate import activate
 
@@ -105,11 +106,11 @@ def _arrange(settings: Any, x: Tensor, cos: Tensor | None) -> tuple[int, int, tu
     """The blocks of rows, the groups of channels, the kernels' last arguments, and their warps."""
     eps, offset, group = settings
     dim = group or x.shape[-1]
-    columns, groups, count = 1 << (dim - 1).bit_length(), x.shape[-1] // dim, x.numel() // dim
+    columns, groups, count = power_of_two(dim), x.shape[-1] // dim, x.numel() // dim
     tile, per_warp = (4096, 512) if columns <= 256 else (2048, 1024)  # elements; the best on an H200
     rows, (heads, rotated) = max(1, tile // columns), (1, 0) if cos is None else (x.shape[-2], cos.shape[-1])
     last = count, eps, dim, heads, rotated, groups, offset, group is not None, rows, columns
-    return -(-count // (groups * rows)), groups, last, min(16, rows * columns // per_warp)
+    return ceil_div(count, groups * rows), groups, last, min(16, rows * columns // per_warp)
 
 
 def forward(

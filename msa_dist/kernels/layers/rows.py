@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from msa_dist.kernels.geometry import ceil_div, power_of_two
 from msa_dist.kernels.layers import launch
 
 _TILE = 2048
@@ -30,8 +31,8 @@ def _move_kernel(
 
 def move(sources: Tensor, places: Tensor, sums: bool) -> Tensor:
     (count, terms), width = places.shape, sources.shape[1]
-    columns = min(1 << (width - 1).bit_length(), _TILE)
+    columns = min(power_of_two(width), _TILE)
     out, rows = sources.new_empty(count if sums else count * terms, width), _TILE // columns
-    grid = -(-count // rows), -(-width // columns)
+    grid = ceil_div(count, rows), ceil_div(width, columns)
     launch(_move_kernel, grid, sources, places, out, count, width, terms, sums, rows, columns)
     return out
