@@ -6,6 +6,9 @@ TORCH ?= torch==2.13.0
 JOBS ?= 2
 # Which tests `make test` runs. CI adds the slow ones to the same run, whose workers share their launches.
 MARKS ?= not slow and not gpu
+# The vLLM that `make test-vllm` runs on the CPU, and which of its tests.
+VLLM ?= 0.36.0
+VLLM_MARKS ?= not gpu
 # CI names uv's, which is several times as fast.
 INSTALL ?= pip install
 
@@ -22,7 +25,7 @@ DEPENDENT_TESTS := $(addprefix tests/, \
 # More of them, for which CI has no time on the oldest releases.
 MORE ?= tests/nn/test_recomputation.py tests/train/test_export_fidelity.py
 
-.PHONY: demo test test-slow test-long test-gpu test-install test-oldest test-newest test-dependent lint format
+.PHONY: demo test test-slow test-long test-gpu test-install test-oldest test-newest test-dependent test-vllm lint format
 
 demo: $(VENV)/train.installed
 	OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --standalone --local-addr 127.0.0.1 \
@@ -53,6 +56,9 @@ test-newest:
 test-dependent: $(VENV)/dev.installed
 	$(PYTEST) $(WORKERS) -m "not slow and not gpu" $(DEPENDENT_TESTS) $(MORE)
 
+test-vllm: .venv-vllm-$(VLLM)/vllm.installed
+	.venv-vllm-$(VLLM)/bin/python -m pytest -ra -m "$(VLLM_MARKS)" tests/serving
+
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -71,4 +77,8 @@ $(VENV)/torch.installed:
 
 $(VENV)/%.installed: $(VENV)/torch.installed pyproject.toml
 	$(IN_VENV) $(INSTALL) $(PINS) --editable '.[$*]'
+	touch $@
+
+.venv-vllm-%/vllm.installed: pyproject.toml tests/serving/install
+	PYTHON=$(PYTHON) TORCH='$(TORCH)' INSTALL='$(INSTALL)' tests/serving/install $(@D) $*
 	touch $@

@@ -105,7 +105,7 @@ chat() {
     logged cp "$runs/run/metrics.jsonl" "$results/chat.jsonl"
 }
 
-parts=(step layer dense candidates leads quality defaults chat decode generate launch tune slice elementwise 8b longest m3 hybrid fp8 simulation saves ranks training retrieval memcheck)
+parts=(step layer dense candidates leads quality defaults chat decode generate serving launch tune slice elementwise 8b longest m3 hybrid fp8 simulation saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -131,6 +131,7 @@ for part; do
         chat) chat ;;
         decode) logged "$python" -m benchmarks.decode --output "$results/decode.json" ;;
         generate) logged "$python" -m benchmarks.generate --output "$results/generate.json" ;;
+        serving) logged "$python" -m benchmarks.serving speed --output "$results/serving.json" ;;
         launch) logged "$python" -m benchmarks.launch --output "$results/launch.json" ;;
         tune)
             logged env MSA_DIST_TILES="$(mktemp -d)" "$python" -m msa_dist tune --heads 64 --kv-heads 4 --from-generic

@@ -29,13 +29,18 @@ from msa_dist.errors import UserError
 from msa_dist.models import transformers_internals as internals
 from msa_dist.models.load.stored_weights import QUANTIZATION_KEYS
 from msa_dist.models.m3 import M3
+from msa_dist.models.saved_attention import saved_implementation
 from msa_dist.nn import is_indexer_parameter
+from msa_dist.nn.config import FORMAT_VERSION
 from msa_dist.recipe.keys import ModelRecipe
 
 log = logging.getLogger(__name__)
 
 SHARD_BYTES = 5 * 10**9
 _SCRATCH = ".msa-dist-export-"
+# vLLM multiplies the least of a config's lengths by a linear RoPE's factor. transformers ignores this one.
+_UNSCALED_REACH = "max_sequence_length"
+_STALE = ("attn_implementation", "auto_map", _UNSCALED_REACH, *QUANTIZATION_KEYS)
 _ADDED_BY_CONVERT = ("msa", "keys_to_ignore_at_inference")
 
 
@@ -93,7 +98,8 @@ def export(
             own = _entries(checkpoint, whole.model, likes, whole.name_of)
             entries = (published.laid_out_as_base(entry, whole) for entry in own)
         entries = [*whole.other_entries(), *entries]
-    files[description.CONFIG] = _for_inference(files[description.CONFIG], dense=dense)
+    implementation = saved_implementation(whole.config if whole else config)
+    files[description.CONFIG] = _for_inference(files[description.CONFIG], None if dense else implementation)
     files["README.md"] = model_card(checkpoint, config, dense=dense, multimodal=bool(whole)).encode()
     with _appearing_whole(destination) as folder:
         _write_shards({entry.key: entry for entry in entries}, folder)
@@ -145,14 +151,23 @@ def _description(checkpoint: Checkpoint, model: Any) -> dict[str, bytes]:
     return checkpoint.description | {description.CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
 
 
-def _for_inference(trained: bytes, *, dense: bool) -> bytes:
-    """The config without what held only for the base or for training."""
+def _for_inference(trained: bytes, implementation: str | dict[str, str] | None) -> bytes:
+    """The config without what held only for the base or for training. Dense without an `implementation`."""
     config = json.loads(trained)
-    for section in (config, config.get("text_config") or {}):
-        for key in ("auto_map", *QUANTIZATION_KEYS, *(_ADDED_BY_CONVERT if dense else ())):
+    text = config.get("text_config") or config
+    for section in (config, text):
+        for key in (*_STALE, *(() if implementation else _ADDED_BY_CONVERT)):
             section.pop(key, None)
         if section.get("output_router_logits"):  # with which generation fails on padding
             section["output_router_logits"] = False
+    if implementation:
+        text["msa"]["format_version"] = FORMAT_VERSION
+        unknown_to_transformers = "S" if text.get("model_type") == M3 else "F"
+        if unknown_to_transformers in text["msa"]["pattern"]:
+            config["attn_implementation"] = implementation
+    rope, reach = text.get("rope_parameters") or {}, text.get("max_position_embeddings")
+    if reach and rope.get("rope_type") == "linear":
+        text[_UNSCALED_REACH] = int(reach / rope["factor"])
     return json.dumps(config, indent=2).encode() + b"\n"
 
 

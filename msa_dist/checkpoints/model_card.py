@@ -10,8 +10,8 @@ from msa_dist.checkpoints.checkpoint import Checkpoint
 from msa_dist.models.settings import checkpoint_settings
 from msa_dist.recipe.paths import could_be_on_the_hub
 
-_SPARSE = """This model has MiniMax Sparse Attention. Load it with msa_dist, since transformers runs
-any model but MiniMax-M3 dense, without its indexers.
+_SPARSE = """This model has MiniMax Sparse Attention. Load it with msa_dist, since transformers has
+indexers only for MiniMax-M3.
 
 ```python
 import msa_dist

@@ -14,6 +14,7 @@ COMMANDS = {
     "tokenize": "fill the token cache ahead of a job",
     "export": "turn a checkpoint into safetensors and a config",
     "eval": "measure a model's perplexity, recall and retrieval",
+    "lm-eval": "run lm-eval's command line on a sparse model",
     "search-share": "find an IndexShare pattern for a trained model",
     "plan": "rank the ways to spread a model over a cluster",
     "doctor": "check versions, GPUs, kernels and collectives",

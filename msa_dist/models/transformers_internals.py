@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from msa_dist.models.saved_attention import allow_building
+
 # The methods through which transformers replaces forwards with hub kernels, at each `train()` and `eval()`,
 # and sets each layer's checkpoint function.
 SETS_KERNELS, SETS_CHECKPOINTING = "set_use_kernels", "_set_gradient_checkpointing"
@@ -44,6 +46,7 @@ def loss_choice(model: nn.Module) -> tuple[Any, str | None]:
 
 def from_config(model_class: Any, config: Any, **options: Any) -> Any:
     """As the Auto classes' `from_config`, for any class."""
+    allow_building()
     return model_class._from_config(config, **options)
 
 

@@ -11,7 +11,7 @@ from msa_dist.kernels import BACKENDS
 from msa_dist.kernels.geometry import BLOCK_SIZES, DEFAULT_BLOCK_SIZE, has_fp8
 from msa_dist.op.arguments import DEFAULT_TOPK, MAX_DIM, MAX_INDEX_DIM, MAX_TOPK, check_candidates, check_flag
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # whose config.json also has an `attn_implementation` that transformers refuses
 
 IndexShare = str | int | Sequence[str]
 
@@ -140,9 +140,9 @@ class MSAConfig:
     def from_stored(cls, stored: dict[str, Any]) -> Self:
         settings = dict(stored)
         version = settings.pop("format_version", None)
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise ValueError(
                 f"the model's MSA settings have format version {version!r}, and this release reads "
-                f"version {FORMAT_VERSION}: upgrade msa-dist"
+                f"up to version {FORMAT_VERSION}: upgrade msa-dist"
             )
         return cls(**settings)

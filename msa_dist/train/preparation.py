@@ -16,6 +16,8 @@ from msa_dist.engines import model, pipeline_stages
 from msa_dist.engines.deepspeed_config import deepspeed_config
 from msa_dist.engines.distillation import taught_phases
 from msa_dist.engines.token_rows import untrained_token
+from msa_dist.integrations.vllm import servable
+from msa_dist.models.m3 import M3
 from msa_dist.plan import checks, defaults
 from msa_dist.plan.hardware import found_cluster
 from msa_dist.plan.host import host_use
@@ -75,6 +77,7 @@ class Preparation:
         self.taught = taught_phases(recipe, self.phases)
         self.ropes = rope_of_phases(recipe.model, own_config, self.phases) if recipe.stages else {}
         self.data.describe(self.phases, self.settings.topk * self.settings.block_size)
+        self._say_if_servable()
         self.stream, self.held_out, share = self.data.stream, self.data.held_out, self.data.held_out_share
         self.folder.identify(
             run_identity(recipe, own_config, vars(self.settings), self.tokenizer, self.stream.corpus, share),
@@ -109,6 +112,15 @@ class Preparation:
             )
         self.pipeline_layers = pipeline_stages.split_layers(self.settings.pattern, recipe.parallel.pipeline)
         return own_config
+
+    def _say_if_servable(self) -> None:
+        if reason := servable.refusal(self.config, self.settings):
+            log.info("vLLM will not serve the result sparse, since %s", reason)
+        elif self.config.model_type == M3:
+            log.info("vLLM can serve the result sparse, from an export with --published")
+        else:
+            how = ", from an export with --text-only" * model_config.has_towers(self.recipe.model)
+            log.info("vLLM can serve the result sparse%s", how)
 
     def _choose_special_tokens(self) -> None:
         recipe, key = self.recipe, "model.train_special_tokens"

@@ -1,5 +1,9 @@
 """The manual's example, with local tasks in place of the one that it would download."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -32,17 +36,47 @@ def by_hand(model, tokenizer, text, dense):
     return likelihood, tokenizer.decode(ids[0, start:], skip_special_tokens=True)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the example would run in bf16")
-def test_it_scores_the_sparse_model_and_a_folder_its_dense_twin(monkeypatch, tmp_path):
-    from lm_eval.evaluator import simple_evaluate
-    from lm_eval.tasks import TaskManager
+@pytest.fixture
+def tokenizer():
+    return trained_tokenizer("byte-level")
 
+
+@pytest.fixture
+def model(tokenizer, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     model = perturb(convert(dense_model(vocab_size=SIZE), topk=2, block_size=16), seed=2).eval()
-    tokenizer = trained_tokenizer("byte-level")
     model.save_pretrained("exports/full")
     tokenizer.save_pretrained("exports/full")
+    return model
+
+
+@pytest.mark.slow
+def test_our_command_scores_it_sparse_and_the_plain_one_says_what_it_is(model, tokenizer, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
+    task = {key: x for key, x in local_task("loglikelihood", "acc").items() if key != "custom_dataset"}
+    task |= {
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}, "cache_dir": "."},
+    }
+    (tmp_path / "task.yaml").write_text(json.dumps(task))
+    options = ["--model_args=pretrained=exports/full", "--tasks=task.yaml", "--device=cpu", "--batch_size=2"]
+    options += ["--log_samples", "--output_path=out"]
+    subprocess.run([sys.executable, "-m", "msa_dist", "lm-eval", *options], check=True)
+    (samples,) = tmp_path.glob("out/**/samples_*.jsonl")
+    for line, text in zip(samples.read_text().splitlines(), TEXTS, strict=True):
+        found = float(json.loads(line)["filtered_resps"][0][0])
+        assert found == pytest.approx(by_hand(model, tokenizer, text, dense=False)[0], rel=1e-5)
+
+    plain = subprocess.run([sys.executable, "-m", "lm_eval", *options], capture_output=True, text=True)
+    assert plain.returncode
+    assert "sparse attention, which needs msa_dist.from_pretrained" in plain.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the example would run in bf16")
+def test_it_scores_the_sparse_model_and_on_request_its_dense_twin(model, tokenizer, monkeypatch):
+    from lm_eval.evaluator import simple_evaluate
+    from lm_eval.tasks import TaskManager
 
     def on_local_tasks(model, tasks=None, **keywords):
         greedy = {"until": ["never"], "max_gen_toks": NEW_TOKENS, "do_sample": False}
@@ -55,7 +89,7 @@ def test_it_scores_the_sparse_model_and_a_folder_its_dense_twin(monkeypatch, tmp
 
     monkeypatch.setattr("lm_eval.simple_evaluate", on_local_tasks)
     sparse = execute(blocks("docs/evaluation.md", "python"), {})["results"]
-    twin = on_local_tasks("hf", model_args={"pretrained": "exports/full"}, device="cpu")
+    twin = on_local_tasks("hf", model_args="pretrained=exports/full,attn_implementation=sdpa", device="cpu")
     for number, text in enumerate(TEXTS):
         expected = [by_hand(model, tokenizer, text, dense) for dense in (False, True)]
         assert expected[0][0] != pytest.approx(expected[1][0], rel=1e-3)

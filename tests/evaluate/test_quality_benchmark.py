@@ -77,7 +77,9 @@ def test_variants_train_on_the_dense_runs_tokens_and_are_measured_as_exported(tm
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "runs/dense+facts/0/export")
     sparse = msa_dist.nn.reconfigure(msa_dist.from_pretrained(tmp_path / "runs/sparse/0/export"), topk=6)
     held_out = [dict.fromkeys(("input_ids", "labels"), torch.tensor(documents[0]))]
-    dense_twin = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "runs/sparse/0/export")
+    dense_twin = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "runs/sparse/0/export", attn_implementation="sdpa"
+    )
     for run, model in ((dense, plain), (wider, sparse), (opened, dense_twin)):
         expected = mean_loss(lambda ids, model=model: model(ids[None]).logits[0], held_out)
         assert run["loss"] == pytest.approx(expected, rel=1e-5)

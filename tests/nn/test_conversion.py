@@ -112,6 +112,16 @@ def test_an_m3_export_loads_in_plain_transformers(index_share, tmp_path):
     torch.testing.assert_close(plain(ids).logits, model(ids).logits, atol=1e-4, rtol=0)
 
 
+def test_plain_transformers_runs_a_saved_model_dense_only_on_request(tmp_path):
+    model, ids = sparse_model(), tokens(1, 100)
+    model.save_pretrained(tmp_path / "once")
+    from_pretrained(tmp_path / "once").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"has sparse attention.*msa_dist\.from_pretrained"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)(ids)
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="sdpa")
+    torch.testing.assert_close(plain(ids).logits, model(ids, dense=True).logits, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("model_type", "pattern"), [("llama", "DFS"), ("qwen2", "F"), ("qwen3", 2), (M3, "FS")]
 )

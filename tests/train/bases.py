@@ -82,6 +82,7 @@ def plainly_trained(model):
 
 
 def plainly_loaded(folder, auto=transformers.AutoModelForCausalLM, **options):
+    options.setdefault("attn_implementation", None)  # an export's own is refused
     model, report = auto.from_pretrained(
         folder, dtype=torch.float32, use_kernels=False, output_loading_info=True, **options
     )

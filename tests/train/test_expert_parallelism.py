@@ -133,7 +133,8 @@ def test_the_update_and_the_export_are_one_processs(launch, run, bases, launched
 
     export(folder / run, tmp_path / "export")
     # No more blocks than a query takes, so that sparse and dense attention agree.
-    ids, exported = tokens(1, 32), transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    ids, load = tokens(1, 32), transformers.AutoModelForCausalLM.from_pretrained
+    exported = load(tmp_path / "export", attn_implementation="sdpa")
     torch.testing.assert_close(exported(ids).logits, plain.model.eval()(ids).logits, atol=1e-4, rtol=1e-4)
 
 

@@ -78,6 +78,8 @@ def test_a_resumed_run_exports_what_transformers_trains(family, changes, tmp_pat
         assert (weight - expected.get_parameter(name)).norm() <= 1e-3 * update.norm() + 1e-6, name
     assert (logits(expected) - logits(before)).abs().max() > 0.01
     close(logits(msa_dist.from_pretrained(export)), logits(found))
+    with pytest.raises(ValueError, match="sparse attention"):
+        logits(transformers.AutoModelForImageTextToText.from_pretrained(export))
     stored = {key: x.shape for key, x in tensors(export).items() if ".indexer." not in key}
     assert stored == {key: x.shape for key, x in tensors(base).items()}
     assert (export / "preprocessor_config.json").read_text() == '{"patch_size": 2}'

@@ -57,13 +57,18 @@ def assert_stored_logits(export, stored):
 
 
 def test_the_present_formats_are_stored():
-    names = {folder.name for folder in STORED}
-    assert {f"v{checkpoint.FORMAT_VERSION}", f"v{config.FORMAT_VERSION}"} <= names
+    assert f"v{checkpoint.FORMAT_VERSION}" in {folder.name for folder in STORED}
+    newest = json.loads((STORED[3] / "export-2/config.json").read_text())
+    assert newest["msa"]["format_version"] == config.FORMAT_VERSION
 
 
 @every_format
 def test_an_export_loads(stored):
     assert_stored_logits(stored / "export", stored)
+
+
+def test_an_export_of_format_2_loads():
+    assert_stored_logits(STORED[3] / "export-2", STORED[3])
 
 
 def test_a_published_export_loads():
@@ -75,6 +80,12 @@ def test_a_published_export_loads():
 def test_a_checkpoint_exports(stored, tmp_path):
     main(["export", str(stored / "run"), str(tmp_path / "export")])
     assert_stored_logits(tmp_path / "export", stored)
+    written, newest = (
+        json.loads((folder / "config.json").read_text())
+        for folder in (tmp_path / "export", STORED[3] / "export-2")
+    )
+    assert written["msa"]["format_version"] == config.FORMAT_VERSION
+    assert written["attn_implementation"] == newest["attn_implementation"]
 
 
 class OneNorm(SeparateClipping):

@@ -70,10 +70,10 @@ def unbroken_and_resumed(job, folder):
 
 def first_loss_with_trls_own_reference(folder):
     job = Job("dpo", arguments={"max_steps": 1})
-    dense_base(job).save_pretrained(folder / "dense")
-    dist.barrier()
     model = model_of(job)
-    model.config._name_or_path = str(folder / "dense")
+    model.save_pretrained(folder / "sparse")  # which TRL loads with plain transformers
+    dist.barrier()
+    model.config._name_or_path = str(folder / "sparse")
     return trainer_of(job, folder, model, ref_model=None).train().training_loss
 
 

@@ -16,6 +16,7 @@ from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.conversion import Conversion, find_conversion, keeping_overrides
 from msa_dist.models.convert import indexers
 from msa_dist.models.fast_forwards import rms_norm, use_standard_attention
+from msa_dist.models.m3 import M3
 from msa_dist.models.overrides import Change, is_patched
 from msa_dist.models.probe.probe import Probe
 from msa_dist.models.probe.replica import isolated, own_configs
@@ -27,6 +28,7 @@ from msa_dist.models.run.checkpointing import checkpoint_layer
 from msa_dist.models.run.images import around_tower
 from msa_dist.models.run.interface import CACHE_NAMES, LOSS_KEYWORDS, PASS_KEYWORDS
 from msa_dist.models.run.replay import ReplayedDecoding
+from msa_dist.models.saved_attention import NEEDS_MSA, allow_building, saved_implementation
 from msa_dist.models.settings import resolve_settings
 from msa_dist.nn.config import IndexShare
 from msa_dist.nn.user_code import Definition
@@ -66,13 +68,16 @@ def install(model: Any, anatomy: Anatomy) -> Conversion:
         _install_losses(conversion, model)
     _outlast_transformers_switches(conversion, model)
     _keep_indexers_whole(model, anatomy)
+    if anatomy.full_layers and conversion.backbone.config.model_type != M3:  # which transformers runs sparse
+        model.config.attn_implementation = saved_implementation(model.config)
+        allow_building()
     return conversion
 
 
 def _install_mixers(conversion: Conversion) -> None:
     backbone = conversion.backbone
     loaded_with = internals.attention_of(backbone.config)
-    if loaded_with == IMPLEMENTATION:  # built from a converted model's config
+    if loaded_with in (IMPLEMENTATION, NEEDS_MSA):  # built from a converted model's config
         loaded_with = internals.default_attention(backbone)
     for mixer in conversion.anatomy.mixers:
         module = conversion.module(mixer.name)

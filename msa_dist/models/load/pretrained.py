@@ -28,6 +28,7 @@ from msa_dist.models.load.text_model import (
 from msa_dist.models.load.weight_files import adapter_file, has_model_weights, hub_options, weight_files
 from msa_dist.models.m3 import M3, M3_WITH_VISION
 from msa_dist.models.quantized import sparing_indexers
+from msa_dist.models.saved_attention import allow_building
 from msa_dist.models.settings import check_architecture, checkpoint_settings
 from msa_dist.models.sharded import full_shape
 from msa_dist.nn.config import MSAConfig
@@ -244,6 +245,7 @@ def load_whole(
 
     # transformers builds the model and fills it in one call, so changes must come with the constructor.
     members["__init__"] = construct
+    allow_building()
     with contextlib.ExitStack() as loading:
         model, report = type(own_class.__name__, (own_class,), members).from_pretrained(  # type: ignore[attr-defined]
             name_or_folder, **{**options, "use_safetensors": True, "output_loading_info": True}

@@ -1,0 +1,106 @@
+"""Holds `vllm serve` against msa_dist on an export, or times it beside the dense model.
+
+    python -m benchmarks.serving agreement EXPORT --output FILE [EVAL OPTIONS] [-- VLLM OPTIONS]
+    python -m benchmarks.serving speed --output FILE [-- VLLM OPTIONS]
+
+`agreement` sends one batch of prompts that each hide a pass key. `speed` has Qwen3-8B's shape and random
+weights, whose selections share fewer blocks than trained ones.
+"""
+
+import argparse
+import gc
+import json
+import statistics
+import sys
+import tempfile
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Qwen3Config
+
+from benchmarks.vllm_server import served
+from msa_dist.evaluate.options import EvalOptions, TaskOptions, parse_options
+from msa_dist.evaluate.retrieval import task_cases
+from msa_dist.evaluate.setup import Setup
+from msa_dist.nn.config import MSAConfig
+from msa_dist.parallel.layout import IGNORED_LABEL
+
+QWEN3_8B = {"num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12_288, "head_dim": 128}
+QWEN3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "architectures": ["Qwen3ForCausalLM"]}
+TOKENS, NEW_TOKENS, ROUNDS = 131_072, 256, 3
+
+
+@torch.no_grad()
+def agreement(arguments: list[str], server_options: list[str]) -> dict[str, Any]:
+    options = parse_options(EvalOptions, "eval", "", arguments)
+    setup = Setup(options)
+    (case,) = task_cases(setup, TaskOptions(["passkey"], trials=options.sequences), "serving")
+    prompts, runner = list(case.prompts), setup.start()
+    ids, labels = (torch.stack([x[name].flatten() for x in prompts]) for name in ("input_ids", "labels"))
+    ours, dense = (
+        torch.stack(
+            [runner.model(x[None].to(runner.device), dense=dense).logits[0, :-1].argmax(1) for x in ids]
+        )
+        for dense in (False, True)
+    )
+    del runner
+    gc.collect()
+    torch.cuda.empty_cache()
+    with served(Path(options.model), f"--max-model-len={ids.shape[1] + 1}", *server_options) as complete:
+        choices = complete(ids.tolist(), max_tokens=1, prompt_logprobs=1)
+    ranked = (choice["prompt_logprobs"][1:] for choice in choices)
+    theirs = torch.tensor([[int(min(x, key=lambda token: x[token]["rank"])) for x in row] for row in ranked])
+
+    def found(tokens: torch.Tensor) -> list[bool]:
+        return ((tokens == labels[:, 1:]) | (labels[:, 1:] == IGNORED_LABEL)).all(1).tolist()
+
+    return {
+        "tokens": list(ids.shape),
+        "same_token": (theirs == ours.cpu()).float().mean().item(),
+        "same_token_as_dense": (theirs == dense.cpu()).float().mean().item(),
+        "found": {"msa_dist": found(ours.cpu()), "vllm": found(theirs)},
+    }
+
+
+def speed(arguments: list[str], server_options: list[str]) -> dict[str, Any]:
+    def seconds(new_tokens: int) -> float:
+        started = time.perf_counter()
+        complete([torch.randint(100_000, (TOKENS,)).tolist()], max_tokens=new_tokens)
+        return time.perf_counter() - started
+
+    results = {}
+    for name, key_heads in (("dense", 0), ("one index key head", 1), ("eight index key heads", 8)):
+        config = Qwen3Config(**QWEN3_8B, max_position_embeddings=TOKENS + NEW_TOKENS + 1, dtype="bfloat16")
+        if key_heads:
+            config.msa = MSAConfig("F" * config.num_hidden_layers, index_key_heads=key_heads).to_stored()
+        with tempfile.TemporaryDirectory() as folder:
+            config.save_pretrained(folder)
+            options = "--load-format=dummy", "--skip-tokenizer-init", *server_options
+            with served(Path(folder), *options) as complete:
+                seconds(2)  # tunes the kernels
+                first, all_ = (
+                    statistics.median(seconds(n) for _ in range(ROUNDS)) for n in (1, NEW_TOKENS + 1)
+                )
+        results[name] = {"first_token_s": first, "tokens_per_s": NEW_TOKENS / (all_ - first)}
+        print(name, results[name], flush=True)
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=["agreement", "speed"])
+    parser.add_argument("--output", type=Path, required=True)
+    end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    options, arguments = parser.parse_known_args(sys.argv[1:end])
+    results = {"agreement": agreement, "speed": speed}[options.part](arguments, sys.argv[end + 1 :])
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
+    results = {"device": device, **{name: version(name) for name in ("vllm", "torch")}, **results}
+    print(results)
+    options.output.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

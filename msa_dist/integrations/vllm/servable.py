@@ -1,0 +1,73 @@
+"""Which converted models the plugin runs, and how their configs and weights map to vLLM's."""
+
+from typing import Any
+
+from torch import Tensor
+
+from msa_dist.models.m3 import M3, M3_WITH_VISION
+from msa_dist.nn.config import MSAConfig
+
+# Of a block, a page of the cache, a head and an index head in vLLM's MiniMax-M3 kernels.
+PAGE = WIDTH = 128
+ARCHITECTURES = {
+    "llama": "MSALlamaForCausalLM",
+    "qwen2": "MSALlamaForCausalLM",
+    "qwen3": "MSAQwen3ForCausalLM",
+    "qwen3_moe": "MSAQwen3MoeForCausalLM",
+}
+_DENSE = "serve it dense, from `msa-dist export --dense`"
+
+
+def refusal(config: Any, settings: MSAConfig) -> str | None:
+    """Why vLLM cannot run this model sparse, and what to change. None if it can."""
+    if config.model_type in (M3, M3_WITH_VISION):  # which vLLM runs by itself
+        if "S" in settings.pattern:
+            return "MiniMax-M3's S layers would run dense: train it without model.index_share"
+        return None if settings.block_size == PAGE else f"model.block_size must be {PAGE}"
+    if config.model_type not in ARCHITECTURES:
+        return f"the plugin runs only {', '.join(ARCHITECTURES)}, and this is {config.model_type}: {_DENSE}"
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    if head_dim > WIDTH:
+        return f"its heads are {head_dim} wide, and vLLM's kernels take at most {WIDTH}: {_DENSE}"
+    if getattr(config, "sliding_window", None):
+        return f"it has sliding-window layers: {_DENSE}"
+    index_heads, _, index_dim = settings.index_shape(heads, kv_heads, head_dim)
+    limits = (
+        ("block_size", settings.block_size, settings.block_size == PAGE, PAGE),
+        ("index_heads", index_heads, index_heads == kv_heads, f"{kv_heads}, one for each KV head"),
+        ("index_dim", index_dim, index_dim <= WIDTH, f"at most {WIDTH}"),
+    )
+    unmet = [f"model.{key} is {value} and must be {limit}" for key, value, met, limit in limits if not met]
+    return f"{'; '.join(unmet)}: train it so, or {_DENSE}" if unmet else None
+
+
+def adapt_config(config: Any) -> None:
+    """Points a converted model's config at the plugin's class, or raises. Others are left as they are."""
+    if not (stored := getattr(config.get_text_config(), "msa", None)):
+        return
+    reason = refusal(config, MSAConfig.from_stored(stored))
+    if reason or config.model_type == M3:
+        reason = reason or "it is MiniMax-M3's text model alone: export it with --published"
+        raise ValueError(f"vLLM cannot serve this model sparse, since {reason}")
+    if config.model_type == M3_WITH_VISION:
+        return
+    config.architectures = [ARCHITECTURES[config.model_type]]
+    if config.model_type == "qwen2":  # which is Llama with these biases
+        config.qkv_bias = True
+    if (rope := config.rope_parameters)["rope_type"] == "linear":  # vLLM multiplies by the factor again
+        config.max_position_embeddings = int(config.max_position_embeddings / rope["factor"])
+    # The builder of the index cache's metadata reads MiniMax-M3's config, whose keys vLLM has renamed.
+    config.index_n_heads = config.num_key_value_heads
+    config.sparse_attention_config = {"sparse_num_index_heads": config.num_key_value_heads}
+
+
+def own_heads(heads: int, kv_heads: int, rank: int, ranks: int) -> range:
+    """Those of `heads` that a tensor-parallel rank needs, if each serves an equal run of the KV heads."""
+    first, count = rank * kv_heads // ranks, max(kv_heads // ranks, 1)
+    return range(first * heads // kv_heads, (first + count - 1) * heads // kv_heads + 1)
+
+
+def rows_of(weight: Tensor, heads: range, dim: int) -> Tensor:
+    """These heads' part of a projection's weight or bias."""
+    return weight[heads.start * dim : heads.stop * dim]

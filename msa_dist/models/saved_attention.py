@@ -1,0 +1,24 @@
+"""Keeps transformers from running a saved model dense, by the `attn_implementation` in its config.json."""
+
+from typing import Any, NoReturn
+
+# transformers knows no such attention, and quotes the name when it refuses it.
+NEEDS_MSA = "sparse attention, which needs msa_dist.from_pretrained"
+
+
+def saved_implementation(config: Any) -> str | dict[str, str]:
+    return {"text_config": NEEDS_MSA} if "text_config" in config.sub_configs else NEEDS_MSA
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError(
+        "this model has sparse attention, but transformers loaded it without its indexers: load it with "
+        "msa_dist.from_pretrained, or with attn_implementation='sdpa' to run it dense"
+    )
+
+
+def allow_building() -> None:
+    """From now on such a model can be built, as ours and TRL's reference are, but runs only if converted."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(NEEDS_MSA, _refuse)

@@ -1,0 +1,57 @@
+"""A vLLM platform on which its CUDA wheel runs without a GPU.
+
+Its engine, caches and models are as they ship. Triton's kernels are interpreted, and torch's ops stand in for
+those in C++.
+"""
+
+import importlib.util
+import sys
+
+import torch
+
+
+def register():
+    return f"{__name__}.Platform"
+
+
+def _experts(out, x, gate_up, down, gate_up_bias, down_bias, weights, chosen, *_):
+    gate, up = torch.einsum("th,tkih->tki", x, gate_up[chosen]).chunk(2, 2)
+    out.copy_(
+        torch.einsum("tki,tkhi,tk->th", torch.nn.functional.silu(gate) * up, down[chosen], weights.to(x))
+    )
+
+
+def __getattr__(name):
+    """vLLM asks for the class while it is itself being imported."""
+    if name != "Platform":
+        raise AttributeError(name)
+    from triton.runtime.autotuner import Autotuner
+    from vllm.platforms.cpu import CpuPlatform
+
+    class Platform(CpuPlatform):
+        @classmethod
+        def import_kernels(cls):
+            pass
+
+        @classmethod
+        def check_and_update_config(cls, config):
+            super().check_and_update_config(config)
+            config.compilation_config.custom_ops = ["none"]
+
+        @classmethod
+        def get_attn_backend_cls(cls, *args, **kwargs):
+            return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+
+    importlib.import_module("tests.interpreter")
+    Autotuner.prune_configs = lambda self, _: self.configs[-1:]  # the smallest tiles
+    Autotuner._bench = lambda *args, **kwargs: [0]
+    # M3's package imports its whole model, and torchvision, which does not load beside a CPU build of torch.
+    m3 = importlib.util.find_spec("vllm.models.minimax_m3")
+    sys.modules[m3.name] = importlib.util.module_from_spec(m3)
+    torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight)
+    torch.ops._C.cpu_fused_moe = _experts
+    torch.ops._C.silu_and_mul = None  # looked up, but not called
+    torch.cuda.get_device_capability = lambda device=None: (9, 0)
+    globals()[name] = Platform
+    return Platform
