@@ -1,4 +1,5 @@
 import importlib.machinery
+import logging
 import re
 import sys
 from pathlib import Path
@@ -102,6 +103,23 @@ def test_a_dense_export_keeps_the_runs_rope(zero3_run, tmp_path):
     assert_dense_export(zero3_run[0], tmp_path)
     with pytest.raises(SystemExit, match="no vision tower"):
         main(["export", str(zero3_run[0]), str(tmp_path / "both"), "--dense", "--published"])
+
+
+def test_a_linear_rope_is_exported_with_the_length_that_vllm_multiplies(inputs, tmp_path):
+    changes = {"model.rope": {"rope_type": "linear", "factor": 4.0}, "train.steps": 1}
+    run_ranks(1, run_each, [options(inputs, tmp_path / "run", changes)])
+    main(["export", str(tmp_path / "run"), str(tmp_path / "dense"), "--dense"])
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "dense")
+    assert (config.max_position_embeddings, config.max_sequence_length) == (4 * 2048, 2048)
+
+
+def test_a_run_says_at_its_start_whether_vllm_will_serve_it(inputs, tmp_path, caplog):
+    servable = {"model.block_size": 128, "model.index_heads": None}
+    for changes, words in (({}, "since model.block_size is 16"), (servable, "vLLM can serve")):
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "msa_dist.train"):
+            Trainer(parse_recipe(options(inputs, tmp_path, changes)))
+        assert words in caplog.text
 
 
 @pytest.mark.parametrize("stored", [pytest.param("v1", marks=pytest.mark.slow), "v2"])
