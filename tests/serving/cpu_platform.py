@@ -35,8 +35,16 @@ def __getattr__(name):
 
         @classmethod
         def check_and_update_config(cls, config):
+            compilation = config.compilation_config
+            as_on_a_gpu = compilation.mode  # in pieces between the attention ops
             super().check_and_update_config(config)
-            config.compilation_config.custom_ops = ["none"]
+            compilation.mode, compilation.compile_sizes, compilation.custom_ops = as_on_a_gpu, [], ["none"]
+
+        @classmethod
+        def get_pass_manager_cls(cls):
+            passes = importlib.import_module("vllm.compilation.passes.utility.fix_functionalization")
+            passes.FixFunctionalizationPass.__call__ = lambda self, graph: None  # it looks up C++ ops
+            return super().get_pass_manager_cls()
 
         @classmethod
         def get_attn_backend_cls(cls, *args, **kwargs):
