@@ -14,6 +14,7 @@ sparse twin) or `fsss` (an indexer in every fourth layer), with any of these cha
     rewarm   a last, frozen warm-up at the full length, in which the indexers see the blocks that they miss
     topk     twice the blocks when measured, with no training of its own
     open     dense attention when measured, which shows what the weights can retrieve
+    KEY=X    that option of the recipe, as in sparse+facts+data.quotes=0.1; it is held against sparse+facts
 
 Arguments after `--` change the recipe. What is in the folder or the output is not trained or measured again.
 """
@@ -33,8 +34,9 @@ import torch
 
 import msa_dist
 from msa_dist.checkpoints.export import export
+from msa_dist.evaluate import many
 from msa_dist.evaluate.intervals import difference_interval
-from msa_dist.evaluate.options import SearchOptions, SetupOptions, TaskOptions
+from msa_dist.evaluate.options import ManyOptions, SearchOptions, SetupOptions, TaskOptions
 from msa_dist.evaluate.retrieval import score_answer, task_cases
 from msa_dist.evaluate.search import search_share
 from msa_dist.evaluate.setup import Setup
@@ -49,26 +51,34 @@ RECIPE = Path(__file__).with_name("plain-32k.yaml")
 KINDS = ("dense", "sparse", "quarter", "fsss")
 CHANGES = ("facts", "wide", "rate", "heads", "layers", "rewarm", "topk", "open")
 FACTS, SEARCHED_SEQUENCES = 0.1, 3
+MANY = (many.needles, many.score_needles, "accuracy"), (many.quotes, many.score_quotes, "ratio")
 
 Variant = tuple[str, ...]  # the kind, then the changes
 
 
 def parse_variant(name: str) -> Variant:
-    kind, *changes = name.split("+")
+    kind, *parts = name.split("+")
+    changes, options = [x for x in parts if "=" not in x], sorted(x for x in parts if "=" in x)
     allowed = ("facts",) if kind == "dense" else CHANGES
     if kind not in KINDS or not set(changes) <= set(allowed):
         raise argparse.ArgumentTypeError(f"{name} must be one of {KINDS}, and may add {allowed} after +")
-    return kind, *(change for change in CHANGES if change in changes)
+    return kind, *(change for change in CHANGES if change in changes), *options
 
 
 def without(variant: Variant, *changes: str) -> Variant:
     return tuple(part for part in variant if part not in changes)
 
 
+def options_of(variant: Variant) -> list[str]:
+    return [part for part in variant if "=" in part]
+
+
 def twin_of(variant: Variant) -> Variant:
     """What it is held against: a quarter of the indexers against all, and all against dense attention."""
     if variant[0] in ("quarter", "fsss"):
         return "sparse", *variant[1:]
+    if options := options_of(variant):
+        return without(variant, *options)
     return ("dense", "facts") if "facts" in variant else ("dense",)
 
 
@@ -77,7 +87,8 @@ class Experiment:
         self._options, self._arguments = options, [f"--config={options.recipe}", *changes]
 
     def recipe(self, variant: Variant, seed: int, folder: Path) -> Recipe:
-        recipe = parse_recipe([*self._arguments, f"--seed={seed}", f"--output_dir={folder / 'run'}"])
+        own = (f"--{option}" for option in options_of(variant))
+        recipe = parse_recipe([*self._arguments, *own, f"--seed={seed}", f"--output_dir={folder / 'run'}"])
         model, config = recipe.model, load_config(recipe.model)
         if "facts" in variant:
             recipe.data.facts = FACTS
@@ -141,14 +152,14 @@ class Experiment:
                 model=str(model),
                 topk=(recipe.model.topk or DEFAULT_TOPK) * (2 if "topk" in variant else 1),
                 block_size=recipe.model.block_size,
-                data=replace(recipe.data, path=options.held_out, facts=0.0),
+                data=replace(recipe.data, path=options.held_out, facts=0.0, quotes=0.0),
                 seq_len=batches_of(recipe)[-1].seq_len,
                 sequences=options.sequences,
                 seed=options.prompt_seed,
             )
         )
-        tasks = TaskOptions(options.tasks, None, options.trials)
-        cases = task_cases(setup, tasks, f"eval {options.prompt_seed} {seed}")
+        drawn = f"eval {options.prompt_seed} {seed}"
+        cases = task_cases(setup, TaskOptions(options.tasks, None, options.trials), drawn)
         runner, attention = setup.start(), "dense" if {"dense", "open"} & set(variant) else "sparse"
         if recipe.model.fuse:
             msa_dist.nn.fuse_layers(runner.model)
@@ -157,6 +168,11 @@ class Experiment:
             run["pattern"] = "D" * len(pattern) if attention == "dense" else pattern
             run["sequences"], run["loss"] = len(setup.documents), runner.loss(setup.documents, attention)
             run["outcomes"], run["answer_loss"] = (dict.fromkeys(options.tasks, none) for none in ("", 0.0))
+            asked = ManyOptions(options.lengths, trials=options.prompts if options.lengths else 0)
+            for test, score, figure in MANY:
+                for length, prompts in many.prompts_by_length(setup, test, asked, drawn).items():
+                    found = score(runner, list(prompts), attention)[figure]
+                    run.setdefault("many", {})[f"{test.__name__} at {length:,}"] = found
         for case in cases:
             task = case.settings["task"]
             for prompt in islice(case.prompts, len(run["outcomes"][task]), None):
@@ -167,7 +183,11 @@ class Experiment:
 
 def table(results: dict[str, dict[str, Any]], tasks: list[str]) -> str:
     """Over the seeds that a variant shares with its twin, whose trials it pairs for a 95% interval."""
-    lines = [["variant", "seeds", "perplexity", *tasks, "answers' loss"], ["---"] * (4 + len(tasks))]
+    more = list({key: 0 for runs in results.values() for run in runs.values() for key in run.get("many", ())})
+    lines = [
+        titles := ["variant", "seeds", "perplexity", *tasks, "answers' loss", *more],
+        ["---"] * len(titles),
+    ]
     for name, runs in results.items():
         twin = "+".join(twin_of(parse_variant(name)))
         twins = {} if twin == name else results.get(twin, {})
@@ -186,7 +206,8 @@ def table(results: dict[str, dict[str, Any]], tasks: list[str]) -> str:
             if others:
                 low, high = (100 * end for end in difference_interval(right, theirs))
                 cells[-1] += f" ({100 * (fmean(right) - fmean(theirs)):+.1f}: {low:+.1f} to {high:+.1f})"
-        lines.append([*cells, f"{fmean(run['answer_loss'][task] for run in own for task in tasks):.3f}"])
+        cells.append(f"{fmean(run['answer_loss'][task] for run in own for task in tasks):.3f}")
+        lines.append([*cells, *(f"{fmean(run['many'][key] for run in own):.2f}" for key in more)])
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
@@ -202,11 +223,15 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--prompt-seed", type=int, default=0, help="tune with one and report with another")
     parser.add_argument("--tasks", nargs="+", choices=TaskOptions().names, default=TaskOptions().names)
     parser.add_argument("--trials", type=int, default=200, help="of each task, for each seed")
+    parser.add_argument("--lengths", nargs="+", type=int, help="at which to measure needles and quotes too")
+    parser.add_argument("--prompts", type=int, default=8, help="of each of those, with eight questions each")
     parser.add_argument("--sequences", type=int, default=32)
     parser.add_argument("--output", type=Path, required=True, help="a JSON file")
     end = argv.index("--") if "--" in argv else len(argv)
     options = parser.parse_args(argv[:end])
     method = {key: vars(options)[key] for key in ("prompt_seed", "tasks", "sequences")}
+    if options.lengths:
+        method |= {"lengths": options.lengths, "prompts": options.prompts}
     method["device"] = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
     report = (
         json.loads(options.output.read_text()) if options.output.exists() else {"method": method, "runs": {}}

@@ -2,7 +2,7 @@
 # Takes the manual's GPU figures on one 80 GB GPU: benchmarks/run.sh [PART ...], by default all parts.
 # $SMOLLM2 names a local copy of SmolLM2-135M for the parts `candidates`, `leads` and `quality`.
 # The last two share their runs. $RUNS names a folder for them, to go on after a break.
-# $SMOLLM2_INSTRUCT names a local copy of SmolLM2-135M-Instruct for `chat`.
+# $SMOLLM2_INSTRUCT names a local copy of SmolLM2-135M-Instruct for `chat` and `distill`.
 # Figures and logs go to $RESULTS, and plots to docs/images. A command that fails does not stop the others.
 # Afterwards, `python -m benchmarks.tables` rewrites the tables of docs/benchmarks.md from the figures.
 set -uo pipefail
@@ -105,7 +105,27 @@ chat() {
     logged cp "$runs/run/metrics.jsonl" "$results/chat.jsonl"
 }
 
-parts=(step layer dense candidates leads quality defaults chat decode generate serving launch tune slice elementwise 8b longest m3 hybrid fp8 simulation saves ranks training retrieval memcheck)
+# The divergence from the original after the frozen warm-up, and after $STEPS more steps, taught or frozen.
+distill() {
+    RUNS=${RUNS:-$(mktemp -d)}
+    local runs=$RUNS steps=${STEPS:-60} base=${SMOLLM2_INSTRUCT:-HuggingFaceTB/SmolLM2-135M-Instruct}
+    local more=(--model.path "$runs/warm-export" --train.steps "$steps" --train.indexer_lr 1e-3)
+    long_sources "$runs/train" torch transformers numpy
+    long_sources "$runs/held-out" sympy pandas
+    measured() {
+        logged "$python" -m msa_dist train --config launch/recipes/smollm2-convert.yaml --output_dir "$runs/$1" \
+            --model.dtype bfloat16 --data.path "$runs/train" --data.include '["*.py"]' "${@:2}"
+        logged "$python" -m msa_dist export "$runs/$1" "$runs/$1-export"
+        logged "$python" -m msa_dist eval "$runs/$1-export" --original "$base" --dtype float32 --baselines '[]' \
+            --data.path "$runs/held-out" --data.include '["*.py"]' --sequences 8 --passkey.trials 0 \
+            --output_dir "$runs/$1-eval"
+    }
+    measured warm --model.path "$base"
+    measured taught "${more[@]}" --warmup.steps 0 --train.distill 1 --seed 1
+    measured frozen "${more[@]}" --warmup.steps "$steps" --seed 1
+}
+
+parts=(step layer dense candidates leads quality defaults chat distill decode generate serving launch tune slice elementwise 8b longest m3 hybrid fp8 simulation saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -129,6 +149,7 @@ for part; do
         leads | quality) quality ;;
         defaults) defaults ;;
         chat) chat ;;
+        distill) distill ;;
         decode) logged "$python" -m benchmarks.decode --output "$results/decode.json" ;;
         generate) logged "$python" -m benchmarks.generate --output "$results/generate.json" ;;
         serving) logged "$python" -m benchmarks.serving speed --output "$results/serving.json" ;;

@@ -99,6 +99,17 @@ def test_the_shipped_recipe_trains_as_the_variant_that_the_manual_reports(tmp_pa
         assert shipped[key] == measured[key], key
 
 
+def test_a_variant_may_set_any_option_and_is_held_against_itself_without_it(tmp_path):
+    dense_model().save_pretrained(tmp_path)
+    variant = long_context_quality.parse_variant("sparse+data.quotes=0.2+facts")
+    options = Namespace(recipe=long_context_quality.RECIPE)
+    recipe = long_context_quality.Experiment(options, [f"--model.path={tmp_path}"]).recipe(
+        variant, 0, tmp_path
+    )
+    assert (recipe.data.quotes, recipe.data.facts) == (0.2, 0.1)
+    assert long_context_quality.twin_of(variant) == ("sparse", "facts")
+
+
 def test_the_table_pairs_a_variant_with_its_twins_seeds():
     def run(perplexity, outcomes):
         return {

@@ -59,6 +59,7 @@ def __getattr__(name):
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight)
     torch.ops._C.cpu_fused_moe = _experts
+    torch.ops._C.cpu_topk_topp_exact = lambda logits, k, p: None  # only the warm-up samples
     torch.ops._C.silu_and_mul = None  # looked up, but not called
     torch.cuda.get_device_capability = lambda device=None: (9, 0)
     globals()[name] = Platform

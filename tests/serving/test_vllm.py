@@ -24,8 +24,6 @@ OPTIONS = ["--dtype=float32", "--max-model-len=512", f"--max-num-batched-tokens=
 OPTIONS += [f"--kv-cache-memory-bytes={2**25}", "--skip-tokenizer-init"]
 EAGER = "--enforce-eager"
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-# With larger weights, vLLM's float32 angles alone move such wide heads' results by more than we allow.
-FULL_WIDTH = {"head_dim": 128, "initializer_range": 0.02}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 1e3}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e3}
@@ -76,7 +74,9 @@ def assert_serves(folder, *options):
     ("family", "config", "sparsity", "options"),
     [
         pytest.param("qwen3", {"rope_parameters": YARN}, {"index_share": "DFS"}, [EAGER], id="qwen3"),
-        long("llama", {"rope_parameters": LLAMA3, **FULL_WIDTH}, {"index_share": "FDS"}, [], id="compiled"),
+        long(
+            "llama", {"rope_parameters": LLAMA3, "head_dim": 128}, {"index_share": "FDS"}, [], id="compiled"
+        ),
         long("llama", {"attention_bias": True}, {"index_share": "FSF", "index_dim": 12}, [EAGER], id="wide"),
         long(
             "qwen3_moe",
@@ -97,6 +97,7 @@ def assert_serves(folder, *options):
 )
 def test_it_serves_a_converted_model_sparse(family, config, sparsity, options, tmp_path):
     sizes = {"num_hidden_layers": 3, "max_position_embeddings": 512, "hidden_size": 96}
+    sizes["initializer_range"] = 0.02  # larger weights blow up the error of vLLM's float32 angles
     model = msa_dist.convert(dense_model(family, **sizes | config), topk=2, **sparsity)
     perturb(model, seed=2).save_pretrained(tmp_path)
     assert_serves(tmp_path, *options)
