@@ -98,8 +98,8 @@ def export(
             own = _entries(checkpoint, whole.model, likes, whole.name_of)
             entries = (published.laid_out_as_base(entry, whole) for entry in own)
         entries = [*whole.other_entries(), *entries]
-    implementation = saved_implementation(whole.config if whole else config)
-    files[description.CONFIG] = _for_inference(files[description.CONFIG], None if dense else implementation)
+    implementation = None if dense else saved_implementation(whole.config if whole else config, config)
+    files[description.CONFIG] = _for_inference(files[description.CONFIG], implementation, dense=dense)
     files["README.md"] = model_card(checkpoint, config, dense=dense, multimodal=bool(whole)).encode()
     with _appearing_whole(destination) as folder:
         _write_shards({entry.key: entry for entry in entries}, folder)
@@ -151,20 +151,19 @@ def _description(checkpoint: Checkpoint, model: Any) -> dict[str, bytes]:
     return checkpoint.description | {description.CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
 
 
-def _for_inference(trained: bytes, implementation: str | dict[str, str] | None) -> bytes:
-    """The config without what held only for the base or for training. Dense without an `implementation`."""
+def _for_inference(trained: bytes, implementation: str | dict[str, str] | None, *, dense: bool) -> bytes:
+    """The config without what held only for the base or for training."""
     config = json.loads(trained)
     text = config.get("text_config") or config
     for section in (config, text):
-        for key in (*_STALE, *(() if implementation else _ADDED_BY_CONVERT)):
+        for key in (*_STALE, *(_ADDED_BY_CONVERT if dense else ())):
             section.pop(key, None)
         if section.get("output_router_logits"):  # with which generation fails on padding
             section["output_router_logits"] = False
-    if implementation:
+    if not dense:
         text["msa"]["format_version"] = FORMAT_VERSION
-        unknown_to_transformers = "S" if text.get("model_type") == M3 else "F"
-        if unknown_to_transformers in text["msa"]["pattern"]:
-            config["attn_implementation"] = implementation
+    if implementation:
+        config["attn_implementation"] = implementation
     rope, reach = text.get("rope_parameters") or {}, text.get("max_position_embeddings")
     if reach and rope.get("rope_type") == "linear":
         text[_UNSCALED_REACH] = int(reach / rope["factor"])

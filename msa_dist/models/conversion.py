@@ -20,13 +20,14 @@ class Conversion:
     """It lives on the backbone, and knows all other modules by name, so that users may replace or drop them.
 
     Attributes:
+        whole_config: The converted model's, which in a multimodal one holds the backbone's.
         recomputation, tiled: What `recompute_layers` and `tile_mlp` have set.
         new_indexers: Those that `convert` made.
     """
 
-    def __init__(self, backbone: nn.Module, anatomy: Anatomy) -> None:
+    def __init__(self, backbone: nn.Module, anatomy: Anatomy, whole_config: Any) -> None:
         self.backbone: Any = backbone
-        self.anatomy = anatomy
+        self.anatomy, self.whole_config = anatomy, whole_config
         self.recomputation: Recomputation | None = None
         self.tiled = False
         self.new_indexers = NewIndexers(backbone)

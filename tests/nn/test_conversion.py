@@ -122,6 +122,17 @@ def test_plain_transformers_runs_a_saved_model_dense_only_on_request(tmp_path):
     torch.testing.assert_close(plain(ids).logits, model(ids, dense=True).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(("model_type", "alike", "unlike"), [("llama", "D", "DFFF"), (M3, "DFFF", "DFSS")])
+def test_only_what_transformers_would_run_otherwise_is_refused(model_type, alike, unlike, tmp_path):
+    model, ids = convert(dense_model(model_type), topk=2, block_size=16, index_share=unlike), tokens(1, 100)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="sparse attention"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)(ids)
+    reconfigure(model, index_share=alike).save_pretrained(tmp_path)
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(plain(ids).logits, model(ids).logits, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("model_type", "pattern"), [("llama", "DFS"), ("qwen2", "F"), ("qwen3", 2), (M3, "FS")]
 )

@@ -21,6 +21,20 @@ def _experts(out, x, gate_up, down, gate_up_bias, down_bias, weights, chosen, *_
     )
 
 
+def _skip_init(package):
+    spec = importlib.util.find_spec(f"vllm.models.{package}")
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+
+
+def _prefill_as_on_hopper():
+    """Later releases have a kernel of their own for it."""
+    from vllm.models.minimax_m3.common import sparse_attention
+
+    _skip_init("minimax_m3.nvidia.ops")
+    if importlib.util.find_spec(name := "vllm.models.minimax_m3.nvidia.ops.sparse_prefill"):
+        sparse_attention.minimax_m3_sparse_attn = importlib.import_module(name).minimax_m3_sparse_attn
+
+
 def __getattr__(name):
     """vLLM asks for the class while it is itself being imported."""
     if name != "Platform":
@@ -48,14 +62,14 @@ def __getattr__(name):
 
         @classmethod
         def get_attn_backend_cls(cls, *args, **kwargs):
+            _prefill_as_on_hopper()
             return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
 
     importlib.import_module("tests.interpreter")
     Autotuner.prune_configs = lambda self, _: self.configs[-1:]  # the smallest tiles
     Autotuner._bench = lambda *args, **kwargs: [0]
     # M3's package imports its whole model, and torchvision, which does not load beside a CPU build of torch.
-    m3 = importlib.util.find_spec("vllm.models.minimax_m3")
-    sys.modules[m3.name] = importlib.util.module_from_spec(m3)
+    _skip_init("minimax_m3")
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight)
     torch.ops._C.cpu_fused_moe = _experts

@@ -4,9 +4,11 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from msa_dist.integrations.vllm.servable import adapt_config, own_heads, rows_of
+from msa_dist.integrations.vllm.servable import adapt_config, head_runs, own_heads, rows_of
 from msa_dist.nn.config import MSAConfig
 from tests.nn.models import M3, tiny_config
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 
 
 def converted(config, pattern="FSFD", **settings):
@@ -26,6 +28,9 @@ def published_m3(pattern):
             converted(tiny_config(), index_heads=4, index_dim=256),
             "index_heads is 4 .*; model.index_dim is 256",
         ),
+        (converted(tiny_config(), topk=48), "model.topk is 48"),
+        (converted(tiny_config(rope_parameters={"rope_type": "dynamic", "factor": 2.0})), "RoPE"),
+        (converted(tiny_config(rope_parameters=YARN | {"attention_factor": 1.0})), "RoPE"),
         (converted(tiny_config(head_dim=256)), "256 wide.*--dense"),
         (converted(tiny_config("qwen2", use_sliding_window=True)), "sliding-window.*--dense"),
         (converted(tiny_config("gemma3_text")), "this is gemma3_text.*--dense"),
@@ -46,13 +51,18 @@ def test_what_vllm_runs_by_itself_is_left_alone(config):
     assert config.to_dict() == before
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 4, 8, 16])
-@pytest.mark.parametrize("heads", [1, 2, 8])
-def test_a_rank_loads_the_index_heads_of_its_kv_heads(heads, ranks):
-    kv_heads, dim = 8, 3
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 12, 24])
+@pytest.mark.parametrize("heads", [1, 4, 12])
+def test_a_rank_loads_the_index_heads_of_its_kv_heads_and_pairs_them(heads, ranks):
+    kv_heads, dim = 12, 3
     weight = torch.arange(heads).repeat_interleave(dim)
     # vLLM gives each rank an equal run of the KV heads, and repeats them if there are too few.
     of_ranks = torch.arange(kv_heads).repeat_interleave(max(ranks // kv_heads, 1)).chunk(ranks)
     for rank, own in enumerate(of_ranks):
         needed = (own // (kv_heads // heads)).unique().repeat_interleave(dim)
         assert torch.equal(rows_of(weight, own_heads(heads, kv_heads, rank, ranks), dim), needed)
+        runs = [(needed[key * dim], own[run]) for key, run in head_runs(heads, kv_heads, rank, ranks)]
+        assert torch.equal(torch.cat([some for _, some in runs]), own)
+        for key, some in runs:
+            assert (some // (kv_heads // heads) == key).all()
+            assert len(some).bit_count() == 1

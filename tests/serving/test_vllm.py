@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import msa_dist
 from benchmarks.vllm_server import ENVIRONMENT, served
@@ -24,6 +25,7 @@ OPTIONS = ["--dtype=float32", "--max-model-len=512", f"--max-num-batched-tokens=
 OPTIONS += [f"--kv-cache-memory-bytes={2**25}", "--skip-tokenizer-init"]
 EAGER = "--enforce-eager"
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+SMOLLM2 = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64, "hidden_size": 72}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 1e3}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e3}
@@ -74,6 +76,7 @@ def assert_serves(folder, *options):
     ("family", "config", "sparsity", "options"),
     [
         pytest.param("qwen3", {"rope_parameters": YARN}, {"index_share": "DFS"}, [EAGER], id="qwen3"),
+        long("llama", SMOLLM2, {"index_share": "FSF", "index_key_heads": 1}, [EAGER], id="three-heads"),
         long(
             "llama", {"rope_parameters": LLAMA3, "head_dim": 128}, {"index_share": "FDS"}, [], id="compiled"
         ),
@@ -117,6 +120,16 @@ def test_it_serves_an_export_of_the_first_format(tmp_path):
     assert_serves(changed_export(tmp_path / "export"), EAGER)
 
 
+@pytest.mark.slow
+@pytest.mark.long
+def test_it_refuses_a_folder_that_has_lost_its_indexers(tmp_path, capfd):
+    folder = changed_export(tmp_path / "export")
+    AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa").save_pretrained(folder.parent)
+    with pytest.raises(RuntimeError, match="ended"), served(folder.parent, *OPTIONS, EAGER):
+        pass
+    assert "is missing: save the model from msa_dist.from_pretrained" in "".join(capfd.readouterr())
+
+
 CONFIGURE = """
 import json, sys
 from vllm import EngineArgs
@@ -135,9 +148,11 @@ print(json.dumps(outcomes))
 def test_what_it_makes_of_configs_and_options(tmp_path):
     sparse = str(changed_export(tmp_path / "sparse", rope_parameters=LINEAR))
     dense = changed_export(tmp_path / "dense", rope_parameters=LINEAR, msa=None, max_sequence_length=512)
+    stored = json.loads(Path(sparse, "config.json").read_text())["msa"]
     cases = {
         "MSALlamaForCausalLM 2048": {"model": sparse},
         "model.block_size is 16 and must be 128": {"model": str(RELEASED)},
+        "model.topk is 48": {"model": sparse, "hf_overrides": {"msa": stored | {"topk": 48}}},
         "--block-size": {"model": sparse, "block_size": 64},
         "--kv-cache-dtype": {"model": sparse, "kv_cache_dtype": "fp8"},
         "stage 1 would have layers S,": {"model": sparse, "pipeline_parallel_size": 2},

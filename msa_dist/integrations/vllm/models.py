@@ -13,7 +13,7 @@ from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from msa_dist.integrations.vllm.paged import PagedMSA
-from msa_dist.integrations.vllm.servable import own_heads, rows_of
+from msa_dist.integrations.vllm.servable import head_runs, own_heads, rows_of
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.indexer import is_indexer_parameter
 
@@ -30,6 +30,7 @@ class _Indexer(nn.Module):
             name: own_heads(count, kv_heads, *place)
             for name, count in zip(("q_proj", "k_proj"), counts, strict=True)
         }
+        self.runs = head_runs(counts[1], kv_heads, *place)
         self.q_proj, self.k_proj = (
             nn.Linear(config.hidden_size, len(heads) * self.dim, bias) for heads in self.heads.values()
         )
@@ -58,12 +59,12 @@ class _SelfAttention(nn.Module):
         self.qkv_proj, self.o_proj, self.rotary_emb = dense.qkv_proj, dense.o_proj, dense.rotary_emb
         self.q_norm, self.k_norm = (getattr(dense, name, nn.Identity()) for name in ("q_norm", "k_norm"))
         self.sizes, self.head_dim = [dense.q_size, dense.kv_size, dense.kv_size], dense.head_dim
-        self.indexer, key_heads = None, 0
+        self.indexer, runs = None, []
         if role == "F":
             config, bias = vllm_config.model_config.hf_config, dense.qkv_proj.bias is not None
             self.indexer = _Indexer(config, settings, dense.head_dim, bias)
-            key_heads = len(self.indexer.heads["k_proj"])
-        self.attn = PagedMSA(dense.attn, vllm_config, settings, key_heads, blocks)
+            runs = self.indexer.runs
+        self.attn = PagedMSA(dense.attn, vllm_config, settings, runs, blocks)
 
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
         heads = (-1, self.head_dim)
@@ -100,7 +101,11 @@ def _sparse(family: Any) -> type:
                         self.get_submodule(owner).indexer.load(inner, weight)
                         indexers.add(name)
 
-            return super().load_weights(others()) | indexers
+            loaded = super().load_weights(others())
+            # vLLM itself looks for missing weights only in an unquantized model.
+            for name in {x for x, _ in self.named_parameters() if is_indexer_parameter(x)} - indexers:
+                raise ValueError(f"{name} is missing: save the model from msa_dist.from_pretrained")
+            return loaded | indexers
 
     Sparse.__name__ = Sparse.__qualname__ = f"MSA{family.__name__}"
     return Sparse

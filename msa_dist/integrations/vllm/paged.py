@@ -23,22 +23,23 @@ def _widened(x: Tensor) -> Tensor:
 
 
 class PagedMSA(Attention):
-    """Replaces a dense layer's `Attention`. With `key_heads` it selects, and else it reads `blocks`.
+    """Replaces a dense layer's `Attention`. With `head_runs` it selects, and else it reads `blocks`.
 
     `blocks` is `[KV heads, most tokens, topk]`. All layers share it, so it holds the last F layer's choice.
     """
 
     def __init__(
-        self, dense: Any, vllm_config: Any, settings: MSAConfig, key_heads: int, blocks: Tensor
+        self, dense: Any, vllm_config: Any, settings: MSAConfig, runs: list[tuple[int, slice]], blocks: Tensor
     ) -> None:
         del vllm_config.compilation_config.static_forward_context[name := dense.layer_name]
         shape = dense.num_heads, WIDTH, dense.impl.scale, dense.num_kv_heads
         super().__init__(*shape, cache_config=vllm_config.cache_config, prefix=name, attn_backend=_Backend)
-        self.settings, self.key_heads, self.blocks = settings, key_heads, blocks
+        self.settings, self.runs, self.blocks = settings, runs, blocks
         self.most_blocks = ceil_div(vllm_config.model_config.max_model_len, PAGE)
-        if key_heads:
+        if runs:
             # M3 has one index key head. Ours lie side by side, as if they were a wider one.
-            self.index_cache = indexer.MiniMaxM3IndexerCache(key_heads * WIDTH, f"{name}.index_cache")
+            width = WIDTH * len({key for key, _ in runs})
+            self.index_cache = indexer.MiniMaxM3IndexerCache(width, f"{name}.index_cache")
             self.index_cache.dtype = vllm_config.model_config.dtype
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, index: Tensor | None) -> Tensor:
@@ -58,15 +59,14 @@ class PagedMSA(Attention):
     def select(self, index: Tensor) -> None:
         batch = get_forward_context().attn_metadata[self.index_cache.prefix]
         decode, prefill, decoded = batch.decode, batch.prefill, batch.num_decode_tokens
-        queries, keys = index[: batch.num_actual_tokens].split([self.num_kv_heads, self.key_heads], 1)
+        queries, keys = index[: batch.num_actual_tokens].tensor_split([self.num_kv_heads], 1)
         cache = self.index_cache.kv_cache
         front, back = keys.flatten(1)[:, None].chunk(2, 2)
         self.store(front, back, cache[:, :, None], batch.slot_mapping)
-        heads = self.num_kv_heads // self.key_heads
         choice = self.settings.topk, 0, self.settings.local_blocks
-        for q, pages, blocks in zip(
-            queries.split(heads, 1), cache.split(WIDTH, 2), self.blocks.split(heads), strict=True
-        ):
+        for key, run in self.runs:
+            q, pages, blocks = queries[:, run], cache.split(WIDTH, 2)[key], self.blocks[run]
+            heads = len(blocks)
             if decode:
                 requests = decode.block_table, decode.seq_lens, decode.max_seq_len
                 steps = decode.decode_query_len, decode.max_decode_query_len
@@ -116,12 +116,11 @@ class _Impl(AttentionImpl):
         **_: Any,
     ) -> Tensor:
         if batch is None:  # vLLM is measuring a step's memory, of which the blocks' scores are part
-            if layer.key_heads:
-                heads = self.num_kv_heads // layer.key_heads
-                q.new_empty(heads, len(q), layer.most_blocks, dtype=torch.float32)
+            for _key, run in layer.runs:
+                q.new_empty(run.stop - run.start, len(q), layer.most_blocks, dtype=torch.float32)
             return output.zero_()
         layer.store(k, v, cache.transpose(1, 2), batch.slot_mapping)
-        if layer.key_heads:
+        if layer.runs:
             layer.select(q[:, self.num_heads :])
         layer.attend(q[:, : self.num_heads], cache, batch, output)
         return output

@@ -7,8 +7,7 @@ from vllm.distributed.utils import get_pp_indices
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 from vllm.transformers_utils.config import get_config_parser, register_config_parser
 
-from msa_dist.integrations.vllm.servable import ARCHITECTURES, PAGE, adapt_config
-from msa_dist.nn.config import MSAConfig
+from msa_dist.integrations.vllm.servable import ARCHITECTURES, PAGE, adapt_config, checked_settings
 
 
 def register() -> None:
@@ -39,7 +38,7 @@ class _Options(VerifyAndUpdateConfig):
         for option in filter(unusable.get, unusable):
             raise ValueError(f"msa_dist cannot serve a sparse model with this {option}: leave it out")
         cache.block_size, cache.user_specified_block_size = PAGE, True
-        pattern = MSAConfig.from_stored(vllm_config.model_config.hf_config.msa).pattern
+        pattern = checked_settings(vllm_config.model_config.hf_config).pattern  # again, after --hf-overrides
         for stage in range(stages := parallel.pipeline_parallel_size):
             first, end = get_pp_indices(len(pattern), stage, stages)
             if pattern[first:end].lstrip("D").startswith("S"):

@@ -15,6 +15,7 @@ ARCHITECTURES = {
     "qwen3": "MSAQwen3ForCausalLM",
     "qwen3_moe": "MSAQwen3MoeForCausalLM",
 }
+_ROPES = ("default", "linear", "llama3", "yarn")
 _DENSE = "serve it dense, from `msa-dist export --dense`"
 
 
@@ -32,9 +33,14 @@ def refusal(config: Any, settings: MSAConfig) -> str | None:
         return f"its heads are {head_dim} wide, and vLLM's kernels take at most {WIDTH}: {_DENSE}"
     if getattr(config, "sliding_window", None):
         return f"it has sliding-window layers: {_DENSE}"
+    rope = config.rope_parameters
+    if rope["rope_type"] not in _ROPES or any(map(rope.get, ("attention_factor", "mscale"))):
+        return f"vLLM computes its RoPE otherwise: use one of {', '.join(_ROPES)}, with no scale of its own"
     index_heads, _, index_dim = settings.index_shape(heads, kv_heads, head_dim)
     limits = (
         ("block_size", settings.block_size, settings.block_size == PAGE, PAGE),
+        # For those between, vLLM may tune a kernel that keeps only 32 blocks of each 64.
+        ("topk", settings.topk, not 32 < settings.topk < 64, "at most 32, or 64"),
         ("index_heads", index_heads, index_heads == kv_heads, f"{kv_heads}, one for each KV head"),
         ("index_dim", index_dim, index_dim <= WIDTH, f"at most {WIDTH}"),
     )
@@ -42,14 +48,19 @@ def refusal(config: Any, settings: MSAConfig) -> str | None:
     return f"{'; '.join(unmet)}: train it so, or {_DENSE}" if unmet else None
 
 
-def adapt_config(config: Any) -> None:
-    """Points a converted model's config at the plugin's class, or raises. Others are left as they are."""
-    if not (stored := getattr(config.get_text_config(), "msa", None)):
-        return
-    reason = refusal(config, MSAConfig.from_stored(stored))
-    if reason or config.model_type == M3:
+def checked_settings(config: Any) -> MSAConfig:
+    settings = MSAConfig.from_stored(config.get_text_config().msa)
+    if (reason := refusal(config, settings)) or config.model_type == M3:
         reason = reason or "it is MiniMax-M3's text model alone: export it with --published"
         raise ValueError(f"vLLM cannot serve this model sparse, since {reason}")
+    return settings
+
+
+def adapt_config(config: Any) -> None:
+    """Points a converted model's config at the plugin's class, or raises. Others are left as they are."""
+    if not getattr(config.get_text_config(), "msa", None):
+        return
+    checked_settings(config)
     if config.model_type == M3_WITH_VISION:
         return
     config.architectures = [ARCHITECTURES[config.model_type]]
@@ -66,6 +77,20 @@ def own_heads(heads: int, kv_heads: int, rank: int, ranks: int) -> range:
     """Those of `heads` that a tensor-parallel rank needs, if each serves an equal run of the KV heads."""
     first, count = rank * kv_heads // ranks, max(kv_heads // ranks, 1)
     return range(first * heads // kv_heads, (first + count - 1) * heads // kv_heads + 1)
+
+
+def head_runs(key_heads: int, kv_heads: int, rank: int, ranks: int) -> list[tuple[int, slice]]:
+    """A rank's KV heads in runs that share an index key head, each after that one's place on the rank.
+
+    vLLM's kernel for decoding takes only a power of two of them.
+    """
+    keys = [head * key_heads // kv_heads for head in own_heads(kv_heads, kv_heads, rank, ranks)]
+    runs, start = [], 0
+    while start < len(keys):
+        end = start + (1 << keys[start:].count(keys[start]).bit_length() - 1)
+        runs.append((keys[start] - keys[0], slice(start, end)))
+        start = end
+    return runs
 
 
 def rows_of(weight: Tensor, heads: range, dim: int) -> Tensor:

@@ -17,6 +17,7 @@ from msa_dist.models.probe.probe import Probe
 from msa_dist.models.probe.projections import PROJECTIONS
 from msa_dist.models.probe.replica import isolated
 from msa_dist.models.quantized import dense_weight, is_quantized
+from msa_dist.models.saved_attention import mark
 from msa_dist.models.settings import store_settings
 from msa_dist.models.sharded import assign, gathered, is_held_by_an_engine, whole
 from msa_dist.nn.config import MSAConfig
@@ -165,6 +166,7 @@ def apply_settings(conversion: Conversion, settings: MSAConfig, probe: Probe | N
             conversion.module(layer.name).indexer = None
     backbone.msa = settings
     store_settings(backbone.config, settings)
+    mark(conversion.whole_config, backbone.config)
 
 
 @torch.no_grad()

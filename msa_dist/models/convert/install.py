@@ -16,7 +16,6 @@ from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.conversion import Conversion, find_conversion, keeping_overrides
 from msa_dist.models.convert import indexers
 from msa_dist.models.fast_forwards import rms_norm, use_standard_attention
-from msa_dist.models.m3 import M3
 from msa_dist.models.overrides import Change, is_patched
 from msa_dist.models.probe.probe import Probe
 from msa_dist.models.probe.replica import isolated, own_configs
@@ -28,7 +27,7 @@ from msa_dist.models.run.checkpointing import checkpoint_layer
 from msa_dist.models.run.images import around_tower
 from msa_dist.models.run.interface import CACHE_NAMES, LOSS_KEYWORDS, PASS_KEYWORDS
 from msa_dist.models.run.replay import ReplayedDecoding
-from msa_dist.models.saved_attention import NEEDS_MSA, allow_building, saved_implementation
+from msa_dist.models.saved_attention import NEEDS_MSA
 from msa_dist.models.settings import resolve_settings
 from msa_dist.nn.config import IndexShare
 from msa_dist.nn.user_code import Definition
@@ -57,7 +56,7 @@ def convert_model(model: Any, backend: str, index_share: IndexShare | None, give
 def install(model: Any, anatomy: Anatomy) -> Conversion:
     """All but the indexers and the settings."""
     own_configs(model)
-    conversion = Conversion(model.get_submodule(anatomy.backbone), anatomy)
+    conversion = Conversion(model.get_submodule(anatomy.backbone), anatomy, model.config)
     _install_mixers(conversion)
     _install_fast_forwards(conversion)
     make_exact(conversion)
@@ -68,9 +67,6 @@ def install(model: Any, anatomy: Anatomy) -> Conversion:
         _install_losses(conversion, model)
     _outlast_transformers_switches(conversion, model)
     _keep_indexers_whole(model, anatomy)
-    if anatomy.full_layers and conversion.backbone.config.model_type != M3:  # which transformers runs sparse
-        model.config.attn_implementation = saved_implementation(model.config)
-        allow_building()
     return conversion
 
 

@@ -70,7 +70,7 @@ def can_tile(backbone: nn.Module, anatomy: Anatomy) -> bool:
     from msa_dist.models.probe.replica import survives
 
     return any(anatomy.mlps) and survives(
-        backbone, lambda replica: set_tiles(Conversion(replica, anatomy), 3)
+        backbone, lambda replica: set_tiles(Conversion(replica, anatomy, replica.config), 3)
     )
 
 
