@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -98,7 +99,9 @@ def assert_serves(folder, *options):
         long("llama", {}, {"index_share": "FSF"}, [EAGER, "--pipeline-parallel-size=2"], id="pipeline"),
     ],
 )
-def test_it_serves_a_converted_model_sparse(family, config, sparsity, options, tmp_path):
+def test_it_serves_a_converted_model_sparse(family, config, sparsity, options, tmp_path, request):
+    if version("vllm") == "0.26.0" and request.node.callspec.id in ("moe", "pipeline"):
+        pytest.skip("this release's sampler for experts and its pipeline need a GPU")
     sizes = {"num_hidden_layers": 3, "max_position_embeddings": 512, "hidden_size": 96}
     sizes["initializer_range"] = 0.02  # larger weights blow up the error of vLLM's float32 angles
     model = msa_dist.convert(dense_model(family, **sizes | config), topk=2, **sparsity)
