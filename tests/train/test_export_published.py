@@ -100,9 +100,9 @@ def runs(inputs, tmp_path_factory):
     return folder
 
 
-def plainly_loaded(folder):
+def plainly_loaded(folder, **options):
     model, report = transformers.AutoModelForImageTextToText.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **options
     )
     assert not report["missing_keys"] | report["unexpected_keys"]
     return model
@@ -139,9 +139,12 @@ def test_it_is_the_trained_model_with_the_runs_settings(runs, tmp_path, caplog):
     assert whole.model.language_model.msa == text.model.msa
     assert (text.model.msa.pattern, text.model.msa.topk) == ("FFS", 3)
     torch.testing.assert_close(whole(input_ids=TOKENS).logits, text(TOKENS).logits, rtol=1e-5, atol=1e-5)
-    # Both run the S layer dense.
-    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "text")
-    assert torch.equal(plainly_loaded(tmp_path / "whole")(input_ids=TOKENS).logits, plain(TOKENS).logits)
+    with pytest.raises(ValueError, match="sparse attention"):
+        plainly_loaded(tmp_path / "whole")(input_ids=TOKENS)
+    # On request, both run the S layer dense.
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "text", attn_implementation="sdpa")
+    plain_whole = plainly_loaded(tmp_path / "whole", attn_implementation="sdpa")
+    assert torch.equal(plain_whole(input_ids=TOKENS).logits, plain(TOKENS).logits)
 
     written = json.loads((tmp_path / "whole/config.json").read_text())["text_config"]
     assert written["sparse_attention_config"] == SPELLINGS["sparse_attention_config"] | {
