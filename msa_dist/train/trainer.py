@@ -185,6 +185,7 @@ class Trainer(Preparation):
         self.balance = Balance(self.model, recipe.train.routing_bias_rate, self.device)
         if is_cut:
             pipeline_stages.keep_stage(self.model, own)
+            gc.collect()  # the dropped layers, each of which refers to itself through its forward
         if recipe.is_open("train.indexer_lr"):
             recipe.choose("train.indexer_lr", *indexer_rate(self.model, trained=self.has_trained_indexers))
         if recipe.parallel.ep > 1 or adapts_experts(recipe):
