@@ -165,7 +165,7 @@ def run_cut_down(name, arguments):
         stage.steps, stage.seq_len = 1, stage.seq_len // 128
     recipe.warmup.steps, recipe.train.steps, recipe.eval.sequences = 1, 3, 1
     recipe.warmup.seq_len = recipe.train.seq_len = 128
-    assert train(recipe)
+    assert train(recipe) == 0
 
 
 @pytest.mark.slow
