@@ -2,6 +2,7 @@
 
 import functools
 import glob
+import importlib.util
 import json
 import logging
 import os
@@ -11,13 +12,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 import xxhash
 
 from msa_dist.data.cache import publish
 from msa_dist.data.records import without_compression
 from msa_dist.errors import UserError, explained
-from msa_dist.recipe.keys import STANDARD_LIBRARY, TORCH_NN
+from msa_dist.recipe.keys import PYTHON_SOURCE, STANDARD_LIBRARY
 
 log = logging.getLogger(__name__)
 
@@ -31,18 +31,22 @@ def standard_library_files() -> list[Path]:
     return sorted(file for file in files if left_out.isdisjoint(file.relative_to(root).parts))
 
 
-_BUILT_IN = {
-    STANDARD_LIBRARY: standard_library_files,
-    TORCH_NN: lambda: sorted(Path(torch.nn.__file__).parent.rglob("*.py")),
-}
+def _package_files(name: str) -> list[Path]:
+    """The source of an installed package, as in `python:torch.nn`. Nothing of it is imported."""
+    package, *inner = name.removeprefix(PYTHON_SOURCE).split(".")
+    spec = importlib.util.find_spec(package) if package.isidentifier() else None
+    roots = (spec and spec.submodule_search_locations) or ()
+    if not (files := sorted(file for root in roots for file in Path(root, *inner).rglob("*.py"))):
+        raise UserError(f"{name}: no such package is installed")
+    return files
 
 
 def find_files(paths: str | Sequence[str], include: Sequence[str], cache: Path) -> list[Path]:
     """The files of these files, folders, globs or hub datasets. `include` picks among a folder's."""
     files = []
     for name in [paths] if isinstance(paths, str) else paths:
-        if name in _BUILT_IN:
-            files += _BUILT_IN[name]()
+        if name.startswith(PYTHON_SOURCE):
+            files += standard_library_files() if name == STANDARD_LIBRARY else _package_files(name)
             continue
         found = [name] if os.path.lexists(name) else _matches(name)
         if not found and _is_dataset_name(name):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Literal, TypeVar, get_args
 
-from msa_dist.recipe.keys import TORCH_NN, DataRecipe
+from msa_dist.recipe.keys import DataRecipe
 from msa_dist.recipe.parsing import ArgumentParser
 
 Baseline = Literal["dense", "window"]
@@ -165,6 +165,6 @@ def parse_options(kind: type[Options], command: str, description: str, argv: Seq
     parser.add_class_arguments(kind, skip={"model", "data"})
     # How sequences are cut and ordered is for `concatenate` and `seed` to say.
     parser.add_class_arguments(DataRecipe, "data", skip={"packing", "quotes", "shuffle", "sources"})
-    parser.set_defaults({"data.path": TORCH_NN})  # which no shipped recipe trains on
+    parser.set_defaults({"data.path": "python:torch.nn"})  # which no shipped recipe trains on
     parsed = parser.instantiate(parser.parse_args(list(argv)))
     return kind(**{field.name: parsed[field.name] for field in fields(kind)})

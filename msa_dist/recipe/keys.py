@@ -17,19 +17,12 @@ MOST_SEED = 2**32 - 1
 _MOST_STEPS = 10**8 - 1  # the digits in a checkpoint's name
 _MOST_TOKENS = 2**31 - 1
 _MOST_SEQUENCES = 2**20
-STANDARD_LIBRARY, TORCH_NN = "python:stdlib", "python:torch.nn"  # corpora that need no download
+PYTHON_SOURCE, STANDARD_LIBRARY = "python:", "python:stdlib"  # corpora that need no download
 
 # These decide what is learned, so a run keeps them to its end.
 TRAINING_KEYS = (
-    *(
-        "model.revision",
-        "model.rope",
-        "model.lora.targets",
-        "model.train_special_tokens",
-        "data.path",
-        "eval.every",
-        "eval.fraction",
-    ),
+    *("model.revision", "model.rope", "model.lora.targets", "model.train_special_tokens"),
+    *("data.path", "data.facts", "data.quotes", "eval.every", "eval.fraction"),
     *("train.batch_size", "train.lr", "train.indexer_lr", "train.schedule", "train.ramp_steps"),
     *("warmup.steps", "warmup.freeze_backbone", "warmup.seq_len", "warmup.batch_size"),
 )
@@ -161,7 +154,8 @@ class DataRecipe(_WithPaths):
     """The text, and how its records become documents and sequences.
 
     Args:
-        path: Files, folders, globs or hub datasets; python:stdlib is Python's own source.
+        path: Files, folders, globs or hub datasets. python:NAME is an installed package's source, and
+            python:stdlib is Python's own.
         include: Which files of a folder to read, compressed or not.
         text_key: The field that holds a record's text or its messages, unless the record has input_ids.
         join_by: Records with the same value in this field form one document. Text files have "folder".
@@ -175,7 +169,9 @@ class DataRecipe(_WithPaths):
         workers: Processes that tokenize, a file at a time each.
         sources: A mixture, in place of path: a list of corpora, each with a path and a weight.
         facts: Share of each document that is replaced by invented facts and later questions about them.
-        quotes: Share of each document that is replaced by repeats of its own earlier passages.
+            Default: 0.1 in a run that extends a model's context, and less beyond 131,072 tokens; else 0.
+        quotes: Share of each document that is replaced by repeats of its own earlier passages. Default: 0.1
+            in a run that extends a model's context; else 0.
     """
 
     path: str | list[str] | None = None

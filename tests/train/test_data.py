@@ -126,6 +126,24 @@ def test_a_dangling_link_is_named(load, tmp_path, name):
         load({"a.txt": "a", "b.txt": "b"})
 
 
+def test_an_installed_packages_source_is_read_and_never_run(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    files = {"trial/__init__.py": "raise SystemExit", "trial/a/b.py": "x = 1", "trial/a/c.txt": "notes"}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+
+    def found(path):
+        data = DataRecipe(path=path, cache_dir=str(tmp_path / "cache"))
+        return [token for ids in documents(load_corpus(data, load_tokenizer("bytes"), 259)) for token in ids]
+
+    assert found("python:trial") == as_tokens("raise SystemExit", "x = 1")
+    assert found("python:trial.a") == as_tokens("x = 1")
+    for missing in ("python:trial.b", "python:no_such_package", "python:", "python:.trial", "python:os"):
+        with pytest.raises(UserError, match="no such package is installed"):
+            found(missing)
+
+
 def test_a_glob_and_a_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     for name in ("b/2.txt", "a/1.txt", "a/3.md"):
