@@ -17,6 +17,14 @@ from pathlib import Path
 
 STAGE = {"steps": 16, "seq_len": 32_768, "batch_size": 1, "rope": {"rope_theta": 1e6}}
 SHORT = ["--warmup.steps=1", "--eval.every=0", "--checkpoint.every=0"]
+IMPORTS = "import torch, deepspeed, datasets, cutlass.cute, transformers.models.llama.modeling_llama"
+
+
+def imports_s() -> float:
+    """What any trainer on these libraries needs before it begins."""
+    started = time.perf_counter()
+    subprocess.run([sys.executable, "-c", f"{IMPORTS}; torch.zeros(1).cuda()"], check=True)
+    return time.perf_counter() - started
 
 
 def launch(tree: Path, steps: int, changes: list[str]) -> dict[str, float]:
@@ -38,7 +46,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--trees", type=Path, nargs="+", default=[Path(__file__).parents[1]])
     options, changes = parser.parse_known_args()
-    results = {}
+    results: dict[str, object] = {"imports_s": min(imports_s() for _ in range(2))}
     for tree in options.trees:
         launch(tree, 1, changes)  # fills the caches of tokens and kernels
         results[tree.resolve().name] = launch(tree, STAGE["steps"], changes)

@@ -1,5 +1,6 @@
-"""Gives a context variable a value for the length of a `with` block."""
+"""Settings that hold for the length of a `with` block."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,3 +16,15 @@ def setting(variable: ContextVar[Value], value: Value) -> Iterator[Value]:
         yield value
     finally:
         variable.reset(token)
+
+
+@contextmanager
+def lasting_objects() -> Iterator[None]:
+    """For a program's start, whose imports leave a million objects that each collection would walk."""
+    usual = gc.get_threshold()
+    gc.set_threshold(10**6)
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.set_threshold(*usual)

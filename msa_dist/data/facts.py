@@ -4,7 +4,9 @@ Few tokens of ordinary text depend on one distant passage, so text alone hardly 
 """
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain, islice
 from random import Random
 from statistics import fmean
 from typing import Any
@@ -33,6 +35,7 @@ _WORDINGS = (
     ("After {name} comes", "Once more: after {name} comes"),
 )
 _VALUES_OF_A_NAME = (1, 1, 1, 2, 3)
+_PROBLEMS_AT_ONCE = 32
 _MOST_STEPS = 16  # to a character's start
 
 _Line = tuple[float, list[int], list[int]]  # its depth in the document from 0 to 1, its tokens, their labels
@@ -45,6 +48,23 @@ def _word(random: Random) -> str:
 
 def _value(random: Random) -> str:
     return _word(random) if random.random() < 0.5 else str(random.randrange(100, 10 ** random.randint(4, 7)))
+
+
+def _texts(random: Random) -> list[str]:
+    """A question, the same with its answer, and the statements."""
+    names = {"thing": random.choice(_THINGS), "name": _word(random)}
+    statement, question = ("\n" + text.format(**names) for text in random.choice(_WORDINGS))
+    values = [_value(random) for _ in range(random.choice(_VALUES_OF_A_NAME))]
+    return [question, f"{question} {', '.join(values)}.\n", *(f"{statement} {value}.\n" for value in values)]
+
+
+def _placed(random: Random, asked: list[int], answered: list[int], *statements: list[int]) -> list[_Line]:
+    # Every distance is as likely as any other. Two random places would seldom be far apart.
+    distance = random.random()
+    first = random.uniform(0, 1 - distance)
+    depths = [first, *sorted(random.uniform(first, first + distance) for _ in statements[1:])]
+    lines = [(at, ids, [IGNORED_LABEL] * len(ids)) for at, ids in zip(depths, statements, strict=True)]
+    return [*lines, (first + distance, answered, [IGNORED_LABEL] * len(asked) + answered[len(asked) :])]
 
 
 def _size(lines: list[_Line]) -> int:
@@ -61,28 +81,22 @@ class FactWriter:
     @cached_property
     def least_length(self) -> int:
         """The length of a document with room for two usual facts. Shorter ones fall far below the share."""
-        random = Random(0)
-        return math.ceil(2 * fmean(_size(self._problem(random)) for _ in range(64)) / self._share)
+        return math.ceil(2 * fmean(map(_size, islice(self._problems(Random(0)), 64))) / self._share)
 
-    def _problem(self, random: Random) -> list[_Line]:
-        names = {"thing": random.choice(_THINGS), "name": _word(random)}
-        statement, question = ("\n" + text.format(**names) for text in random.choice(_WORDINGS))
-        values = [_value(random) for _ in range(random.choice(_VALUES_OF_A_NAME))]
-        texts = [*(f"{statement} {value}.\n" for value in values), f"{question} {', '.join(values)}.\n"]
-        *statements, answered, asked = self._tokenizer([*texts, question], add_special_tokens=False).input_ids
-        check_vocabulary("a line of data.facts", np.concatenate([*statements, answered]), self._vocab_size)
-        # Every distance is as likely as any other. Two random places would seldom be far apart.
-        distance = random.random()
-        first = random.uniform(0, 1 - distance)
-        depths = [first, *sorted(random.uniform(first, first + distance) for _ in values[1:])]
-        lines = [(at, ids, [IGNORED_LABEL] * len(ids)) for at, ids in zip(depths, statements, strict=True)]
-        return [*lines, (first + distance, answered, [IGNORED_LABEL] * len(asked) + answered[len(asked) :])]
+    def _problems(self, random: Random) -> Iterator[list[_Line]]:
+        """Without end. They are tokenized many at a time, as each call of the tokenizer is slow."""
+        while True:
+            batch = [_texts(random) for _ in range(_PROBLEMS_AT_ONCE)]
+            flat = self._tokenizer(list(chain(*batch)), add_special_tokens=False, return_attention_mask=False)
+            check_vocabulary("a line of data.facts", np.concatenate(flat.input_ids), self._vocab_size)
+            tokens = iter(flat.input_ids)
+            for texts in batch:
+                yield _placed(random, *islice(tokens, len(texts)))
 
     def write(self, ids: np.ndarray, labels: np.ndarray, seed: str) -> tuple[np.ndarray, np.ndarray]:
         """The document with facts in place of one span of its text. Its length and both ends stay."""
         random, lines, taken = Random(seed), list[_Line](), 0
-        while True:
-            problem = self._problem(random)
+        for problem in self._problems(random):
             size = _size(problem)
             if taken + size > self._share * len(ids):
                 break

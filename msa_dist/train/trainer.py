@@ -61,14 +61,15 @@ MOST_SKIPPED_IN_A_ROW = 5
 _STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def train(recipe: Recipe) -> int:
-    """Runs a recipe, on every rank. Returns 0, or the signal that ended the run early, after a checkpoint."""
+def prepared(recipe: Recipe) -> "Trainer":
+    """A trainer that is ready to run, on every rank."""
     checks.check_recipe(recipe, launched_ranks()[1])
     # The ranks meet first, so that they can tell a node that still tokenizes from one that has died.
     start_ranks(choose_device(recipe.parallel.device), recipe.parallel.timeout_s)
     with waiting_for_the_slowest(recipe.parallel.timeout_s):
         trainer = Trainer(recipe)
-    return trainer.run()
+    start_deepspeed()
+    return trainer
 
 
 class Trainer(Preparation):
@@ -78,6 +79,7 @@ class Trainer(Preparation):
     _cp_group: dist.ProcessGroup | None = None
 
     def run(self) -> int:
+        """Returns 0, or the signal that ended the run early, after a checkpoint."""
         start_ranks(self.device, self.recipe.parallel.timeout_s)
         handlers = {number: signal.getsignal(number) for number in _STOPPING}
         try:
@@ -165,7 +167,8 @@ class Trainer(Preparation):
             searched = checkpoint_settings(description.stored_config(checkpoint)).get("pattern")
             reconfigure(self.model, index_share=searched)
             self.model.generation_config = description.stored_generation(checkpoint)
-        self.folder.saver.describe(self._describe)
+        if not self.ropes:  # else each phase has its own description
+            self.folder.saver.describe(self._describe)
         if recipe.model.lora.rank:
             model.add_lora(self.model, recipe.model.lora)
             if recipe.model.train_special_tokens:

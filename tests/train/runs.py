@@ -13,8 +13,7 @@ from msa_dist.checkpoints.checkpoint import newest_checkpoint
 from msa_dist.errors import UserError
 from msa_dist.nn import is_indexer_parameter
 from msa_dist.recipe.parsing import parse_recipe
-from msa_dist.train.trainer import Trainer
-from msa_dist.train.trainer import train as run_recipe
+from msa_dist.train.trainer import Trainer, prepared
 
 # No size but the vocabulary's is a multiple of 3, and the vocabulary's is odd: partitions need padding.
 ARCHITECTURE = {
@@ -84,7 +83,7 @@ def run_each(command_lines):
     """For `run_ranks`: starting the ranks takes longer than a run."""
     gc.freeze()  # DeepSpeed collects often, and would walk all the imported modules every time
     for arguments in command_lines:
-        assert run_recipe(parse_recipe(arguments)) == 0
+        assert prepared(parse_recipe(arguments)).run() == 0
 
 
 def outcome_of(arguments):

@@ -23,7 +23,7 @@ from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.recipe.phases import phases_of
 from msa_dist.recipe.schedule import go_on_from, learning_rates
 from msa_dist.recipe.stage_rope import rope_of_phases
-from msa_dist.train.trainer import Trainer, train
+from msa_dist.train.trainer import Trainer, prepared
 from tests.ranks import run_ranks
 from tests.train.runs import (
     ARCHITECTURE,
@@ -162,17 +162,19 @@ def test_three_stages_are_the_plain_training_and_resume_at_their_edges(
 def run_cut_down(name, arguments):
     recipe = parse_recipe([f"--config={RECIPES / name}.yaml", "--model.fuse=false", *arguments])
     for stage in recipe.stages:
-        stage.steps, stage.seq_len = 1, stage.seq_len // 128
-    recipe.warmup.steps, recipe.train.steps, recipe.eval.sequences = 1, 3, 1
+        stage.steps, stage.seq_len = 1, min(stage.seq_len // 128, 1024)
+    recipe.warmup.steps, recipe.train.steps, recipe.eval.sequences = 1, 1 + (len(recipe.stages) or 2), 1
     recipe.warmup.seq_len = recipe.train.seq_len = 128
-    assert train(recipe) == 0
+    assert prepared(recipe).run() == 0
 
 
 @pytest.mark.slow
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["smollm2-32k", "smollm2-chat"])
+@pytest.mark.parametrize("name", ["smollm2-32k", "smollm2-1m", "smollm2-chat"])
 def test_the_smollm2_recipes_train_when_cut_down(name, tmp_path):
     arguments = [f"--output_dir={tmp_path / 'run'}", "--model.block_size=16", "--model.topk=3"]
+    if name == "smollm2-1m":
+        arguments += ["--eval.every=9", "--warmup.batch_size=1"]
     if name == "smollm2-chat":
         sums = ((f"What is {n} plus 1?", f"{n} plus 1 is {n + 1}.") for n in range(40))
         chats = ([{"role": "user", "content": x}, {"role": "assistant", "content": y}] for x, y in sums)
@@ -180,7 +182,7 @@ def test_the_smollm2_recipes_train_when_cut_down(name, tmp_path):
         arguments.append(f"--data.path={tmp_path / 'chats.jsonl'}")
     run_ranks(1, run_cut_down, name, arguments, timeout=800)
     lines = read_metrics(tmp_path / "run")
-    assert len(lines) == 3
+    assert len(lines) == 3 + (name == "smollm2-1m")
     assert all(line["loss"] < 5 for line in lines)  # half of what guessing gives
     assert lines[-1]["eval_loss"] < 5
 

@@ -18,8 +18,8 @@ from msa_dist.parallel.mesh import Mesh
 def start_deepspeed() -> None:
     import deepspeed
 
-    # On the CPU DeepSpeed would first compile, for half a minute, an op that only inference uses.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # For an op that only inference uses, it would probe every compiler, and on the CPU compile for long.
+    deepspeed.comm.torch.build_shm_op = lambda: None
     deepspeed.init_distributed()
 
 

@@ -66,13 +66,17 @@ def quantize_queries(index_q: Tensor) -> Tensor:
     return quantized
 
 
+def _packed_starts(keys: Placement) -> Tensor:
+    return upload(keys.documents.block_start, keys.device)
+
+
 def _pack_keys(index_k: Tensor, keys: Placement, fp8: bool) -> tuple[Tensor, Tensor | None]:
     """Returns the keys in packed order and, with `fp8`, `[blocks, heads]` factors that undo their scales."""
     documents, (_, heads, dim) = keys.documents, index_k.shape
     packed = index_k.new_empty((documents.tokens, heads, dim), dtype=torch.float8_e4m3fn if fp8 else None)
     inverse_scales = index_k.new_empty((documents.blocks, heads), dtype=torch.float32) if fp8 else None
     _pack_keys_kernel[(documents.blocks * heads,)](
-        rows_of(index_k), rows_of(packed), keys.table, upload(documents.block_start, keys.device),
+        rows_of(index_k), rows_of(packed), keys.table, keys.derived(_packed_starts),
         inverse_scales, heads, dim, BLOCK=documents.block_size,
     )  # fmt: skip
     return packed, inverse_scales
