@@ -6,6 +6,8 @@ data:
   path: python:stdlib
   min_tokens: 4096
   packing: concatenate
+  facts: 0
+  quotes: 0
 train:
   micro_batch_size: 4
   lr: 2.0e-4

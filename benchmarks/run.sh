@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Takes the manual's GPU figures on one 80 GB GPU: benchmarks/run.sh [PART ...], by default all parts.
-# $SMOLLM2 names a local copy of SmolLM2-135M for the parts `candidates`, `leads` and `quality`.
+# $SMOLLM2 names a local copy of SmolLM2-135M for the parts `extension`, `leads` and `quality`.
 # The last two share their runs. $RUNS names a folder for them, to go on after a break.
 # $SMOLLM2_INSTRUCT names a local copy of SmolLM2-135M-Instruct for `chat` and `distill`.
 # Figures and logs go to $RESULTS, and plots to docs/images. A command that fails does not stop the others.
@@ -48,16 +48,21 @@ long_sources() {
     (cd "$site" && find "$@" -name '*.py' -size +64k -exec cp --parents -t "$folder" {} +)
 }
 
-candidates() {
-    local runs python_files=(--data.include '["*.py"]')
-    runs=$(mktemp -d)
-    long_sources "$runs/train" torch transformers numpy
-    long_sources "$runs/held-out" scipy sympy
-    logged "$python" -m msa_dist train --config benchmarks/smollm2-32k.yaml --output_dir "$runs/run" \
-        --data.path "$runs/train" "${python_files[@]}" ${SMOLLM2:+--model.path "$SMOLLM2"}
-    logged "$python" -m msa_dist export "$runs/run" "$runs/export"
-    logged "$python" -m benchmarks.candidates_quality "$runs/export" --data.path "$runs/held-out" "${python_files[@]}" \
-        --seq_len 32768 --sequences 16 --trials 67 --candidates '[64, 128]' --output "$results/candidates_quality.json"
+extension() {
+    local runs change lengths='[32768, 131072, 1048576]' yarn='--model.rope={"rope_type": "yarn", "factor": 128, "rope_theta": 100000}'
+    for change in --seed=0 --model.rope.rope_theta=5.0e+8 "$yarn" "$yarn;--train.lr=6e-4" --data.facts=0 --data.quotes=0 \
+        --train.reach=32768 '--model.index_key_heads=1;--model.index_dim=128'; do
+        runs=$(mktemp -d)
+        IFS=';' read -ra change <<< "$change"
+        logged echo "${change[@]}"
+        logged "$python" -m msa_dist train --config benchmarks/extension.yaml --output_dir "$runs/run" \
+            ${SMOLLM2:+--model.path "$SMOLLM2"} "${change[@]}"
+        logged "$python" -m msa_dist export "$runs/run" "$runs/export"
+        logged "$python" -m msa_dist eval "$runs/export" --data.path python:scipy --seq_len 8192 --sequences 24 \
+            --baselines '[]' --passkey.trials 0 --needles.lengths "$lengths" --quotes.lengths "$lengths" \
+            --needles.trials 6 --output_dir "$runs/eval"
+        rm -r "$runs"
+    done
 }
 
 # `leads` tries each change. `quality` measures $VARIANTS with two seeds, on other text and other facts.
@@ -125,7 +130,7 @@ distill() {
     measured frozen "${more[@]}" --warmup.steps "$steps" --seed 1
 }
 
-parts=(step layer dense candidates leads quality defaults chat distill decode generate serving launch tune slice elementwise 8b longest m3 hybrid fp8 simulation saves ranks training retrieval memcheck)
+parts=(step layer dense extension leads quality defaults chat distill decode generate serving launch tune slice elementwise 8b longest m3 hybrid fp8 simulation saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -145,7 +150,7 @@ for part; do
             --only '^(8K|32K|A|B|C)/(auto(/trained)?/fp8|flash-msa|cudnn)$' ;;
         dense) logged "$python" -m benchmarks.step --output "$results/dense.json" --peers cudnn \
             --only '^(32K|A|B)/(dense|cudnn|window|sinks)' ;;
-        candidates) candidates ;;
+        extension) extension ;;
         leads | quality) quality ;;
         defaults) defaults ;;
         chat) chat ;;

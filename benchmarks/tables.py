@@ -164,8 +164,8 @@ def defaults() -> Rows:
     yield "run", "perplexity", "last `kl` / first", *(f"`{task}`" for task in TASKS)
     for name, label in [
         ("recipe", "`smollm2-32k.yaml`"),
-        ("135m", "135M, defaults"),
-        ("360m", "360M, defaults"),
+        ("135m", "135M, default rates"),
+        ("360m", "360M, default rates"),
     ]:
         run = stored(f"defaults-{name}.json")
         fall = fmean(run["kl"][-10:]) / run["kl"][0]
@@ -218,9 +218,6 @@ def others() -> Rows:
         return f"held-out loss from {losses[0]:.2f} to {losses[-1]:.2f}"
 
     fp8 = [f"{run['eval_loss']:.3f}" for run in stored("fp8.json")["runs"].values()]
-    candidates = [
-        f"{stored('candidates_quality.json')[f'{n} candidates']['pass_keys']:.1%}" for n in (0, 128, 64)
-    ]
     lookup = [f"{stored('retrieval.json')['variants'][name]['accuracy']:.1%}" for name in ("msa", "window")]
     ranks, million = stored("training-64k.jsonl"), stored("training-1m.jsonl")[-1]
     saves = stored("saves.json")["stall_s_by_step"].values()
@@ -234,11 +231,6 @@ def others() -> Rows:
         "`chat`",
         "`smollm2-chat.yaml` with `indexer_lr: 3e-4`, on Python docstrings as answers, H200",
         held_out("chat.jsonl"),
-    )
-    yield (
-        "`candidates`",
-        "SmolLM2-135M, 32,768 tokens, top 16, 201 pass keys",
-        "{} found with exact selection, {} with 128 candidates, {} with 64".format(*candidates),
     )
     yield (
         "`retrieval`",

@@ -5,7 +5,6 @@ model:
   path: meta-llama/Llama-3.1-8B # gated: accept its licence on the hub, and run `hf auth login`
 data:
   path: data/long-documents
-  facts: 0.01 # text alone hardly teaches retrieval
 train:
   steps: 1100
   seq_len: 1048576

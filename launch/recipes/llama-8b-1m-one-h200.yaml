@@ -6,7 +6,6 @@ model:
   lora: {rank: 16}
 data:
   path: data/long-documents
-  facts: 0.01 # text alone hardly teaches retrieval
 train:
   steps: 300
   seq_len: 1048576

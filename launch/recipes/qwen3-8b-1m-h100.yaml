@@ -3,10 +3,8 @@
 output_dir: runs/qwen3-8b-1m-h100
 model:
   path: Qwen/Qwen3-8B
-  rope: {rope_type: yarn, factor: 32.0, original_max_position_embeddings: 32768}
 data:
   path: data/long-documents
-  facts: 0.01 # text alone hardly teaches retrieval
 train:
   steps: 1100
   seq_len: 1048576

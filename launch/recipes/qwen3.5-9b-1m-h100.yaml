@@ -5,7 +5,6 @@ model:
   path: Qwen/Qwen3.5-9B
 data:
   path: data/long-documents
-  facts: 0.01 # text alone hardly teaches retrieval
 train:
   steps: 1100
   seq_len: 1048576

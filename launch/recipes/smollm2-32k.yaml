@@ -8,7 +8,7 @@ data:
   path: python:stdlib
   min_tokens: 4096
   packing: concatenate
-  facts: 0.1
+  quotes: 0 # as it was measured
 warmup:
   steps: 40
   freeze_backbone: false

@@ -43,6 +43,7 @@ _READING_KEYS = ("include", "text_key", "join_by", "min_tokens", "max_tokens")
 def upgraded(checkpoint: Checkpoint) -> Checkpoint:
     """Fills in the entries of the checkpoint's state that its format lacks."""
     state, progress = checkpoint.state, checkpoint.progress
+    state["recipe"]["data"] = {"facts": 0.0, "quotes": 0.0} | state["recipe"]["data"]
     if state["format_version"] == FORMAT_VERSION:
         return checkpoint
     if state["format_version"] == 1:

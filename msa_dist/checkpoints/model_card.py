@@ -42,12 +42,14 @@ def model_card(checkpoint: Checkpoint, config: Any, *, dense: bool, multimodal: 
     stages = [(x["steps"], x["seq_len"] or train["seq_len"]) for x in recipe.get("stages", ())]
     stages = stages or [(max(train["steps"] - warmup["steps"], 0), train["seq_len"])]
     rank = model["lora"]["rank"]
+    facts, quotes = (recipe["data"].get(key, 0) for key in ("facts", "quotes"))
     merged = "merged into the NF4 base's values" if model.get("quantize") else "merged"
     rows = {
         "started from": base,
         "trained": f"LoRA of rank {rank}, now {merged}, and the indexers" if rank else "all weights",
         "steps done": f"{progress.step:,} of {train['steps']:,}",
         "tokens read": f"{progress.position:,}",
+        "in place of text": f"{facts:.1%} invented facts, {quotes:.1%} repeated passages",
         "dense warm-up": f"{warmup['steps']:,} steps" + ", of the indexers alone" * warmup["freeze_backbone"],
         "sparse steps": ", then ".join(f"{steps:,} at {length:,} tokens" for steps, length in stages),
         "peak learning rate": f"{train['lr']:g}, {train['schedule']}",

@@ -1,15 +1,14 @@
 """`msa-dist plan`."""
 
 import argparse
-import contextlib
-import gc
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from msa_dist.errors import UserError
 from msa_dist.parallel.cost import Network
 from msa_dist.plan.hardware import GIB, GPUS, HOST_GIB_FOR_A_GPU, STORAGE_BYTES_PER_S, Cluster
 from msa_dist.recipe.keys import DEVICE_KEYS
+from msa_dist.scope import lasting_objects
 
 
 def _positive(kind: type) -> Callable[[str], float]:
@@ -57,18 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Python's collector would take a third of the time, walking the imported modules."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-@_without_collecting()
+@lasting_objects()
 def main(argv: list[str]) -> None:
     options, arguments = _parser().parse_known_args(argv)
     gpu = GPUS[options.gpu]
@@ -91,6 +79,7 @@ def main(argv: list[str]) -> None:
     check_ranges(recipe)
     check_modelled(recipe)
     defaults.choose_rope(recipe)
+    defaults.choose_retrieval_data(recipe)
     defaults.choose_lora_targets(recipe, config := load_config(recipe.model))
     model = ModelShape.of(recipe.model, config)
     defaults.choose_training(recipe, config, model.msa)

@@ -15,14 +15,13 @@ from msa_dist.nn import fuse_layers
 from msa_dist.nn.loss import Scoring, Teacher
 from msa_dist.op.tracing import profiled
 from msa_dist.recipe.keys import LoraRecipe, ModelRecipe, Recipe
-from msa_dist.recipe.model_config import is_pretrained, load_config, split_rope
+from msa_dist.recipe.model_config import is_pretrained, load_config, own_reach, unextended
 from msa_dist.recipe.phases import Phase
 
 
 def _original(model: ModelRecipe) -> ModelRecipe:
     """With its own RoPE and reach, unquantized, and without indexers."""
-    plain = replace(split_rope(model)[0], lora=LoraRecipe(), quantize=ModelRecipe.quantize)
-    (plain.config or {}).pop("max_position_embeddings", None)
+    plain = replace(unextended(model), lora=LoraRecipe(), quantize=ModelRecipe.quantize)
     return replace(plain, index_share="D", index_heads=None, index_key_heads=None, index_dim=None)
 
 
@@ -32,11 +31,11 @@ def taught_phases(recipe: Recipe, phases: list[Phase]) -> list[Phase]:
         return []
     if not is_pretrained(recipe.model):
         raise UserError("train.distill needs an original to learn from: give a pretrained model.path")
-    reach = getattr(load_config(_original(recipe.model)), "max_position_embeddings", None)
-    taught = [x for x in phases if not x.frozen and x.span <= (reach or x.span)]
+    reach = own_reach(recipe.model)
+    taught = [x for x in phases if not x.frozen and x.span <= reach]
     if not taught:
         raise UserError(
-            f"train.distill needs steps that train the backbone on at most the {reach or 0:,} tokens that "
+            f"train.distill needs steps that train the backbone on at most the {reach:,} tokens that "
             "the original model reaches: add such a stage, or leave train.distill out"
         )
     return taught

@@ -31,7 +31,7 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def allow_building() -> None:
-    """From now on such a model can be built, as ours and TRL's reference are, but runs only if converted."""
+    """From now on transformers can build such a model, which runs only once it is converted."""
     from transformers import AttentionInterface
 
     AttentionInterface.register(NEEDS_MSA, _refuse)

@@ -16,12 +16,14 @@ from msa_dist.models.rates import MOST_WARMUP_STEPS, warmup_length, warmup_steps
 from msa_dist.models.settings import checkpoint_settings
 from msa_dist.nn import MSAConfig
 from msa_dist.recipe.keys import TRAINING_KEYS, Recipe
-from msa_dist.recipe.model_config import is_pretrained, load_config, split_rope
+from msa_dist.recipe.model_config import fit_length, is_pretrained, load_config, own_reach, split_rope
 from msa_dist.recipe.phases import batches_of
 from msa_dist.recipe.rope_scaling import scale_rope, scaling_to_reach
 
 KEPT = "as the run had it"
 _MOST_SEQUENCES, _LEAST_TOKENS, _MOST_WARMUP_TOKENS = 8, 2**15, 2**19  # in a step
+_TEACHING_SHARE = 0.1
+_MOST_FACT_TOKENS = 13_000  # in a sequence, since every rank that shares it writes them all
 _WEIGHTS_FOR_A_TOKEN = 4096  # of a step: 32,768 tokens for 135M weights, and 2M for 8B
 
 
@@ -63,6 +65,17 @@ def choose_rope(recipe: Recipe) -> None:
             recipe.choose(key, scaling, f"the model reaches {reach:,} of {batches.span:,} tokens")
         if stages and recipe[key]:
             scale_rope(config, recipe[key])
+            fit_length(model, config, batches.span, warns=False)
+
+
+def choose_retrieval_data(recipe: Recipe) -> None:
+    """Text alone hardly teaches a model to use a longer context."""
+    batches = batches_of(recipe)
+    if is_pretrained(recipe.model) and max(x.span for x in batches) > own_reach(recipe.model):
+        reason = "the run extends the model's context, and plain text alone hardly teaches retrieval"
+        facts = min(_TEACHING_SHARE, _MOST_FACT_TOKENS / max(x.seq_len for x in batches))
+        recipe.choose("data.facts", float(f"{facts:.2g}"), reason)
+        recipe.choose("data.quotes", _TEACHING_SHARE, reason)
 
 
 def choose_lora_targets(recipe: Recipe, config: Any) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -119,6 +120,18 @@ def split_rope(model: ModelRecipe) -> tuple[ModelRecipe, dict[str, Any]]:
     config = dict(model.config or {})
     changes = {key: config.pop(key) for key in _ROPE_KEYS if key in config and model.path is not None}
     return replace(model, config=config, rope=None), changes | ({"rope": model.rope} if model.rope else {})
+
+
+def unextended(model: ModelRecipe) -> ModelRecipe:
+    """The recipe with the model's own RoPE and reach."""
+    plain = split_rope(model)[0]
+    (plain.config or {}).pop("max_position_embeddings", None)
+    return plain
+
+
+def own_reach(model: ModelRecipe) -> float:
+    """The tokens that the model reaches before the run."""
+    return getattr(load_config(unextended(model)), "max_position_embeddings", None) or math.inf
 
 
 def examine(config: Any) -> Anatomy:

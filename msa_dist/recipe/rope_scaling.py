@@ -74,13 +74,16 @@ def scale_rope(config: Any, rope: Mapping[str, Any]) -> None:
 
 
 def scaling_to_reach(config: Any, tokens: int) -> dict[str, Any] | None:
-    """What `scale_rope` needs for that: a larger factor, or YaRN. None if it needs none, or none would do."""
+    """What `scale_rope` needs for that: a larger base or factor. None if it needs none, or none would do."""
     rope, reach = _parameters(config), getattr(config, "max_position_embeddings", None)
     scalable = rope.get("rope_type") in ("default", "linear", "llama3", "yarn", "proportional")
     if not reach or tokens <= reach or not scalable or fits_any_length(config):
         return None
-    factor = math.ceil(100 * _own_factor(config) * tokens / reach) / 100
-    return {"rope_type": "yarn", "factor": factor} if rope["rope_type"] == "default" else {"factor": factor}
+    if rope["rope_type"] != "default":
+        return {"factor": math.ceil(100 * _own_factor(config) * tokens / reach) / 100}
+    # The channels that never completed a turn, by which heads match content, must still complete none.
+    exponent = math.log(tokens / math.tau) / math.log(reach / math.tau)
+    return {"rope_theta": float(f"{rope['rope_theta'] ** exponent:.3g}")}
 
 
 def fits_any_length(config: Any) -> bool:

@@ -33,6 +33,7 @@ def settled(*arguments, on=ONE_H100, stored=None):
     if stored:
         defaults.keep_choices(recipe, stored)
     defaults.choose_rope(recipe)
+    defaults.choose_retrieval_data(recipe)
     model, config = shape(recipe.model.path, recipe.model.lora.rank), model_config.load_config(recipe.model)
     defaults.choose_training(recipe, config, model.msa)
     Placer(Family(config, model.family.anatomy), on, torch.device("cuda"), torch.bfloat16).place(

@@ -1,10 +1,12 @@
 """What is chosen for the keys that a recipe leaves out, for real models on GPUs."""
 
 import json
+import math
 
 import pytest
 import torch
 import transformers
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from msa_dist import convert
 from msa_dist.errors import UserError
@@ -123,13 +125,45 @@ def test_a_model_without_a_plan_gets_safe_settings_and_is_told_so(family, tmp_pa
 
 @pytest.mark.parametrize("name", ["llama-3.1-8b", "qwen3-8b"])
 @pytest.mark.parametrize("tokens", [4096, 131073, 1_000_000])
-def test_the_rope_is_scaled_to_the_length_and_no_further(name, tokens):
+def test_the_rope_is_scaled_to_the_length_and_no_further(name, tokens, caplog):
     plain = ModelRecipe(path=str(CONFIGS / name))
     reach = max(model_config.load_config(plain).max_position_embeddings, tokens)
     recipe = parse_recipe([f"--model.path={plain.path}", f"--train.seq_len={tokens}"])
     defaults.choose_rope(recipe)
     assert (recipe.model.rope is None) == (tokens == 4096)
-    assert reach <= model_config.load_config(recipe.model).max_position_embeddings <= 1.01 * reach
+    model_config.fit_length(recipe.model, config := model_config.load_config(recipe.model), tokens)
+    assert reach <= config.max_position_embeddings <= 1.01 * reach
+    assert "consider model.rope" not in caplog.text
+
+
+@pytest.mark.parametrize("tokens", [65536, 262144, 2**20, 2**24])
+def test_a_new_base_lets_as_many_channels_complete_a_turn_as_before(tokens):
+    def turning(model, length):
+        frequencies = Qwen3RotaryEmbedding(model_config.load_config(model)).inv_freq
+        return int((frequencies * length > math.tau).sum())
+
+    recipe = parse_recipe([QWEN, f"--train.seq_len={tokens}"])
+    before = turning(recipe.model, 40960)
+    assert turning(recipe.model, tokens) > before
+    defaults.choose_rope(recipe)
+    assert turning(recipe.model, tokens) == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shares"),
+    [
+        (["--train.seq_len=40960"], (0, 0)),
+        (["--train.seq_len=65536"], (0.1, 0.1)),
+        (["--train.seq_len=8192", "--train.reach=65536"], (0.1, 0.1)),
+        (['--stages=[{"steps": 1, "seq_len": 8192}, {"steps": 1, "seq_len": 262144}]'], (0.05, 0.1)),
+        ([MILLION, "--model.config.max_position_embeddings=1048576"], (0.012, 0.1)),
+        ([MILLION, '--model.rope={"rope_type": "yarn", "factor": 32}', "--data.facts=0"], (0, 0.1)),
+        ([MILLION, f"--model.path={CONFIGS / 'qwen3-8b/config.json'}"], (0, 0)),
+    ],
+)
+def test_a_run_that_extends_a_context_gets_facts_and_quotes(arguments, shares):
+    defaults.choose_retrieval_data(recipe := parse_recipe([QWEN, *arguments]))
+    assert (recipe.data.facts, recipe.data.quotes) == shares
 
 
 @pytest.mark.parametrize(
@@ -145,7 +179,9 @@ def test_each_stage_scales_the_rope_that_it_outgrows():
     stages = [{"steps": 1, "seq_len": tokens} for tokens in (8192, 81920, 65536, 163840)]
     recipe = parse_recipe([QWEN, f"--stages={json.dumps(stages)}"])
     defaults.choose_rope(recipe)
-    assert [x.rope for x in recipe.stages] == [None, {"rope_type": "yarn", "factor": 2}, None, {"factor": 4}]
+    defaults.choose_rope(at_once := parse_recipe([QWEN, "--train.seq_len=163840"]))
+    bases = [x.rope and x.rope["rope_theta"] for x in recipe.stages]
+    assert bases == [None, 2.98e6, None, pytest.approx(at_once.model.rope["rope_theta"], rel=0.01)]
 
 
 def test_trained_indexers_get_no_warm_up_unless_they_serve_other_layers():

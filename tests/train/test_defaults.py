@@ -83,15 +83,16 @@ def test_the_export_reaches_its_length_and_says_how_it_was_made(base, run, tmp_p
         msa_dist.from_pretrained(tmp_path / "export").config,
         (tmp_path / "export/README.md").read_text(),
     )
-    assert (config.max_position_embeddings, config.rope_parameters["factor"]) == (256, 4)
+    assert (config.max_position_embeddings, config.rope_parameters["rope_theta"]) == (256, 2.45e6)
     assert yaml.safe_load(card.split("---")[1])["library_name"] == "msa-dist"
     for fact in (
         "msa_dist.from_pretrained(",
         "10 of 10",
         "9 at 256 tokens",
         "indexers alone",
-        "yarn",
+        "2450000",
         "top 2",
+        "10.0% invented facts",
     ):
         assert fact in card
     assert str(base) not in card
@@ -107,7 +108,8 @@ def test_a_copied_run_resumes_where_its_recipe_lies_and_keeps_its_choices(base, 
     for key in ("lr", "indexer_lr"):
         assert read_metrics(copy, key)[10:] == pytest.approx([before[-1][key]] * 2)
     was, now = (newest_checkpoint(folder).state["recipe"] for folder in (run, copy))
-    assert (now["warmup"], now["model"], now["eval"]) == (was["warmup"], was["model"], was["eval"])
+    assert (was["data"]["facts"], was["data"]["quotes"]) == (0.1, 0.1)
+    assert all(now[section] == was[section] for section in ("warmup", "model", "data", "eval"))
 
 
 def test_a_recipe_in_a_runs_folder_is_that_runs_unless_it_names_another(run, tmp_path):

@@ -101,7 +101,9 @@ def test_only_the_global_layers_are_scaled(model_type, keys, rope, tmp_path):
     assert (slowest[0] / slowest[1], scaled.max_position_embeddings) == (pytest.approx(8), 2**20)
     if model_type == "gemma3_text":
         scale_rope(base, scaling_to_reach(base, 2**20))
-        assert base.rope_parameters == scaled.rope_parameters
+        chosen = frequencies(base)
+        assert torch.equal(chosen["sliding_attention_inv_freq"], before["sliding_attention_inv_freq"])
+        assert chosen["full_attention_inv_freq"][-1] <= slowest[1]
 
 
 @pytest.mark.parametrize("model_type", ["gemma4_text", "llama4_text", "cohere2", "exaone4"])

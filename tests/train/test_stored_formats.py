@@ -27,8 +27,10 @@ from msa_dist.engines import engine
 from msa_dist.engines.clipping import SeparateClipping
 from msa_dist.errors import UserError
 from msa_dist.nn import config
+from msa_dist.plan import defaults
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train.trainer import Trainer
+from tests.plan.settling import CONFIGS
 from tests.ranks import run_ranks
 from tests.train.runs import NORMS, assert_same_metrics, read_metrics, run_each
 
@@ -54,6 +56,15 @@ def assert_stored_logits(export, stored):
     expected = safetensors.torch.load_file(stored / "logits.safetensors")
     logits = msa_dist.from_pretrained(export)(input_ids=expected["input_ids"]).logits
     torch.testing.assert_close(logits[:, -8:], expected["last_logits"], rtol=1e-5, atol=1e-5)
+
+
+@every_format
+def test_a_run_that_had_no_facts_or_quotes_gets_none_when_it_resumes(stored):
+    recipe = parse_recipe([f"--model.path={CONFIGS / 'qwen3-8b'}", "--train.seq_len=65536"])
+    old = migrate.upgraded(checkpoint.Checkpoint(next(stored.rglob("state.json")).parent))
+    defaults.keep_choices(recipe, old.state["recipe"])
+    defaults.choose_retrieval_data(recipe)
+    assert (recipe.data.facts, recipe.data.quotes) == (0, 0)
 
 
 def test_the_present_formats_are_stored():
