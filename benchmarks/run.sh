@@ -111,6 +111,7 @@ chat() {
 }
 
 # The divergence from the original after the frozen warm-up, and after $STEPS more steps, taught or frozen.
+# A step has $BATCH sequences. It is measured on the CPU, since bf16's rounding would be much of it.
 distill() {
     RUNS=${RUNS:-$(mktemp -d)}
     local runs=$RUNS steps=${STEPS:-60} base=${SMOLLM2_INSTRUCT:-HuggingFaceTB/SmolLM2-135M-Instruct}
@@ -119,11 +120,11 @@ distill() {
     long_sources "$runs/held-out" sympy pandas
     measured() {
         logged "$python" -m msa_dist train --config launch/recipes/smollm2-convert.yaml --output_dir "$runs/$1" \
-            --model.dtype bfloat16 --data.path "$runs/train" --data.include '["*.py"]' "${@:2}"
+            --model.dtype bfloat16 --train.batch_size "${BATCH:-1}" --data.path "$runs/train" --data.include '["*.py"]' "${@:2}"
         logged "$python" -m msa_dist export "$runs/$1" "$runs/$1-export"
-        logged "$python" -m msa_dist eval "$runs/$1-export" --original "$base" --dtype float32 --baselines '[]' \
+        logged "$python" -m msa_dist eval "$runs/$1-export" --original "$base" --baselines '[]' \
             --data.path "$runs/held-out" --data.include '["*.py"]' --sequences 8 --passkey.trials 0 \
-            --output_dir "$runs/$1-eval"
+            --device cpu --dtype float32 --output_dir "$runs/$1-eval"
     }
     measured warm --model.path "$base"
     measured taught "${more[@]}" --warmup.steps 0 --train.distill 1 --seed 1

@@ -13,10 +13,9 @@ from torch import Tensor
 from msa_dist.errors import UserError
 from msa_dist.evaluate.intervals import accuracy_interval, difference_interval
 from msa_dist.evaluate.options import PasskeyOptions, TaskOptions
-from msa_dist.evaluate.runner import Document, Runner, summed
+from msa_dist.evaluate.runner import Document, Runner, labelled_places, summed
 from msa_dist.evaluate.setup import Setup, require_at_least
 from msa_dist.evaluate.tasks import build_prompt, draw_prompt, passkey
-from msa_dist.parallel.layout import IGNORED_LABEL
 
 _SHORTEST_PROMPT = 128  # has room for the pass key and the question, even in bytes
 _AMPLE_PROMPT = 1024  # has room for any trial of any task
@@ -72,22 +71,16 @@ def passkey_cases(setup: Setup, options: PasskeyOptions, seed: int) -> list[Case
     return [Case({"length": n, "depth": depth}, prompts(n, depth)) for n, depth in product(lengths, depths)]
 
 
-@torch.no_grad()
 def score_tokens(runner: Runner, prompt: Document, attention: str) -> tuple[Tensor, Tensor]:
     """For each labelled token, whether it is the likeliest after the right ones before it, and its loss."""
-    inputs = runner.inputs(prompt, attention)
-    labels, _ = inputs.pop("shift_labels")[0], inputs.pop("num_items_in_batch")
-    rows = (labels != IGNORED_LABEL).nonzero().flatten()
-    logits = runner.model(**inputs, logits_to_keep=rows).logits[0].float()
-    own = torch.stack(
-        [logits.argmax(-1) == labels[rows], F.cross_entropy(logits, labels[rows], reduction="none")]
+    places = labelled_places(prompt)
+    own, logits = runner.logits(prompt, attention, places)
+    labels = prompt["labels"].flatten().to(runner.device)[own + 1]
+    scores = logits.new_zeros(2, prompt["labels"].numel())
+    scores[:, own] = torch.stack(
+        [logits.argmax(-1) == labels, F.cross_entropy(logits, labels, reduction="none")]
     )
-    scores = own.new_zeros(2, prompt["labels"].numel()).index_copy(
-        1, inputs["position_ids"][0, rows].long(), own
-    )
-    right, losses = summed(scores, runner.cp).cpu()[:, :-1][
-        :, prompt["labels"].flatten()[1:] != IGNORED_LABEL
-    ]
+    right, losses = summed(scores, runner.cp).cpu()[:, places]
     return right.bool(), losses
 
 

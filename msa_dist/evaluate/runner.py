@@ -29,6 +29,11 @@ def window_indices(positions: Tensor, index_heads: int, topk: int, block_size: i
     return recent.clamp_(min=-1).int()[:, None].expand(-1, index_heads, -1)
 
 
+def labelled_places(document: Document) -> Tensor:
+    """The positions whose next token has a label."""
+    return (document["labels"].flatten()[1:] != IGNORED_LABEL).nonzero().flatten()
+
+
 def summed(x: Tensor, ranks: ContextParallel) -> Tensor:
     """In place."""
     if ranks.degree > 1:
@@ -54,6 +59,19 @@ class Runner:
             indices = window_indices(positions, heads, settings.topk, settings.block_size)
             inputs["selection"] = Selection.from_indices(indices, layout=layout)
         return inputs | {"dense": attention == "dense", "use_cache": False, "index_loss": False}
+
+    @torch.no_grad()
+    def logits(self, document: Document, attention: str, places: Tensor) -> tuple[Tensor, Tensor]:
+        """This rank's share of `places`, and the float32 logits there. Each must precede a label."""
+        inputs = self.inputs(document, attention)
+        labels, _, positions = (
+            inputs.pop("shift_labels"),
+            inputs.pop("num_items_in_batch"),
+            inputs["position_ids"],
+        )
+        wanted = torch.isin(positions, places.to(self.device)) & (labels != IGNORED_LABEL)  # not padding
+        rows = wanted[0].nonzero().flatten()
+        return positions[0, rows].long(), self.model(**inputs, logits_to_keep=rows).logits[0].float()
 
     @torch.no_grad()
     def losses(self, documents: Iterable[Document], attention: str, parts: int, **keywords: Any) -> Tensor:
