@@ -1,4 +1,4 @@
-"""Trains SmolLM2 at 32,768 tokens, with the chosen defaults or with the tuned recipe, and measures it.
+"""Trains SmolLM2 at 32,768 tokens, with the chosen rates or with the tuned recipe, and measures it.
 
     python -m benchmarks.defaults RUN --train TEXT --held-out OTHER_TEXT --folder F --output RUN.json
 
@@ -19,6 +19,7 @@ from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train.trainer import Trainer
 
 LENGTH = ["--train.seq_len=32768", "--train.steps=160"]
+LENGTH += ['--model.rope={"rope_type": "yarn", "factor": 4}', "--data.facts=0", "--data.quotes=0"]
 PYTHON_FILES = '--data.include=["*.py"]'
 RUNS = {
     "recipe": [f"--config={Path(__file__).parents[1]}/launch/recipes/smollm2-32k.yaml"],

@@ -49,7 +49,7 @@ def model_card(checkpoint: Checkpoint, config: Any, *, dense: bool, multimodal: 
         "trained": f"LoRA of rank {rank}, now {merged}, and the indexers" if rank else "all weights",
         "steps done": f"{progress.step:,} of {train['steps']:,}",
         "tokens read": f"{progress.position:,}",
-        "in place of text": f"{facts:.1%} invented facts, {quotes:.1%} repeated passages",
+        "in plain text, if any": f"up to {facts:.1%} invented facts, {quotes:.1%} repeated passages",
         "dense warm-up": f"{warmup['steps']:,} steps" + ", of the indexers alone" * warmup["freeze_backbone"],
         "sparse steps": ", then ".join(f"{steps:,} at {length:,} tokens" for steps, length in stages),
         "peak learning rate": f"{train['lr']:g}, {train['schedule']}",

@@ -72,7 +72,8 @@ def main(argv: list[str]) -> None:
     from msa_dist.plan.checks import check_ranges
     from msa_dist.plan.search import best_plan, check_modelled, ranked_plans
     from msa_dist.plan.shape import ModelShape
-    from msa_dist.recipe.model_config import load_config
+    from msa_dist.recipe.model_config import fit_length, load_config
+    from msa_dist.recipe.phases import batches_of
 
     if recipe.train.epochs:
         raise UserError("train.epochs follows from the data, which is not read here: pass --train.steps")
@@ -80,7 +81,9 @@ def main(argv: list[str]) -> None:
     check_modelled(recipe)
     defaults.choose_rope(recipe)
     defaults.choose_retrieval_data(recipe)
-    defaults.choose_lora_targets(recipe, config := load_config(recipe.model))
+    config = load_config(recipe.model)
+    fit_length(recipe.model, config, max(x.span for x in batches_of(recipe)), warns=False)
+    defaults.choose_lora_targets(recipe, config)
     model = ModelShape.of(recipe.model, config)
     defaults.choose_training(recipe, config, model.msa)
     placement.choose_without_devices(recipe, on_gpu=True)

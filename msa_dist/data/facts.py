@@ -35,7 +35,7 @@ _WORDINGS = (
     ("After {name} comes", "Once more: after {name} comes"),
 )
 _VALUES_OF_A_NAME = (1, 1, 1, 2, 3)
-_PROBLEMS_AT_ONCE = 32
+_MOST_AT_ONCE, _USUAL_TOKENS = 32, 40  # problems that are tokenized together, and the size of one
 _MOST_STEPS = 16  # to a character's start
 
 _Line = tuple[float, list[int], list[int]]  # its depth in the document from 0 to 1, its tokens, their labels
@@ -83,10 +83,10 @@ class FactWriter:
         """The length of a document with room for two usual facts. Shorter ones fall far below the share."""
         return math.ceil(2 * fmean(map(_size, islice(self._problems(Random(0)), 64))) / self._share)
 
-    def _problems(self, random: Random) -> Iterator[list[_Line]]:
+    def _problems(self, random: Random, at_once: int = _MOST_AT_ONCE) -> Iterator[list[_Line]]:
         """Without end. They are tokenized many at a time, as each call of the tokenizer is slow."""
         while True:
-            batch = [_texts(random) for _ in range(_PROBLEMS_AT_ONCE)]
+            batch = [_texts(random) for _ in range(at_once)]
             flat = self._tokenizer(list(chain(*batch)), add_special_tokens=False, return_attention_mask=False)
             check_vocabulary("a line of data.facts", np.concatenate(flat.input_ids), self._vocab_size)
             tokens = iter(flat.input_ids)
@@ -95,10 +95,10 @@ class FactWriter:
 
     def write(self, ids: np.ndarray, labels: np.ndarray, seed: str) -> tuple[np.ndarray, np.ndarray]:
         """The document with facts in place of one span of its text. Its length and both ends stay."""
-        random, lines, taken = Random(seed), list[_Line](), 0
-        for problem in self._problems(random):
+        random, lines, taken, room = Random(seed), list[_Line](), 0, self._share * len(ids)
+        for problem in self._problems(random, min(1 + int(room / _USUAL_TOKENS), _MOST_AT_ONCE)):
             size = _size(problem)
-            if taken + size > self._share * len(ids):
+            if taken + size > room:
                 break
             lines += problem
             taken += size

@@ -16,7 +16,7 @@ from msa_dist.models.rates import MOST_WARMUP_STEPS, warmup_length, warmup_steps
 from msa_dist.models.settings import checkpoint_settings
 from msa_dist.nn import MSAConfig
 from msa_dist.recipe.keys import TRAINING_KEYS, Recipe
-from msa_dist.recipe.model_config import fit_length, is_pretrained, load_config, own_reach, split_rope
+from msa_dist.recipe.model_config import is_pretrained, load_config, own_reach, split_rope
 from msa_dist.recipe.phases import batches_of
 from msa_dist.recipe.rope_scaling import scale_rope, scaling_to_reach
 
@@ -35,10 +35,13 @@ class DataSize(NamedTuple):
 def keep_choices(recipe: Recipe, stored: Mapping[str, Any]) -> None:
     """Gives the open keys the values that a checkpoint's recipe has."""
     model = stored["model"]
-    elsewhere = {"model.revision": recipe.model.path != model["path"], "data.path": recipe.data.sources}
+    anew = {"model.revision": recipe.model.path != model["path"], "data.path": recipe.data.sources}
+    # A later stage may be the first to extend the context.
+    was_open = stored.get("chosen", {}).get("left_out", ())
+    anew |= {f"data.{x}": f"data.{x}" in was_open and not stored["data"][x] for x in ("facts", "quotes")}
     for key in TRAINING_KEYS:
         *path, name = key.split(".")
-        if name in (section := functools.reduce(operator.getitem, path, stored)) and not elsewhere.get(key):
+        if name in (section := functools.reduce(operator.getitem, path, stored)) and not anew.get(key):
             recipe.choose(key, section[name], KEPT)
     for number, (now, was) in enumerate(zip(recipe.stages, stored.get("stages", ()), strict=False)):
         if now.seq_len == was["seq_len"]:
@@ -65,7 +68,6 @@ def choose_rope(recipe: Recipe) -> None:
             recipe.choose(key, scaling, f"the model reaches {reach:,} of {batches.span:,} tokens")
         if stages and recipe[key]:
             scale_rope(config, recipe[key])
-            fit_length(model, config, batches.span, warns=False)
 
 
 def choose_retrieval_data(recipe: Recipe) -> None:

@@ -22,7 +22,7 @@ from msa_dist.models.settings import check_architecture, resolve_settings
 from msa_dist.nn import MSAConfig
 from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.recipe.paths import could_be_on_the_hub
-from msa_dist.recipe.rope_scaling import fits_any_length, replace_rope, scale_rope
+from msa_dist.recipe.rope_scaling import fits_any_length, has_unknown_reach, replace_rope, scale_rope
 
 log = logging.getLogger(__name__)
 
@@ -171,7 +171,7 @@ def fit_length(
     """Records in the config the length that the model is about to train at.
 
     Args:
-        rebased: Whether a stage has set `rope_theta`. Unscaled, it then has no reach that could be passed.
+        rebased: Whether a stage's RoPE `has_unknown_reach`, so that no length is known to pass it.
     """
     if seq_len <= (getattr(config, "max_position_embeddings", None) or seq_len):
         return
@@ -185,7 +185,7 @@ def fit_length(
     if fits_any_length(config):
         config.max_position_embeddings = seq_len
         return
-    rebased = kinds == {"default"} and (rebased or "rope_theta" in (model.rope or {}))
+    rebased = kinds == {"default"} and (rebased or has_unknown_reach(model.rope))
     if is_pretrained(model) and not rebased and warns:
         log.warning(
             "Sequences have %d tokens, but the model's RoPE is set for %d: consider model.rope",

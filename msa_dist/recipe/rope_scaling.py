@@ -10,6 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from msa_dist.models.load.pretrained import check_config
 
+REACH = "max_position_embeddings"
 _GLOBAL, _LOCAL = "full_attention", {"sliding_attention", "chunked_attention"}
 # What RoPE is before any scaling.
 _UNSCALED = ("rope_theta", "partial_rotary_factor")
@@ -57,6 +58,8 @@ def scale_rope(config: Any, rope: Mapping[str, Any]) -> None:
     before, rope = _parameters(config), _respelled(rope)
     if not before:
         raise ValueError(f"{config.model_type} has no RoPE to scale in its full-attention layers")
+    if type(stated := rope.pop(REACH, 1)) is not int or stated < 1:
+        raise ValueError(f"{REACH} is {stated!r}; it must be a number of tokens")
     was, kind = before["rope_type"], rope.get("rope_type", before["rope_type"])
     _check_composition(before, rope, kind, _own_factor(config))
     original = {**before, **rope}.get("original_max_position_embeddings", config.max_position_embeddings)
@@ -69,8 +72,14 @@ def scale_rope(config: Any, rope: Mapping[str, Any]) -> None:
             grown = config.max_position_embeddings * rope["factor"] / before["factor"]
             reach = max(reach, grown) if anchor else grown
         config.max_position_embeddings = round(reach)
+    config.max_position_embeddings = max(config.max_position_embeddings, stated)
     _set_parameters(config, {**kept, **anchor, **rope})
     config.validate_rope()
+
+
+def has_unknown_reach(rope: Mapping[str, Any] | None) -> bool:
+    """Whether it sets a base without saying for how many tokens."""
+    return rope is not None and "rope_theta" in rope and REACH not in rope
 
 
 def scaling_to_reach(config: Any, tokens: int) -> dict[str, Any] | None:
@@ -83,7 +92,7 @@ def scaling_to_reach(config: Any, tokens: int) -> dict[str, Any] | None:
         return {"factor": math.ceil(100 * _own_factor(config) * tokens / reach) / 100}
     # The channels that never completed a turn, by which heads match content, must still complete none.
     exponent = math.log(tokens / math.tau) / math.log(reach / math.tau)
-    return {"rope_theta": float(f"{rope['rope_theta'] ** exponent:.3g}")}
+    return {"rope_theta": float(f"{rope['rope_theta'] ** exponent:.3g}"), REACH: tokens}
 
 
 def fits_any_length(config: Any) -> bool:

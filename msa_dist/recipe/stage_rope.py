@@ -10,9 +10,8 @@ from msa_dist.models.load.pretrained import weightless_model
 from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.recipe.model_config import blamed_on, fit_length
 from msa_dist.recipe.phases import Phase
-from msa_dist.recipe.rope_scaling import scale_rope
+from msa_dist.recipe.rope_scaling import REACH, has_unknown_reach, scale_rope
 
-REACH = "max_position_embeddings"
 _KEYS = ("rope_parameters", REACH)
 RopeSettings = dict[str, Any]  # those keys of a config
 
@@ -33,7 +32,7 @@ def rope_of_phases(
                     raise ValueError("partial_rotary_factor cannot change in a run: set it in model.rope")
                 scale_rope(current, phase.stage.rope)
                 weightless_model(current)  # what its RoPE cannot compute would else end the run at that stage
-            rebased |= "rope_theta" in phase.stage.rope
+            rebased |= has_unknown_reach(phase.stage.rope)
         fit_length(model, current, phase.span, rebased=rebased, warns=warns)
         settings[phase] = copy.deepcopy(rope_settings(current))
     return settings

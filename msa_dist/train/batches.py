@@ -108,7 +108,8 @@ class Data:
             corpora = [source.corpus for source in self.sources if source.digest in self.shares(stage)]
             seq_len = (stage and stage.seq_len) or recipe.train.seq_len
             _warn_of_lengths(corpora, seq_len, concatenates, reach)
-            if self._facts is not None and "data.facts" not in recipe.chosen.left_out:
+            only_chats = all(corpus.masked.all() for corpus in corpora)
+            if self._facts is not None and not (only_chats and "data.facts" in recipe.chosen.left_out):
                 _warn_of_few_facts(corpora, seq_len, concatenates, self._facts.least_length)
 
     def _check_fit(self, source: Source, phases: list[Phase]) -> None:

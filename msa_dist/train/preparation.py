@@ -25,7 +25,8 @@ from msa_dist.plan.placement import Placer
 from msa_dist.recipe import hub, model_config
 from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.phases import batches_of, phases_of
-from msa_dist.recipe.stage_rope import REACH, rope_of_phases
+from msa_dist.recipe.rope_scaling import REACH
+from msa_dist.recipe.stage_rope import rope_of_phases
 from msa_dist.train.batches import Data
 from msa_dist.train.metrics import MONITORS
 from msa_dist.train.sharing import check_searches

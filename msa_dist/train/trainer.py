@@ -68,7 +68,7 @@ def prepared(recipe: Recipe) -> "Trainer":
     start_ranks(choose_device(recipe.parallel.device), recipe.parallel.timeout_s)
     with waiting_for_the_slowest(recipe.parallel.timeout_s):
         trainer = Trainer(recipe)
-    start_deepspeed()
+    start_deepspeed()  # ahead of `run`, so that its imports are part of the start
     return trainer
 
 

@@ -131,9 +131,34 @@ def test_the_rope_is_scaled_to_the_length_and_no_further(name, tokens, caplog):
     recipe = parse_recipe([f"--model.path={plain.path}", f"--train.seq_len={tokens}"])
     defaults.choose_rope(recipe)
     assert (recipe.model.rope is None) == (tokens == 4096)
-    model_config.fit_length(recipe.model, config := model_config.load_config(recipe.model), tokens)
+    config = model_config.load_config(recipe.model)
     assert reach <= config.max_position_embeddings <= 1.01 * reach
+    model_config.fit_length(recipe.model, config, tokens)
     assert "consider model.rope" not in caplog.text
+    model_config.fit_length(recipe.model, config, 2 * reach)  # as when the run resumes at a greater length
+    assert "consider model.rope" in caplog.text
+
+
+def resumed_with_stages(first_length, *lengths):
+    first, _ = settled(QWEN, f"--train.seq_len={first_length}", "--model.lora.rank=16")
+    stages = [{"steps": 1, "seq_len": tokens} for tokens in (first_length, *lengths)]
+    recipe = parse_recipe([QWEN, f"--stages={json.dumps(stages)}"])
+    defaults.keep_choices(recipe, first.stored())
+    defaults.choose_rope(recipe)
+    defaults.choose_retrieval_data(recipe)
+    return recipe
+
+
+def test_stages_that_are_added_scale_only_beyond_what_the_run_had_reached():
+    defaults.choose_rope(at_once := parse_recipe([QWEN, "--train.seq_len=163840"]))
+    same, further = resumed_with_stages(81920, 163840).stages
+    assert (same.rope, further.rope) == (None, pytest.approx(at_once.model.rope, rel=0.01))
+
+
+def test_a_stage_that_is_added_gets_facts_and_quotes_if_it_is_the_first_to_extend():
+    assert resumed_with_stages(8192, 16384).data.quotes == 0
+    assert resumed_with_stages(8192, 65536).data.quotes == 0.1
+    assert resumed_with_stages(65536, 2**20).data.facts == 0.1
 
 
 @pytest.mark.parametrize("tokens", [65536, 262144, 2**20, 2**24])

@@ -1,8 +1,11 @@
 """Runs that leave keys out: what they choose and keep, what they hold out, and where their recipe lies."""
 
 import json
+import os
 import random
 import shutil
+import subprocess
+import sys
 from importlib import metadata
 from unittest import mock
 
@@ -17,6 +20,7 @@ from msa_dist.cli import main
 from msa_dist.cluster.startup import choose_device
 from msa_dist.errors import UserError
 from msa_dist.evaluate.options import EvalOptions, parse_options
+from msa_dist.integrations.deepspeed.internals import start_deepspeed
 from msa_dist.nn import is_indexer_parameter
 from msa_dist.plan.placement import Placer
 from msa_dist.recipe.parsing import parse_recipe
@@ -66,6 +70,20 @@ def test_a_short_run_warms_up_frozen_on_short_sequences_and_then_trains_sparse(r
     assert steps[1]["lr"] == pytest.approx(2e-4) == 10 * steps[-1]["lr"]
     assert newest_checkpoint(run).state["recipe"]["warmup"]["seq_len"] == 128
     assert {"eval_loss", "recall", "retrieval", "kl/2", "recall/2"} <= steps[-1].keys() - steps[-2].keys()
+
+
+def start_with_no_compiler():
+    from deepspeed.ops.op_builder import builder
+
+    with mock.patch.object(builder, "probe_is_compatible", side_effect=AssertionError):
+        start_deepspeed()
+
+
+@pytest.mark.slow
+def test_deepspeed_starts_without_probing_or_running_a_compiler():
+    program = "from msa_dist.cluster import startup as s; s.start_ranks(s.choose_device('cpu')); "
+    program += f"import {__name__} as t; t.start_with_no_compiler()"
+    subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
 
 
 def test_the_indexers_rate_follows_the_size_of_their_weights(base, run):

@@ -54,7 +54,7 @@ def test_ranks_train_on_the_skipped_positions_with_a_rope_that_reaches_them(inpu
     run_ranks(2, run_each, [options(inputs, tmp_path / name, common | x) for name, x in cases.items()])
     export(tmp_path / "cp", tmp_path / "export")
     config = transformers.AutoConfig.from_pretrained(tmp_path / "export")
-    assert (config.max_position_embeddings, config.rope_parameters["factor"]) == (8192, 4)
+    assert (config.max_position_embeddings, config.rope_parameters["rope_theta"]) == (8192, 90_800)
 
     trainer = Trainer(parse_recipe(options(inputs, tmp_path / "plain", common)))
     batch = read_batch(trainer.data.take(trainer.phases[0]))

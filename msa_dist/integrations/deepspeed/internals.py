@@ -4,6 +4,7 @@ The rest is in `auto_ep.py`, and in `models/sharded.py` for what it notes on a p
 device when it is imported, so it is imported only inside functions.
 """
 
+import importlib
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ def start_deepspeed() -> None:
     import deepspeed
 
     # For an op that only inference uses, it would probe every compiler, and on the CPU compile for long.
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
     deepspeed.init_distributed()
 
 
