@@ -159,7 +159,7 @@ def start_with_a_slow_rank(arguments, fault):
     with mock.patch.object(preparation, "Data", slowly if dist.get_rank() else load_data):
         try:
             with mock.patch.object(trainer.Trainer, "run", side_effect=lambda: dist.barrier() or "trained"):
-                return trainer.train(parse_recipe([*arguments, "--parallel.timeout_s=2"]))
+                return trainer.prepared(parse_recipe([*arguments, "--parallel.timeout_s=2"])).run()
         except UserError as error:
             return str(error)
         finally:
