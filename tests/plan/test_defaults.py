@@ -207,6 +207,12 @@ def test_each_stage_scales_the_rope_that_it_outgrows():
     defaults.choose_rope(at_once := parse_recipe([QWEN, "--train.seq_len=163840"]))
     bases = [x.rope and x.rope["rope_theta"] for x in recipe.stages]
     assert bases == [None, 2.98e6, None, pytest.approx(at_once.model.rope["rope_theta"], rel=0.01)]
+    assert [x.rope and x.rope["max_position_embeddings"] for x in recipe.stages] == [
+        None,
+        81920,
+        None,
+        163840,
+    ]
 
 
 def test_trained_indexers_get_no_warm_up_unless_they_serve_other_layers():

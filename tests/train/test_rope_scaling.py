@@ -103,6 +103,10 @@ def test_only_the_global_layers_are_scaled(model_type, keys, rope, tmp_path):
         scale_rope(base, scaling_to_reach(base, 2**20))
         chosen = frequencies(base)
         assert torch.equal(chosen["sliding_attention_inv_freq"], before["sliding_attention_inv_freq"])
+        # An unscaled one gets a larger base, where this test gave it YaRN.
+        rebased = {} if keys else {"full_attention": {"rope_type": "default", "rope_theta": 1.8e7}}
+        assert base.rope_parameters == scaled.rope_parameters | rebased
+        assert base.max_position_embeddings == scaled.max_position_embeddings
         assert chosen["full_attention_inv_freq"][-1] <= slowest[1]
 
 
