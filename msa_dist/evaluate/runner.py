@@ -64,11 +64,8 @@ class Runner:
     def logits(self, document: Document, attention: str, places: Tensor) -> tuple[Tensor, Tensor]:
         """This rank's share of `places`, and the float32 logits there. Each must precede a label."""
         inputs = self.inputs(document, attention)
-        labels, _, positions = (
-            inputs.pop("shift_labels"),
-            inputs.pop("num_items_in_batch"),
-            inputs["position_ids"],
-        )
+        labels, positions = inputs.pop("shift_labels"), inputs["position_ids"]
+        del inputs["num_items_in_batch"]
         wanted = torch.isin(positions, places.to(self.device)) & (labels != IGNORED_LABEL)  # not padding
         rows = wanted[0].nonzero().flatten()
         return positions[0, rows].long(), self.model(**inputs, logits_to_keep=rows).logits[0].float()
