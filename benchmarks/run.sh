@@ -111,7 +111,7 @@ chat() {
 }
 
 # The divergence from the original after the frozen warm-up, and after $STEPS more steps, taught or frozen.
-# A step has $BATCH sequences. It is measured on the CPU, since bf16's rounding would be much of it.
+# A step has $BATCH sequences. It is measured on the CPU, since the GPU kernels take no float32.
 distill() {
     RUNS=${RUNS:-$(mktemp -d)}
     local runs=$RUNS steps=${STEPS:-60} base=${SMOLLM2_INSTRUCT:-HuggingFaceTB/SmolLM2-135M-Instruct}

@@ -13,7 +13,7 @@ train:
   reach: 1048576 # most steps are short, and skip positions
   batch_size: 1
   lr: 4.0e-4
-  distill: 0.5 # in the warm-up, which mends what the new RoPE breaks
+  distill: 0.5 # only the warm-up is within the original's reach
 warmup:
   steps: 100
   freeze_backbone: false

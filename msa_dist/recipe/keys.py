@@ -169,7 +169,7 @@ class DataRecipe(_WithPaths):
         workers: Processes that tokenize, a file at a time each.
         sources: A mixture, in place of path: a list of corpora, each with a path and a weight.
         facts: Share of each document that is replaced by invented facts and later questions about them.
-            Default: 0.1 in a run that extends a model's context, and less beyond 131,072 tokens; else 0.
+            Default: 0.1 in a run that extends a model's context, up to 13,000 tokens a sequence; else 0.
         quotes: Share of each document that is replaced by repeats of its own earlier passages. Default: 0.1
             in a run that extends a model's context; else 0.
     """
