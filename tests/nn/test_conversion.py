@@ -78,6 +78,33 @@ def test_an_indexer_with_a_head_for_each_query_head_starts_as_the_attention():
 
 
 @pytest.mark.parametrize(
+    ("model_type", "fast", "key_heads", "index_dim"),
+    [("llama", [0, 1, 4, 5], 1, 20), ("qwen3", [0, 1, 4, 5], 2, 16), ("glm4", [0, 1, 2, 3], 1, 24)],
+)
+@torch.no_grad()
+def test_a_wide_shared_index_key_keeps_the_slow_channels_of_each_kv_head(
+    model_type, fast, key_heads, index_dim
+):
+    """Where only channels that hardly turn count, the scores are attention's, but for the norms' factors."""
+    model = dense_model(model_type, num_attention_heads=8, num_key_value_heads=4, rope_theta=1e30)
+    for weight in model.model.layers[0].self_attn.q_proj.parameters():
+        weight.unflatten(0, (8, 8))[:, fast] = 0
+    convert(model, block_size=BLOCK, index_heads=8, index_key_heads=key_heads, index_dim=index_dim)
+    traces = []
+    model(tokens(1, 40), observer=traces.append)
+    theirs, ours = (
+        torch.einsum("ihd,jhd->hij", q, k.repeat_interleave(8 // k.shape[1], dim=1))
+        for q, k in ((traces[0].q, traces[0].k), (traces[0].index_q, traces[0].index_k))
+    )
+    ratio = ours / theirs
+    of_keys = (ratio / ratio[:, :, :1]).median(1, keepdim=True).values
+    of_queries = (ratio / of_keys).median(2, keepdim=True).values
+    assert (of_queries > 0).all()
+    assert (of_keys > 0).all()
+    torch.testing.assert_close(ours, theirs * of_queries * of_keys, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
     "overrides",
     [{}, {"index_local_blocks": 2, "index_topk_blocks": 3}, {"head_dim": 16, "index_head_dim": 4}],
     ids=["as released", "two local blocks", "index narrower than the RoPE"],

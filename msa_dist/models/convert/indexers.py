@@ -88,6 +88,25 @@ def _fit_width(x: Tensor, rotated: int, width: int, fill: float) -> Tensor:
     return fitted
 
 
+def _own_channels(head_dim: int, rotated: int, width: int, sharing: int) -> Tensor:
+    """`[sharing, n]`: where each KV head of a shared index key keeps its slowest channels, if there is room.
+
+    Those match content at long range, and a mean over heads would blur them. The first head's stay in place.
+    """
+    count = min(head_dim // 2, max(width - head_dim, 0) // (sharing - 1)) // 2 * 2 if sharing > 1 else 0
+    pairs = torch.arange(rotated).view(2, rotated // 2).T.flip(0)
+    slowest = torch.cat([torch.arange(rotated, head_dim), pairs.flatten()])[:count]
+    return torch.cat([slowest[None], head_dim + torch.arange((sharing - 1) * count).view(sharing - 1, count)])
+
+
+def _set_apart(heads: Tensor, own: Tensor, kv_heads: int, factor: int) -> Tensor:
+    """Moves each head's slowest channels to those of its KV head, and clears those of the others."""
+    own, number = own.to(heads.device), torch.arange(len(heads), device=heads.device)
+    apart = heads.index_fill(1, own.flatten(), 0)
+    apart[number[:, None], own[number * kv_heads // len(heads) % len(own)]] = factor * heads[:, own[0]]
+    return apart
+
+
 @torch.no_grad()
 def _new_indexer(probe: Probe, backbone: Any, layer: AttentionLayer, settings: MSAConfig) -> Indexer:
     """Index queries are the mean of their group's queries, and index keys the layer's own keys, if any."""
@@ -98,7 +117,9 @@ def _new_indexer(probe: Probe, backbone: Any, layer: AttentionLayer, settings: M
     gains, input_gain = _measure_gains(probe, backbone, layer)
     # The indexer's scores have the usual scale, whatever the layer's have.
     sharpness = layer.scale / layer.head_dim**-0.5
-    # Channels beyond the head's start at zero in the queries only: no score changes, yet they can learn.
+    sharing = 1 if layer.kv_heads % key_heads else layer.kv_heads // key_heads
+    own = _own_channels(layer.head_dim, rotated, dim, sharing)
+    # Spare channels start at zero in the queries only: no score changes, yet they can learn.
     sides = zip(sources, gains, (index_heads, key_heads), (0.0, 0.1), (sharpness, 1.0), strict=False)
     projections: list[Any] = [None, None]
     norms: list[Any] = [None, None]
@@ -108,8 +129,10 @@ def _new_indexer(probe: Probe, backbone: Any, layer: AttentionLayer, settings: M
         gain, size = gain.to(heads.device), _expected_rms(heads, input_gain) if source.normalised else 1.0
         if not shared:  # the indexer's norm has one weight for all heads
             heads, gain = heads * gain[..., None], torch.ones_like(gain)
-        heads = _fit_width(_regroup(heads, count), rotated, dim, fill)
+        heads = _fit_width(heads, rotated, dim, fill)
+        heads = _regroup(_set_apart(heads, own, layer.kv_heads, sharing if side else 1), count)
         gain = factor * _fit_width(gain[:1], rotated, dim, 1.0)[0]
+        gain[own] = gain[own[0]]
         if not (shared and source.normalised):
             # The indexer's norm takes the size out of each vector, and its weight puts the usual size back.
             gain = gain * _expected_rms(heads, input_gain) / size
