@@ -194,18 +194,22 @@ def _options(recipe: Recipe, phase: Phase, model: ModelShape, cluster: Cluster) 
     for cp in _degrees(recipe, phase):
         if phase.dense and any(option.fits for option in options):
             break
-        busy = min(
-            _BUSY_GPU * cp // (phase.seq_len * model.hidden), math.ceil(phase.batch_size * cp / phase.ranks)
-        )
-        is_open = recipe.is_open("train.micro_batch_size") and not (
-            phase.stage and phase.stage.micro_batch_size
-        )
-        batches = {"micro_batch_size": max(busy, 1)} if is_open and recipe.parallel.pipeline == 1 else {}
+        batches = {"cp": cp, "micro_batch_size": _micro_batch_size(recipe, phase, model, cp)}
         for split in _splits(recipe, model, cp):
-            options.append(_fitted(recipe, phase.placed({"cp": cp} | batches | split), model, cluster))
+            options.append(_fitted(recipe, phase.placed(batches | split), model, cluster))
     if not options:
         raise UserError(f"parallel.strategy and parallel.head_degree fit no degree in the {phase.name} phase")
     return options
+
+
+def _micro_batch_size(recipe: Recipe, phase: Phase, model: ModelShape, cp: int) -> int:
+    """A group's sequences in equal parts that keep a GPU busy."""
+    is_given = not recipe.is_open("train.micro_batch_size") or (phase.stage and phase.stage.micro_batch_size)
+    if is_given or recipe.parallel.pipeline > 1:
+        return phase.micro_batch_size
+    sequences = math.ceil(phase.batch_size * cp / phase.ranks)
+    most = max(_BUSY_GPU * cp // (phase.seq_len * model.hidden), 1)
+    return math.ceil(sequences / math.ceil(sequences / most))
 
 
 def has_own_degree(recipe: Recipe, phase: Phase) -> bool:
