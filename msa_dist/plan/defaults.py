@@ -48,7 +48,13 @@ def keep_choices(recipe: Recipe, stored: Mapping[str, Any]) -> None:
             recipe.choose(f"stages.{number}.rope", was["rope"], KEPT)
 
 
-def choose_rope(recipe: Recipe) -> None:
+def choose_extension(recipe: Recipe) -> None:
+    """What a run needs that passes a pretrained model's reach. The config depends on it."""
+    _choose_rope(recipe)
+    _choose_retrieval_data(recipe)
+
+
+def _choose_rope(recipe: Recipe) -> None:
     """Scales a pretrained model's RoPE wherever the sequences pass its reach, unless the recipe sets one."""
     model, stages = recipe.model, recipe.stages
     if not is_pretrained(model) or "max_position_embeddings" in (model.config or {}):
@@ -70,7 +76,7 @@ def choose_rope(recipe: Recipe) -> None:
             scale_rope(config, recipe[key])
 
 
-def choose_retrieval_data(recipe: Recipe) -> None:
+def _choose_retrieval_data(recipe: Recipe) -> None:
     """Text alone hardly teaches a model to use a longer context."""
     batches = batches_of(recipe)
     if is_pretrained(recipe.model) and max(x.span for x in batches) > own_reach(recipe.model):

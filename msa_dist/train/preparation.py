@@ -89,8 +89,7 @@ class Preparation:
     def _examine_model(self) -> Any:
         """Returns the config as it is before any stage's RoPE."""
         recipe = self.recipe
-        defaults.choose_rope(recipe)
-        defaults.choose_retrieval_data(recipe)
+        defaults.choose_extension(recipe)
         self.config, longest = self.folder.model_config(), max(x.span for x in batches_of(recipe))
         if not recipe.stages:
             model_config.fit_length(recipe.model, self.config, max(longest, recipe.warmup.seq_len or 0))

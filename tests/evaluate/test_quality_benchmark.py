@@ -13,7 +13,7 @@ import transformers
 import msa_dist
 from benchmarks import long_context_quality
 from msa_dist.engines.engine import Engine
-from msa_dist.plan.defaults import choose_retrieval_data, choose_training
+from msa_dist.plan.defaults import choose_extension, choose_training
 from msa_dist.recipe.keys import TRAINING_KEYS
 from msa_dist.recipe.model_config import examine, load_config, msa_settings
 from msa_dist.recipe.parsing import parse_recipe
@@ -93,7 +93,7 @@ def test_the_shipped_recipe_trains_as_the_variant_that_the_manual_reports(tmp_pa
     measured = experiment.recipe(("sparse", "facts", "wide", "rate"), 0, tmp_path)
     shipped = parse_recipe([f"--config={ROOT / 'launch/recipes/smollm2-32k.yaml'}", model])
     for recipe in (measured, shipped):
-        choose_retrieval_data(recipe)
+        choose_extension(recipe)
         config = load_config(recipe.model)
         choose_training(recipe, config, msa_settings(recipe.model, config, examine(config)))
     for key in {*TRAINING_KEYS, "train.steps", "model.topk", "data", "stages"} - {"train.indexer_lr"}:

@@ -32,8 +32,7 @@ def settled(*arguments, on=ONE_H100, stored=None):
     recipe = parse_recipe(arguments)
     if stored:
         defaults.keep_choices(recipe, stored)
-    defaults.choose_rope(recipe)
-    defaults.choose_retrieval_data(recipe)
+    defaults.choose_extension(recipe)
     model, config = shape(recipe.model.path, recipe.model.lora.rank), model_config.load_config(recipe.model)
     defaults.choose_training(recipe, config, model.msa)
     Placer(Family(config, model.family.anatomy), on, torch.device("cuda"), torch.bfloat16).place(

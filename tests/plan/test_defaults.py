@@ -53,6 +53,11 @@ def test_an_8b_with_lora_fits_one_gpu_and_its_host(tokens, gpu):
     assert (recipe.train.lr, recipe.model.fuse) == (1.1e-4, True)
 
 
+def test_a_batch_is_split_into_equal_micro_batches():
+    _, (*_, sparse) = settled(LLAMA, LORA, "--train.seq_len=1152", "--train.batch_size=8")  # 7 would fit
+    assert sparse.micro_batch_size == 4
+
+
 def test_a_30b_at_a_million_tokens_spends_little_of_its_time_warming_up():
     for steps in (20, 1000):
         recipe, (warmup, sparse) = settled(QWEN, MILLION, f"--train.steps={steps}", on=cluster(32))
@@ -129,7 +134,7 @@ def test_the_rope_is_scaled_to_the_length_and_no_further(name, tokens, caplog):
     plain = ModelRecipe(path=str(CONFIGS / name))
     reach = max(model_config.load_config(plain).max_position_embeddings, tokens)
     recipe = parse_recipe([f"--model.path={plain.path}", f"--train.seq_len={tokens}"])
-    defaults.choose_rope(recipe)
+    defaults.choose_extension(recipe)
     assert (recipe.model.rope is None) == (tokens == 4096)
     config = model_config.load_config(recipe.model)
     assert reach <= config.max_position_embeddings <= 1.01 * reach
@@ -144,13 +149,12 @@ def resumed_with_stages(first_length, *lengths):
     stages = [{"steps": 1, "seq_len": tokens} for tokens in (first_length, *lengths)]
     recipe = parse_recipe([QWEN, f"--stages={json.dumps(stages)}"])
     defaults.keep_choices(recipe, first.stored())
-    defaults.choose_rope(recipe)
-    defaults.choose_retrieval_data(recipe)
+    defaults.choose_extension(recipe)
     return recipe
 
 
 def test_stages_that_are_added_scale_only_beyond_what_the_run_had_reached():
-    defaults.choose_rope(at_once := parse_recipe([QWEN, "--train.seq_len=163840"]))
+    defaults.choose_extension(at_once := parse_recipe([QWEN, "--train.seq_len=163840"]))
     same, further = resumed_with_stages(81920, 163840).stages
     assert (same.rope, further.rope) == (None, pytest.approx(at_once.model.rope, rel=0.01))
 
@@ -170,7 +174,7 @@ def test_a_new_base_lets_as_many_channels_complete_a_turn_as_before(tokens):
     recipe = parse_recipe([QWEN, f"--train.seq_len={tokens}"])
     before = turning(recipe.model, 40960)
     assert turning(recipe.model, tokens) > before
-    defaults.choose_rope(recipe)
+    defaults.choose_extension(recipe)
     assert turning(recipe.model, tokens) == before
 
 
@@ -187,7 +191,7 @@ def test_a_new_base_lets_as_many_channels_complete_a_turn_as_before(tokens):
     ],
 )
 def test_a_run_that_extends_a_context_gets_facts_and_quotes(arguments, shares):
-    defaults.choose_retrieval_data(recipe := parse_recipe([QWEN, *arguments]))
+    defaults.choose_extension(recipe := parse_recipe([QWEN, *arguments]))
     assert (recipe.data.facts, recipe.data.quotes) == shares
 
 
@@ -196,15 +200,15 @@ def test_a_run_that_extends_a_context_gets_facts_and_quotes(arguments, shares):
 )
 def test_the_users_rope_stays(own):
     recipe, given = (parse_recipe([QWEN, MILLION, own]) for _ in range(2))
-    defaults.choose_rope(recipe)
-    assert recipe == given
+    defaults.choose_extension(recipe)
+    assert (recipe.model, recipe.stages) == (given.model, given.stages)
 
 
 def test_each_stage_scales_the_rope_that_it_outgrows():
     stages = [{"steps": 1, "seq_len": tokens} for tokens in (8192, 81920, 65536, 163840)]
     recipe = parse_recipe([QWEN, f"--stages={json.dumps(stages)}"])
-    defaults.choose_rope(recipe)
-    defaults.choose_rope(at_once := parse_recipe([QWEN, "--train.seq_len=163840"]))
+    defaults.choose_extension(recipe)
+    defaults.choose_extension(at_once := parse_recipe([QWEN, "--train.seq_len=163840"]))
     bases = [x.rope and x.rope["rope_theta"] for x in recipe.stages]
     assert bases == [None, 2.98e6, None, pytest.approx(at_once.model.rope["rope_theta"], rel=0.01)]
     assert [x.rope and x.rope["max_position_embeddings"] for x in recipe.stages] == [

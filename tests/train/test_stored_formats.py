@@ -63,7 +63,7 @@ def test_a_run_that_had_no_facts_or_quotes_gets_none_when_it_resumes(stored):
     recipe = parse_recipe([f"--model.path={CONFIGS / 'qwen3-8b'}", "--train.seq_len=65536"])
     old = migrate.upgraded(checkpoint.Checkpoint(next(stored.rglob("state.json")).parent))
     defaults.keep_choices(recipe, old.state["recipe"])
-    defaults.choose_retrieval_data(recipe)
+    defaults.choose_extension(recipe)
     assert (recipe.data.facts, recipe.data.quotes) == (0, 0)
 
 
