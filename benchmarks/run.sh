@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Takes the manual's GPU figures on one 80 GB GPU: benchmarks/run.sh [PART ...], by default all parts.
-# $SMOLLM2 names a local copy of SmolLM2-135M for the parts `extension`, `leads` and `quality`.
+# $SMOLLM2 names a local copy of SmolLM2-135M for the parts `extension`, `selection`, `million`, `leads` and `quality`.
 # The last two share their runs. $RUNS names a folder for them, to go on after a break.
 # $SMOLLM2_INSTRUCT names a local copy of SmolLM2-135M-Instruct for `chat` and `distill`.
 # Figures and logs go to $RESULTS, and plots to docs/images. A command that fails does not stop the others.
@@ -48,21 +48,38 @@ long_sources() {
     (cd "$site" && find "$@" -name '*.py' -size +64k -exec cp --parents -t "$folder" {} +)
 }
 
+# Trains the recipe $1 with the further arguments, and measures its retrieval.
+retrieves() {
+    local runs lengths='[32768, 131072, 1048576]'
+    runs=$(mktemp -d)
+    logged echo "$@"
+    logged "$python" -m msa_dist train --config "$@" --output_dir "$runs/run" ${SMOLLM2:+--model.path "$SMOLLM2"}
+    logged "$python" -m msa_dist export "$runs/run" "$runs/export"
+    logged "$python" -m msa_dist eval "$runs/export" --data.path python:scipy --seq_len 8192 --sequences 24 \
+        --baselines '[]' --passkey.trials 0 --needles.lengths "$lengths" --quotes.lengths "$lengths" \
+        --needles.trials 8 --index_candidates "${candidates:-0}" --output_dir "$runs/eval"
+    rm -r "$runs"
+}
+
 extension() {
-    local runs change lengths='[32768, 131072, 1048576]' yarn='--model.rope={"rope_type": "yarn", "factor": 128, "rope_theta": 100000}'
-    for change in --seed=0 --model.rope.rope_theta=5.0e+8 "$yarn" "$yarn;--train.lr=6e-4" --data.facts=0 --data.quotes=0 \
-        --train.reach=32768 '--model.index_key_heads=1;--model.index_dim=128'; do
-        runs=$(mktemp -d)
-        IFS=';' read -ra change <<< "$change"
-        logged echo "${change[@]}"
-        logged "$python" -m msa_dist train --config benchmarks/extension.yaml --output_dir "$runs/run" \
-            ${SMOLLM2:+--model.path "$SMOLLM2"} "${change[@]}"
-        logged "$python" -m msa_dist export "$runs/run" "$runs/export"
-        logged "$python" -m msa_dist eval "$runs/export" --data.path python:scipy --seq_len 8192 --sequences 24 \
-            --baselines '[]' --passkey.trials 0 --needles.lengths "$lengths" --quotes.lengths "$lengths" \
-            --needles.trials 6 --output_dir "$runs/eval"
-        rm -r "$runs"
+    local change yarn='--model.rope={"rope_type": "yarn", "factor": 128, "rope_theta": 100000}'
+    for change in --seed=0 --model.rope.rope_theta=5.0e+8 "$yarn" --data.facts=0 --data.quotes=0 --train.reach=32768; do
+        retrieves benchmarks/extension.yaml "$change"
     done
+    retrieves benchmarks/extension.yaml "$yarn" --train.lr=6e-4
+}
+
+selection() {
+    local seed short=(benchmarks/extension.yaml --model.rope.rope_theta=5.0e+9 --train.lr=5e-4)
+    keeping() { echo "--stages=[{steps: 72}, {steps: 56, indexers: $1}]"; }
+    for seed in 0 1; do
+        retrieves "${short[@]}" --seed=$seed
+        retrieves "${short[@]}" --seed=$seed --model.index_key_heads=1 --model.index_dim=128
+    done
+    retrieves "${short[@]}" "$(keeping 19)" --model.index_dim=32
+    retrieves "${short[@]}" "$(keeping 14)"
+    candidates=128 retrieves "${short[@]}" --model.index_candidates=128
+    candidates=512 retrieves "${short[@]}" "$(keeping 22)" --model.index_candidates=512
 }
 
 # `leads` tries each change. `quality` measures $VARIANTS with two seeds, on other text and other facts.
@@ -114,24 +131,24 @@ chat() {
 # A step has $BATCH sequences. It is measured on the CPU, since the GPU kernels take no float32.
 distill() {
     RUNS=${RUNS:-$(mktemp -d)}
-    local runs=$RUNS steps=${STEPS:-60} base=${SMOLLM2_INSTRUCT:-HuggingFaceTB/SmolLM2-135M-Instruct}
+    local runs=$RUNS steps=${STEPS:-200} base=${SMOLLM2_INSTRUCT:-HuggingFaceTB/SmolLM2-135M-Instruct}
     local more=(--model.path "$runs/warm-export" --train.steps "$steps" --train.indexer_lr 1e-3)
     long_sources "$runs/train" torch transformers numpy
     long_sources "$runs/held-out" sympy pandas
     measured() {
         logged "$python" -m msa_dist train --config launch/recipes/smollm2-convert.yaml --output_dir "$runs/$1" \
-            --model.dtype bfloat16 --train.batch_size "${BATCH:-1}" --data.path "$runs/train" --data.include '["*.py"]' "${@:2}"
+            --model.dtype bfloat16 --train.batch_size "${BATCH:-8}" --data.path "$runs/train" --data.include '["*.py"]' "${@:2}"
         logged "$python" -m msa_dist export "$runs/$1" "$runs/$1-export"
         logged "$python" -m msa_dist eval "$runs/$1-export" --original "$base" --baselines '[]' \
             --data.path "$runs/held-out" --data.include '["*.py"]' --sequences 8 --passkey.trials 0 \
             --device cpu --dtype float32 --output_dir "$runs/$1-eval"
     }
     measured warm --model.path "$base"
-    measured taught "${more[@]}" --warmup.steps 0 --train.distill 1 --seed 1
+    measured taught "${more[@]}" --warmup.steps 0 --train.distill 1 --train.lr 2e-5 --seed 1
     measured frozen "${more[@]}" --warmup.steps "$steps" --seed 1
 }
 
-parts=(step layer dense extension leads quality defaults chat distill decode generate serving launch tune slice elementwise 8b longest m3 hybrid fp8 simulation saves ranks training retrieval memcheck)
+parts=(step layer dense extension selection million leads quality defaults chat distill decode generate serving launch tune slice elementwise 8b longest m3 hybrid fp8 simulation saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -152,6 +169,8 @@ for part; do
         dense) logged "$python" -m benchmarks.step --output "$results/dense.json" --peers cudnn \
             --only '^(32K|A|B)/(dense|cudnn|window|sinks)' ;;
         extension) extension ;;
+        selection) selection ;;
+        million) retrieves launch/recipes/smollm2-1m.yaml ;;
         leads | quality) quality ;;
         defaults) defaults ;;
         chat) chat ;;

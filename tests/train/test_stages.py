@@ -162,7 +162,7 @@ def test_three_stages_are_the_plain_training_and_resume_at_their_edges(
 def run_cut_down(name, arguments):
     recipe = parse_recipe([f"--config={RECIPES / name}.yaml", "--model.fuse=false", *arguments])
     for stage in recipe.stages:
-        stage.steps, stage.seq_len = 1, min(stage.seq_len // 128, 1024)
+        stage.steps, stage.seq_len, stage.indexers = 1, min(stage.seq_len // 128, 1024), None
     recipe.warmup.steps, recipe.train.steps, recipe.eval.sequences = 1, 1 + (len(recipe.stages) or 2), 1
     recipe.warmup.seq_len = recipe.train.seq_len = 128
     assert prepared(recipe).run() == 0
@@ -182,7 +182,7 @@ def test_the_smollm2_recipes_train_when_cut_down(name, tmp_path):
         arguments.append(f"--data.path={tmp_path / 'chats.jsonl'}")
     run_ranks(1, run_cut_down, name, arguments, timeout=800)
     lines = read_metrics(tmp_path / "run")
-    assert len(lines) == 3 + (name == "smollm2-1m")
+    assert len(lines) == (6 if name == "smollm2-1m" else 3)
     assert all(line["loss"] < 5 for line in lines)  # half of what guessing gives
     assert lines[-1]["eval_loss"] < 5
 
