@@ -97,10 +97,9 @@ class ExactRotary:
         if self._exact is None or module is not self._owner:
             self._exact, self._owner = self._find_exact(module), module
         self._exact = known = {name: exact.to(x.device) for name, exact in self._exact.items()}
-        exact = {
-            id(held): _unless_changed(known.get(name), held) for name, held in _frequencies(module).items()
-        }
-        with _Float64(exact):
+        # Held until the end: longrope replaces its buffer, whose id a new tensor would then get.
+        held = _frequencies(module)
+        with _Float64({id(x): _unless_changed(known.get(name), x) for name, x in held.items()}):
             tables = forward(x, *args, **kwargs)
         if x.dtype == torch.float64:
             return tables

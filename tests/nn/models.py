@@ -15,6 +15,14 @@ VOCABULARY = 97
 BLOCK = 16
 TOPK = 2
 M3 = "minimax_m3_vl_text"
+LONGROPE = {
+    "rope_type": "longrope",
+    "original_max_position_embeddings": 32,
+    "factor": 4.0,
+    "attention_factor": 1.0,
+    "short_factor": [1.0, 1.0, 1.5, 2.0],
+    "long_factor": [1.0, 2.0, 3.0, 4.0],
+}
 EXTRAS = {
     "mistral": {"sliding_window": None},
     M3: {

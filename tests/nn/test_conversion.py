@@ -21,7 +21,7 @@ from msa_dist.models.load.pretrained import check_config
 from msa_dist.nn import is_indexer_parameter, reconfigure
 from msa_dist.nn.config import expand_pattern
 from msa_dist.reference import reference_select
-from tests.nn.models import BLOCK, M3, dense_model, gradients, sparse_model, tiny_config, tokens
+from tests.nn.models import BLOCK, LONGROPE, M3, dense_model, gradients, sparse_model, tiny_config, tokens
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
 
@@ -46,6 +46,14 @@ def test_a_covering_topk_gives_the_original_logits(model_type, overrides, settin
     assert {name for name in model.state_dict() if not is_indexer_parameter(name)} == set(
         original.state_dict()
     )
+
+
+@torch.no_grad()
+def test_longrope_changes_its_frequencies_with_the_length_as_in_the_original():
+    original = dense_model(rope_parameters={"rope_theta": 1e4, **LONGROPE}, max_position_embeddings=128)
+    model = convert(copy.deepcopy(original), topk=4, block_size=BLOCK)
+    for ids in (tokens(1, length) for length in (20, 60, 20, 60, 60)):
+        torch.testing.assert_close(model(ids).logits, original(ids).logits, atol=1e-4, rtol=0)
 
 
 @torch.no_grad()

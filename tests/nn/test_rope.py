@@ -4,7 +4,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from msa_dist import convert
 from msa_dist.nn import Rope
-from tests.nn.models import BLOCK, dense_model, tokens
+from tests.nn.models import BLOCK, LONGROPE, dense_model, tokens
 
 POSITIONS = torch.tensor([[0, 257, 1_000_000, 1_048_575]])
 THETA = 500_000.0
@@ -33,6 +33,17 @@ def test_far_positions_are_exact_after_a_cast_to_bf16(scaling, divisors):
     angles = (POSITIONS[..., None] * frequencies).tile(2)
     assert torch.equal(traces[0].call.rope.cos, angles.cos().bfloat16())
     assert torch.equal(traces[0].call.rope.sin, angles.sin().bfloat16())
+
+
+def test_both_sets_of_a_longrope_are_exact_after_a_cast_to_bf16():
+    model = convert(dense_model(rope_parameters={"rope_theta": THETA, **LONGROPE}), block_size=BLOCK)
+    for first, factors in ((10**6, "long_factor"), (28, "short_factor"), (10**6, "long_factor")):
+        positions, traces = first + torch.arange(4)[None], []
+        model.bfloat16()(tokens(1, 4), position_ids=positions, observer=traces.append)
+        frequencies = THETA ** -(torch.arange(4, dtype=torch.float64) / 4) / torch.tensor(LONGROPE[factors])
+        assert torch.equal(
+            traces[0].call.rope.sin, (positions[..., None] * frequencies).tile(2).sin().bfloat16()
+        )
 
 
 def test_a_document_gives_the_same_logits_a_million_positions_later():
