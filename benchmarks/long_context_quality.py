@@ -120,10 +120,12 @@ class Experiment:
         model = self.trained(sparse, 0)
         if not (found := model.with_name("search.json")).exists():
             unfinished = found.with_suffix(".part")
+            roles = json.loads((model / "config.json").read_text())["msa"]["pattern"]
             text = {
                 "data": recipe.data,
                 "seq_len": batches_of(recipe)[-1].seq_len,
                 "sequences": SEARCHED_SEQUENCES,
+                "indexers": math.ceil(len(roles.replace("D", "")) / 4),
             }
             search_share(SearchOptions(str(model), **text, lazy=True, output=str(unfinished)))
             unfinished.rename(found)

@@ -136,7 +136,7 @@ class SearchOptions(SetupOptions):
     """How far to search.
 
     Args:
-        indexers: How many to keep. Default: one for every four sparse layers.
+        indexers: How many to keep. Default: two for every three sparse layers; fewer lose retrieval.
         lazy: Measure a layer again only when it looks the cheapest: much faster, but not always the same.
         output: A JSON file for the pattern and every step towards it.
     """

@@ -48,7 +48,7 @@ def search_share(options: SearchOptions) -> None:
     most = start.count("F")
     indexers = options.indexers
     if indexers is None:
-        indexers = min(math.ceil(len(start.replace("D", "")) / 4), most)
+        indexers = min(math.ceil(len(start.replace("D", "")) * 2 / 3), most)
     if not 1 <= indexers <= most:
         raise UserError(f"indexers is {indexers}; it must be from 1 to the {most} that the model has")
     if not 0 < (weight := options.tasks.weight) < math.inf:

@@ -184,7 +184,7 @@ def test_sequences_are_full_and_come_from_as_many_documents_as_they_can(inputs):
 
 
 def test_search_share_finds_the_greedy_pattern(model, inputs, tmp_path, capsys):
-    main(command("search-share", inputs, "--output", tmp_path / "new/search.json"))
+    main(command("search-share", inputs, "--indexers", 1, "--output", tmp_path / "new/search.json"))
     found = json.loads((tmp_path / "new/search.json").read_text())
     expected = every_candidate_in_every_round("FFFF", lambda each: loss_by_hand(model, index_share=each), 1)
     assert [(step["pattern"], pytest.approx(step["loss"], rel=1e-5)) for step in found["steps"]] == expected
@@ -207,7 +207,7 @@ def test_search_share_weighs_the_answers_of_other_prompts_than_evals(model, inpu
     main(command("search-share", inputs, *tasks, "--tasks.weight", 5, "--output", tmp_path / "search.json"))
     steps = json.loads((tmp_path / "search.json").read_text())["steps"]
     expected = every_candidate_in_every_round(
-        "FFFF", lambda each: loss_by_hand(model, index_share=each) + 5 * answers_by_hand(each), 1
+        "FFFF", lambda each: loss_by_hand(model, index_share=each) + 5 * answers_by_hand(each), 3
     )
     assert [(step["pattern"], pytest.approx(step["loss"], rel=1e-5)) for step in steps] == expected
     assert steps[1]["answers"] == pytest.approx(answers_by_hand(steps[1]["pattern"]), rel=1e-5)
