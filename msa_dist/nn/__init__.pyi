@@ -1,10 +1,10 @@
 from msa_dist.models.convert.convert import convert as convert
 from msa_dist.models.convert.convert import reconfigure as reconfigure
 from msa_dist.models.convert.convert import reset_indexers as reset_indexers
-from msa_dist.models.convert.fp8 import use_fp8 as use_fp8
-from msa_dist.models.convert.fuse import fuse_layers as fuse_layers
-from msa_dist.models.convert.memory import recompute_layers as recompute_layers
-from msa_dist.models.convert.memory import tile_mlp as tile_mlp
+from msa_dist.models.convert.optimize import fuse_layers as fuse_layers
+from msa_dist.models.convert.optimize import recompute_layers as recompute_layers
+from msa_dist.models.convert.optimize import tile_mlp as tile_mlp
+from msa_dist.models.convert.optimize import use_fp8 as use_fp8
 from msa_dist.models.load.pretrained import from_pretrained as from_pretrained
 from msa_dist.nn.attention import MSAttention as MSAttention
 from msa_dist.nn.call import LayerTrace as LayerTrace

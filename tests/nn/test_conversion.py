@@ -1,9 +1,11 @@
 import copy
 import inspect
 import json
+import runpy
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from transformers import (
 )
 from transformers import AutoModelForSequenceClassification as Classifier
 
+import msa_dist.nn
 from msa_dist import convert, from_pretrained
 from msa_dist.models.load.pretrained import check_config
 from msa_dist.nn import is_indexer_parameter, reconfigure
@@ -297,3 +300,9 @@ def test_patterns():
 def test_the_attention_module_needs_torch_alone():
     code = "import sys; from msa_dist import MSAttention, convert; sys.exit('transformers' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_type_stub_has_every_public_name():
+    """A type checker takes a name from a module that does not exist for `Any`, without a word."""
+    stub = runpy.run_path(str(Path(msa_dist.nn.__file__).with_suffix(".pyi")))
+    assert all(stub[name] is getattr(msa_dist.nn, name) for name in msa_dist.nn.__all__)
