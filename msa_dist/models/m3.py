@@ -51,13 +51,8 @@ def routers(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if type(module).__name__ == "MiniMaxM3VLTopKRouter"]
 
 
-def route_in_float32(conversion: Any) -> None:
-    """As M3's servers do. In bf16 some tokens would take other experts."""
-    for router in routers(conversion.backbone):
-        conversion.use_fast_forward(router, _float32_router)
-
-
-def _float32_router(router: Any, hidden_states: Tensor) -> Any:
+def float32_router(router: Any, hidden_states: Tensor) -> Any:
+    """A router's forward in float32, as in M3's servers. In bf16 some tokens would take other experts."""
     dtype = torch.promote_types(router.weight.dtype, torch.float32)
     wide = object.__new__(type(router))
     vars(wide).update(vars(router), weight=router.weight.to(dtype))

@@ -12,9 +12,9 @@ import torch.distributed as dist
 import transformers
 import trl
 
-from msa_dist import from_pretrained, prepare_trainer
+from msa_dist import convert, from_pretrained, prepare_trainer
 from msa_dist.nn import is_indexer_parameter
-from tests.nn.models import assert_same_tensors, tiny_config
+from tests.nn.models import M3, assert_same_tensors, tiny_config
 from tests.ranks import run_ranks
 from tests.train.vocabularies import SIZE, trained_tokenizer
 from tests.trainer.jobs import (
@@ -154,6 +154,15 @@ def test_resuming_with_other_engines_and_trainers(tmp_path):
 
 def test_dpo_starts_level_with_the_reference_that_trl_loads(results):
     assert results[0]["first_loss"] == pytest.approx(math.log(2), rel=1e-5)
+
+
+def test_dpos_m3_reference_routes_as_the_model_does(tmp_path):
+    job = Job("dpo", cp=1, family=M3)
+    model, reference = convert(dense_base(job).bfloat16()), dense_base(job).bfloat16()
+    trainer_of(job, tmp_path, model, ref_model=reference)
+    hidden = torch.randn(50, model.config.hidden_size).bfloat16()
+    ours, theirs = (x.model.layers[-1].mlp.gate(hidden) for x in (model, reference))
+    torch.testing.assert_close(theirs, ours, rtol=0, atol=0)
 
 
 def test_refusals_reach_every_rank(results):

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from torch import nn
 
 from msa_dist.models.conversion import conversion_of
-from msa_dist.models.m3 import route_in_float32
 from msa_dist.models.quantized import check_quantization
 from msa_dist.nn.config import IndexShare, MSAConfig
 
@@ -53,7 +52,6 @@ def convert(
     from msa_dist.models.convert.install import convert_model
 
     convert_model(model, backend, index_share, given)
-    route_in_float32(conversion_of(model))
     return model
 
 

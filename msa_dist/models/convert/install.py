@@ -16,6 +16,7 @@ from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.conversion import Conversion, find_conversion, keeping_overrides
 from msa_dist.models.convert import indexers
 from msa_dist.models.fast_forwards import rms_norm, use_standard_attention
+from msa_dist.models.m3 import float32_router, routers
 from msa_dist.models.overrides import Change, is_patched
 from msa_dist.models.probe.probe import Probe
 from msa_dist.models.probe.replica import isolated, own_configs
@@ -87,6 +88,8 @@ def _install_fast_forwards(conversion: Conversion) -> None:
         conversion.use_fast_forward(norm, rms_norm)
     for attention in (conversion.module(x.name) for x in conversion.anatomy.layers if x.is_standard):
         use_standard_attention(conversion, attention)
+    for router in routers(conversion.backbone):
+        conversion.use_fast_forward(router, float32_router)
 
 
 def _install_losses(conversion: Conversion, model: Any) -> None:
