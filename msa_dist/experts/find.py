@@ -9,9 +9,7 @@ from torch import Tensor, nn
 
 from msa_dist.models.load.pretrained import ROUTING_BIASES
 from msa_dist.models.sharded import full_shape
-
-PROJECTIONS = ("gate_up_proj", "down_proj")
-_UNSUPPORTED = {"has_bias": "biases", "is_transposed": "transposed weights", "has_post_expert_norm": "a norm"}
+from msa_dist.nn.experts import unusual_feature
 
 
 def routed_experts(model: nn.Module) -> dict[str, Any]:
@@ -33,12 +31,9 @@ def count_experts(model: nn.Module) -> int:
     if not found:
         raise ValueError("the model has no stacked, routed experts")
     for module in found:
-        extras = [feature for flag, feature in _UNSUPPORTED.items() if getattr(module, flag, False)]
-        weights = {name for name, _ in module.named_parameters() if not name.startswith("lora_")}
-        if extras or weights != set(PROJECTIONS):
+        if feature := unusual_feature(module):
             raise ValueError(
-                f"the model's experts have {extras[0] if extras else 'other weights than a gated MLP'}, "
-                "which only transformers' own code computes"
+                f"the model's experts have {feature}, which only transformers' own code computes"
             )
     counts = {(full_shape(module.down_proj)[0], module.num_experts) for module in found}
     if len(counts) > 1 or len(set(min(counts))) > 1:

@@ -11,14 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from msa_dist.cluster.ranks import failing_together
-from msa_dist.experts.find import PROJECTIONS, routed_experts
+from msa_dist.experts.find import routed_experts
 from msa_dist.experts.stored import StoredExperts
 from msa_dist.integrations.deepspeed.internals import is_partitioned, partition, register_expert_groups
 from msa_dist.models.conversion import conversion_of
 from msa_dist.models.load.placeholders import stand_in
-from msa_dist.models.overrides import Change, override_of
+from msa_dist.models.overrides import Change, fast_function_of
 from msa_dist.models.sharded import full_shape, mark_as_expert
-from msa_dist.nn.experts import Routing, grouped_linear
+from msa_dist.nn.experts import PROJECTIONS, Routing, grouped_linear
 from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.model_config import blamed_on, is_pretrained
 from msa_dist.recipe.phases import mesh_of
@@ -124,12 +124,11 @@ def _forward(
 
     def compute(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         both = project("gate_up_proj", rows, ends)
-        gated = (
-            fused.gate(both, None, weights) if fused else (module._apply_gate(both) * weights).to(both.dtype)
-        )
-        return project("down_proj", gated, ends)
+        if fused:
+            return project("down_proj", fused.gate(both, None, weights), ends)
+        return project("down_proj", (module._apply_gate(both) * weights).to(both.dtype), ends)
 
-    fused: Any = (override := override_of(module)) and override.fast_function()
+    fused = fast_function_of(module)
     routing = Routing(chosen, module.num_experts)
     inputs = *routing.dispatch(hidden, weights), routing.ends
     return routing.combine(compute(*inputs) if degree == 1 else on_experts_ranks(compute, *inputs, degree))

@@ -10,7 +10,7 @@ from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.new_indexers import NewIndexers
 from msa_dist.models.overrides import Change, FastForward, Override, Wrapper, is_patched, override_of
 from msa_dist.nn.config import MSAConfig
-from msa_dist.nn.linear import is_plain_linear
+from msa_dist.nn.linear import base_linears
 from msa_dist.nn.user_code import is_hooked, is_users_class, package_of
 
 ATTRIBUTE = "msa_conversion"
@@ -57,10 +57,8 @@ class Conversion:
     def linear_layers(self) -> Iterator[tuple[int, str, nn.Linear]]:
         """Each with its decoder layer's number and its name in that. Indexers and adapters are left out."""
         for number, layer in enumerate(self.layers):
-            for name, module in layer.named_modules():
-                apart = any(part == "indexer" or part.startswith("lora_") for part in name.split("."))
-                if is_plain_linear(module) and not apart:
-                    yield number, name, module
+            for name, module in base_linears(layer):
+                yield number, name, module
 
     def is_users_class(self, module: nn.Module) -> bool:
         return is_users_class(module, self._family)
@@ -94,12 +92,9 @@ class Conversion:
         """Returns whether this `FastForward` runs. None stands for user code, which no probe sees all of."""
         if is_patched(module) or self.is_users_class(module):
             return False
-        _overridden(module).fast = FastForward(module, function, bypassed, functions)
-        return self.runs_fast_forward(module)
-
-    def runs_fast_forward(self, module: nn.Module) -> bool:
-        override = override_of(module)
-        return override is not None and override.fast_function() is not None
+        override = _overridden(module)
+        override.fast = FastForward(module, function, bypassed, functions)
+        return override.fast_function() is not None
 
 
 def _overridden(module: nn.Module) -> Override:

@@ -11,13 +11,13 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from msa_dist.models.conversion import Conversion
 from msa_dist.models.m3 import M3
-from msa_dist.models.overrides import override_of
+from msa_dist.models.overrides import fast_function_of
 from msa_dist.models.run.forward_pass import autocast_dtype
 from msa_dist.models.sharded import full_shape
 from msa_dist.models.transformers_internals import attention_of
 from msa_dist.nn.experts import Routing, grouped_linear
 from msa_dist.nn.fused import Gate, Norm
-from msa_dist.nn.linear import Matmuls, linear, sharing
+from msa_dist.nn.linear import linear, sharing
 from msa_dist.nn.rope import Rope
 
 ROPE_FUNCTION = "apply_rotary_pos_emb"
@@ -35,8 +35,9 @@ def _heads(module: Any, name: str, width: int | None, hidden: Tensor, rope: Rope
     x, rows = getattr(module, f"{name}_proj")(hidden), hidden.shape[:-1]
     if width is not None:
         norm, x = getattr(module, f"{name}_norm"), x.view(*rows, -1, width)
-        is_ours = (override := override_of(norm)) and override.fast_function() in (rms_norm, offset_norm)
-        x, rope = (norm(x, rope=rope), None) if is_ours and width == module.head_dim else (norm(x), rope)
+        if width == module.head_dim and fast_function_of(norm) in (rms_norm, offset_norm):
+            return norm(x, rope=rope).transpose(1, 2)
+        x = norm(x)
     x = x.view(*rows, -1, module.head_dim)
     return (x if rope is None else rope.rotate(x)).transpose(1, 2)
 
@@ -119,10 +120,10 @@ class FusedExperts:
         return routing.combine(grouped_linear(rows, module.down_proj, routing.ends)).to(hidden_states.dtype)
 
 
-def matmuls_of(module: Any) -> Matmuls | None:
-    """If it runs our forward for linear layers."""
-    function: Any = (override := override_of(module)) and override.fast_function()
-    return function.args[0] if getattr(function, "func", None) is linear else None
+def is_fused_linear(module: Any) -> bool:
+    """Whether it runs our forward for linear layers, with fused `Matmuls`."""
+    function = fast_function_of(module)
+    return getattr(function, "func", None) is linear and function.args[0].fused
 
 
 def lora(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -137,14 +138,12 @@ def lora(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
     def update(name: str) -> Tensor:
         down, up = layer.lora_A[name], layer.lora_B[name]
-        return up(
-            down(layer.lora_dropout[name](layer._cast_input_dtype(x, down.weight.dtype)))
-            * layer.scaling[name]
-        )
+        dropped = layer.lora_dropout[name](layer._cast_input_dtype(x, down.weight.dtype))
+        return up(down(dropped) * layer.scaling[name])
 
     with sharing(x):
         updates = reduce(torch.add, map(update, adapters))
-        if (matmuls := matmuls_of(layer.base_layer)) and matmuls.fused:
+        if is_fused_linear(layer.base_layer):
             return layer.base_layer(x, onto=updates)
         base = layer.base_layer(x)
     return (base + updates).to(base.dtype)

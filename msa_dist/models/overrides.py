@@ -105,6 +105,17 @@ def override_of(module: nn.Module | None) -> Override | None:
     return forward if isinstance(forward, Override) else None
 
 
+def fast_function_of(module: nn.Module) -> Any:
+    """The function of its `FastForward`, if that is what runs now. Else None."""
+    override = override_of(module)
+    return None if override is None else override.fast_function()
+
+
+def is_wrapped(module: nn.Module, change: Change) -> bool:
+    override = override_of(module)
+    return override is not None and change in override.wrappers
+
+
 def is_patched(module: nn.Module) -> bool:
     """Whether the user has put a forward on it. Hub kernels and `torch.compile` do not count."""
     forward = vars(module).get("forward")

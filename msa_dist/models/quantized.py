@@ -9,11 +9,14 @@ from torch import Tensor, nn
 
 from msa_dist.models.sharded import full_shape, whole
 from msa_dist.nn import nf4
-from msa_dist.nn.linear import Nf4Linear, is_plain_linear
+from msa_dist.nn.linear import Nf4Linear, base_linears
 
-# A router's narrow matmul gains nothing from fewer bits, and its rounding would change the experts.
-ROUTERS = {"gate", "router", "shared_expert_gate"}
 _LARGEST_WEIGHT = 16  # of a trained model, by far
+
+
+def is_router(name: str) -> bool:
+    """A router's narrow matmul gains nothing from fewer bits, and its rounding would change the experts."""
+    return any(part in ("gate", "router", "shared_expert_gate") for part in name.split("."))
 
 
 def is_quantized(module: nn.Module) -> bool:
@@ -81,10 +84,5 @@ def sparing_indexers(model: nn.Module) -> Iterator[None]:
 
 def quantizable(layers: nn.Module) -> dict[str, nn.Linear]:
     """Of decoder layers, the linear layers whose rows are whole blocks, but for routers and indexers."""
-    return {
-        name: module
-        for name, module in layers.named_modules()
-        if is_plain_linear(module)
-        and module.in_features % nf4.BLOCK == 0
-        and not any(part in {*ROUTERS, "indexer"} or part.startswith("lora_") for part in name.split("."))
-    }
+    linears = base_linears(layers)
+    return {name: x for name, x in linears if x.in_features % nf4.BLOCK == 0 and not is_router(name)}

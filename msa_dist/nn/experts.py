@@ -9,11 +9,23 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from msa_dist.kernels.layers import runs_kernels
 from msa_dist.nn.fused import widened
+
+PROJECTIONS = ("gate_up_proj", "down_proj")
+_EXTRAS = {"has_bias": "biases", "is_transposed": "transposed weights", "has_post_expert_norm": "a norm"}
+
+
+def unusual_feature(experts: nn.Module) -> str | None:
+    """What transformers' stacked experts have that plain gated MLPs do not, by the flags that it sets."""
+    for flag, feature in _EXTRAS.items():
+        if getattr(experts, flag, False):
+            return feature
+    weights = {name for name, _ in experts.named_parameters() if not name.startswith("lora_")}
+    return None if weights == set(PROJECTIONS) else "other weights than a gated MLP"
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """A linear layer whose result a checkpointed layer can keep, in any precision."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeGuard
@@ -21,6 +22,14 @@ Memo = dict[Any, Any]
 
 def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
     return isinstance(module, nn.Linear) and type(module).forward in (nn.Linear.forward, Nf4Linear.forward)
+
+
+def base_linears(root: nn.Module) -> Iterator[tuple[str, nn.Linear]]:
+    """Its plain linear layers by name, without those of indexers and adapters."""
+    for name, module in root.named_modules():
+        is_added = any(part == "indexer" or part.startswith("lora_") for part in name.split("."))
+        if is_plain_linear(module) and not is_added:
+            yield name, module
 
 
 class Matmuls:

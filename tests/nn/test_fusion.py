@@ -12,7 +12,7 @@ from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from msa_dist import convert
-from msa_dist.models.conversion import conversion_of
+from msa_dist.models.overrides import fast_function_of
 from msa_dist.nn import fuse_layers, recompute_layers, tile_mlp, use_fp8
 from msa_dist.nn.linear import Matmuls, linear, sharing
 from tests.nn.families import family_model, family_tokens
@@ -34,8 +34,8 @@ def step(model, lengths=(41, 23), batch=1, **keywords):
     return gradients(model) | {"loss": output.loss.detach()}
 
 
-def in_fp8(model, module):
-    return isinstance(module, torch.nn.Linear) and conversion_of(model).runs_fast_forward(module)
+def in_fp8(module):
+    return isinstance(module, torch.nn.Linear) and fast_function_of(module) is not None
 
 
 def in_first_layer(names):
@@ -267,7 +267,7 @@ def test_fp8_leaves_indexers_routers_and_the_head_alone():
     names = set(model.state_dict())
     use_fp8(model)
     tile_mlp(model, 8)
-    taken = {name for name, module in model.named_modules() if in_fp8(model, module)}
+    taken = {name for name, module in model.named_modules() if in_fp8(module)}
     assert {name.split(".")[3] for name in taken} == {"self_attn", "mlp"}
     assert all(name.endswith("_proj") and "indexer" not in name for name in taken)
     assert set(model.state_dict()) == names
@@ -296,4 +296,4 @@ def test_fp8_refuses_what_it_cannot_multiply():
     model = sparse(intermediate_size=40)
     with pytest.raises(ValueError, match="gate_proj is 64 × 40"):
         use_fp8(model)
-    assert not any(in_fp8(model, module) for module in model.modules())
+    assert not any(in_fp8(module) for module in model.modules())

@@ -17,6 +17,7 @@ from transformers.models.llama import modeling_llama
 
 from msa_dist import convert, from_pretrained
 from msa_dist.models.conversion import conversion_of
+from msa_dist.models.overrides import fast_function_of
 from msa_dist.nn import fuse_layers, is_indexer_parameter, recompute_layers, tile_mlp, use_fp8
 from tests.nn.families import family_model, family_tokens
 from tests.nn.models import BLOCK, assert_same_tensors, dense_model, gradients, sparse_model, tokens
@@ -345,7 +346,7 @@ def test_a_later_patch_of_the_familys_code_is_honoured(owner, name, patch, monke
 )
 def test_our_attention_forward_runs_only_where_the_familys_does_no_more(family, overrides, standard):
     conversion = conversion_of(convert(family_model(family, **overrides)))
-    assert {conversion.runs_fast_forward(layer.self_attn) for layer in conversion.layers} == {standard}
+    assert {bool(fast_function_of(layer.self_attn)) for layer in conversion.layers} == {standard}
 
 
 def with_own_attention(model):
@@ -499,4 +500,4 @@ def test_a_copy_runs_on_its_own_weights_and_keeps_its_kernels(duplicate):
     for weight in model.parameters():
         weight.data.zero_()
     assert_same_tensors(step(other), expected, tolerance=0)
-    assert all(conversion_of(other).runs_fast_forward(x) for x in other.model.layers[0].children())
+    assert all(fast_function_of(x) for x in other.model.layers[0].children())

@@ -13,8 +13,8 @@ from msa_dist.memory.recompute import Recomputation
 from msa_dist.memory.tiles import in_tiles
 from msa_dist.models.anatomy import Anatomy
 from msa_dist.models.conversion import Conversion, conversion_of
-from msa_dist.models.overrides import Change, is_patched, override_of
-from msa_dist.models.quantized import ROUTERS
+from msa_dist.models.overrides import Change, fast_function_of, is_patched, override_of
+from msa_dist.models.quantized import is_router
 from msa_dist.models.transformers_internals import SETS_CHECKPOINTING, enable_checkpointing
 from msa_dist.nn.fp8 import Fp8Matmuls
 from msa_dist.nn.linear import Matmuls, is_plain_linear, linear
@@ -45,7 +45,7 @@ def recompute_layers(
     conversion = conversion_of(model)
     enable_checkpointing(conversion.backbone, partial(checkpoint, use_reentrant=False))
     for _, _, module in conversion.linear_layers() if keep_gib else ():
-        if not conversion.runs_fast_forward(module):  # the fused and FP8's keep results too
+        if not fast_function_of(module):  # the fused and FP8's keep results too
             conversion.use_fast_forward(module, partial(linear, Matmuls()))
     conversion.recomputation = settings
 
@@ -121,7 +121,7 @@ def fuse_layers(model: nn.Module) -> list[str]:
     A module changes only if a probe finds that it computes what the kernel does.
     """
     conversion = conversion_of(model)
-    from msa_dist.models.fast_forwards import matmuls_of
+    from msa_dist.models.fast_forwards import is_fused_linear
     from msa_dist.models.probe.modules import fusable_modules
     from msa_dist.models.probe.replica import isolated
 
@@ -130,7 +130,7 @@ def fuse_layers(model: nn.Module) -> list[str]:
     wide = [module for _, _, module in conversion.linear_layers() if module.in_features >= _WORTH_FUSING]
     adapted = [layer for layer in map(conversion.module, names) if hasattr(layer, "base_layer")]
     for module in (*wide, *(part for x in adapted for part in (x.base_layer, *x.lora_A.values()))):
-        if is_plain_linear(module) and not getattr(matmuls_of(module), "fused", False):
+        if is_plain_linear(module) and not is_fused_linear(module):
             conversion.use_fast_forward(module, partial(linear, Matmuls(fused=True)))
     return names
 
@@ -144,11 +144,7 @@ def use_fp8(model: nn.Module, scaling: str = "tensorwise") -> None:
     if scaling not in FP8_SCALINGS:
         raise ValueError(f"scaling is {scaling!r}; it must be one of {FP8_SCALINGS}")
     conversion = conversion_of(model)
-    found = [
-        (path, module)
-        for _, path, module in conversion.linear_layers()
-        if ROUTERS.isdisjoint(path.split("."))
-    ]
+    found = [(path, module) for _, path, module in conversion.linear_layers() if not is_router(path)]
     if getattr(model, "is_quantized", False):
         raise ValueError(
             "FP8 does not work on bitsandbytes' layers: load the model with floating-point weights"

@@ -19,6 +19,7 @@ from msa_dist.models import fast_forwards as fast
 from msa_dist.models.anatomy import Head, logit_settings, router_loss_weight
 from msa_dist.models.probe.replica import Replica, agree, running_replica
 from msa_dist.models.run.images import GRID, frames_of
+from msa_dist.nn.experts import unusual_feature
 from msa_dist.nn.fused import ACTIVATIONS, Gate, Norm, activate
 from msa_dist.nn.user_code import is_users_class
 
@@ -152,14 +153,11 @@ def _as_gated_mlp(replica: Replica, module: Any) -> Found | None:
 
 
 def _as_experts(replica: Replica, module: Any) -> Found | None:
-    """transformers has these attributes say what experts compute, for its own faster forwards."""
-    extras = (getattr(module, name, False) for name in ("has_bias", "is_transposed", "has_post_expert_norm"))
-    weights = {name for name in module._parameters if not name.startswith("lora_")}
-    if not hasattr(module, "_apply_gate") or any(extras) or weights != {"gate_up_proj", "down_proj"}:
+    """transformers has attributes say what experts compute, for its own faster forwards."""
+    if not hasattr(module, "_apply_gate") or unusual_feature(module):
         return None
-    if any(size % _ALIGNMENT for size in module.down_proj.shape[1:]) or any(
-        map(is_users_class, module.children())
-    ):
+    is_aligned = all(size % _ALIGNMENT == 0 for size in module.down_proj.shape[1:])
+    if not is_aligned or any(map(is_users_class, module.children())):
         return None
     both = _inputs(replica, 64).flatten(0, 1)
     for gate in _gates(module):
@@ -174,11 +172,8 @@ def _as_lora(replica: Replica, module: Any) -> Found | None:
         return None
     x = _inputs(replica, module.in_features)
     module.scaling = dict.fromkeys(module.scaling, 2.0)  # which rounds alike in either place
-    return (
-        (fast.lora, ["lora_B", "base_layer"])
-        if _same(lambda: fast.lora(module, x), lambda: module(x))
-        else None
-    )
+    agrees = _same(lambda: fast.lora(module, x), lambda: module(x))
+    return (fast.lora, ["lora_B", "base_layer"]) if agrees else None
 
 
 def fusable_modules(backbone: nn.Module) -> Iterator[tuple[str, Found]]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from msa_dist.models.conversion import Conversion, conversion_of
-from msa_dist.models.overrides import Change, override_of
+from msa_dist.models.overrides import Change, is_wrapped
 from msa_dist.models.run import batch
 from msa_dist.models.run.attention import IMPLEMENTATION, check_implementation
 from msa_dist.models.run.forward_pass import KEYWORD, ForwardPass, current_pass
@@ -125,10 +125,10 @@ def _refuse_bypassed_mixers(this: ForwardPass) -> None:
     is_packed = this.packing is not None and not this.packing.one_document_a_row
     unseen = [layer for layer in anatomy.layers if layer.number not in this.attended]
     for layer in (*unseen, *(anatomy.recurrences if is_packed else ())):
-        if (module := conversion.module(layer.name)) is not None:
-            override, holds_user_code = override_of(module), layer.attends and module in this.user_code
-            if override is None or Change.MIXER not in override.wrappers or holds_user_code:
-                raise RuntimeError(
-                    f"{layer.name} was replaced or patched, and no longer reaches MSA: let a patched forward "
-                    "pass its keywords on to the forward that was there, and replace modules before convert"
-                )
+        if (module := conversion.module(layer.name)) is None:
+            continue
+        if not is_wrapped(module, Change.MIXER) or (layer.attends and module in this.user_code):
+            raise RuntimeError(
+                f"{layer.name} was replaced or patched, and no longer reaches MSA: let a patched forward "
+                "pass its keywords on to the forward that was there, and replace modules before convert"
+            )

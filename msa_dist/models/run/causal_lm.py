@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from msa_dist.models.anatomy import logit_settings, router_loss_weight
 from msa_dist.models.conversion import conversion_of
-from msa_dist.models.overrides import Change, is_patched, override_of
+from msa_dist.models.overrides import Change, is_patched, is_wrapped
 from msa_dist.models.run.attention import MaskRequest
 from msa_dist.models.run.cache import cached_tokens
 from msa_dist.models.run.forward_pass import ForwardPass, current_pass, summed_over_ranks
@@ -188,10 +188,9 @@ def _why_not_in_chunks(this: ForwardPass, model: Any, as_probed: bool) -> str | 
     module = model.get_submodule(head.name)
     if not is_plain_linear(module):
         return f"{head.name} is a {type(module).__name__}, as with an adapter on it, and not a plain Linear"
-    override = override_of(module)
     if is_patched(module) or is_hooked(module, inputs=False):
         return f"{head.name} has a hook or a patched forward, which needs the logits"
-    if override is None or Change.CHUNKED_HEAD not in override.wrappers:
+    if not is_wrapped(module, Change.CHUNKED_HEAD):
         return f"{head.name} was replaced by another kind of module after convert"
     return None
 

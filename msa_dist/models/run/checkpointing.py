@@ -13,7 +13,7 @@ from msa_dist.memory.recompute import CheckpointedLayers, Recomputation
 from msa_dist.memory.state import ModuleState
 from msa_dist.memory.storage import OnDevice, OnHost, Storage
 from msa_dist.models.conversion import Conversion
-from msa_dist.models.overrides import is_patched
+from msa_dist.models.overrides import fast_function_of, is_patched
 from msa_dist.models.run.forward_pass import ForwardPass, autocast_dtype, current_pass
 from msa_dist.models.sharded import has_sharded_weights
 from msa_dist.nn.user_code import is_hooked
@@ -48,12 +48,8 @@ def keepable_results(conversion: Conversion, element_bytes: int) -> list[Result]
         Result.of_attention(x.number, x.heads, x.head_dim, element_bytes, bool(x.window)) for x in here
     ]
     # Another library's RoPE kernel may overwrite a projection's result where torch cannot see it.
-    safe = {
-        x.name for x in here if x.tables is None or conversion.runs_fast_forward(conversion.module(x.name))
-    }
-    others = (
-        conversion.module(mixer.name) for mixer in anatomy.mixers if mixer.attends and mixer.name not in safe
-    )
+    safe = {x.name for x in here if x.tables is None or fast_function_of(conversion.module(x.name))}
+    others = (conversion.module(x.name) for x in anatomy.mixers if x.attends and x.name not in safe)
     exposed = {part for module in others if module is not None for part in module.modules()}
     for number, name, module in conversion.linear_layers():
         # No gradient needs the result that closes a layer, so that is never computed again.
