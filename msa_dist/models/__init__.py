@@ -8,7 +8,6 @@ mixers.py       the kinds of layer: how each runs, packs and shards
 run/            one call: `causal_lm.py`, then `backbone.py`, which starts the `ForwardPass`
 rotary.py       makes a family's RoPE exact; `fast_forwards.py` has faster forwards for other modules
 conversion.py   the one owner of a converted model's changes, each an entry of an `overrides.Override`
-user_code.py    tells the user's hooks and patches from the family's code
 
 A forward goes: `run.causal_lm.around_model`, `run.backbone.around_backbone`, `mixers.Attention.around`,
 the family's projections, `mixers.Attention._attend`, `nn.call.MSACall.attend`, the op, a backend.

@@ -4,7 +4,6 @@ Only the peft objects around a converted model are changed. No other file knows 
 """
 
 import copy
-import json
 import os
 import sys
 from collections.abc import Iterable
@@ -14,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from msa_dist.models.conversion import find_conversion
-from msa_dist.models.load.weight_files import find_file, hub_options
+from msa_dist.models.load.weight_files import hub_options, read_json
 from msa_dist.nn.config import MSAConfig
 
 # The model's config is stored under this key of `auto_mapping`, the one free-form field that peft reads back
@@ -66,8 +65,7 @@ def leave_indexers(config: Any) -> Any:
 
 def read_adapter(name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> dict[str, Any] | None:
     """The contents of the folder's adapter_config.json, if it has one."""
-    file = find_file(name_or_folder, "adapter_config.json", **hub_options(options))
-    return None if file is None else json.loads(file.read_bytes())
+    return read_json(name_or_folder, "adapter_config.json", **hub_options(options))
 
 
 def stored_model(adapter: dict[str, Any]) -> dict[str, Any] | None:

@@ -23,10 +23,8 @@ _NAMES = (
 class M3Indexer(Indexer):
     """M3's attention calls its indexer itself, with further arguments. That call selects nothing."""
 
-    def __init__(
-        self, q_proj: nn.Module, k_proj: nn.Module, q_norm: nn.Module, k_norm: nn.Module, dim: int
-    ) -> None:
-        super().__init__(q_proj, k_proj, q_norm, k_norm, dim, truncate_rope=True)
+    def _narrowed(self, table: Tensor) -> Tensor:
+        return table[..., : self.dim]  # M3 takes the leading channels
 
     def forward(self, hidden: Tensor, rope: Any, *further: Any, **_: Any) -> Any:
         return (None, None) if further else super().forward(hidden, rope)
@@ -40,9 +38,9 @@ def adopted_indexer(attention: Any) -> M3Indexer | None:
 
 def make_dense(replica: nn.Module) -> None:
     for module in replica.modules():
-        config = vars(module).get("config")
+        config: Any = vars(module).get("config")
         if getattr(config, "model_type", None) == M3:
-            config.layer_types = ["full_attention"] * len(config.layer_types)  # type: ignore[union-attr]
+            config.layer_types = ["full_attention"] * len(config.layer_types)
             if hasattr(module, "indexer"):
                 module.indexer = None  # type: ignore[assignment]
 

@@ -1,6 +1,6 @@
 """Notices when the indexers that `convert` made no longer fit the model's weights."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -50,8 +50,11 @@ class NewIndexers:
 
     def are_untrained(self) -> bool:
         """Whether any is still as it was made, as far as its weights can be read here."""
-        samples = ((self._samples[name], _sample(x)) for name, x in self._indexers(self._samples).items())
-        return any(None in pair or pair[0] == pair[1] for pair in samples)
+        return self._any_unchanged(self._samples)
+
+    def _any_unchanged(self, names: Collection[str]) -> bool:
+        samples = ((self._samples[name], _sample(x)) for name, x in self._indexers(names).items())
+        return any(then is None or now is None or then == now for then, now in samples)
 
     def _note_loading(self, backbone: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
         held = dict(backbone.named_parameters(prefix=prefix.rstrip(".")))
@@ -68,7 +71,7 @@ class NewIndexers:
             elif any(changes(key) for key in keys if key in held and state[key].dim() == 2):
                 self._stale.add(name)
 
-    def _indexers(self, names: Any) -> dict[str, nn.Module]:
+    def _indexers(self, names: Collection[str]) -> dict[str, nn.Module]:
         """Without those that are gone, as on another pipeline stage."""
         modules = dict(self._backbone.named_modules()) if names else {}
         return {name: modules[f"{name}.indexer"] for name in names if f"{name}.indexer" in modules}
@@ -76,9 +79,8 @@ class NewIndexers:
     def check(self) -> None:
         """Called before each forward."""
         unchecked = (x for indexer in self._indexers(self._unchecked).values() for x in indexer.parameters())
-        samples = ((self._samples[name], _sample(x)) for name, x in self._indexers(self._stale).items())
         is_unset = any(weight.is_meta or local_part(weight).isnan().any() for weight in unchecked)
-        if is_unset or any(None in pair or pair[0] == pair[1] for pair in samples):
+        if is_unset or self._any_unchanged(self._stale):
             raise RuntimeError(
                 "the indexers were made before the model had its present weights, so they imitate nothing: "
                 "call msa_dist.nn.reset_indexers(model), or load trained ones"

@@ -76,9 +76,9 @@ class Fp8Matmuls(Matmuls):
         if not len(grad) or (x is None and weight is None):
             return super().gradients(grad, x, weight, onto, memo)
         grads = self._rounded(grad, _PRECISE if self.rowwise else _WIDE, weight is not None, x is not None)
-        d_x = None
+        d_x = d_weight = None
         if weight is not None:
             d_x = _plus(_product(grads.pop(0), self._operand(weight, {}, transposed=True), grad.dtype), onto)
-        return d_x, None if x is None else _product(
-            grads[0], self._operand(x, memo, transposed=True), grad.dtype
-        )
+        if x is not None:
+            d_weight = _product(grads[0], self._operand(x, memo, transposed=True), grad.dtype)
+        return d_x, d_weight

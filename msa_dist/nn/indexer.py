@@ -40,9 +40,7 @@ def project_heads(
 class Indexer(nn.Module):
     """Its parameters have the names of MiniMax-M3's.
 
-    An index head narrower than the RoPE takes its lowest frequencies, or, with `truncate_rope`,
-    the tables' leading channels as M3 does. In a layer that borrows its keys it has no `k_proj`, and its
-    index keys are None.
+    In a layer that borrows its keys it has no `k_proj`, and its index keys are None.
     """
 
     def __init__(
@@ -52,21 +50,20 @@ class Indexer(nn.Module):
         q_norm: nn.Module,
         k_norm: nn.Module | None,
         dim: int,
-        truncate_rope: bool = False,
     ) -> None:
         super().__init__()
         self.q_proj, self.k_proj, self.q_norm, self.k_norm = q_proj, k_proj, q_norm, k_norm
         self.dim = dim
-        self.truncate_rope = truncate_rope
+
+    def _narrowed(self, table: Tensor) -> Tensor:
+        """A RoPE table for an index head that is narrower than it: the lowest frequencies."""
+        return slowest_channels(table, self.dim, -1)
 
     def forward(self, hidden: Tensor, rope: Rope | None) -> tuple[Tensor, Any]:
         """Returns `index_q` and `index_k`, through which no gradient reaches `hidden`."""
         hidden = hidden.detach()
         if rope is not None and rope.cos.shape[-1] > self.dim:
-            if self.truncate_rope:
-                rope = Rope(*(table[..., : self.dim] for table in rope))
-            else:
-                rope = Rope(*(slowest_channels(table, self.dim, -1) for table in rope))
+            rope = Rope(*map(self._narrowed, rope))
         index_q = project_heads(hidden, self.q_proj, self.q_norm, self.dim, rope)
         if self.k_proj is None:
             return index_q, None

@@ -23,15 +23,9 @@ class Rope(NamedTuple):
     def at(cls, positions: Tensor, dim: int, theta: float, dtype: torch.dtype) -> Self:
         """The usual RoPE of base `theta` over `dim` channels."""
         exponents = torch.arange(0, dim, 2, dtype=torch.float64, device=positions.device) / dim
-        return cls.from_frequencies(positions, 1.0 / theta**exponents, 1.0, dtype)
-
-    @classmethod
-    def from_frequencies(
-        cls, positions: Tensor, frequencies: Tensor, scale: float, dtype: torch.dtype
-    ) -> Self:
         # In float32 an angle at position 1,000,000 is off by up to 0.03.
-        angles = positions[..., None].double() * frequencies
-        return cls((angles.cos() * scale).to(dtype).tile(2), (angles.sin() * scale).to(dtype).tile(2))
+        angles = positions[..., None].double() * (1.0 / theta**exponents)
+        return cls(angles.cos().to(dtype).tile(2), angles.sin().to(dtype).tile(2))
 
     def rotate(self, x: Tensor) -> Tensor:
         """Rotates the leading channels of `[..., tokens, heads, dim]`."""

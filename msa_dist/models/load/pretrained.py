@@ -46,13 +46,11 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, backend: str = "a
     adapter = read_adapter(name_or_folder, options)
     if adapter is not None and not has_model_weights(name_or_folder, **hub_options(options)):
         return _load_adapter(name_or_folder, adapter, backend, options)
-    return load_converted(name_or_folder, backend, options, None)
+    return _load_converted(name_or_folder, backend, options)
 
 
-def load_converted(
-    name_or_folder: str | os.PathLike[str], backend: str, options: dict[str, Any], skipped: Skipped | None
-) -> Any:
-    """Loads a checkpoint that has indexers, and converts it. The `skipped` weights become placeholders."""
+def _load_converted(name_or_folder: str | os.PathLike[str], backend: str, options: dict[str, Any]) -> Any:
+    """Loads a checkpoint that has indexers, and converts it."""
     config = _config(name_or_folder, options)
     check_architecture(config)
     if not checkpoint_settings(config):
@@ -65,8 +63,8 @@ def load_converted(
         convert(model.eval(), backend=backend)
 
     if config.model_type == M3_WITH_VISION and not getattr(config.text_config, "msa", None):
-        return load_text_model(name_or_folder, options, skipped, prepare)
-    return load_whole(_class_of(config), name_or_folder, options, skipped, prepare)
+        return load_text_model(name_or_folder, options, prepare=prepare)
+    return load_whole(_class_of(config), name_or_folder, options, prepare=prepare)
 
 
 def _config(name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> Any:
@@ -121,7 +119,7 @@ def _load_adapter(
     if (stored := stored_model(adapter)) is None:
         if not checkpoint_settings(base_config):
             refuse(f"stores no MSA settings, nor does its base {base}")
-        model = load_converted(base, backend, options, None)
+        model = _load_converted(base, backend, options)
     else:
         config = AutoConfig.for_model(**stored["config"])
         vocabulary = config.get_text_config().vocab_size
@@ -164,13 +162,13 @@ def _load_base(
     names = ("topk", "block_size", "index_loss_weight", "index_fp8")
     settings = {"index_share": saved.pattern, **{name: getattr(saved, name) for name in names}}
     if text.msa:
-        return reconfigure(load_converted(base, backend, options, None), **settings)
+        return reconfigure(_load_converted(base, backend, options), **settings)
     if is_multimodal(base_config) and not is_multimodal(config):
         options["config"] = with_text_config(base_config, config)
         options["config"].dtype = config.dtype
-        model = load_text_model(base, options, None)
+        model = load_text_model(base, options)
     else:
-        model = load_whole(_class_of(config), base, options, None)
+        model = load_whole(_class_of(config), base, options)
     sizes = {name: getattr(saved, name) for name in ("index_heads", "index_key_heads", "index_dim")}
     return convert(model, backend=backend, **settings, **sizes)
 
@@ -216,7 +214,7 @@ def load_whole(
     own_class: Any,
     name_or_folder: str | os.PathLike[str],
     options: dict[str, Any],
-    skipped: Skipped | None,
+    skipped: Skipped | None = None,
     prepare: Callable[[Any], object] = lambda model: None,
 ) -> Any:
     """Loads a model from safetensors, dequantizing FP8 and MXFP4, and raises if a weight is missing.
@@ -267,7 +265,7 @@ def load_whole(
 def load_text_model(
     name_or_folder: str | os.PathLike[str],
     options: dict[str, Any],
-    skipped: Skipped | None,
+    skipped: Skipped | None = None,
     prepare: Callable[[Any], object] = lambda model: None,
 ) -> Any:
     """As `load_whole`, for the text model of a multimodal checkpoint, whose names only the whole knows."""

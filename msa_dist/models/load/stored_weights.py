@@ -3,7 +3,6 @@
 transformers would load FP8 of a method that it does not know without the scales.
 """
 
-import json
 import math
 import os
 import re
@@ -16,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from msa_dist.models.load.weight_files import find_file, weight_files
+from msa_dist.models.load.weight_files import read_json, weight_files
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 _METHODS = (None, "fp8", "mxfp8", "mxfp4", "modelopt", "fbgemm_fp8", "compressed-tensors")
@@ -152,7 +151,7 @@ def stored_weights(
     """
     files = [safetensors.safe_open(path, "pt") for path in weight_files(name_or_folder, variant, **hub)]
     stored = {key: file.get_slice(key) for file in files for key in file.keys() if containing in key}  # noqa: SIM118
-    config = json.loads(x.read_bytes()) if (x := find_file(name_or_folder, "config.json", **hub)) else {}
+    config = read_json(name_or_folder, "config.json", **hub) or {}
     stated = quantization_of(config).get("weight_block_size")
     kinds = {key: tensor.get_dtype() for key, tensor in stored.items()}
     for key, kind in kinds.items():

@@ -20,6 +20,11 @@ def find_file(name_or_folder: str | os.PathLike[str], name: str, **hub: Any) -> 
     return None if found is None else Path(found)
 
 
+def read_json(name_or_folder: str | os.PathLike[str], name: str, **hub: Any) -> dict[str, Any] | None:
+    file = find_file(name_or_folder, name, **hub)
+    return None if file is None else json.loads(file.read_bytes())
+
+
 def has_model_weights(name_or_folder: str | os.PathLike[str], **hub: Any) -> bool:
     return any(find_file(name_or_folder, name, **hub) for name in (_SINGLE, _INDEX))
 
@@ -43,18 +48,17 @@ def weight_files(
 
     if find("adapter_config.json"):  # transformers would load that adapter too
         adapter_file(name_or_folder, **hub)
-    config = find("config.json")
-    named = json.loads(config.read_bytes()).get("transformers_weights") if config else None
+    named = (read_json(name_or_folder, "config.json", **hub) or {}).get("transformers_weights")
     single = _SINGLE if variant is None else f"model.{variant}.safetensors"
     index = _INDEX if variant is None else f"model.safetensors.index.{variant}.json"
     names = [named or (single if find(single) else index)]
     if names[0].endswith(".json"):
-        if (listing := find(names[0])) is None:
+        if (listing := read_json(name_or_folder, names[0], **hub)) is None:
             raise OSError(
                 f"{name_or_folder} has no {single}, and no pickle such as pytorch_model.bin is loaded: "
                 "save the model as safetensors"
             )
-        names = sorted(set(json.loads(listing.read_bytes()).get("weight_map", {}).values()))
+        names = sorted(set(listing.get("weight_map", {}).values()))
     files = []
     for name in names:
         if not name.endswith(".safetensors"):

@@ -44,14 +44,15 @@ class _Weight:
     delivered_by: _Source | None = None  # in an earlier backward through the same graph
 
     def find(self, d_kl: Tensor | None, d_losses: list[Tensor]) -> float | Tensor | None:
+        weight: float | Tensor
         if d_kl is not None:
             source, weight = _Source.KL, d_kl
         elif self.stated is not None:
-            source, weight = _Source.STATED, self.configured * self.stated()  # type: ignore[assignment]
+            source, weight = _Source.STATED, self.configured * self.stated()
         elif d_losses:
-            source, weight = _Source.LOSS, self.configured * self.share * sum(d_losses)  # type: ignore[assignment]
+            source, weight = _Source.LOSS, self.configured * self.share * sum(d_losses)
         else:
-            source, weight = _Source.OTHER, self.configured * self.share  # type: ignore[assignment]
+            source, weight = _Source.OTHER, self.configured * self.share
         indexers = (x for name, x in self.backbone.named_parameters() if is_indexer_parameter(name))
         if not backward_accumulates(indexers):
             return weight
