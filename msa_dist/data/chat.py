@@ -31,10 +31,8 @@ class ChatEncoder:
             raise ValueError(f"a conversation may have {LONGEST_PIECE:,} characters: shorten it")
         text.encode()  # for its error, which unlike the tokenizer's names half a surrogate pair
         encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ids, (starts, ends) = (
-            encoded["input_ids"],
-            np.array(encoded["offset_mapping"]).reshape(-1, 2).T.copy(),
-        )
+        ids = encoded["input_ids"]
+        starts, ends = np.array(encoded["offset_mapping"]).reshape(-1, 2).T.copy()
         trained = np.zeros(len(ids) + 1, bool)
 
         def is_blank(place: int) -> bool:

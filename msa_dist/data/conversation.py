@@ -13,6 +13,7 @@ from msa_dist.data.messages import (
     Fields,
     Message,
     decoded,
+    filled,
     is_blank,
     present,
     read_message,
@@ -37,7 +38,7 @@ def conversation_of(fields: Fields, text_key: str) -> Conversation | None:
     prompt, answer = _lists(fields, text_key)
     if not prompt and not answer:
         return None
-    for system in (fields[key] for key in _SYSTEM if not is_blank(fields.get(key))):
+    for system in map(fields.get, filled(fields, _SYSTEM)):
         if system not in [*prompt, *answer][0].values():
             prompt = [{"role": "system", "content": system}, *prompt]
     messages = []
@@ -59,8 +60,8 @@ def _check_is_whole(fields: Fields, messages: list[Message]) -> None:
     first = next((x for x in messages if x.role in ("user", "assistant")), messages[0])
     lacking = ["prompt"] * (first.role == "assistant" and not isinstance(fields.get("prompt"), list))
     lacking += ["completion", "chosen", "output", "response"] * (messages[-1].role == "user")
-    for key in (x for x in lacking if not is_blank(fields.get(x)) and any(map(fields.get, _LISTS))):
-        raise ValueError(f"its {key!r} is not among its messages: add it to them")
+    if (given := filled(fields, lacking)) and any(map(fields.get, _LISTS)):
+        raise ValueError(f"its {given[0]!r} is not among its messages: add it to them")
 
 
 def _lists(fields: Fields, text_key: str) -> tuple[list[Fields], list[Fields]]:
@@ -68,14 +69,14 @@ def _lists(fields: Fields, text_key: str) -> tuple[list[Fields], list[Fields]]:
     if not is_blank(text := _as_list(fields.get(text_key))):
         is_list = text_key in _LISTS or (isinstance(text, list) and isinstance(text[0], dict))
         return [], _objects(text, text_key) if is_list else []
-    if given := [key for key in _LISTS if not is_blank(fields.get(key))]:
+    if given := filled(fields, _LISTS):
         if any(fields[key] != fields[given[0]] for key in given):
             raise ValueError(f"it has both {given[0]!r} and {given[-1]!r}: name one in data.text_key")
         return [], _objects(fields[given[0]], given[0])
     prompt, completion = _as_list(fields.get("prompt")), fields.get("completion")
     if isinstance(prompt, list) or isinstance(completion, list):
         return _said(prompt, "user", "prompt"), _said(_as_list(completion), "assistant", "completion")
-    question = "\n\n".join(str(fields[key]) for key in _QUESTION if not is_blank(fields.get(key)))
+    question = "\n\n".join(str(fields[key]) for key in filled(fields, _QUESTION))
     if not question or "instruction" not in fields or "output" not in fields:
         return [], []
     history = decoded(fields.get("history") or [], "'history'") or []
@@ -104,7 +105,7 @@ def _variables(fields: Fields) -> Fields:
     if not isinstance(variables, dict):
         raise ValueError("'chat_template_kwargs' must be an object")
     variables = present({key: fields.get(key) for key in _SWITCHES}) | present(variables)
-    given = variables | {key: fields[key] for key in CONTEXT_FIELDS if not is_blank(fields.get(key))}
+    given = variables | {key: fields[key] for key in filled(fields, CONTEXT_FIELDS)}
     tools, functions, documents = (_objects(given.get(x, []), x) for x in ("tools", "functions", "documents"))
     tools = list(map(_tool, (*tools, *functions)))
     return present(variables | {"tools": tools or None, "documents": documents or None})
@@ -125,9 +126,8 @@ def _tool(given: Fields) -> Fields:
 
 def _objects(value: Any, key: str) -> list[Fields]:
     value = [] if value == "null" else decoded(value, repr(key))
-    items: list[Any] = (
-        [decoded(x, f"an item of {key!r}") for x in value] if isinstance(value, list) else [None]
-    )
-    if not all(isinstance(item, dict) for item in items):
-        raise ValueError(f"{key!r} must be a list of objects")
-    return items
+    if isinstance(value, list):
+        items = [decoded(x, f"an item of {key!r}") for x in value]
+        if all(isinstance(item, dict) for item in items):
+            return items
+    raise ValueError(f"{key!r} must be a list of objects")

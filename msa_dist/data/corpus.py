@@ -179,9 +179,8 @@ def load_corpus(
         )
     outside = {"outside data.min_tokens and data.max_tokens": int((~wanted).sum())}
     corpus = replace(corpus.subset(wanted), left_out=corpus.left_out | outside)
-    if not corpus.has_targets.any() and not (
-        data.packing == "concatenate" and corpus.records["labelled"].any()
-    ):
+    learns_across = data.packing == "concatenate" and corpus.records["labelled"].any()
+    if not corpus.has_targets.any() and not learns_across:
         raise UserError(
             f"{source} has nothing to learn: no document has a label other than -100 after its first token"
         )

@@ -6,7 +6,7 @@ space, where that changes no token, and each piece is given a little of the text
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,11 +27,12 @@ class Uncuttable(ValueError):
     """A text has too long a run without white space."""
 
 
-def batches(sized: Iterable[tuple[int, Item]]) -> Iterator[list[Item]]:
+def batches(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
     """Groups items so that their sizes add up to `AT_ONCE` at most. A larger one is a batch of its own."""
     batch: list[Item] = []
     room = AT_ONCE
-    for size, item in sized:
+    for item in items:
+        size = size_of(item)
         if batch and (size > room or len(batch) == _MOST_ITEMS):
             yield batch
             batch, room = [], AT_ONCE
@@ -58,9 +59,8 @@ class Encoder:
         """A chat tokenizer's end token closes a turn, and a document ends as it did in pretraining."""
         if self._end_of_text is None or ids[-1] != self._tokenizer.eos_token_id:
             return ids
-        return (
-            ids[:-1] if ids[-2:-1].tolist() == [self._end_of_text] else np.append(ids[:-1], self._end_of_text)
-        )
+        text = ids[:-1]
+        return text if text[-1:].tolist() == [self._end_of_text] else np.append(text, self._end_of_text)
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Each text's tokens as the tokenizer gives them, closed by its end token."""
@@ -69,7 +69,7 @@ class Encoder:
             return [np.append(np.frombuffer(x.encode(), np.uint8) + np.int32(offset), end) for x in texts]
         pieces = ((number, *piece) for number, text in enumerate(texts) for piece in self._pieces(text))
         bodies: list[list[np.ndarray]] = [[] for _ in texts]
-        for batch in batches((len(piece[1].encode()), piece) for piece in pieces):
+        for batch in batches(pieces, lambda piece: len(piece[1].encode())):
             for (number, _, skipped), ids in zip(batch, self._plain([x[1] for x in batch]), strict=True):
                 bodies[number].append(np.array(ids[skipped:], np.int32))
         return [self._framed(np.concatenate(body)) for body in bodies]
@@ -94,12 +94,10 @@ class Encoder:
         for start in range(earliest, latest, _PIECE):
             for match in itertools.islice(_PLACES.finditer(text, start, min(start + _PIECE, latest)), 8):
                 place = match.start()
-                before, across = self._plain(
-                    [text[place - _CONTEXT : place + more] for more in (0, _CONTEXT)]
-                )
+                context = text[place - _CONTEXT : place]
+                before, across = self._plain([context, context + text[place : place + _CONTEXT]])
                 # Inside one long word, the tokens would depend on where the context begins.
-                anchored = len(text[place - _CONTEXT : place].split()) > 2
-                if anchored and across[: len(before)] == before:
+                if len(context.split()) > 2 and across[: len(before)] == before:
                     return place, len(before)
         return None
 

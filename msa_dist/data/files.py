@@ -123,7 +123,7 @@ def _dataset_files(name: str, cache: Path) -> list[Path]:
         if all(map(Path.is_file, files)):
             return files
     try:
-        files = _download(*[*name.split(":"), "", ""][:3])
+        files = _download(*name.split(":"))
     except UserError:
         raise
     except Exception as error:  # of the network, the hub and two libraries
@@ -135,16 +135,17 @@ def _dataset_files(name: str, cache: Path) -> list[Path]:
     return files
 
 
-def _download(repository: str, subset: str, split: str) -> list[Path]:
+def _download(repository: str, subset: str = "", split: str = "") -> list[Path]:
     import datasets
     import huggingface_hub
 
+    split = split or "train"
     splits = datasets.load_dataset_builder(repository, subset or None).config.data_files
-    if (split or "train") not in splits:
+    if split not in splits:
         raise UserError(
-            f"{repository} has no split {split or 'train'}, only {', '.join(map(str, splits))}: "
+            f"{repository} has no split {split}, only {', '.join(map(str, splits))}: "
             f"name one as {repository}:{subset}:SPLIT"
         )
-    places: Any = map(huggingface_hub.HfFileSystem().resolve_path, splits[split or "train"])
+    places: Any = map(huggingface_hub.HfFileSystem().resolve_path, splits[split])
     download = functools.partial(huggingface_hub.hf_hub_download, repo_type="dataset")
     return [Path(download(x.repo_id, x.path_in_repo, revision=x.revision)) for x in places]

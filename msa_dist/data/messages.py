@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 Fields = dict[str, Any]
@@ -15,6 +16,7 @@ _ROLES = {
 # Of a turn, with the value that means a loss.
 _SWITCHES = {"weight": 1, "loss": 1, "loss_mask": 1, "loss_scale": 1, "train": 1, "training": 1, "masked": 0}
 _CALLING = ("tool_calls", "function_call")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 _PARTS = ("text", "thinking", "image", "image_url", "audio")
 _UNREAD = ("train_detail", "reasoning_details", "audio", "images")
 _THINKING = re.compile(r"\s*(<think>)?((?:(?!<think>).)*?)</think>\s*(.*)", re.DOTALL)
@@ -43,11 +45,16 @@ def is_blank(value: Any) -> bool:
     return value in (None, [], {}) or (isinstance(value, str) and not value.strip())
 
 
+def filled(fields: Fields, keys: Iterable[str]) -> list[str]:
+    """Those of the keys whose fields are not blank."""
+    return [key for key in keys if not is_blank(fields.get(key))]
+
+
 def read_message(given: Fields, number: int, *, may_train: bool) -> Message:
     role = given.pop("role", None) or given.pop("from", None)
     if not isinstance(role, str) or given.keys().isdisjoint({"content", "value", "refusal", *_CALLING}):
         raise ValueError("needs a 'role' and its 'content', or ShareGPT's 'from' and 'value'")
-    if unread := [key for key in _UNREAD if not is_blank(given.get(key))]:
+    if unread := filled(given, _UNREAD):
         raise ValueError(f"has {unread[0]!r}, which is not read: remove it, or give its text in the content")
     bodies = [given.pop(key) for key in ("content", "value", "refusal") if key in given]
     body = next((x for x in bodies if x != ""), "")
@@ -105,19 +112,12 @@ def _calls(given: Fields, number: int) -> tuple[Call, ...]:
             function = call.get("function", call) if isinstance(call, dict) else None
             if not isinstance(function, dict) or not isinstance(function.get("name") or None, str):
                 raise ValueError(f"has {key!r} that are not objects, each with its function's 'name'")
-            stated: Any = next(
-                filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {}
-            )
+            stated: Any = next((function[name] for name in _ARGUMENTS if function.get(name)), {})
             if not isinstance(arguments := decoded(stated, "has a call whose 'arguments'"), dict):
                 raise ValueError("has a call whose 'arguments' are not an object")
             made_up = f"c{number % 10**6:06d}{len(calls):02d}"  # some templates need nine characters
-            calls.append(
-                Call(
-                    function["name"],
-                    arguments,
-                    str(call["id"]) if call.get("id") not in (None, "") else made_up,
-                )
-            )
+            call_id = made_up if call.get("id") in (None, "") else str(call["id"])
+            calls.append(Call(function["name"], arguments, call_id))
     given.pop("tool_calls", None)  # an empty list, which some templates take for a call
     return tuple(calls)
 

@@ -155,10 +155,8 @@ class Drawn(NamedTuple):
         corpus = self.stream.corpus
         for number, pieces in enumerate(self.attended()):
             ids, labels = map(np.concatenate, zip(*(corpus.read(*piece) for piece in pieces), strict=True))
-            is_text, seed = (
-                not any(corpus.masked[piece.document] for piece in pieces),
-                f"{self.seed} {number}",
-            )
+            is_text = not any(corpus.masked[piece.document] for piece in pieces)
+            seed = f"{self.seed} {number}"
             if self.quotes and is_text:
                 ids, labels = quote(ids, labels, self.quotes, seed)
             if self.facts and is_text:

@@ -10,6 +10,7 @@ too, and refused if one is missing.
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,10 +30,10 @@ _MARKED_VARIABLES = {
 }
 _UNCLEAR = "where its answers begin and end in the chat template is not clear: use another"
 _CURES = {
-    "content": "give it a role and a place that the template knows",
-    "words": "put them in a message of their own",
-    "reasoning": "write it into the content, between <think> and </think>",
-    "call": "write it into the content, or follow each call with its result",
+    "the content": "give it a role and a place that the template knows",
+    "the words beside the call": "put them in a message of their own",
+    "the reasoning": "write it into the content, between <think> and </think>",
+    "a call": "write it into the content, or follow each call with its result",
 }
 
 
@@ -47,8 +48,8 @@ def render(template: Template, conversation: Conversation) -> Rendered:
     messages, variables = _with_known_roles(template, conversation.messages), conversation.variables
     if options := (template.options - _MARKED_VARIABLES.keys()) & variables.keys():
         raise ValueError(f"its chat_template_kwargs has {min(options)!r}, which is no variable: remove it")
-    for message, key in ((x, key) for x in messages for key in _RARE_FIELDS if x.others.get(key)):
-        if not template.reads(key):
+    for message, key in itertools.product(messages, _RARE_FIELDS):
+        if message.others.get(key) and not template.reads(key):
             raise ValueError(
                 f"the chat template leaves out the {key!r} of message {message.number}: "
                 "give it as the record's tools, or the message's tool_calls or reasoning"
@@ -134,11 +135,11 @@ def _marked(messages: Iterable[Message]) -> list[Message]:
 
 def _parts(message: Message) -> Iterator[tuple[str, str]]:
     """The kind and the text of each."""
-    yield "words" if message.calls else "content", message.content
-    yield "reasoning", message.reasoning
+    yield "the words beside the call" if message.calls else "the content", message.content
+    yield "the reasoning", message.reasoning
     for call in message.calls:
-        yield "call", call.name
-        yield from (("call", text) for text in _strings(call.arguments))
+        yield "a call", call.name
+        yield from (("a call", text) for text in _strings(call.arguments))
 
 
 def _strings(value: object) -> Iterator[str]:
@@ -157,11 +158,8 @@ def _check_written(messages: Sequence[Message], marked: Sequence[Message], text:
             if part.strip() not in text and not all(word in text for word in re.findall(r"[A-Za-z]+", part)):
                 missing.append(kind)
         if missing:
-            what = {"words": "the words beside the call", "call": "a call"}.get(
-                missing[0], f"the {missing[0]}"
-            )
             raise ValueError(
-                f"the chat template leaves out {what} of message {message.number} ({message.role}): "
+                f"the chat template leaves out {missing[0]} of message {message.number} ({message.role}): "
                 f"{_CURES[missing[0]]}, or use another template"
             )
 

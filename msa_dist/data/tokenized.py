@@ -22,8 +22,9 @@ def documents_of(fields: dict[str, Any]) -> list[tuple[np.ndarray, np.ndarray | 
         )
     columns = {name: _numbers(name, fields[name]) for name in FIELDS if fields.get(name) is not None}
     ids = columns["input_ids"]
-    for name in (x for x in COLUMNS if len(columns.get(x, ids)) != len(ids)):
-        raise ValueError(f"it has {len(ids)} input_ids but {len(columns[name])} {name}")
+    for name in COLUMNS:
+        if name in columns and len(columns[name]) != len(ids):
+            raise ValueError(f"it has {len(ids)} input_ids but {len(columns[name])} {name}")
     labels = columns.get("labels")
     for name in columns.keys() & MASKS:
         if not np.isin(columns[name], (0, 1)).all():

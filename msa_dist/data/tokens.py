@@ -1,13 +1,14 @@
 """Checks records, and turns each into tokens and labels."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from msa_dist.data import conversation, encoder, tokenized
 from msa_dist.data.chat import ChatEncoder
-from msa_dist.data.messages import Fields, is_blank, present
+from msa_dist.data.messages import Fields, filled, is_blank, present
 from msa_dist.data.records import CONTENT_FIELDS, FOLDER, Record, Repeated
 from msa_dist.data.token_file import BY_FOLDER, Tokens, join_key
 from msa_dist.errors import UserError
@@ -24,6 +25,7 @@ class _Content(NamedTuple):
     documents: Sequence[tuple[np.ndarray, np.ndarray | None]] = ()
     from_text: bool = True
     key: int = 0  # that joins it to others
+    where: str = ""  # its record stands, for messages
 
     @property
     def size(self) -> int:
@@ -34,26 +36,25 @@ def tokenize_records(
     records: Iterable[Record], data: DataRecipe, texts: encoder.Encoder, chats: ChatEncoder, vocab_size: int
 ) -> Iterator[Tokens | None]:
     """The tokens and labels of each record's documents, or None for a record that is empty."""
-    contents = ((record[0], _read(record, data, chats)) for record in records)
-    for batch in encoder.batches((x[1].size, x) for x in contents):
+    contents = (_read(record, data, chats) for record in records)
+    for batch in encoder.batches(contents, lambda x: x.size):
         try:
-            encoded = iter(texts.encode([text for _, x in batch if x.size for text in x.texts]))
+            encoded = iter(texts.encode([text for x in batch if x.size for text in x.texts]))
         except encoder.Uncuttable:  # so long a text is a batch of its own
             raise UserError(
-                f"{max(batch, key=lambda x: x[1].size)[0]} has over {encoder.LONGEST_PIECE:,} characters "
+                f"{max(batch, key=lambda x: x.size).where} has over {encoder.LONGEST_PIECE:,} characters "
                 "with no white space at which to cut them: split it into records, and join those with "
                 "data.join_by"
             ) from None
-        for where, content in batch:
+        for content in batch:
             if not content.size:
                 yield None
                 continue
-            for ids, labels in content.documents or [
-                _labelled(texts, *(next(encoded) for _ in content.texts))
-            ]:
-                check_vocabulary(where, ids, vocab_size)
+            documents = content.documents or [_labelled(texts, *islice(encoded, len(content.texts)))]
+            for ids, labels in documents:
+                check_vocabulary(content.where, ids, vocab_size)
                 if labels is not None:
-                    check_vocabulary(where, labels[labels != IGNORED_LABEL], vocab_size)
+                    check_vocabulary(content.where, labels[labels != IGNORED_LABEL], vocab_size)
                 yield Tokens(ids, labels, content.key, content.from_text) if len(ids) else None
 
 
@@ -75,7 +76,7 @@ def _read(record: Record, data: DataRecipe, chats: ChatEncoder) -> _Content:
             if name in fields and _has_repeats(fields[name]):
                 raise ValueError(f"it has {name!r}, or a field in it, twice: keep one")
         content = _content(fields, data.text_key, chats)
-        return content._replace(key=_key(fields, data.join_by)) if content.size else content
+        return content._replace(key=_key(fields, data.join_by), where=where) if content.size else content
     except ValueError as error:
         raise UserError(f"{where}: {error}") from None
 
@@ -89,7 +90,8 @@ def _has_repeats(value: Any) -> bool:
 def _content(fields: Fields, text_key: str, chats: ChatEncoder) -> _Content:
     _refuse_if_off(fields, _WEIGHTS)
     if fields.get("input_ids") is not None:
-        _refuse_if_off(fields, _VERDICTS if "labels" in fields or fields.keys() & tokenized.MASKS else ())
+        if "labels" in fields or fields.keys() & tokenized.MASKS:
+            _refuse_if_off(fields, _VERDICTS)
         return _Content(documents=tokenized.documents_of(fields), from_text=False)
     _refuse(fields, tokenized.MASKS, "is for input_ids: give those too, or remove it")
     found = conversation.conversation_of(fields, text_key)
@@ -108,13 +110,14 @@ def _content(fields: Fields, text_key: str, chats: ChatEncoder) -> _Content:
 
 
 def _refuse_if_off(fields: Fields, keys: Sequence[str]) -> None:
-    for key in (x for x in keys if fields.get(x) in (False, "false", "False")):
-        raise ValueError(f"its {key!r} is {fields[key]!r}, so it is not to be learned: remove the record")
+    for key in keys:
+        if fields.get(key) in (False, "false", "False"):
+            raise ValueError(f"its {key!r} is {fields[key]!r}, so it is not to be learned: remove the record")
 
 
 def _refuse(fields: Fields, keys: Sequence[str], cause: str) -> None:
-    for key in (x for x in keys if not is_blank(fields.get(x))):
-        raise ValueError(f"{key!r} {cause}")
+    if given := filled(fields, keys):
+        raise ValueError(f"{given[0]!r} {cause}")
 
 
 def _document(fields: Fields, text_key: str) -> str:
