@@ -20,6 +20,7 @@ from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.recipe.model_config import (
     head_and_embeddings,
     is_pretrained,
+    read_config,
     tokenizer_is_known,
     without_remote_code,
 )
@@ -136,8 +137,7 @@ def write_description(files: Mapping[str, bytes], folder: Path) -> None:
 def stored_config(checkpoint: Checkpoint) -> Any:
     try:
         with _unpacked({CONFIG: checkpoint.description[CONFIG]}) as folder:
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        config = without_remote_code(config)
+            config = without_remote_code(read_config(str(folder)))
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"the {CONFIG} of {checkpoint.folder} cannot be used: {error}") from None
     # Format 1 kept a base's flag even where the base had a head of its own.

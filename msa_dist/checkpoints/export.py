@@ -76,10 +76,9 @@ def export(
     had_towers = (checkpoint.state.get("base") or {}).get("multimodal") and config.model_type != M3
     is_whole = as_published or base or (had_towers and not text_only)
     whole = MultimodalBase(checkpoint, config, base, dtype) if is_whole else None
+    text_dtype = getattr(torch, dtype) if dtype else config.dtype
     with torch.device("meta"):
-        model = empty_model(
-            config, whole.dtype if whole else getattr(torch, dtype) if dtype else config.dtype
-        )
+        model = empty_model(config, whole.dtype if whole else text_dtype)
     likes = {name: x.detach() for name, x in (dict(model.named_parameters()) | stored_buffers(model)).items()}
     merging.check_weights(checkpoint, likes)
     files = _description(checkpoint, model)
@@ -87,11 +86,12 @@ def export(
         likes = {name: like for name, like in likes.items() if not is_indexer_parameter(name)}
     entries: Iterable[Entry]
     if whole is None:
+        written = json.loads(files[description.CONFIG]) | {"dtype": str(model.dtype).removeprefix("torch.")}
         entries = _entries(checkpoint, model, likes, lambda name: name)
         if config.model_type == M3:
             log.warning("This is MiniMax-M3's text model alone: --published writes what its servers read")
     else:
-        files = published.files(files, model, whole)
+        files, written = published.with_processor(files, whole), published.whole_config(model, whole)
         if config.model_type == M3:
             entries = published.m3_entries(checkpoint, likes, whole)
         else:
@@ -99,7 +99,7 @@ def export(
             entries = (published.laid_out_as_base(entry, whole) for entry in own)
         entries = [*whole.other_entries(), *entries]
     implementation = None if dense else saved_implementation(whole.config if whole else config, config)
-    files[description.CONFIG] = _for_inference(files[description.CONFIG], implementation, dense=dense)
+    files[description.CONFIG] = _for_inference(written, implementation, dense=dense)
     files["README.md"] = model_card(checkpoint, config, dense=dense, multimodal=bool(whole)).encode()
     with _appearing_whole(destination) as folder:
         _write_shards({entry.key: entry for entry in entries}, folder)
@@ -146,14 +146,11 @@ def _description(checkpoint: Checkpoint, model: Any) -> dict[str, bytes]:
         recipe = ModelRecipe(**{key: asked[key] for key in ("path", "config", "tokenizer")})
         model.generation_config = description.stored_generation(checkpoint)
         return description.describe(model, description.stored_tokenizer(checkpoint), recipe, has_text=True)
-    config = json.loads(checkpoint.description[description.CONFIG])
-    config["dtype"] = str(model.dtype).removeprefix("torch.")
-    return checkpoint.description | {description.CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
+    return dict(checkpoint.description)
 
 
-def _for_inference(trained: bytes, implementation: str | dict[str, str] | None, *, dense: bool) -> bytes:
-    """The config without what held only for the base or for training."""
-    config = json.loads(trained)
+def _for_inference(config: dict[str, Any], implementation: str | dict | None, *, dense: bool) -> bytes:
+    """The config's file, without what held only for the base or for training."""
     text = config.get("text_config") or config
     for section in (config, text):
         for key in (*_STALE, *(_ADDED_BY_CONVERT if dense else ())):

@@ -107,10 +107,9 @@ def base_weights(path: str | None, known: Mapping[str, Any] | None = None) -> di
             files = weight_files(path)
         except (OSError, ValueError) as error:
             raise UserError(f"model.path: {error}") from None
-        own_stamp = cache.digest_of(list(map(cache.stamp, files)))
-    joint = cache.digest_of(
-        sorted(set(from_every_rank(own_stamp)))
-    )  # nodes may each have a copy of the files
+        own_stamp = _stamp(files)
+    # Nodes may each have a copy of the files.
+    joint = cache.digest_of(sorted(set(from_every_rank(own_stamp))))
     if known is not None and known["stamp"] == joint:
         return dict(known)
     with failing_together():
@@ -123,9 +122,13 @@ def base_weights(path: str | None, known: Mapping[str, Any] | None = None) -> di
 
 def are_base_weights(files: list[Path], known: Mapping[str, Any]) -> bool:
     """Whether `base_weights` made `known` of these tensors. It needs no ranks."""
-    if known["stamp"] == cache.digest_of([cache.digest_of(list(map(cache.stamp, files)))]):
+    if known["stamp"] == cache.digest_of([_stamp(files)]):
         return True
     return int(known["digest"], 16) == _share_of_digest(files, 0, 1) % 2**64
+
+
+def _stamp(files: list[Path]) -> str:
+    return cache.digest_of([cache.stamp(file) for file in files])
 
 
 def _share_of_digest(paths: list[Path], rank: int, ranks: int) -> int:
@@ -155,8 +158,9 @@ def check_ranks_agree(recipe: Recipe, identity: Mapping[str, Any], step: int) ->
     own["the weights of the sources"] = [[x.weight for x in sources_of(recipe, y)] for y in stages_of(recipe)]
     views = from_every_rank(own)
     for rank, view in enumerate(views):
-        for key in (key for key in views[0] if view.get(key) != views[0][key]):
-            raise UserError(
-                f"{key} is {views[0][key]} on rank 0 but {view.get(key)} on rank {rank}: "
-                "all nodes need the same recipe and data, and an output_dir that they share"
-            )
+        for key, first in views[0].items():
+            if view.get(key) != first:
+                raise UserError(
+                    f"{key} is {first} on rank 0 but {view.get(key)} on rank {rank}: "
+                    "all nodes need the same recipe and data, and an output_dir that they share"
+                )

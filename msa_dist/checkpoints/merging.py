@@ -17,9 +17,8 @@ def check_weights(checkpoint: Checkpoint, likes: Mapping[str, Tensor]) -> None:
     left = {key for key in checkpoint.shapes if key.startswith(f"{WEIGHTS}/")}
     for name, like in likes.items():
         stored = _stored_names(checkpoint, name)
-        shapes = [
-            nf4.packed_shape(like.shape) if _is_packed(checkpoint, stored[0], like) else tuple(like.shape)
-        ]
+        is_packed = _is_packed(checkpoint, stored[0], like)
+        shapes = [nf4.packed_shape(like.shape) if is_packed else tuple(like.shape)]
         if len(stored) > 1:
             (*experts, rows, columns), rank = like.shape, _lora(checkpoint)["rank"]
             shapes += [(*experts, rank, columns), (*experts, rows, rank)]
@@ -37,6 +36,8 @@ def check_weights(checkpoint: Checkpoint, likes: Mapping[str, Tensor]) -> None:
 def merged(checkpoint: Checkpoint, name: str, like: Tensor, expert: int | None = None) -> Tensor:
     """Reads a weight as `like`, and adds its adapter. Of stacked experts, `expert` reads only that one."""
 
+    weight, *adapter = _stored_names(checkpoint, name)
+
     def read(key: str, dtype: torch.dtype = torch.float32) -> Tensor:
         if key == weight and _is_packed(checkpoint, key, like):
             return nf4.unpacked(checkpoint.read(WEIGHTS, key, torch.uint8), torch.float32).to(dtype)
@@ -46,17 +47,16 @@ def merged(checkpoint: Checkpoint, name: str, like: Tensor, expert: int | None =
         size = math.prod(shape)
         return checkpoint.read_range(WEIGHTS, key, expert * size, (expert + 1) * size, dtype).view(shape)
 
-    (weight, *adapter), dtype = _stored_names(checkpoint, name), like.dtype
     if not adapter:
-        return read(weight, dtype)
+        return read(weight, like.dtype)
     if expert is None and len(shape := checkpoint.shape(WEIGHTS, weight)) == 3:
-        stack = torch.empty(shape, dtype=dtype)
+        stack = torch.empty(shape, dtype=like.dtype)
         for number in range(len(stack)):
             stack[number] = merged(checkpoint, name, like, number)
         return stack
     lora, (down, up) = _lora(checkpoint), map(read, adapter)
     # In float32, so that the sum is rounded once.
-    return read(weight).addmm_(up, down, alpha=lora["alpha"] / lora["rank"]).to(dtype)
+    return read(weight).addmm_(up, down, alpha=lora["alpha"] / lora["rank"]).to(like.dtype)
 
 
 def _is_packed(checkpoint: Checkpoint, key: str, like: Tensor) -> bool:

@@ -32,11 +32,8 @@ def model_card(checkpoint: Checkpoint, config: Any, *, dense: bool, multimodal: 
     recipe, progress, sparsity = checkpoint.state["recipe"], checkpoint.progress, checkpoint_settings(config)
     model, train, warmup = recipe["model"], recipe["train"], recipe["warmup"]
     header = {"library_name": "transformers" if dense else "msa-dist", "tags": ["msa-dist"]}
-    base = (
-        "a local model"
-        if (checkpoint.state.get("base") or {}).get("digest", model["path"])
-        else "random weights"
-    )
+    had_base = (checkpoint.state.get("base") or {}).get("digest", model["path"])
+    base = "a local model" if had_base else "random weights"
     if model.get("revision") and could_be_on_the_hub(model["path"]):
         header["base_model"], base = model["path"], f"`{model['path']}` at `{model['revision']}`"
     stages = [(x["steps"], x["seq_len"] or train["seq_len"]) for x in recipe.get("stages", ())]

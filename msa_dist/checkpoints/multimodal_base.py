@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from msa_dist.checkpoints.checkpoint import Checkpoint
 from msa_dist.checkpoints.description import CONFIG
@@ -21,7 +20,7 @@ from msa_dist.models.load.stored_weights import Dequantized, drop_quantization, 
 from msa_dist.models.load.text_model import is_multimodal, text_model, whole_names
 from msa_dist.models.load.weight_files import find_file, weight_files
 from msa_dist.nn import is_indexer_parameter
-from msa_dist.recipe.model_config import blamed_on
+from msa_dist.recipe.model_config import blamed_on, read_config
 from msa_dist.recipe.paths import could_be_on_the_hub
 
 log = logging.getLogger(__name__)
@@ -63,9 +62,7 @@ class MultimodalBase:
     def _open(self, config: Any, dtype: str | None) -> list[Path]:
         if not could_be_on_the_hub(self._path) and not Path(self._path).is_dir():
             raise ValueError("no such folder")
-        self.config = transformers.AutoConfig.from_pretrained(
-            self._path, revision=self._revision, trust_remote_code=False
-        )
+        self.config = read_config(self._path, self._revision)
         if not is_multimodal(self.config):
             raise ValueError(f"it is a {self.config.model_type}, with no vision tower to take")
         drop_quantization(self.config)
@@ -78,10 +75,8 @@ class MultimodalBase:
         self.dtype = getattr(torch, dtype) if dtype else self.config.dtype or config.dtype
         self.tensors = stored_weights(self._path, self.dtype, revision=self._revision)
         self.model = weightless_model(self.config)
-        names, own = (
-            internals.names_of_keys(self.model, self.tensors),
-            whole_names(self.model, text_model(self.model)),
-        )
+        names = internals.names_of_keys(self.model, self.tensors)
+        own = whole_names(self.model, text_model(self.model))
         self._prefixes = {name.split(".")[0]: own[name].removesuffix(name.partition(".")[2]) for name in own}
         text = set(own.values())
         self._others = [

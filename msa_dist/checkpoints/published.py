@@ -1,6 +1,5 @@
 """A run's text model in the form of its multimodal base, which is what servers read."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -10,12 +9,12 @@ import torch
 from torch import Tensor
 
 from msa_dist.checkpoints.checkpoint import Checkpoint
-from msa_dist.checkpoints.description import CONFIG
 from msa_dist.checkpoints.merging import merged
 from msa_dist.checkpoints.multimodal_base import MultimodalBase
 from msa_dist.checkpoints.tensor_file import Entry
 from msa_dist.data.tokenizer import PROCESSOR_TEMPLATE
 from msa_dist.experts.stored import NUMBERED_MATRICES
+from msa_dist.recipe.rope_scaling import UNSCALED
 
 # For MiniMax-M3, transformers' own way back splits a whole layer's experts at once, and in 5.17
 # misnames the dense layers.
@@ -31,7 +30,6 @@ _SPARSE_KEYS = {
     "sparse_num_index_heads": "index_heads",
     "sparse_index_dim": "index_dim",
 }
-_PLAIN_ROPE = ("rope_theta", "partial_rotary_factor")
 _NOT_THE_RUNS = ("_name_or_path", "architectures", "dtype", "model_type", "transformers_version")
 
 
@@ -50,9 +48,8 @@ def m3_entries(checkpoint: Checkpoint, likes: Mapping[str, Tensor], base: Multim
         elif module.endswith(".gate_up_proj"):
             yield from _split([key.replace("gate_up", half) for half in ("gate", "up")], like, read)
         elif module.endswith(".gate"):
-            yield Entry(
-                key, torch.float32, tuple(like.shape), partial(_router, checkpoint, name, like, base, key)
-            )
+            router = partial(_router, checkpoint, name, like, base, key)
+            yield Entry(key, torch.float32, tuple(like.shape), router)
         else:
             yield Entry(key, like.dtype, tuple(like.shape), read)
 
@@ -88,8 +85,17 @@ def _router(checkpoint: Checkpoint, name: str, like: Tensor, base: MultimodalBas
     return router
 
 
-def files(own: Mapping[str, bytes], model: Any, base: MultimodalBase) -> dict[str, bytes]:
-    """The run's `own` files with the processor's, and the base's config with the run's changes."""
+def with_processor(own: Mapping[str, bytes], base: MultimodalBase) -> dict[str, bytes]:
+    """The run's `own` files with the processor's."""
+    files = {**base.processor_files, **own}
+    # A processor prefers its own template, which may be the only one that places images, to the tokenizer's.
+    if base.has_other_tokenizer and "chat_template.jinja" in own:
+        files.pop(PROCESSOR_TEMPLATE, None)
+    return files
+
+
+def whole_config(model: Any, base: MultimodalBase) -> dict[str, Any]:
+    """The base's config with the run's changes."""
     written, before, now = base.written_config, base.config.text_config.to_dict(), model.config.to_dict()
     changes = {key: x for key, x in now.items() if key not in _NOT_THE_RUNS and x != before.get(key)}
     # Some older configs have the text model's keys at their top.
@@ -101,10 +107,7 @@ def files(own: Mapping[str, bytes], model: Any, base: MultimodalBase) -> dict[st
         for key in section.keys() & {"dtype", "torch_dtype"}:
             section[key] = str(model.dtype).removeprefix("torch.")
     config.pop("transformers_weights", None)  # which names the base's files
-    # A processor prefers its own template, which may be the only one that places images, to the tokenizer's.
-    replaced = PROCESSOR_TEMPLATE if base.has_other_tokenizer and "chat_template.jinja" in own else None
-    processor = {name: content for name, content in base.processor_files.items() if name != replaced}
-    return {**processor, **own, CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
+    return config
 
 
 def _text_config(written: dict[str, Any], changes: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
@@ -123,8 +126,8 @@ def _text_config(written: dict[str, Any], changes: dict[str, Any], now: dict[str
     if rope := changes.get("rope_parameters"):
         rope = rope.get("full_attention", rope)  # the older keys are for those layers
         is_old = "rope_parameters" not in written or written.get("rope_scaling")
-        text |= {key: rope[key] for key in _PLAIN_ROPE if key in rope and (is_old or key in written)}
+        text |= {key: rope[key] for key in UNSCALED if key in rope and (is_old or key in written)}
         if is_old:
-            is_plain = rope["rope_type"] == "default" and rope.keys() <= {"rope_type", *_PLAIN_ROPE}
+            is_plain = rope["rope_type"] == "default" and rope.keys() <= {"rope_type", *UNSCALED}
             text["rope_scaling"] = None if is_plain else rope
     return text

@@ -40,12 +40,11 @@ class RunFolder:
         self._recipe, self.path = recipe, Path(recipe.output_dir)
         newest = newest_checkpoint(self.path)
         self.checkpoint = migrate.upgraded(newest) if newest else None
-        self.held_out: float = (
-            self.checkpoint.state["identity"][identity.HELD_OUT] if self.checkpoint else 0.0
-        )
-        self.stored_recipe = self.checkpoint.state["recipe"] if self.checkpoint else None
+        state = self.checkpoint.state if self.checkpoint else None
+        self.held_out: float = state["identity"][identity.HELD_OUT] if state else 0.0
+        self.stored_recipe = state["recipe"] if state else None
 
-    def _stored_recipe(self) -> dict[str, Any]:
+    def _recipe_to_store(self) -> dict[str, Any]:
         """With the folder's first name, by which a copy of the folder knows the run's own recipe file."""
         stored = self._recipe.stored()
         return stored | {"output_dir": (self.stored_recipe or stored)["output_dir"]}
@@ -101,7 +100,7 @@ class RunFolder:
                 "base": self._checked_base(),
             }
             self.saver = Saver(
-                self._recipe, lambda: settings | {"recipe": self._stored_recipe()}, self.checkpoint, own
+                self._recipe, lambda: settings | {"recipe": self._recipe_to_store()}, self.checkpoint, own
             )
             try:
                 yield
@@ -133,7 +132,7 @@ class RunFolder:
             was, now = ({identity.BASE_WEIGHTS: x["digest"]} for x in (known, base))
             identity.check_same_run(self.path, was, now)
         # An export must know this even if the base is gone.
-        return base | ({"multimodal": True} if has_towers(model) else {})
+        return base | {"multimodal": True} if has_towers(model) else base
 
     def restore(self, engine: Engine, idle_step: Callable[[], object]) -> None:
         """Loads the checkpoint, if one is still to be loaded."""

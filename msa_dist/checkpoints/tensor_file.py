@@ -85,8 +85,10 @@ def write_tensors(path: Path, entries: Sequence[Entry], *, checksums: bool = Tru
             found = []
             for block in blocks.of(entry):
                 file.write(block)
-                found += [checksum(block)] if checksums else []
-            sums |= {entry.key: "".join(found)} if checksums else {}
+                if checksums:
+                    found.append(checksum(block))
+            if checksums:
+                sums[entry.key] = "".join(found)
         file.seek(0)
         file.write(header())
         file.flush()
@@ -110,10 +112,8 @@ class _HostBlocks:
     def _fetch(self, chunk: Tensor) -> Tensor:
         with torch.cuda.device(chunk.device):
             if self._pinned is None:
-                self._pinned = (
-                    torch.empty(_PINNED_BYTES, dtype=torch.uint8, pin_memory=True),
-                    torch.cuda.Stream(),
-                )
+                buffer = torch.empty(_PINNED_BYTES, dtype=torch.uint8, pin_memory=True)
+                self._pinned = buffer, torch.cuda.Stream()
             buffer, stream = self._pinned
             with torch.cuda.stream(stream):
                 return buffer[: len(chunk)].copy_(chunk)

@@ -48,8 +48,11 @@ def snapshot(name: str, revision: str | None = None) -> Path:
         return _download(name, commit, files)
 
 
-def download_weights(name: str, folder: Path) -> None:
-    """Adds the safetensors files to a `snapshot`. Loading says so if there are none."""
+def download_base(recipe: Recipe) -> None:
+    """Adds the safetensors files to the snapshot of a hub model. Loading says so if there are none."""
+    if not (name := recipe.chosen.hub_names.get("path")):
+        return
+    folder = Path(str(recipe.model.path))
     named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
     files, index = [named or "model.safetensors"], folder / (named or "model.safetensors.index.json")
     if index.suffix == ".json" and index.exists():
@@ -85,8 +88,3 @@ def use_snapshots(recipe: Recipe) -> None:
     if model.tokenizer != "bytes" and is_hub_name(model.tokenizer):
         names["tokenizer"] = name = str(model.tokenizer)
         model.tokenizer = model.path if name == names.get("path") else str(snapshot(name))
-
-
-def download_base(recipe: Recipe) -> None:
-    if name := recipe.chosen.hub_names.get("path"):
-        download_weights(name, Path(str(recipe.model.path)))

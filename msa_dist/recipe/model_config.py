@@ -22,13 +22,19 @@ from msa_dist.models.settings import check_architecture, resolve_settings
 from msa_dist.nn import MSAConfig
 from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.recipe.paths import could_be_on_the_hub
-from msa_dist.recipe.rope_scaling import fits_any_length, has_unknown_reach, replace_rope, scale_rope
+from msa_dist.recipe.rope_scaling import (
+    UNSCALED,
+    fits_any_length,
+    has_unknown_reach,
+    replace_rope,
+    scale_rope,
+)
 
 log = logging.getLogger(__name__)
 
 # Configs accept these without having an attribute of the name.
-_OPTIONAL_CONFIG_KEYS = ("head_dim", "rope_theta", "partial_rotary_factor")
-_ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
+_OPTIONAL_CONFIG_KEYS = ("head_dim", *UNSCALED)
+_ROPE_KEYS = ("rope_parameters", "rope_scaling", *UNSCALED)
 
 
 def is_pretrained(model: ModelRecipe) -> bool:
@@ -37,9 +43,7 @@ def is_pretrained(model: ModelRecipe) -> bool:
 
 def has_towers(model: ModelRecipe) -> bool:
     """Whether the base is a multimodal checkpoint, of which a run trains the text model."""
-    return is_pretrained(model) and is_multimodal(
-        transformers.AutoConfig.from_pretrained(model.path, revision=model.revision, trust_remote_code=False)
-    )
+    return is_pretrained(model) and is_multimodal(read_config(str(model.path), model.revision))
 
 
 def tokenizer_is_known(model: ModelRecipe, *, has_text: bool) -> bool:
@@ -78,9 +82,7 @@ def load_config(model: ModelRecipe) -> Any:
             unknown = [key for key in changes if not hasattr(known, key) and key not in _OPTIONAL_CONFIG_KEYS]
             config = text_config(config)
         else:
-            config = transformers.AutoConfig.from_pretrained(
-                _existing(model.path), revision=model.revision, trust_remote_code=False
-            )
+            config = read_config(model.path, model.revision)
             drop_quantization(config)
             config = text_config(config)
             with blamed_on("model.config"):
@@ -99,10 +101,11 @@ def load_config(model: ModelRecipe) -> Any:
         return without_remote_code(config)
 
 
-def _existing(path: str) -> str:
+def read_config(path: str, revision: str | None = None) -> Any:
+    """The config of a folder, a file or a hub model, as it is stored. No code of the model's is run."""
     if not could_be_on_the_hub(path) and not Path(path).exists():
         raise ValueError("no such file or folder")
-    return path
+    return transformers.AutoConfig.from_pretrained(path, revision=revision, trust_remote_code=False)
 
 
 def _change_rope(config: Any, changes: dict[str, Any]) -> None:
@@ -110,7 +113,7 @@ def _change_rope(config: Any, changes: dict[str, Any]) -> None:
     if "rope_parameters" in changes or changes.get("rope_scaling", {}) is None:
         replace_rope(config, changes.pop("rope_parameters", None))
     merged = dict(changes.pop("rope_scaling", None) or {})
-    merged |= {key: changes.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in changes}
+    merged |= {key: changes.pop(key) for key in UNSCALED if key in changes}
     if merged:
         scale_rope(config, merged)
 

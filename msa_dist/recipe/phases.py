@@ -75,13 +75,12 @@ def phases_of(recipe: Recipe, world_size: int) -> list[Phase]:
     """The warm-up, then the sparse phase or the stages; without any that has no steps."""
     parallel, warmup, stages = recipe.parallel, recipe.warmup, recipe.stages
     ranks = Mesh(world_size, pipeline_stages=parallel.pipeline).pipeline_stage_size
-    common = given(recipe.train, *_BATCH_KEYS) | given(parallel, "cp", "strategy", "head_degree")
+    common: dict[str, Any] = {"dense": False, "frozen": False, "cp": ranks}
+    common |= given(recipe.train, *_BATCH_KEYS) | given(parallel, "cp", "strategy", "head_degree")
 
     def phase(name: str, steps: range, stage: StageRecipe | None, **own: Any) -> Phase:
-        settings: dict[str, Any] = {"dense": False, "frozen": False, "cp": ranks, **common} | given(
-            stage, *_BATCH_KEYS, "cp"
-        )
-        made = Phase(name, steps, ranks=ranks, memory=recipe.memory, stage=stage, **settings | own)
+        settings = common | given(stage, *_BATCH_KEYS, "cp") | own
+        made = Phase(name, steps, ranks=ranks, memory=recipe.memory, stage=stage, **settings)
         return made.placed(recipe.chosen.phases.get(name, {}))
 
     first = min(warmup.steps, recipe.train.steps) + 1

@@ -13,9 +13,9 @@ from msa_dist.models.load.pretrained import check_config
 REACH = "max_position_embeddings"
 _GLOBAL, _LOCAL = "full_attention", {"sliding_attention", "chunked_attention"}
 # What RoPE is before any scaling.
-_UNSCALED = ("rope_theta", "partial_rotary_factor")
+UNSCALED = ("rope_theta", "partial_rotary_factor")
 _KEYS = {
-    *(*_UNSCALED, "rope_type", "factor", "original_max_position_embeddings", "attention_factor", "truncate"),
+    *(*UNSCALED, "rope_type", "factor", "original_max_position_embeddings", "attention_factor", "truncate"),
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "low_freq_factor", "high_freq_factor"),
     *("short_factor", "long_factor"),
 }
@@ -38,7 +38,7 @@ def _respelled(rope: Mapping[str, Any]) -> dict[str, Any]:
 
 def _unscaled(rope: Mapping[str, Any]) -> dict[str, Any]:
     """With the way in which a multimodal RoPE divides its channels among an image's axes."""
-    return {key: x for key, x in rope.items() if key in _UNSCALED or key.endswith(("section", "interleaved"))}
+    return {key: x for key, x in rope.items() if key in UNSCALED or key.endswith(("section", "interleaved"))}
 
 
 def replace_rope(config: Any, rope: Mapping[str, Any] | None) -> None:

@@ -40,11 +40,10 @@ def rope_of_phases(
 
 def check_same_rope(stored_config: Any, step: int, ropes: dict[Phase, RopeSettings]) -> None:
     """Raises if the recipe has changed the RoPE of the stage in which a checkpoint was saved."""
-    for rope in (rope for phase, rope in ropes.items() if step in phase.steps):
-        was, now = (
-            json.dumps(x.get("rope_parameters"), sort_keys=True) for x in (rope_settings(stored_config), rope)
-        )
-        if was != now:
+    was = json.dumps(getattr(stored_config, "rope_parameters", None), sort_keys=True)
+    for phase, rope in ropes.items():
+        now = json.dumps(rope.get("rope_parameters"), sort_keys=True)
+        if step in phase.steps and was != now:
             raise UserError(
                 f"step {step} trained with the RoPE {was}, and the recipe now gives it {now}: "
                 "restore that, and add a stage for the new one"
