@@ -21,8 +21,14 @@ from msa_dist.recipe.paths import expanded
 
 DEFAULT_RECIPE = Path(__file__).with_name("tiny.yaml")
 _TRAIN = "Trains a model with sparse attention. With no recipe and no model, trains a tiny one."
+_USAGE = "%(prog)s [--config RECIPE.yaml] [--section.key VALUE ...]"
 _KEYS = [key.name for key in fields(Recipe) if key.compare]
 _SECTIONS = (*(name for name in _KEYS if hasattr(Recipe()[name], "__dict__")), "model.lora")
+# The parser would merge such a list item by item into an earlier one of its length. So the items stay plain
+# dicts until all options are read.
+_LISTS: dict[str, Any] = {"stages": list[StageRecipe], "data.sources": list[SourceRecipe]}
+# Two levels into a free-form value, the parser would drop the key's neighbours and keep its value as text.
+_TOO_DEEP = re.compile(r"--(model\.config|model\.rope|parallel\.deepspeed|stages|data\.sources)\.\w+(?=\.)")
 _UNKNOWN_KEY = re.compile(
     r"unrecognized arguments:.*?--([\w.-]+)|(?:Group '(.*)' does not accept o|O)ption '(.*?)'"
 )
@@ -80,7 +86,9 @@ def parse_recipe(argv: Sequence[str], command: str = "train", description: str =
     left_out = [key for key in OPEN_KEYS if parsed[key] is None]
     for key in left_out:
         parsed[key] = Recipe()[key]
-    sections = parser.instantiate(parsed)
+    sections, of_lists = parser.instantiate(parsed), _list_parser(command)
+    lists = of_lists.instantiate(of_lists.parse_object({key: parsed[key] for key in _LISTS}))
+    sections["stages"], sections["data"].sources = lists["stages"], lists["data.sources"]
     for name in sorted({key.rpartition(".")[0] for key in OPEN_KEYS}):  # back to the classes in `keys`
         outer, _, inner = name.rpartition(".")
         holder, key = (vars(sections[outer]), inner) if outer else (sections, name)
@@ -91,21 +99,30 @@ def parse_recipe(argv: Sequence[str], command: str = "train", description: str =
 
 @functools.cache
 def _parser(command: str, description: str) -> ArgumentParser:
-    usage = "%(prog)s [--config RECIPE.yaml] [--section.key VALUE ...]"
-    parser = ArgumentParser(prog=f"msa-dist {command}", usage=usage, description=description)
+    parser = ArgumentParser(prog=f"msa-dist {command}", usage=_USAGE, description=description)
     parser.add_argument("--config", action="config", help="a YAML recipe")
-    parser.add_class_arguments(_with_null_defaults(Recipe), skip={"chosen", "files"})
+    parser.add_class_arguments(_as_parsed(Recipe), skip={"chosen", "files"})
     return parser
 
 
-def _with_null_defaults(section: type, prefix: str = "") -> type:
-    """A subclass in which the open keys take null, and have it by default."""
-    changed = []
+@functools.cache
+def _list_parser(command: str) -> ArgumentParser:
+    parser = ArgumentParser(prog=f"msa-dist {command}", usage=_USAGE)
+    for key, kind in _LISTS.items():
+        parser.add_argument(f"--{key}", type=kind)
+    return parser
+
+
+def _as_parsed(section: type, prefix: str = "") -> type:
+    """A subclass in which the open keys take null and have it by default, and the `_LISTS` hold dicts."""
+    changed: list[tuple[str, Any, Any]] = []
     for key in fields(section):
         if (name := prefix + key.name) in OPEN_KEYS:
             changed.append((key.name, Optional[key.type], field(default=None)))  # noqa: UP045
+        elif name in _LISTS:
+            changed.append((key.name, list[dict], field(default_factory=list)))
         elif any(other.startswith(f"{name}.") for other in OPEN_KEYS):
-            inner: Any = _with_null_defaults(cast(type, key.type), f"{name}.")
+            inner: Any = _as_parsed(cast(type, key.type), f"{name}.")
             changed.append((key.name, inner, field(default_factory=inner)))
     members = {"__doc__": section.__doc__}
     return make_dataclass(section.__name__, changed, bases=(section,), namespace=members)
@@ -116,6 +133,8 @@ def _with_files_read(argv: Sequence[str], files: list[str]) -> Iterator[str]:
     words = iter(argv)
     for word in words:
         option, joined, value = word.partition("=")
+        if found := _TOO_DEEP.match(option):
+            raise UserError(f"{option} cannot be set alone: give all of {found[0]}, as '{{key: value, ...}}'")
         is_config = len(option) > 3 and "--config".startswith(option)  # options may be abbreviated
         if is_config and (value := value if joined else next(words, "")):
             if ("{" not in value and ": " not in value) or os.path.exists(value):  # noqa: PTH110

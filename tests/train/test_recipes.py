@@ -20,7 +20,7 @@ from msa_dist.errors import UserError
 from msa_dist.plan.checks import check_recipe
 from msa_dist.plan.flops import FlopCounter
 from msa_dist.recipe import model_config
-from msa_dist.recipe.keys import ModelRecipe, Recipe, TrainRecipe
+from msa_dist.recipe.keys import ModelRecipe, Recipe, SourceRecipe, StageRecipe, TrainRecipe
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.recipe.phases import phases_of
 from msa_dist.recipe.schedule import lr_factor
@@ -43,6 +43,30 @@ def test_a_recipe_leaves_nothing_to_the_next():
     lists = ["--model.lora.targets+=experts", "--log.profile+=1", '--stages+={"steps": 1}']
     parse_recipe([*lists, "--model.rope.factor=2"]).data.include.append("*.md")
     assert parse_recipe(["--model.path=any"]) == Recipe(model=ModelRecipe(path="any"))
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        ["--stages", "[{steps: 2}]", "--data.sources", "[{path: '1e3'}]"],
+        ["--config", "{stages: [{steps: 2}], data: {sources: [{path: '1e3'}]}}"],
+        ["--stages=[{steps: 2}]", "--data={sources: [{path: '1e3'}]}"],
+    ],
+)
+def test_a_later_list_keeps_nothing_of_an_earlier_one(later):
+    earlier = "{stages: [{steps: 1, indexers: 2}], data: {sources: [{path: a, weight: 9, min_tokens: 50}]}}"
+    recipe = parse_recipe(["--config", earlier, *later, "--stages+={steps: 3, rope: {rope_theta: 1e6}}"])
+    assert recipe.stages == [StageRecipe(steps=2), StageRecipe(steps=3, rope={"rope_theta": 1e6})]
+    assert recipe.data.sources == [SourceRecipe(path="1e3")]
+
+
+@pytest.mark.parametrize(
+    "whole", ["parallel.deepspeed.zero_optimization", "model.config.rope_parameters", "stages.rope"]
+)
+def test_an_option_that_would_drop_its_neighbours_is_refused(whole, capsys):
+    with pytest.raises(SystemExit):
+        parse_recipe([f"--{whole}.key", "false"])
+    assert f"give all of --{whole}," in capsys.readouterr().err
 
 
 def test_a_recipe_made_in_python_is_checked_too():
