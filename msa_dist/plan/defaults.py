@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -87,21 +87,25 @@ def _choose_retrieval_data(recipe: Recipe) -> None:
 
 
 def choose_lora_targets(recipe: Recipe, config: Any) -> None:
-    """A hybrid has attention in only a few of its layers."""
+    """Some families have other names for the projections, and a hybrid has attention in only a few layers."""
     if not recipe.model.lora.rank or not recipe.is_open("model.lora.targets"):
         return
-    modules = list(weightless_model(config).modules())
-    present = {name for module in modules for name, _ in module.named_children()}
-    of_recurrences = [
-        name
-        for module in filter(is_recurrent, modules)
-        for name, child in module.named_children()
-        # peft refuses the last one of a scan with a skip `D`, which the family's fused kernel would bypass.
-        if isinstance(child, nn.Linear) and not (name == "out_proj" and hasattr(module, "D"))
-    ]
-    if of_recurrences:
-        targets = dict.fromkeys([*filter(present.__contains__, recipe.model.lora.targets), *of_recurrences])
-        recipe.choose("model.lora.targets", list(targets), "the projections of every layer that mixes tokens")
+
+    def projections(modules: Iterable[nn.Module]) -> list[str]:
+        return [
+            name
+            for module in modules
+            for name, child in module.named_children()
+            # peft refuses the last one of a scan with a skip `D`, which the family's fused kernel bypasses.
+            if isinstance(child, nn.Linear) and not (name == "out_proj" and hasattr(module, "D"))
+        ]
+
+    modules, usual = list(weightless_model(config).modules()), recipe.model.lora.targets
+    own = projections(x for x in modules if "Attention" in type(x).__name__) or usual
+    targets = [*(usual if set(usual) <= set(own) else own), *projections(filter(is_recurrent, modules))]
+    if targets != usual:
+        reason = "the projections of every layer that mixes tokens"
+        recipe.choose("model.lora.targets", list(dict.fromkeys(targets)), reason)
 
 
 def has_trained_indexers(recipe: Recipe, config: Any, settings: MSAConfig) -> bool:

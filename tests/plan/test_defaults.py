@@ -22,7 +22,7 @@ from msa_dist.recipe import model_config
 from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.recipe.phases import phases_of
-from tests.nn.families import family_model
+from tests.nn.families import family_config, family_model
 from tests.plan.settling import CONFIGS, plan_of, settled
 
 LLAMA, QWEN = (f"--model.path={CONFIGS / name}" for name in ("llama-3.1-8b", "qwen3-30b-a3b"))
@@ -248,3 +248,18 @@ def test_the_shape_from_a_few_layers_is_that_of_the_whole_model(config):
     ]
     named = model.named_parameters()
     assert found.indexer_weights == sum(x.numel() for name, x in named if is_indexer_parameter(name))
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("llama", "q_proj k_proj v_proj o_proj"),
+        ("phi", "q_proj k_proj v_proj dense"),
+        ("phi3", "qkv_proj o_proj"),
+        ("lfm2", "q_proj k_proj v_proj in_proj out_proj"),
+    ],
+)
+def test_lora_adapts_the_projections_that_the_family_has(family, targets):
+    recipe = parse_recipe(["--model.path=any", LORA])
+    defaults.choose_lora_targets(recipe, family_config(family))
+    assert sorted(recipe.model.lora.targets) == sorted(targets.split())
