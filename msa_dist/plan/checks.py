@@ -58,6 +58,11 @@ def check_ranges(recipe: Recipe) -> None:
         _check_numbers(stage, f"the {{}} of stage {number}")
         if stage.data is not None:
             _check_sources(f"stage {number}'s data", stage.data)
+        if stage.indexers and recipe.parallel.pipeline > 1:
+            raise UserError(
+                f"stage {number} searches for its indexers, which does not work with parallel.pipeline: set "
+                "that to 1, or search in a run of its own and train on from its export"
+            )
     if recipe.stages and recipe.train.epochs:
         raise UserError("train.epochs does not go with stages, which have their own steps: leave it out")
     if recipe.stages and recipe.train.steps != recipe.staged_steps and not recipe.is_open("warmup.steps"):
@@ -164,7 +169,14 @@ def check_recurrent_kernels(recipe: Recipe, anatomy: Anatomy, device: torch.devi
 
 
 def check_against_model(recipe: Recipe, world_size: int, settings: MSAConfig) -> None:
-    index_heads = settings.index_heads or 1
+    index_heads, indexers = settings.index_heads or 1, settings.pattern.count("F")
+    for number, stage in enumerate(recipe.stages, start=1):
+        if (kept := stage.indexers or indexers) > indexers:
+            raise UserError(
+                f"stage {number} is to keep {kept} indexers, but the model has only {indexers} by then: "
+                "lower its indexers"
+            )
+        indexers = kept
     pipeline_layers = split_layers(settings.pattern, recipe.parallel.pipeline)
     for phase in phases_of(recipe, world_size):
         if phase.frozen and any("F" not in settings.pattern[own.start : own.stop] for own in pipeline_layers):

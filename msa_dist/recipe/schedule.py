@@ -93,7 +93,9 @@ def _check_stages(now: Mapping[str, Any], was: Mapping[str, Any], step: int) -> 
         if start >= step:
             return
         new, done = stages[number] if number < len(stages) else {"steps": 0}, min(old["steps"], step - start)
-        rewritten = done == old["steps"] and any(new.get(key) != old[key] for key in ("seq_len", "lr"))
+        # The search comes before a stage's first step.
+        fixed = ("indexers", "seq_len", "reach", "lr") if done == old["steps"] else ("indexers",)
+        rewritten = any(new.get(key) != old.get(key) for key in fixed)
         moved_up = new != old and new in before[number + 1 :]
         if min(new["steps"], step - start) != done or rewritten or moved_up:
             raise UserError(

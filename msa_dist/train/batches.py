@@ -148,6 +148,9 @@ class Data:
             shares[digest] = shares.get(digest, 0.0) + wanted.weight / sum(x.weight for x in named)
         return shares
 
+    def largest_corpus(self, stage: StageRecipe | None) -> Corpus:
+        return max((self._streams[digest].corpus for digest in self.shares(stage)), key=lambda x: x.tokens)
+
     def go_to(self, checkpoint: Checkpoint) -> None:
         """Goes on from the checkpoint's place in each source."""
         state = checkpoint.progress.data

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from dataclasses import replace
 from typing import Any
 
 from msa_dist.checkpoints.identity import run_identity
@@ -74,7 +75,7 @@ class Preparation:
         self._choose_special_tokens()
         self._settle(self.data.size(), first)
 
-        check_searches(recipe, self.phases, self.data.stream.corpus)
+        check_searches(recipe, self.phases, self.data)
         self.taught = taught_phases(recipe, self.phases)
         self.ropes = rope_of_phases(recipe.model, own_config, self.phases) if recipe.stages else {}
         self.data.describe(self.phases, self.settings.topk * self.settings.block_size)
@@ -115,7 +116,11 @@ class Preparation:
         return own_config
 
     def _say_if_servable(self) -> None:
-        if reason := servable.refusal(self.config, self.settings):
+        settings = self.settings
+        if any(0 < (stage.indexers or 0) < settings.pattern.count("F") for stage in self.recipe.stages):
+            # Which layers the search will take does not matter to a server.
+            settings = replace(settings, pattern="S".join(settings.pattern.rsplit("F", 1)))
+        if reason := servable.refusal(self.config, settings):
             log.info("vLLM will not serve the result sparse, since %s", reason)
         elif self.config.model_type == M3:
             log.info("vLLM can serve the result sparse, from an export with --published")

@@ -17,16 +17,17 @@ from msa_dist.models.conversion import conversion_of
 from msa_dist.recipe.keys import Recipe
 from msa_dist.recipe.model_config import tokenizer_is_known
 from msa_dist.recipe.phases import Phase
+from msa_dist.train.batches import Data
 
 _LEAST_TOKENS = 2048  # of a sequence with room for the questions
 
 
-def check_searches(recipe: Recipe, phases: list[Phase], corpus: Corpus) -> None:
+def check_searches(recipe: Recipe, phases: list[Phase], data: Data) -> None:
     for phase in (x for x in phases if x.stage and x.stage.indexers and not x.dense):
+        corpus = data.largest_corpus(phase.stage)
         for fails, remedy in (
-            (recipe.parallel.pipeline > 1, "set parallel.pipeline to 1"),
             (phase.seq_len < _LEAST_TOKENS, f"raise its seq_len to {_LEAST_TOKENS:,} or more"),
-            (corpus.tokens < phase.seq_len, "give the first source a sequence of text or more"),
+            (corpus.tokens < phase.seq_len, "give one of its sources a sequence of text or more"),
             (not tokenizer_is_known(recipe.model, has_text=corpus.has_text()), "name model.tokenizer"),
         ):
             if fails:

@@ -312,7 +312,7 @@ class Trainer(Preparation):
         assert phase.stage is not None
         assert phase.stage.indexers is not None
         log.info("Searching for the %d indexers to keep", phase.stage.indexers)
-        text = self.stream.corpus, self.tokenizer, phase.seq_len
+        text = self.data.largest_corpus(phase.stage), self.tokenizer, phase.seq_len
         pattern = search_pattern(self.engine, sharder, *text, phase.stage.indexers)
         log.info("The search keeps %d indexers: layers %s", pattern.count("F"), pattern)
         self._replace_engine(phase, pattern)

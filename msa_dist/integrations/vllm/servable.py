@@ -23,7 +23,7 @@ def refusal(config: Any, settings: MSAConfig) -> str | None:
     """Why vLLM cannot run this model sparse, and what to change. None if it can."""
     if config.model_type in (M3, M3_WITH_VISION):  # which vLLM runs by itself
         if "S" in settings.pattern:
-            return "MiniMax-M3's S layers would run dense: train it without model.index_share"
+            return "MiniMax-M3's S layers would run dense: train it without IndexShare"
         return None if settings.block_size == PAGE else f"model.block_size must be {PAGE}"
     if config.model_type not in ARCHITECTURES:
         return f"the plugin runs only {', '.join(ARCHITECTURES)}, and this is {config.model_type}: {_DENSE}"
