@@ -15,13 +15,14 @@ from msa_dist.nn import fuse_layers
 from msa_dist.nn.loss import Scoring, Teacher
 from msa_dist.op.tracing import profiled
 from msa_dist.recipe.keys import LoraRecipe, ModelRecipe, Recipe
-from msa_dist.recipe.model_config import is_pretrained, load_config, own_reach, unextended
+from msa_dist.recipe.model_config import examine, is_pretrained, load_config, own_reach
 from msa_dist.recipe.phases import Phase
 
 
 def _original(model: ModelRecipe) -> ModelRecipe:
-    """With its own RoPE and reach, unquantized, and without indexers."""
-    plain = replace(unextended(model), lora=LoraRecipe(), quantize=ModelRecipe.quantize)
+    """With its own config, unquantized, and without indexers. Dropout must be off, and it never acts here."""
+    dropouts = {key: value for key, value in (model.config or {}).items() if "drop" in key}
+    plain = replace(model, config=dropouts, rope=None, lora=LoraRecipe(), quantize=ModelRecipe.quantize)
     return replace(plain, index_share="D", index_heads=None, index_key_heads=None, index_dim=None)
 
 
@@ -31,6 +32,11 @@ def taught_phases(recipe: Recipe, phases: list[Phase]) -> list[Phase]:
         return []
     if not is_pretrained(recipe.model):
         raise UserError("train.distill needs an original to learn from: give a pretrained model.path")
+    if recipe.model.config:
+        try:
+            examine(load_config(_original(recipe.model)))
+        except UserError as error:
+            raise UserError(f"leave train.distill out: its teacher has no model.config ({error})") from None
     reach = own_reach(recipe.model)
     taught = [x for x in phases if not x.frozen and x.span <= reach]
     if not taught:

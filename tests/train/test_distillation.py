@@ -11,6 +11,7 @@ from msa_dist.errors import UserError
 from msa_dist.nn import loss
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train.trainer import Trainer
+from tests.nn.families import family_model, family_tokens
 from tests.ranks import run_ranks
 from tests.train.runs import SPARSITY, PlainRun, assert_same_metrics, options, read_metrics, run_each
 
@@ -83,6 +84,26 @@ def test_the_original_of_a_quantized_run_is_not_quantized(inputs, tmp_path):
     original = Distillation(recipe, torch.float32, torch.device("cpu"))._model
     stored = transformers.AutoModelForCausalLM.from_pretrained(inputs / "model")
     torch.testing.assert_close(original.state_dict(), stored.state_dict())
+
+
+def test_the_original_keeps_what_model_config_changes(inputs, tmp_path):
+    stored = family_model("mistral", sliding_window=8, vocab_size=384, attention_dropout=0.1).eval()
+    stored.save_pretrained(tmp_path / "base")
+    changes = {
+        "model.path": tmp_path / "base",
+        "model.config": {"sliding_window": None, "attention_dropout": 0},
+    }
+    recipe = parse_recipe(options(inputs, tmp_path, TAUGHT | changes))
+    original, ids = Distillation(recipe, torch.float32, torch.device("cpu"))._model, family_tokens(1, 40)
+    torch.testing.assert_close(original(ids).logits, stored(ids).logits, rtol=0, atol=1e-4)
+
+
+def test_an_original_that_msa_cannot_run_is_refused_at_the_start(inputs, tmp_path):
+    family_model("gemma2", attn_logit_softcapping=5.0, vocab_size=384).save_pretrained(tmp_path / "base")
+    changes = {"model.path": tmp_path / "base", "model.config": {"attn_logit_softcapping": None}}
+    changes["model.index_share"] = None
+    with pytest.raises(UserError, match=r"leave train\.distill out.*soft-capping"):
+        Trainer(parse_recipe(options(inputs, tmp_path / "run", TAUGHT | changes)))
 
 
 def test_only_phases_within_the_originals_reach_are_taught(inputs, tmp_path):
