@@ -21,7 +21,7 @@ class Conversion:
 
     Attributes:
         whole_config: The converted model's, which in a multimodal one holds the backbone's.
-        recomputation, tiled: What `recompute_layers` and `tile_mlp` have set.
+        recomputation, tiled, fused: What `recompute_layers`, `tile_mlp` and `fuse_layers` have set.
         new_indexers: Those that `convert` made.
     """
 
@@ -29,7 +29,7 @@ class Conversion:
         self.backbone: Any = backbone
         self.anatomy, self.whole_config = anatomy, whole_config
         self.recomputation: Recomputation | None = None
-        self.tiled = False
+        self.tiled = self.fused = False
         self.new_indexers = NewIndexers(backbone)
         self._family = package_of(type(backbone).forward)
         vars(backbone)[ATTRIBUTE] = self

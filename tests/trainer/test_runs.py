@@ -13,7 +13,7 @@ import transformers
 import trl
 
 from msa_dist import convert, from_pretrained, prepare_trainer
-from msa_dist.nn import is_indexer_parameter
+from msa_dist.nn import fuse_layers, is_indexer_parameter
 from tests.nn.models import M3, assert_same_tensors, tiny_config
 from tests.ranks import run_ranks
 from tests.train.vocabularies import SIZE, trained_tokenizer
@@ -163,6 +163,30 @@ def test_dpos_m3_reference_routes_as_the_model_does(tmp_path):
     hidden = torch.randn(50, model.config.hidden_size).bfloat16()
     ours, theirs = (x.model.layers[-1].mlp.gate(hidden) for x in (model, reference))
     torch.testing.assert_close(theirs, ours, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["minimax_m2", M3])
+def test_dpos_reference_in_bf16_has_the_models_routing_biases_and_fusion(family, tmp_path):
+    job = Job("dpo", cp=1, family=family)
+    saved = convert(dense_base(job))
+    for name, bias in saved.state_dict().items():
+        if name.endswith("e_score_correction_bias"):
+            bias.normal_(5, 0.05)
+    saved.save_pretrained(tmp_path / "model")
+    model = from_pretrained(tmp_path / "model", dtype=torch.bfloat16)
+    fuse_layers(model)
+    reference = type(model).from_pretrained(tmp_path / "model", dtype=torch.bfloat16)
+    trainer_of(job, tmp_path, model, ref_model=reference)
+    ids = torch.randint(12, 80, (1, 60))
+    with torch.no_grad():
+        torch.testing.assert_close(reference.eval()(ids).logits, model.eval()(ids).logits, rtol=0, atol=0)
+
+
+def test_a_dense_reference_with_another_rope_is_refused(tmp_path):
+    job = Job("dpo", cp=1)
+    (reference := dense_base(job)).config.rope_parameters["rope_theta"] *= 2
+    with pytest.raises(ValueError, match="but the reference's is"):
+        trainer_of(job, tmp_path, ref_model=type(reference)(reference.config))
 
 
 def test_refusals_reach_every_rank(results):

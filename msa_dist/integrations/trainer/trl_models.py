@@ -12,6 +12,8 @@ from transformers import PreTrainedModel
 from msa_dist.models.conversion import conversion_of, find_conversion
 from msa_dist.models.convert.convert import check_weights
 from msa_dist.models.convert.install import install
+from msa_dist.models.convert.optimize import fuse_layers
+from msa_dist.models.load.pretrained import ROUTING_BIASES
 from msa_dist.models.overrides import Change
 from msa_dist.models.probe.probe import Probe
 from msa_dist.models.probe.replica import isolated, skeleton
@@ -52,6 +54,10 @@ def match_attention(trainer: Any) -> None:
             f"the reference has other layers than the model, and cannot take its indexers: {_FIX}"
         )
 
+    ours, theirs = (getattr(x.config, "rope_parameters", None) for x in (trained.backbone, backbone))
+    if ours != theirs:
+        raise ValueError(f"the model's RoPE is {ours}, but the reference's is {theirs}: {_FIX}")
+
     # TRL's own forward stands around the model already, and must keep getting the labels.
     install(reference, replace(anatomy, has_head=False))
     policy = getattr(getattr(trainer.accelerator.state, "fsdp_plugin", None), "mixed_precision_policy", None)
@@ -63,6 +69,22 @@ def match_attention(trainer: Any) -> None:
         copy = None if indexer is None else _frozen_copy(indexer, trainer.args.device, dtype)
         vars(attention)["indexer"] = copy
     backbone.msa = trained.settings
+    _unround_routing_biases(backbone, trained.backbone)
+    if trained.fused:
+        fuse_layers(reference)
+
+
+def _unround_routing_biases(reference: nn.Module, trained: nn.Module) -> None:
+    """transformers has loaded them in the weights' dtype, in which many tokens take other experts."""
+    modules = dict(reference.named_modules())
+    for path, exact in trained.named_buffers():
+        owner, _, name = path.rpartition(".")
+        if name in ROUTING_BIASES and owner in modules:
+            rounded = getattr(modules[owner], name)
+            with gathered([rounded]):
+                held = whole(rounded)
+                if torch.equal(held, exact.to(held)):
+                    vars(modules[owner])[name] = exact.to(held.device, copy=True)
 
 
 def _frozen_copy(indexer: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:

@@ -132,6 +132,7 @@ def fuse_layers(model: nn.Module) -> list[str]:
     for module in (*wide, *(part for x in adapted for part in (x.base_layer, *x.lora_A.values()))):
         if is_plain_linear(module) and not is_fused_linear(module):
             conversion.use_fast_forward(module, partial(linear, Matmuls(fused=True)))
+    conversion.fused = True
     return names
 
 
