@@ -2,9 +2,18 @@
 
 import importlib.util
 import sys
+from typing import Any
 
 import msa_dist
 from msa_dist.errors import UserError
+
+
+class _Sparse:
+    @staticmethod
+    def from_pretrained(name: str, **options: Any) -> Any:
+        if options.get("attn_implementation"):
+            raise UserError("this command always runs sparse: for attn_implementation, use plain lm_eval")
+        return msa_dist.from_pretrained(name, **options)
 
 
 def main(argv: list[str]) -> None:
@@ -13,6 +22,6 @@ def main(argv: list[str]) -> None:
     from lm_eval.__main__ import cli_evaluate
     from lm_eval.models.huggingface import HFLM
 
-    HFLM.AUTO_MODEL_CLASS = msa_dist  # of which it calls `from_pretrained`
+    HFLM.AUTO_MODEL_CLASS = _Sparse
     sys.argv[1:] = argv
     cli_evaluate()

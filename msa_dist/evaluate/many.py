@@ -76,6 +76,7 @@ def prompts_by_length(
     if not trials:
         return {}
     require_at_least(1, **{f"{name}.lengths": lengths[0], f"{name}.count": options.count})
+    setup.check_length(lengths[-1])
     if lengths[-1] > longest:
         raise UserError(
             f"{name} needs {lengths[-1]:,} tokens of text, and the data has {longest:,}: give more"

@@ -163,7 +163,7 @@ def plot_metrics(rows: Sequence[Row], file: Path) -> None:
             if points := [(row["step"], row[key]) for row in rows if key and row.get(key) is not None]:
                 axes.plot(*zip(*points, strict=True), style, ms=4, label=label)
         for step in switches:
-            axes.axvline(step, color="tab:gray", linestyle=":", label="end of warm-up")
+            axes.axvline(step, color="tab:gray", linestyle=":", label="next phase" * (step == switches[0]))
         axes.set(title=name, xlabel="step")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     if len(panels[0].lines) > 1:

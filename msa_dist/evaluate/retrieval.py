@@ -45,6 +45,7 @@ def task_cases(setup: Setup, tasks: TaskOptions, seed: str, section: str = "task
         raise UserError(f"{section}.names is empty: name a task, or pass --{section}.trials 0")
     names, lengths = dict.fromkeys(tasks.names), sorted(set(tasks.lengths or [setup.seq_len]))
     require_at_least(1, **{f"{section}.lengths": lengths[0]})
+    setup.check_length(lengths[-1])
     try:
         for task in names:
             list(prompts(task, min(lengths[0], _AMPLE_PROMPT)))

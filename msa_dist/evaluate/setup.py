@@ -1,6 +1,7 @@
 """From the command line's options to a model, its ranks and the text to measure it on."""
 
 import json
+import math
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ from msa_dist.errors import UserError
 from msa_dist.evaluate.options import SetupOptions
 from msa_dist.evaluate.runner import Document, Runner
 from msa_dist.evaluate.tasks import filler_text
+from msa_dist.models.load.weight_files import weight_files
 from msa_dist.parallel import ContextParallel
 from msa_dist.recipe import hub, model_config
 from msa_dist.recipe.keys import MOST_SEED, ModelRecipe, Recipe
@@ -90,10 +92,19 @@ class Setup:
                 f"seq_len is {self.seq_len}, and a query sees topk × block_size = {reach} tokens, so "
                 "attention would never be sparse: raise seq_len, or lower topk or block_size"
             )
+        self._reach = getattr(self._config, "max_position_embeddings", None) or math.inf
+        self.check_length(self.seq_len)
         self.tokenizer = load_tokenizer(model_config.tokenizer_name(self._recipe))
         corpus = load_corpus(options.data, self.tokenizer, self._config.vocab_size)
         self._stream = SequenceStream(corpus, packing="concatenate", seed=options.seed)
         self.documents, self.tokens = self._sample(), corpus.tokens
+
+    def check_length(self, length: int) -> None:
+        if length > self._reach:
+            if model_config.learns_positions(self._config):
+                raise UserError(f"the model has only {self._reach:,} positions: lower the length {length:,}")
+            self.say(f"The model's config reaches {self._reach:,} tokens, and is measured beyond that")
+            self._reach = math.inf  # so that it is said once
 
     def _sample(self) -> list[Document]:
         """Sequences of the full length only: a short one would pass for a sparse one that lost nothing."""
@@ -161,9 +172,11 @@ class Setup:
             )
         if self.seq_len > (reach := getattr(config, "max_position_embeddings", self.seq_len)):
             raise UserError(f"the original reaches only {reach:,} tokens: lower seq_len to that")
+        hub.download_base(named)
+        with model_config.blamed_on("original"):
+            weight_files(str(recipe.path))
 
         def load(beside: Runner) -> Runner:
-            hub.download_base(named)
             dtype = model.weight_dtype(recipe, self._device)
             return Runner(model.build_model(recipe, config, dtype, trains=False).to(self._device), beside.cp)
 

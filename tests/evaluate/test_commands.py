@@ -1,8 +1,10 @@
 import json
 import math
+import shutil
 
 import pytest
 import torch
+import transformers
 from matplotlib.image import imread
 from transformers import AutoModelForCausalLM, ByT5Tokenizer
 
@@ -232,7 +234,7 @@ def test_metrics_are_plotted_without_a_model(tmp_path, monkeypatch):
     assert {line.get_label(): line.get_xydata().tolist() for line in drawn[0][1][0].lines} == {
         "training": [[1, 3], [2, 2]],
         "held out": [[2, 2.5]],
-        "end of warm-up": [[1.5, 0], [1.5, 1]],
+        "next phase": [[1.5, 0], [1.5, 1]],
     }
 
 
@@ -268,6 +270,17 @@ def test_bad_input_is_refused_before_the_weights_load(
     monkeypatch.delattr("msa_dist.engines.model.build_model")
     with pytest.raises(SystemExit, match=message):
         main(command(name, inputs, *options, model=model_name))
+
+
+def test_what_would_fail_after_the_model_has_run_is_refused_before(inputs, tmp_path, monkeypatch):
+    monkeypatch.delattr("msa_dist.engines.model.build_model")
+    shutil.copy(inputs / "sparse/config.json", tmp_path)
+    with pytest.raises(SystemExit, match=r"original: .* has no model\.safetensors"):
+        main(command("eval", inputs, "--original", tmp_path, "--output_dir", tmp_path / "out"))
+    transformers.GPT2Config(n_layer=1, n_positions=512, attn_pdrop=0.0).save_pretrained(tmp_path / "gpt2")
+    longer = ["--tokenizer=bytes", "--topk=2", "--block_size=16", "--passkey.lengths=[256, 513]"]
+    with pytest.raises(SystemExit, match="has only 512 positions"):
+        main(command("eval", inputs, *longer, model=tmp_path / "gpt2"))
 
 
 @pytest.mark.slow

@@ -67,6 +67,16 @@ def test_our_command_scores_it_sparse_and_the_plain_one_says_what_it_is(model, t
         found = float(json.loads(line)["filtered_resps"][0][0])
         assert found == pytest.approx(by_hand(model, tokenizer, text, dense=False)[0], rel=1e-5)
 
+    dense = [
+        sys.executable,
+        "-m",
+        "msa_dist",
+        "lm-eval",
+        f"{options[0]},attn_implementation=sdpa",
+        *options[1:],
+    ]
+    assert "always runs sparse" in subprocess.run(dense, capture_output=True, text=True).stderr
+
     plain = subprocess.run([sys.executable, "-m", "lm_eval", *options], capture_output=True, text=True)
     assert plain.returncode
     assert "sparse attention, which needs msa_dist.from_pretrained" in plain.stderr
