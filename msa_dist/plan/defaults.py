@@ -44,7 +44,7 @@ def keep_choices(recipe: Recipe, stored: Mapping[str, Any]) -> None:
         if name in (section := functools.reduce(operator.getitem, path, stored)) and not anew.get(key):
             recipe.choose(key, section[name], KEPT)
     for number, (now, was) in enumerate(zip(recipe.stages, stored.get("stages", ()), strict=False)):
-        if now.seq_len == was["seq_len"]:
+        if (now.seq_len, now.reach) == (was["seq_len"], was.get("reach")):
             recipe.choose(f"stages.{number}.rope", was["rope"], KEPT)
 
 

@@ -28,6 +28,7 @@ from msa_dist.recipe.rope_scaling import (
     has_unknown_reach,
     replace_rope,
     scale_rope,
+    state_yarns_reach,
 )
 
 log = logging.getLogger(__name__)
@@ -85,6 +86,7 @@ def load_config(model: ModelRecipe) -> Any:
             config = read_config(model.path, model.revision)
             drop_quantization(config)
             config = text_config(config)
+            state_yarns_reach(config)
             with blamed_on("model.config"):
                 _change_rope(config, changes)
             unknown = [key for key in changes if not hasattr(config, key)]
@@ -125,16 +127,11 @@ def split_rope(model: ModelRecipe) -> tuple[ModelRecipe, dict[str, Any]]:
     return replace(model, config=config, rope=None), changes | ({"rope": model.rope} if model.rope else {})
 
 
-def unextended(model: ModelRecipe) -> ModelRecipe:
-    """The recipe with the model's own RoPE and reach."""
-    plain = split_rope(model)[0]
-    (plain.config or {}).pop("max_position_embeddings", None)
-    return plain
-
-
 def own_reach(model: ModelRecipe) -> float:
     """The tokens that the model reaches before the run."""
-    return getattr(load_config(unextended(model)), "max_position_embeddings", None) or math.inf
+    plain = split_rope(model)[0]
+    (plain.config or {}).pop("max_position_embeddings", None)
+    return getattr(load_config(plain), "max_position_embeddings", None) or math.inf
 
 
 def examine(config: Any) -> Anatomy:
@@ -160,7 +157,7 @@ def head_and_embeddings(config: Any) -> dict[str, str]:
     return weightless_model(config).get_expanded_tied_weights_keys(all_submodels=True)
 
 
-def _learns_positions(config: Any) -> bool:
+def learns_positions(config: Any) -> bool:
     """Whether the model has learned position embeddings. Some families' tables have two rows to spare."""
     model = weightless_model(config)
     tables = {module for module in model.modules() if isinstance(module, torch.nn.Embedding)}
@@ -179,7 +176,7 @@ def fit_length(
     if seq_len <= (getattr(config, "max_position_embeddings", None) or seq_len):
         return
     if not (kinds := rope_types(config)):
-        if _learns_positions(config):
+        if learns_positions(config):
             raise UserError(
                 f"sequences have {seq_len} tokens, but {config.model_type} has embeddings for only "
                 f"{config.max_position_embeddings} positions: shorten them, and raise the batch size instead"
@@ -188,13 +185,14 @@ def fit_length(
     if fits_any_length(config):
         config.max_position_embeddings = seq_len
         return
-    rebased = kinds == {"default"} and (rebased or has_unknown_reach(model.rope))
+    is_free = kinds <= {"default", "linear", "llama3"}  # the other kinds may compute with the length
+    rebased = is_free and (rebased or has_unknown_reach(model.rope))
     if is_pretrained(model) and not rebased and warns:
         log.warning(
             "Sequences have %d tokens, but the model's RoPE is set for %d: consider model.rope",
             *(seq_len, config.max_position_embeddings),
         )
-    if kinds == {"default"}:  # the scaled kinds compute with it
+    if is_free:
         config.max_position_embeddings = seq_len
 
 

@@ -65,7 +65,7 @@ def scale_rope(config: Any, rope: Mapping[str, Any]) -> None:
     original = {**before, **rope}.get("original_max_position_embeddings", config.max_position_embeddings)
     kept = before if kind == was else _unscaled(before)
     anchor = {"original_max_position_embeddings": original} if kind in ("yarn", "llama3") else {}
-    if "factor" in rope:
+    if "factor" in rope and stated == 1:
         reach = original * rope["factor"]
         if kind == was and before.get("factor"):
             # Llama 3.1 reaches 16 times its original length with a factor of 8.
@@ -75,6 +75,13 @@ def scale_rope(config: Any, rope: Mapping[str, Any]) -> None:
     config.max_position_embeddings = max(config.max_position_embeddings, stated)
     _set_parameters(config, {**kept, **anchor, **rope})
     config.validate_rope()
+
+
+def state_yarns_reach(config: Any) -> None:
+    """Model cards have users add a YaRN to a config and leave its length as it was."""
+    if (rope := _parameters(config)).get("rope_type") == "yarn" and rope.get("factor"):
+        reach = rope.get("original_max_position_embeddings", 0) * rope["factor"]
+        config.max_position_embeddings = max(config.max_position_embeddings, round(reach))
 
 
 def has_unknown_reach(rope: Mapping[str, Any] | None) -> bool:

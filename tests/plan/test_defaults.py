@@ -159,6 +159,18 @@ def test_stages_that_are_added_scale_only_beyond_what_the_run_had_reached():
     assert (same.rope, further.rope) == (None, pytest.approx(at_once.model.rope, rel=0.01))
 
 
+@pytest.mark.parametrize(("was", "now"), [(2**17, 2**20), (2**20, 2**17), (8192, 2**20)])
+def test_a_stage_whose_reach_has_changed_is_scaled_as_in_a_new_run(was, now):
+    first, resumed, new = (
+        parse_recipe([QWEN, f"--stages=[{{steps: 1}}, {{steps: 1, reach: {x}}}]"]) for x in (was, now, now)
+    )
+    defaults.choose_extension(first)
+    defaults.keep_choices(resumed, first.stored())
+    for recipe in (resumed, new):
+        defaults.choose_extension(recipe)
+    assert resumed.stages[1].rope == new.stages[1].rope != first.stages[1].rope
+
+
 def test_a_stage_that_is_added_gets_facts_and_quotes_if_it_is_the_first_to_extend():
     assert resumed_with_stages(8192, 16384).data.quotes == 0
     assert resumed_with_stages(8192, 65536).data.quotes == 0.1

@@ -138,3 +138,21 @@ def test_a_proportional_rope_keeps_its_type(tmp_path):
         load_config(ModelRecipe(path, rope=YARN))
     unscaled = load_config(ModelRecipe(path, {"rope_scaling": None}))
     assert unscaled.rope_parameters == load_config(ModelRecipe(path)).rope_parameters
+
+
+def test_a_yarn_that_was_added_to_a_config_reaches_as_far_as_its_factor(tmp_path):
+    config = transformers.AutoConfig.from_pretrained(QWEN)
+    config.rope_parameters |= YARN  # as the model card says, which leaves the length at 40,960
+    config.save_pretrained(tmp_path)
+    loaded = load_config(ModelRecipe(str(tmp_path)))
+    assert [scaling_to_reach(loaded, tokens) for tokens in (2**17, 2**18)] == [None, {"factor": 8}]
+
+
+def test_a_config_claims_the_stated_length_or_else_the_trained_one(caplog):
+    slowed = {"rope_type": "llama3", "factor": 8192, "original_max_position_embeddings": 1024}
+    slowed |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "max_position_embeddings": 2**20}
+    assert load_config(ModelRecipe(QWEN, rope=slowed)).max_position_embeddings == 2**20
+    config = load_config(rebased := ModelRecipe(LLAMA, rope={"rope_theta": 1e7}))
+    fit_length(rebased, config, 2**18)
+    assert config.max_position_embeddings == 2**18
+    assert "consider model.rope" not in caplog.text
