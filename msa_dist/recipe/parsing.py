@@ -70,6 +70,11 @@ def parse_recipe(argv: Sequence[str], command: str = "train", description: str =
         arguments = list(_with_files_read(argv, files))
     except UserError as error:
         parser.error(str(error))
+    for place, word in enumerate(arguments):
+        if word.startswith("--parallel.deepspeed.") and isinstance(
+            file := parser.parse_args(arguments[:place]).parallel.deepspeed, str
+        ):
+            parser.error(f"{word} would take the place of {file}: put the setting into that file")
     parsed = parser.parse_args(arguments)
     if not (parsed.config or parsed.model.path or "model_type" in (parsed.model.config or {})):
         parsed = parser.parse_args([f"--config={_read(DEFAULT_RECIPE)}", *arguments])

@@ -69,6 +69,15 @@ def test_an_option_that_would_drop_its_neighbours_is_refused(whole, capsys):
     assert f"give all of --{whole}," in capsys.readouterr().err
 
 
+def test_a_deepspeed_setting_joins_a_config_in_place_and_never_replaces_a_file(capsys):
+    setting = "--parallel.deepspeed.steps_per_print=5"
+    joined = parse_recipe(["--parallel.deepspeed={dump_state: true}", setting]).parallel.deepspeed
+    assert joined == {"dump_state": True, "steps_per_print": 5}
+    with pytest.raises(SystemExit):
+        parse_recipe(["--config={parallel: {deepspeed: zero.json}}", setting])
+    assert "would take the place of zero.json" in capsys.readouterr().err
+
+
 def test_a_recipe_made_in_python_is_checked_too():
     with pytest.raises(UserError, match=r"train\.lr must be at least 0 and finite, but is inf"):
         check_recipe(Recipe(train=TrainRecipe(lr=float("inf"))), 1)
