@@ -165,6 +165,11 @@ def _reading() -> Iterator[None]:
             yield
         except (OSError, ValueError, safetensors.SafetensorError) as error:
             raise UserError(f"model.path: {error}") from error
+        except RuntimeError as error:
+            if "ignore_mismatched_sizes" not in str(error):  # an option that a recipe does not have
+                raise
+            reason = "its weights have other shapes than the config's: change no width in model.config"
+            raise UserError(f"model.path: {reason}") from error
 
 
 def _from_config(config: Any, dtype: torch.dtype) -> Any:

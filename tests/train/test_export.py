@@ -262,7 +262,11 @@ def test_smollm2_goes_through_zero3_with_its_own_tokenizer(inputs, tmp_path):
     torch.testing.assert_close(model(TOKENS).logits, logits, rtol=1e-4, atol=1e-4)
 
 
-def test_a_pretrained_model_with_missing_weights_is_refused(inputs, tmp_path):
-    recipe = parse_recipe(options(inputs, tmp_path, {"model.config": {"num_hidden_layers": 4}}))
-    with pytest.raises(UserError, match="lacks 9 of the model's weights"):
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [({"num_hidden_layers": 4}, "lacks 9 of the model's weights"), ({"vocab_size": 999}, "other shapes")],
+)
+def test_a_config_that_the_weights_do_not_fit_is_refused(inputs, tmp_path, changes, reason):
+    recipe = parse_recipe(options(inputs, tmp_path, {"model.config": changes}))
+    with pytest.raises(UserError, match=reason):
         build_model(recipe.model, load_config(recipe.model), torch.float32)
