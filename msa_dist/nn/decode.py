@@ -16,11 +16,11 @@ PREFILL_FROM = 512
 
 
 def _unbroken_lengths(tokens: CachedTokens) -> list[int] | None:
-    """The rows' real tokens, if all padding is at the left of the cached ones. It waits for the device."""
-    lengths = tokens.positions[:, -1:] + 1
-    if tokens.slots is not None and (tokens.slots[:, :1] + lengths != tokens.slots.shape[1]).any():
+    """The rows' real tokens, if all padding is at their left. It waits for the device."""
+    lengths, slots = tokens.positions.amax(1) + 1, tokens.slots
+    if slots is not None and ((slots[:, 0] + lengths != slots.shape[1]) & (lengths > 0)).any():
         return None
-    return lengths.flatten().tolist() if (tokens.positions >= 0).all() else None
+    return lengths.clamp(min=1).tolist()  # nothing reads what a row of padding gives
 
 
 class Decode:

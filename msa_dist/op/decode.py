@@ -46,6 +46,11 @@ class DecodingStep:
         return queries
 
 
+def _last_rows(x: Tensor, rows: int) -> Tensor:
+    """Of `[tokens, heads, dim]`, after zeros if it has fewer."""
+    return F.pad(x, (0, 0, 0, 0, rows - len(x), 0))
+
+
 class PrefillStep:
     """As `DecodingStep`, on the training kernels, for a chunk of a prompt in rows padded only at the left.
 
@@ -57,7 +62,7 @@ class PrefillStep:
         device, new, size = tokens.positions.device, tokens.positions.shape[1], tokens.block_size
         self._kernels, self._rows = load_backend(backend, device), list[tuple[Placement, Placement]]()
         for length in lengths:
-            documents, first = Documents([0, length], size), (length - new) // size * size
+            documents, first = Documents([0, length], size), max(length - new, 0) // size * size
             queries = Placement(
                 documents, (documents.block_start - first).clamp(min=-1), length - first, device
             )
@@ -67,7 +72,7 @@ class PrefillStep:
         """Its placements, its queries after zeros for the cached start of their first block, and its keys."""
         self._kernels.check(name, new := arguments.autocast(name, new))
         for row, (queries, keys) in enumerate(self._rows):
-            whole_blocks = F.pad(new[row], (0, 0, 0, 0, queries.rows - new.shape[1], 0))
+            whole_blocks = _last_rows(new[row], queries.rows)
             yield queries, keys, whole_blocks, *(x[row, -keys.rows :].to(new.dtype) for x in cached)
 
     def select(self, index_q: Tensor, index_k: Tensor, rule: SelectionRule) -> list[Tensor]:
@@ -92,9 +97,8 @@ class PrefillStep:
             )
             stream = [Keys(own_k, own_v, keys.start_per_head(heads.kv), 0, range(heads.kv))]
             with torch.autocast(q.device.type, enabled=False):
-                outputs.append(
-                    self._kernels.forward(self._kernels.plan(work), own_q, stream, scale)[0][-q.shape[1] :]
-                )
+                out = self._kernels.forward(self._kernels.plan(work), own_q, stream, scale)[0]
+            outputs.append(_last_rows(out, q.shape[1]))
         return torch.stack(outputs)
 
 

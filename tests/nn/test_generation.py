@@ -18,6 +18,7 @@ PROMPTS = tokens(2, 45)
 MASK = torch.ones_like(PROMPTS)
 MASK[1, :11] = 0
 OPTIONS = {"max_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 2}
 
 
 @pytest.mark.parametrize(
@@ -151,6 +152,27 @@ def test_a_cache_without_the_index_keys_is_refused():
 
 
 @torch.no_grad()
+def test_what_a_new_cache_refuses_is_refused_on_a_filled_one():
+    model = convert(dense_model("qwen2", **WINDOWS)).eval()
+    past, new = model(PROMPTS).past_key_values, PROMPTS[:, :4]
+    with pytest.raises(ValueError, match="padding between its tokens"):
+        model(
+            new,
+            attention_mask=torch.cat([MASK, torch.tensor([[1] * 4, [0, 0, 1, 1]])], 1),
+            past_key_values=past,
+        )
+    for positions in ([45, 46, 0, 1], [0, 1, 2, 3], [45, 46, 46, 47]):
+        with pytest.raises(ValueError, match="exactly one document"):
+            model(new, position_ids=torch.tensor([positions]), past_key_values=past)
+    with pytest.raises(ValueError, match=r"cache has 2 row\(s\), and the batch 1"):
+        model(new[:1], past_key_values=past)
+    skipping = torch.cat([torch.arange(45), torch.tensor([50, 51, 70, 71])])[None]
+    found = model(new, position_ids=skipping[:, 45:], past_key_values=past).logits
+    expected = model(torch.cat([PROMPTS, new], 1), position_ids=skipping).logits[:, 45:]
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
 def test_a_dynamic_cache_grows_in_place_and_its_copies_stay_apart(monkeypatch):
     monkeypatch.setattr("msa_dist.models.run.cache._LEAST_ROOM", 4)
     model, ids, other = sparse_model(index_share="FS").eval(), tokens(1, 60), tokens(1, 1, seed=1)
@@ -180,16 +202,19 @@ BACKENDS = ["torch", pytest.param("triton", marks=[interpreted, pytest.mark.slow
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("cache", [None, "static"])
-def test_a_prompt_in_chunks_runs_on_the_training_kernels(cache, backend, monkeypatch):
-    expected = logits_of(sparse_model(index_share="FSDF").eval(), use_cache=False)
+@pytest.mark.parametrize(
+    ("cache", "pads", "chunks"), [(None, [0, 11], 2), ("static", [0, 40], 2), (None, [21, 19], 3)]
+)
+def test_a_prompt_in_chunks_runs_on_the_training_kernels(cache, pads, chunks, backend, monkeypatch):
+    mask = (torch.arange(45) >= torch.tensor(pads)[:, None]).long()
+    expected = logits_of(sparse_model(index_share="FSDF").eval(), mask=mask, use_cache=False)
     monkeypatch.setattr("msa_dist.nn.decode.PREFILL_FROM", 5)
     monkeypatch.setattr("msa_dist.kernels.triton.decode_access.PROGRAMS", 8)
     model = sparse_model(index_share="FSDF", backend=backend).eval()
     with mock.patch.object(PrefillStep, "attend", autospec=True, side_effect=PrefillStep.attend) as attend:
-        found = logits_of(model, prefill_chunk_size=19, cache_implementation=cache)
+        found = logits_of(model, mask=mask, prefill_chunk_size=19, cache_implementation=cache)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
-    assert attend.call_count >= 4
+    assert attend.call_count == 4 * chunks
 
 
 class NoWaits(TorchDispatchMode):
@@ -225,6 +250,25 @@ def test_a_static_cache_is_replayed_without_a_wait(padded, beams, replays, backe
     assert len(replayed) == replays
 
 
+@pytest.mark.parametrize("padded", [slice(0, 11), slice(20, 30)])
+def test_a_prompts_padding_is_never_replayed_as_a_token(padded, monkeypatch):
+    monkeypatch.setattr("msa_dist.models.run.replay._captured", lambda step: step)
+    model, mask = sparse_model().eval(), torch.ones_like(MASK)
+    mask[1, padded] = 0
+    monkeypatch.setattr(model, "_valid_auto_compile_criteria", lambda *_: True)
+    found = logits_of(model, mask=mask, cache_implementation="static", prefill_chunk_size=1)
+    torch.testing.assert_close(found, logits_of(model, mask=mask, use_cache=False), atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_a_static_cache_that_was_reset_takes_another_batch():
+    model = sparse_model().eval()
+    past = model(PROMPTS[:1], past_key_values=StaticCache(model.config, max_cache_len=60)).past_key_values
+    past.reset()
+    found = logits_of(model, past_key_values=past)
+    torch.testing.assert_close(found, logits_of(model, use_cache=False), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("model_type", ["qwen2", "qwen3"])
 def test_other_families_take_a_static_cache(model_type, monkeypatch):
     monkeypatch.setattr("msa_dist.models.run.replay._captured", lambda step: step)
@@ -253,8 +297,6 @@ def test_a_cache_that_cannot_hold_the_tokens_is_refused(monkeypatch):
         logits_of(model, past_key_values=StaticCache(model.config, max_cache_len=room))
     with pytest.raises(ValueError, match="full at 10 tokens"):
         model(PROMPTS, past_key_values=StaticCache(model.config, max_cache_len=10))
-    windowed = convert(
-        dense_model("qwen2", use_sliding_window=True, sliding_window=20, max_window_layers=2)
-    ).eval()
+    windowed = convert(dense_model("qwen2", **WINDOWS)).eval()
     with pytest.raises(ValueError, match="cannot use a StaticCache with a StaticSlidingWindowLayer"):
         windowed.generate(PROMPTS, cache_implementation="static", **OPTIONS)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -29,6 +30,7 @@ _UNUSED |= {"labels", "shift_labels", "num_items_in_batch"}
 _CHOICES = ("dense", "selection")  # of the attention, by the caller
 # The image features that early layers add have a row for each token that a mask marks.
 _FEATURES, _MARKS = "deepstack_visual_embeds", "visual_pos_masks"
+_ONE_DOCUMENT = "a cache needs exactly one document in each row, on one rank: pass use_cache=False"
 
 
 def _unmovable(keywords: dict[str, Any], packing: Packing) -> list[str]:
@@ -110,7 +112,7 @@ def start(this: ForwardPass, keywords: dict[str, Any]) -> OneRow | None:
     if replayable.get():
         _continue_replayably(this, keywords, config, cache.layers[0])
         return None
-    if past := cached_tokens(cache):
+    if (past := cached_tokens(cache)) or (cache is not None and _is_all_padding(this, keywords)):
         _continue_cache(this, keywords, config, past)
         return None
     row = _arrange(this, keywords, config, generating)
@@ -126,6 +128,12 @@ def _read_mask(this: ForwardPass, keywords: dict[str, Any]) -> tuple[list[MaskRe
     return requests, None if this.made_mask else requests[0].padding if requests else mask
 
 
+def _is_all_padding(this: ForwardPass, keywords: dict[str, Any]) -> bool:
+    """A prompt's first chunk may be."""
+    padding = _read_mask(this, keywords)[1]
+    return isinstance(padding, Tensor) and not padding.any()
+
+
 def _continue_cache(this: ForwardPass, keywords: dict[str, Any], config: MSAConfig, past: int) -> None:
     if "selection" in this.options or "observer" in this.options:
         raise ValueError("selection and observer do not work on cached tokens: pass use_cache=False")
@@ -135,8 +143,18 @@ def _continue_cache(this: ForwardPass, keywords: dict[str, Any], config: MSAConf
         inputs.new_ones(shape).bool() if padding is None else padding_mask(padding, shape).to(inputs.device)
     )
     tokens = CachedTokens.of(real, inputs.shape[1], config.block_size)
+    if this.conversion.anatomy.windows and tokens.slots is not None and real.any():
+        _check_windows(this, Packing.of(real, real, None, None))
+    if (positions := text_positions(keywords)) is not None and _restarts(positions, tokens.positions):
+        raise ValueError(_ONE_DOCUMENT)
     this.attention = Decode(config, tokens, shape[1], this.options.get("dense", False))
     this.longest = shape[1]
+
+
+def _restarts(positions: Tensor, places: Tensor) -> bool:
+    """Whether a row's later token begins a document. `places` count real tokens, and are -1 at padding."""
+    highest = positions.to(places.device).where(places >= 0, 0).cummax(1).values
+    return bool(((highest == F.pad(highest, (1, -1))) & (places > 0)).any())
 
 
 def _continue_replayably(this: ForwardPass, keywords: dict[str, Any], config: MSAConfig, layer: Any) -> None:
@@ -176,7 +194,7 @@ def _arrange(
 
     can_cache = packing.one_document_a_row and cp is None
     if generating and not can_cache:
-        raise ValueError("a cache needs exactly one document in each row, on one rank: pass use_cache=False")
+        raise ValueError(_ONE_DOCUMENT)
     by_default = keywords.get("use_cache") is None and not backbone.training and layout is None
     keywords["use_cache"] = generating or (
         by_default and can_cache and getattr(backbone.config, "use_cache", False)
@@ -224,6 +242,15 @@ def _number_positions(
     return torch.equal(packing.real % packing.shape[1], packing.positions[0])
 
 
+def _check_windows(this: ForwardPass, packing: Packing) -> None:
+    name, windows = this.conversion.backbone.config.model_type, this.conversion.anatomy.windows
+    if windows and packing.has_gaps(wider_than=min(windows)):
+        raise ValueError(
+            f"a document has padding between its tokens, which {name}'s window would count and "
+            "MSA skips: pad at the left or the right only, and for generation at the left"
+        )
+
+
 def _check_documents(this: ForwardPass, keywords: dict[str, Any], packing: Packing, sharded: bool) -> None:
     name, anatomy = this.conversion.backbone.config.model_type, this.conversion.anatomy
     if sharded and anatomy.unshardable:
@@ -235,11 +262,7 @@ def _check_documents(this: ForwardPass, keywords: dict[str, Any], packing: Packi
             f"{name} cannot keep packed documents apart, since {anatomy.unpackable}: "
             "put one document in each row"
         )
-    if anatomy.windows and packing.has_gaps(wider_than=min(anatomy.windows)):
-        raise ValueError(
-            f"a document has padding between its tokens, which {name}'s window would count and "
-            "MSA skips: pad at the left or the right only"
-        )
+    _check_windows(this, packing)
     if anatomy.recurrences and (sharded or not packing.one_document_a_row) and packing.has_gaps(wider_than=0):
         raise ValueError(
             f"a document has padding between its tokens, which {name}'s recurrent layers count only in rows "

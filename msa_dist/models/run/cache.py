@@ -22,7 +22,7 @@ Indexing = Callable[[], Index | None]
 
 # Set for a step on a static cache whose kernels must serve any length, and never wait for the device.
 replayable: ContextVar[bool] = ContextVar("msa_replayable_step", default=False)
-_LEAST_ROOM, _ROOM_SHARE = 256, 32  # spare tokens, and the tokens for each more
+_LEAST_ROOM, _ROOM_SHARE = 16, 32  # spare tokens, and the tokens for each more
 # The longer tensor behind a cached one. The first to append takes it, so copies of a cache stay apart.
 _room = WeakTensorKeyDictionary()
 
@@ -94,7 +94,7 @@ def _make_room(layer: Any, past: int, keys: Tensor, values: Tensor) -> None:
     """In a static layer, which would give the values as many heads as the keys."""
     if past + keys.shape[2] > layer.max_cache_len:
         raise ValueError(f"the static cache is full at {layer.max_cache_len} tokens: raise its max_cache_len")
-    if not layer.is_initialized or layer.keys.shape[1::2] != keys.shape[1::2]:
+    if not layer.is_initialized or layer.keys[:, :, 0].shape != keys[:, :, 0].shape:
         layer.keys = layer.values = None  # those that were allocated ahead have no room for index keys
         layer.lazy_initialization(keys, values[..., :0])
         layer.values = values.new_zeros(*values.shape[:2], layer.max_cache_len, values.shape[3])
@@ -117,6 +117,11 @@ def _update(
     if index is not None:
         parts = key_states.transpose(1, 2), index[1].detach()
         keys = torch.cat([part.flatten(2) for part in parts], dim=2)[:, None]
+    if past and (rows := len(cache.layers[layer_idx].keys)) != len(keys):
+        raise ValueError(
+            f"the cache has {rows} row(s), and the batch {len(keys)}: match them with the cache's "
+            "batch_repeat_interleave or batch_select_indices"
+        )
     if past and cache.layers[layer_idx].keys.shape[1::2] != keys.shape[1::2]:
         raise ValueError(
             f"the cache lacks keys of layer {layer_idx}, or has others: it must come from this converted "

@@ -41,10 +41,10 @@ def _addresses(cache: Any) -> list[int]:
 
 
 class ReplayedDecoding:
-    """Stands for the model in one call of `generate`, whose later tokens are never padding.
+    """Stands for the model in one call of `generate`, whose generated tokens are never padding.
 
     The first step runs as it is, and the second is recorded. A step that differs runs as it is too: one with
-    several tokens, or on a cache that beams have moved.
+    several tokens, one of the prompt, or one on a cache that beams have moved.
     """
 
     def __init__(self, model: Any, compile_config: Any = None) -> None:
@@ -53,6 +53,7 @@ class ReplayedDecoding:
         self._addresses: list[int] = []
         self._room = 0  # tokens that the cache is known to have room for, without a wait for the device
         self._replay: Callable[[], Any] | None = None
+        self._reads_prompt = False  # `generate` makes another of these for a prompt's chunks
         # A replay runs no Python, and so none of the user's.
         self._has_user_code = bool(conversion_of(model).find_user_code())
 
@@ -80,8 +81,10 @@ class ReplayedDecoding:
             return False
         if not {"input_ids"} <= tensors <= {"attention_mask", *_MOVING} or inputs["input_ids"].shape[1] > 1:
             return False
-        if not self._room and (past := cached_tokens(cache)):
-            self._room = cache.layers[0].max_cache_len - past
+        if not self._room:  # this waits for the device
+            past, padding = cached_tokens(cache), _padding(inputs.get("attention_mask"))
+            self._reads_prompt |= not past or (padding is not None and not padding[:, -1].all())
+            self._room = 0 if self._reads_prompt else cache.layers[0].max_cache_len - past
         return self._room > 0
 
     def _with_buffers(self, inputs: dict[str, Any]) -> dict[str, Any]:
