@@ -8,11 +8,14 @@ from msa_dist.parallel.layout import IGNORED_LABEL
 
 QUOTE_TOKENS = 32, 160  # the fewest and the most
 _CUE = 8  # of a quote's first tokens, which only say which passage it is
+_SEAM = 4  # tokens after a quote, which may be the rest of a character that it overwrote
 _SKIPS = 3  # in a document
 
 
 def quote(ids: np.ndarray, labels: np.ndarray, share: float, seed: str) -> tuple[np.ndarray, np.ndarray]:
     """The document with about a `share` of its tokens overwritten by copies of earlier passages."""
+    if not share:
+        return ids, labels
     random, ids, labels = Random(f"quotes {seed}"), ids.copy(), labels.copy()
     period = round(sum(QUOTE_TOKENS) / 2 / share)
     for begin in range(0, len(ids), period):
@@ -21,7 +24,7 @@ def quote(ids: np.ndarray, labels: np.ndarray, share: float, seed: str) -> tuple
         if size < start < len(ids) - size:
             source = random.randint(1, start - size)
             ids[start : start + size] = labels[start : start + size] = ids[source : source + size]
-            labels[start : start + _CUE] = labels[start + size] = IGNORED_LABEL
+            labels[start : start + _CUE] = labels[start + size : start + size + _SEAM] = IGNORED_LABEL
     return ids, labels
 
 

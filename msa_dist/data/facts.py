@@ -4,7 +4,7 @@ Few tokens of ordinary text depend on one distant passage, so text alone hardly 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import chain, islice
 from random import Random
@@ -16,8 +16,6 @@ import numpy as np
 from msa_dist.data.tokenizer import exportable
 from msa_dist.data.tokens import check_vocabulary
 from msa_dist.parallel.layout import IGNORED_LABEL
-
-MOST_FACTS = 0.5
 
 _THINGS = (
     *("code", "label", "serial", "ticket", "account", "address", "password", "signal", "title", "owner"),
@@ -39,6 +37,7 @@ _MOST_AT_ONCE, _USUAL_TOKENS = 32, 40  # problems that are tokenized together, a
 _MOST_STEPS = 16  # to a character's start
 
 _Line = tuple[float, list[int], list[int]]  # its depth in the document from 0 to 1, its tokens, their labels
+_Text = tuple[np.ndarray, np.ndarray]  # its tokens and their labels
 
 
 def _word(random: Random) -> str:
@@ -71,6 +70,12 @@ def _size(lines: list[_Line]) -> int:
     return sum(len(tokens) for _, tokens, _ in lines)
 
 
+def can_write_facts(tokenizer: Any) -> bool:
+    """One for DNA or for another script has no tokens for them."""
+    sample = "".join(chain(*(_texts(Random(seed)) for seed in range(_MOST_AT_ONCE))))
+    return tokenizer.unk_token_id not in tokenizer(sample, add_special_tokens=False, verbose=False).input_ids
+
+
 class FactWriter:
     """Turns a `share` of a document's tokens into facts and questions. Only the answers have labels."""
 
@@ -93,8 +98,17 @@ class FactWriter:
             for texts in batch:
                 yield _placed(random, *islice(tokens, len(texts)))
 
-    def write(self, ids: np.ndarray, labels: np.ndarray, seed: str) -> tuple[np.ndarray, np.ndarray]:
-        """The document with facts in place of one span of its text. Its length and both ends stay."""
+    def write(
+        self,
+        ids: np.ndarray,
+        labels: np.ndarray,
+        seed: str,
+        change: Callable[..., _Text] = lambda *text: text,
+    ) -> _Text:
+        """The document with facts in place of one span of its text. Its length and both ends stay.
+
+        `change` rewrites the rest of the text, before the facts go between its tokens.
+        """
         random, lines, taken, room = Random(seed), list[_Line](), 0, self._share * len(ids)
         for problem in self._problems(random, min(1 + int(room / _USUAL_TOKENS), _MOST_AT_ONCE)):
             size = _size(problem)
@@ -103,13 +117,14 @@ class FactWriter:
             lines += problem
             taken += size
         if not lines:
-            return ids, labels
+            return change(ids, labels)
         gap = random.randrange(1, len(ids) - taken)
         start, stop = self._character_edge(ids, gap, -1), self._character_edge(ids, gap + taken, 1)
         if spare := stop - start - taken:  # filled with the line break that ends a fact
             lines.append((0.0, lines[0][1][-1:] * spare, [IGNORED_LABEL] * spare))
         text = np.delete(np.stack([ids, labels]), slice(start, stop), axis=1)
         text[1, start] = IGNORED_LABEL
+        text = np.stack(change(*text))
         depths, *rows = zip(*sorted(lines, key=lambda line: line[0]), strict=True)
         places = 1 + (np.array(depths) * (text.shape[1] - 2)).astype(np.int64)
         places = np.array([self._character_edge(text[0], place, 1) for place in places])
@@ -122,6 +137,8 @@ class FactWriter:
         for near in range(place, place + step * _MOST_STEPS, step):
             if not 0 < near < len(ids):
                 break
-            if not self._decoder.decode(ids[near : near + 4].tolist()).startswith("\ufffd"):
+            # Some decoders spoil a whole run of bytes that ends inside a character.
+            runs = (self._decoder.decode(ids[near : near + size].tolist()) for size in (4, 3, 2, 1))
+            if not all(run.startswith("\ufffd") for run in runs):
                 return near
         return place

@@ -8,6 +8,7 @@ import base64
 import itertools
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -155,13 +156,12 @@ class Drawn(NamedTuple):
         corpus = self.stream.corpus
         for number, pieces in enumerate(self.attended()):
             ids, labels = map(np.concatenate, zip(*(corpus.read(*piece) for piece in pieces), strict=True))
-            is_text = not any(corpus.masked[piece.document] for piece in pieces)
             seed = f"{self.seed} {number}"
-            if self.quotes and is_text:
-                ids, labels = quote(ids, labels, self.quotes, seed)
-            if self.facts and is_text:
-                ids, labels = self.facts.write(ids, labels, seed)
-            yield ids, labels
+            quoted = partial(quote, share=self.quotes, seed=seed)
+            if any(corpus.masked[piece.document] for piece in pieces):
+                yield ids, labels
+            else:  # quoted after the facts have taken their span, which might else hold a quote's source
+                yield self.facts.write(ids, labels, seed, quoted) if self.facts else quoted(ids, labels)
 
     def positions(self) -> Iterator[np.ndarray]:
         """Those of each such document."""

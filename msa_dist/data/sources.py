@@ -48,7 +48,7 @@ def stages_of(recipe: Recipe) -> Sequence[StageRecipe | None]:
 def sources_of(recipe: Recipe, stage: StageRecipe | None) -> list[Named]:
     own = stage.data if stage else None
     sources = own.sources if own and (own.sources or own.path is not None) else recipe.data.sources
-    common = replace(_changed(recipe.data, own), sources=[])
+    common = replace(_changed(recipe.data, own), sources=[], facts=0.0)  # which may be chosen after reading
     return [
         Named(x.name or "", _changed(common, x), x.eval_path, x.weight) for x in sources or [SourceRecipe()]
     ]

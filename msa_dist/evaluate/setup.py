@@ -13,7 +13,7 @@ from torch import Tensor
 
 from msa_dist.cluster.startup import choose_device, launched_ranks, start_ranks
 from msa_dist.data import SequenceStream, load_corpus, load_tokenizer
-from msa_dist.data.facts import MOST_FACTS, FactWriter
+from msa_dist.data.facts import FactWriter
 from msa_dist.data.packing import Drawn, Piece, Pieces, read_batch
 from msa_dist.engines import model
 from msa_dist.errors import UserError
@@ -23,7 +23,7 @@ from msa_dist.evaluate.tasks import filler_text
 from msa_dist.models.load.weight_files import weight_files
 from msa_dist.parallel import ContextParallel
 from msa_dist.recipe import hub, model_config
-from msa_dist.recipe.keys import MOST_SEED, ModelRecipe, Recipe
+from msa_dist.recipe.keys import MOST_FACTS, MOST_SEED, ModelRecipe, Recipe
 
 FORMAT_VERSION = 1
 _SETTINGS_DESCRIBED = ("pattern", "topk", "block_size", "index_candidates")

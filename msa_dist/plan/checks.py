@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from msa_dist.data.facts import MOST_FACTS
 from msa_dist.data.sources import all_sources
 from msa_dist.engines.pipeline_stages import can_split, split_layers
 from msa_dist.errors import UserError
@@ -70,8 +69,6 @@ def check_ranges(recipe: Recipe) -> None:
             f"train.steps is {recipe.train.steps}, but the warm-up and the stages have "
             f"{recipe.staged_steps}: leave train.steps out or make it that, and change the stages' own steps"
         )
-    if recipe.data.facts > MOST_FACTS:
-        raise UserError(f"data.facts must be at most {MOST_FACTS}, but is {recipe.data.facts}")
     if recipe.model.quantize and not recipe.model.lora.rank:
         raise UserError("model.quantize is for frozen weights: set model.lora.rank too")
     if recipe.model.quantize and recipe.parallel.zero_stage == 3:
@@ -246,8 +243,11 @@ def check_against_family(recipe: Recipe, world_size: int, family: Family) -> Non
             f"{name} cannot keep packed documents apart, since {anatomy.unpackable}: "
             "set data.packing to concatenate and train.micro_batch_size to 1"
         )
-    if anatomy.unpackable is not None and any(phase.span > phase.seq_len for phase in phases):
-        raise UserError(f"{name} cannot skip positions, since {anatomy.unpackable}: leave reach out")
+    if any(phase.reach for phase in phases):
+        rotates = any(layer.tables is not None for layer in anatomy.full_layers or anatomy.layers)
+        unseen = None if rotates or anatomy.absolute_positions else "its full attention has no RoPE"
+        if reason := anatomy.unpackable or unseen:
+            raise UserError(f"{name} cannot skip positions, since {reason}: leave reach out")
     _check_experts(recipe, family)
     if any(phase.memory.mlp_tiles > 1 for phase in phases) and not family.can_tile:
         raise UserError(

@@ -37,8 +37,9 @@ def keep_choices(recipe: Recipe, stored: Mapping[str, Any]) -> None:
     model = stored["model"]
     anew = {"model.revision": recipe.model.path != model["path"], "data.path": recipe.data.sources}
     # A later stage may be the first to extend the context.
-    was_open = stored.get("chosen", {}).get("left_out", ())
-    anew |= {f"data.{x}": f"data.{x}" in was_open and not stored["data"][x] for x in ("facts", "quotes")}
+    chosen = stored.get("chosen", {})
+    still_open = set(chosen.get("left_out", ())) - set(chosen.get("reasons", ()))
+    anew |= {key: key in still_open for key in ("data.facts", "data.quotes")}
     for key in TRAINING_KEYS:
         *path, name = key.split(".")
         if name in (section := functools.reduce(operator.getitem, path, stored)) and not anew.get(key):
@@ -80,7 +81,9 @@ def _choose_retrieval_data(recipe: Recipe) -> None:
     """Text alone hardly teaches a model to use a longer context."""
     batches = batches_of(recipe)
     if is_pretrained(recipe.model) and max(x.span for x in batches) > own_reach(recipe.model):
-        reason = "the run extends the model's context, and plain text alone hardly teaches retrieval"
+        reason = (
+            "in place of that share of the text, which alone hardly teaches retrieval in a longer context"
+        )
         facts = min(_TEACHING_SHARE, _MOST_FACT_TOKENS / max(x.seq_len for x in batches))
         recipe.choose("data.facts", float(f"{facts:.2g}"), reason)
         recipe.choose("data.quotes", _TEACHING_SHARE, reason)

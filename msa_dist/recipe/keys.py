@@ -12,7 +12,7 @@ from msa_dist.recipe.paths import expanded
 
 # The rest is for CUDA's context, NCCL's buffers, the allocator's gaps and the error of a prediction.
 USABLE_MEMORY = 0.85
-MOST_QUOTES = 0.25  # of a document's tokens
+MOST_FACTS, MOST_QUOTES = 0.5, 0.25  # of a document's tokens
 MOST_SEED = 2**32 - 1
 _MOST_STEPS = 10**8 - 1  # the digits in a checkpoint's name
 _MOST_TOKENS = 2**31 - 1
@@ -187,7 +187,7 @@ class DataRecipe(_WithPaths):
     cache_dir: str | None = None
     workers: int = _number(1, least=1, most=1024)
     sources: list[SourceRecipe] = field(default_factory=list)
-    facts: float = _number(0.0, least=0)
+    facts: float = _number(0.0, least=0, most=MOST_FACTS)
     quotes: float = _number(0.0, least=0, most=MOST_QUOTES)
 
 

@@ -178,8 +178,8 @@ def fit_length(
     if not (kinds := rope_types(config)):
         if learns_positions(config):
             raise UserError(
-                f"sequences have {seq_len} tokens, but {config.model_type} has embeddings for only "
-                f"{config.max_position_embeddings} positions: shorten them, and raise the batch size instead"
+                f"sequences span {seq_len} positions, but {config.model_type} has embeddings for only "
+                f"{config.max_position_embeddings} positions: lower seq_len or reach"
             )
         return
     if fits_any_length(config):
@@ -189,7 +189,8 @@ def fit_length(
     rebased = is_free and (rebased or has_unknown_reach(model.rope))
     if is_pretrained(model) and not rebased and warns:
         log.warning(
-            "Sequences have %d tokens, but the model's RoPE is set for %d: consider model.rope",
+            "Sequences span %d positions, but the model's RoPE is set for %d: consider model.rope, or a new "
+            "stage if the run has begun",
             *(seq_len, config.max_position_embeddings),
         )
     if is_free:

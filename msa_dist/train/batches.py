@@ -9,7 +9,7 @@ import numpy as np
 from msa_dist.checkpoints.checkpoint import Checkpoint
 from msa_dist.data import Corpus, SequenceStream
 from msa_dist.data.corpus import corpus_loader
-from msa_dist.data.facts import FactWriter
+from msa_dist.data.facts import FactWriter, can_write_facts
 from msa_dist.data.mixture import Mixture
 from msa_dist.data.packing import Drawn, read_batch
 from msa_dist.data.sources import (
@@ -20,9 +20,10 @@ from msa_dist.data.sources import (
     stages_of,
     stream_of,
 )
+from msa_dist.data.tokenizer import takes_bytes
 from msa_dist.errors import UserError
 from msa_dist.integrations.deepspeed.sharding import Shard, Sharder
-from msa_dist.plan.defaults import DataSize
+from msa_dist.plan.defaults import KEPT, DataSize
 from msa_dist.recipe.keys import Recipe, StageRecipe
 from msa_dist.recipe.model_config import tokenizer_is_known
 from msa_dist.recipe.phases import Phase, batches_of
@@ -165,12 +166,12 @@ class Data:
     def take(self, phase: Phase) -> list[Drawn]:
         seed = f"{self._recipe.seed} {self.mixture.tokens_taken}"
         sequences = self.mixture.take(self.shares(phase.stage), phase.batch_size, phase.seq_len)
-        taught: dict[str, Any] = {
-            "facts": self._facts,
-            "quotes": self._recipe.data.quotes,
-            "reach": phase.reach,
-        }
-        return [x._replace(**taught, seed=f"{seed} {number}") for number, x in enumerate(sequences)]
+        return [
+            x._replace(
+                facts=self._facts, quotes=self._recipe.data.quotes, reach=phase.reach, seed=f"{seed} {number}"
+            )
+            for number, x in enumerate(sequences)
+        ]
 
     def measure(self, phase: Phase, evaluate: Callable[[list[Drawn]], dict[str, float]]) -> dict[str, float]:
         """Each source's held-out loss. The whole is that of `eval.path`, or their mean by shares."""
@@ -213,11 +214,20 @@ def _log_sources(sources: list[Source], measures_own: bool) -> None:
 def _fact_writer(recipe: Recipe, sources: list[Source], tokenizer: Any, vocab_size: int) -> FactWriter | None:
     if not recipe.data.facts:
         return None
-    if not tokenizer_is_known(recipe.model, has_text=any(x.corpus.has_text() for x in sources)):
+    has_text, can_write = any(x.corpus.has_text() for x in sources), can_write_facts(tokenizer)
+    # "bytes" may only stand in for the missing tokenizer of a model whose data is token ids.
+    stands_in = takes_bytes(tokenizer) and not has_text
+    if recipe.chosen.reasons.get("data.facts", KEPT) != KEPT and (stands_in or not can_write):
+        recipe.data.facts = 0.0
+        recipe.chosen.reasons["data.facts"] = "no tokenizer can write them for this model"
+        return None
+    if not tokenizer_is_known(recipe.model, has_text=has_text):
         raise UserError(
             "data.facts writes text, but the data is token ids of an unknown tokenizer: "
             "name it in model.tokenizer, or set data.facts to 0"
         )
+    if not can_write:
+        raise UserError("data.facts writes English, for which the tokenizer lacks tokens: set it to 0")
     return FactWriter(tokenizer, recipe.data.facts, vocab_size)
 
 

@@ -68,7 +68,8 @@ class Preparation:
         begun = self.folder.checkpoint.state["sources"] if self.folder.checkpoint else ()
         self.data = Data(recipe, self.tokenizer, self.config.vocab_size, self.folder.held_out, begun)
         first, reasons = recipe.stored(), recipe.chosen.reasons
-        recipe.chosen.reasons = given | {key: reasons[key] for key in reasons.keys() & {"eval.fraction"}}
+        by_the_data = reasons.keys() & {"eval.fraction", "data.facts"}
+        recipe.chosen.reasons = given | {key: reasons[key] for key in by_the_data}
         self.special_tokens = sorted(
             x for x in self.tokenizer.added_tokens_decoder if x < own_config.vocab_size
         )

@@ -1,6 +1,7 @@
 """`data.quotes` and `train.reach`."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,8 +10,11 @@ import transformers
 
 from msa_dist import ContextParallel, convert
 from msa_dist.checkpoints.export import export
+from msa_dist.data import load_tokenizer
+from msa_dist.data.cutting import Piece
 from msa_dist.data.distances import quote, skipping_positions
-from msa_dist.data.packing import read_batch
+from msa_dist.data.facts import FactWriter
+from msa_dist.data.packing import Drawn, read_batch
 from msa_dist.errors import UserError
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train.trainer import Trainer
@@ -31,7 +35,7 @@ def test_every_quote_stands_earlier_and_is_labelled_after_its_cue(length, share)
     for start, stop in edges.reshape(-1, 2):
         earlier = np.lib.stride_tricks.sliding_window_view(ids[:start], stop - start)
         assert (earlier == ids[start:stop]).all(1).any()
-        unlabelled[start : start + 8] = unlabelled[stop] = True
+        unlabelled[start : start + 8] = unlabelled[stop : stop + 4] = True
     assert (labels == np.where(unlabelled, -100, ids)).all()
 
 
@@ -86,11 +90,30 @@ def test_the_warm_up_skips_no_position_and_text_alone_gets_quotes(inputs, tmp_pa
     assert batches(labels=[-100] * 5 + ids[5:])[1]["input_ids"].tolist() == [4 * ids]
 
 
-def test_a_model_that_counts_its_own_positions_refuses_to_skip(inputs, tmp_path):
+def test_the_facts_take_no_quotes_source():
+    text, facts = 1000 + np.arange(30_000), FactWriter(load_tokenizer("bytes"), 0.3, 259)
+    stream = mock.Mock(packing="split", corpus=mock.Mock(read=lambda *_: (text, text), masked=[False]))
+    for seed in "abc":
+        ((ids, _),) = Drawn(stream, [Piece(0, 0, len(text))], facts, seed, quotes=0.1).documents()
+        own = ids[ids >= 1000]
+        late = own < np.maximum.accumulate(own)
+        assert late.mean() == pytest.approx(0.1, rel=0.3)
+        assert set(own[late]) <= set(own[~late])
+
+
+def test_a_model_whose_full_attention_has_no_rope_refuses_to_skip(inputs, tmp_path):
+    dense_model("cohere2", vocab_size=261).save_pretrained(tmp_path / "model")
+    changes = {"model.path": tmp_path / "model", "model.index_share": None, "model.index_heads": None}
+    with pytest.raises(UserError, match="its full attention has no RoPE: leave reach out"):
+        Trainer(parse_recipe(options(inputs, tmp_path / "run", changes | {"train.reach": 200})))
+
+
+@pytest.mark.parametrize("reach", [64, 200])
+def test_a_model_that_counts_its_own_positions_refuses_to_skip(inputs, tmp_path, reach):
     model = dense_model("minimax", vocab_size=261, num_local_experts=2, num_experts_per_tok=1, block_size=16)
     model.save_pretrained(tmp_path / "model")
     changes = {"model.path": tmp_path / "model", "model.index_share": "F", "model.index_heads": None}
-    changes |= {"data.packing": "concatenate", "train.micro_batch_size": 1, "train.reach": 200}
+    changes |= {"data.packing": "concatenate", "train.micro_batch_size": 1, "train.reach": reach}
     with pytest.raises(UserError, match="minimax cannot skip positions"):
         Trainer(parse_recipe(options(inputs, tmp_path / "run", changes)))
     batch = {"input_ids": torch.arange(40), "position_ids": 2 * torch.arange(40)}

@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -17,6 +18,7 @@ from msa_dist.data.tokenizer import exportable
 from msa_dist.errors import UserError
 from msa_dist.evaluate.options import SetupOptions
 from msa_dist.evaluate.setup import Setup
+from msa_dist.plan.defaults import choose_extension, keep_choices
 from msa_dist.recipe.keys import DataRecipe
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.train.trainer import Trainer
@@ -63,6 +65,18 @@ def test_no_character_is_split(name):
         ids, _ = FactWriter(load_tokenizer(name), 0.3, len(tokenizer)).write(text, text, seed)
         assert len(ids) == len(text)
         assert set(tokenizer.decode(ids)) & set(".\ufffd") == {"."}
+
+
+def test_no_character_is_split_by_a_tokenizer_that_falls_back_on_bytes():
+    symbols = [*(f"<0x{byte:02X}>" for byte in range(256)), *map(chr, range(32, 127))]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({x: token for token, x in enumerate(symbols)}, [], byte_fallback=True)
+    )
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    text = np.array(tokenizer.encode("春眠不覺曉" * 200))
+    ids, _ = FactWriter(tokenizer, 0.3, len(tokenizer)).write(text, text, "")
+    assert set(tokenizer.decode(ids)) & set(".\ufffd") == {"."}
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 20])
@@ -159,6 +173,34 @@ def test_facts_in_another_vocabulary_are_refused(inputs, books, tmp_path, tokeni
     model = {"model.path": None, "model.config": ARCHITECTURE | {"vocab_size": vocab_size}}
     with pytest.raises(UserError, match=message):
         Trainer(parse_recipe(with_facts(inputs, books, tmp_path, model | {"model.tokenizer": tokenizer})))
+
+
+def test_the_default_writes_no_facts_that_the_model_could_not_read(inputs, books, tmp_path):
+    bases = tokenizers.models.WordLevel({x: token for token, x in enumerate(["<unk>", *"ACGT"])}, "<unk>")
+    dna = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(bases), unk_token="<unk>"
+    )
+    dna.save_pretrained(tmp_path / "dna")
+
+    def recipe(tokenizer, **changes):
+        changes |= {"model.tokenizer": tokenizer, "data.path": books, "train.reach": 8192}
+        return Trainer(parse_recipe(options(inputs, tmp_path / "run", changes))).recipe
+
+    for chosen in map(recipe, ("bytes", tmp_path / "dna")):
+        assert (chosen.data.facts, chosen.data.quotes) == (0, 0.1)
+        assert chosen.chosen.reasons["data.facts"] == "no tokenizer can write them for this model"
+    with pytest.raises(UserError, match="the tokenizer lacks tokens"):
+        recipe(tmp_path / "dna", **{"data.facts": 0.1})
+
+
+def test_a_share_of_0_is_kept_by_every_later_launch():
+    longer = ["--model.path=HuggingFaceTB/SmolLM2-135M", "--train.seq_len=32768"]
+    stored = parse_recipe([*longer, "--data.facts=0", "--data.quotes=0"]).stored()
+    for _ in range(3):
+        keep_choices(recipe := parse_recipe(longer), stored)
+        choose_extension(recipe)
+        assert (recipe.data.facts, recipe.data.quotes) == (0, 0)
+        stored = recipe.stored()
 
 
 @pytest.mark.parametrize(
