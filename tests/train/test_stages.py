@@ -313,7 +313,7 @@ def test_a_length_beyond_ropes_reach_warns_unless_a_stage_set_its_base(
 def test_a_new_base_does_not_hide_that_scaled_rope_is_passed(inputs, tmp_path, caplog):
     stages = [{"steps": 1, "rope": YARN}, {"steps": 1, "seq_len": 256, "rope": THETA}]
     Trainer(parse_recipe(options(inputs, tmp_path, {"stages": stages})))
-    assert "256 tokens, but the model's RoPE is set for 128" in caplog.text
+    assert "256 positions, but the model's RoPE is set for 128" in caplog.text
 
 
 @pytest.mark.parametrize(
