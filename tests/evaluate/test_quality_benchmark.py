@@ -41,6 +41,7 @@ def run_twice(arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_variants_train_on_the_dense_runs_tokens_and_are_measured_as_exported(tmp_path):
     dense_model(vocab_size=259).save_pretrained(tmp_path / "base")
     transformers.ByT5Tokenizer(extra_ids=0).save_pretrained(tmp_path / "base")

@@ -181,6 +181,7 @@ def routed_on_ranks(family):
     return shares
 
 
+@pytest.mark.slow
 def test_the_routers_loss_is_the_familys():
     plain = dense("mixtral", **ROUTED)
     model = convert(copy.deepcopy(plain), block_size=BLOCK)

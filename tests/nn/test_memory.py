@@ -76,6 +76,7 @@ def test_more_tiles_than_tokens():
     assert_same_tensors(gradients(model), expected)
 
 
+@pytest.mark.slow
 def test_memory_is_at_most_linear_in_the_length():
     model = small_model()
     peaks = [peak_bytes(model, input_ids=tokens(1, n), labels=tokens(1, n)) / n for n in (1024, 2048, 10_240)]

@@ -16,8 +16,8 @@ KERNELS = {"select", "partial_attention", "dense_attention", "merge", "statistic
 KERNELS |= {"edge_keys", "places", "task_table", "scout", "best", "rescore", "choose"}
 KERNELS |= {"decode_scores", "decode_rank", "decode_attention", "decode_merge"}
 SIZES = [(128, 128), (256, 128), (24, 16), (512, 128)]  # of a head and of a block
-# Each architecture and each head size once at least. The other pairs are `long`.
-IN_CI = {(80, 24), (89, 128), (90, 128), (100, 256)}
+# With the B200's own test, each architecture once at least. The other pairs are `long`.
+IN_CI = {(80, 256), (89, 24), (90, 128)}
 BUILDS = [
     pytest.param(arch, *sizes, marks=() if (arch, sizes[0]) in IN_CI else pytest.mark.long)
     for arch in SHARED_MEMORY_KIB

@@ -100,7 +100,9 @@ def groups_in_each_step(command_lines):
     return counts
 
 
-@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("gloo", marks=pytest.mark.slow), pytest.param("nccl", marks=pytest.mark.gpu)]
+)
 def test_the_groups_do_not_grow_with_the_phases(backend, tmp_path):
     """The frozen warm-up has an engine of its own, and every phase another degree than the one before."""
     write_inputs(tmp_path)

@@ -58,6 +58,7 @@ def test_a_batch_is_split_into_equal_micro_batches():
     assert sparse.micro_batch_size == 4
 
 
+@pytest.mark.slow
 def test_a_30b_at_a_million_tokens_spends_little_of_its_time_warming_up():
     for steps in (20, 1000):
         recipe, (warmup, sparse) = settled(QWEN, MILLION, f"--train.steps={steps}", on=cluster(32))

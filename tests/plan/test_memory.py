@@ -91,8 +91,6 @@ CASES = {
     "offload": f"1 {SMALL} --memory.recompute true --memory.mlp_tiles 2 --memory.offload_activations true",
     "hybrid": f"8 {SMALL} --memory.recompute true --parallel.head_degree 2 --parallel.zero_stage 3",
     "llama-64k": f"2 {recipe('llama-64k')}",
-    "million": f"1 {recipe('million-one-gpu')} --model.index_share FSSS",
-    "warm-up": f"2 {recipe('llama-64k')} --warmup.steps 2 --warmup.seq_len 65536",
     "all-saved": f"2 {SMALL}",
     "frozen-recomputed": f"2 {SMALL} {SAVING} {FROZEN}",
     "lora": f"2 {SMALL} {SAVING} --model.lora.rank 8",
@@ -107,6 +105,8 @@ CASES = {
 }
 CLUSTER = f"{WIDE} --train.batch_size 2"
 MORE_CASES = {
+    "million": f"1 {recipe('million-one-gpu')} --model.index_share FSSS",
+    "warm-up": f"2 {recipe('llama-64k')} --warmup.steps 2 --warmup.seq_len 65536",
     "128k": f"1 {recipe('million-one-gpu')} --train.seq_len 131072",
     "frozen": f"2 {SMALL} {FROZEN}",
     "two-level-ring": f"16 {RING} --train.seq_len 1048576",

@@ -49,6 +49,7 @@ def by_definition(inputs, folder):
     return expected
 
 
+@pytest.mark.slow
 def test_every_spread_reports_what_the_definitions_give(inputs, tmp_path):
     run_ranks(2, run_each, [options(inputs, tmp_path / name, UNCHANGED | x) for name, x in SPREADS.items()])
     expected = by_definition(inputs, tmp_path / "plain")

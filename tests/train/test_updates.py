@@ -111,7 +111,8 @@ def test_three_pipeline_stages_with_lora_and_held_out_loss(inputs, tmp_path):
     assert_same_metrics(tmp_path / "piped", read_metrics(tmp_path / "alone"))
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_clipping_keeps_the_index_losss_weight_out_of_the_backbones_update(inputs, tmp_path, dtype):
     cases = {f"zero{zero}": {"parallel.zero_stage": zero} for zero in range(4)}
     cases |= {"pipeline": {"parallel.pipeline": 2}, "offload": OFFLOAD | {"parallel.zero_stage": 2}}
