@@ -8,8 +8,6 @@ import pytest
 import torch
 
 from msa_dist import convert
-from msa_dist.cli import lm_eval
-from msa_dist.errors import UserError
 from tests.nn.models import dense_model, perturb
 from tests.test_docs import blocks, execute
 from tests.train.vocabularies import SIZE, trained_tokenizer
@@ -69,8 +67,15 @@ def test_our_command_scores_it_sparse_and_the_plain_one_says_what_it_is(model, t
         found = float(json.loads(line)["filtered_resps"][0][0])
         assert found == pytest.approx(by_hand(model, tokenizer, text, dense=False)[0], rel=1e-5)
 
-    with pytest.raises(UserError, match="always runs sparse"):
-        lm_eval._Sparse.from_pretrained("exports/full", attn_implementation="sdpa")
+    dense = [
+        sys.executable,
+        "-m",
+        "msa_dist",
+        "lm-eval",
+        f"{options[0]},attn_implementation=sdpa",
+        *options[1:],
+    ]
+    assert "always runs sparse" in subprocess.run(dense, capture_output=True, text=True).stderr
 
     plain = subprocess.run([sys.executable, "-m", "lm_eval", *options], capture_output=True, text=True)
     assert plain.returncode

@@ -260,7 +260,8 @@ def test_more_ranks_than_gpus_are_refused(monkeypatch):
 def test_a_mistyped_key_gets_a_suggestion(capsys, wrong, meant):
     with pytest.raises(SystemExit):
         parse_recipe([wrong])
-    assert f". Did you mean {meant}?\n" in capsys.readouterr().err
+    message = capsys.readouterr().err.partition("\n  Source: ")[0]  # which jsonargparse 5 adds
+    assert message.rstrip().endswith(f"Did you mean {meant}?")
 
 
 def test_the_help_has_real_defaults_and_the_version_is_the_packages(capsys):
