@@ -9,7 +9,8 @@ from msa_dist.kernels.backend import CachedTokens, SelectionRule
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.indexer import Index
 from msa_dist.nn.rope import Rope
-from msa_dist.op.decode import DecodingStep, PrefillStep
+from msa_dist.op.decode import DecodingStep
+from msa_dist.op.prefill import PrefillStep
 
 # New tokens from which the training kernels take over. They read a block once for all queries that chose it.
 PREFILL_FROM = 512

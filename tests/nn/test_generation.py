@@ -10,7 +10,7 @@ from transformers import DynamicCache, StaticCache
 
 from msa_dist import convert
 from msa_dist.models.run import replay
-from msa_dist.op.decode import PrefillStep
+from msa_dist.op.prefill import PrefillStep
 from tests.cases import error, interpreted
 from tests.nn.models import M3, assert_same_tensors, dense_model, gradients, sparse_model, tokens
 

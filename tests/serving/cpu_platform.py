@@ -26,15 +26,6 @@ def _skip_init(package):
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 
 
-def _prefill_as_on_hopper():
-    """Later releases have a kernel of their own for it."""
-    from vllm.models.minimax_m3.common import sparse_attention
-
-    _skip_init("minimax_m3.nvidia.ops")
-    if importlib.util.find_spec(name := "vllm.models.minimax_m3.nvidia.ops.sparse_prefill"):
-        sparse_attention.minimax_m3_sparse_attn = importlib.import_module(name).minimax_m3_sparse_attn
-
-
 def __getattr__(name):
     """vLLM asks for the class while it is itself being imported."""
     if name != "Platform":
@@ -62,7 +53,6 @@ def __getattr__(name):
 
         @classmethod
         def get_attn_backend_cls(cls, *args, **kwargs):
-            _prefill_as_on_hopper()
             return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
 
     importlib.import_module("tests.interpreter")

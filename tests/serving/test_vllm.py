@@ -77,7 +77,13 @@ def assert_serves(folder, *options):
     ("family", "config", "sparsity", "options"),
     [
         pytest.param("qwen3", {"rope_parameters": YARN}, {"index_share": "DFS"}, [EAGER], id="qwen3"),
-        long("llama", SMOLLM2, {"index_share": "FSF", "index_key_heads": 1}, [EAGER], id="three-heads"),
+        long(
+            "llama",
+            SMOLLM2,
+            {"index_share": "FSF", "index_key_heads": 1, "topk": 3, "local_blocks": 2},
+            [EAGER],
+            id="three-heads",
+        ),
         long(
             "llama", {"rope_parameters": LLAMA3, "head_dim": 128}, {"index_share": "FDS"}, [], id="compiled"
         ),
@@ -104,7 +110,7 @@ def test_it_serves_a_converted_model_sparse(family, config, sparsity, options, t
         pytest.skip("this release's sampler for experts and its pipeline need a GPU")
     sizes = {"num_hidden_layers": 3, "max_position_embeddings": 512, "hidden_size": 96}
     sizes["initializer_range"] = 0.02  # larger weights blow up the error of vLLM's float32 angles
-    model = msa_dist.convert(dense_model(family, **sizes | config), topk=2, **sparsity)
+    model = msa_dist.convert(dense_model(family, **sizes | config), **{"topk": 2} | sparsity)
     perturb(model, seed=2).save_pretrained(tmp_path)
     assert_serves(tmp_path, *options)
 
@@ -152,12 +158,15 @@ def test_what_it_makes_of_configs_and_options(tmp_path):
     sparse = str(changed_export(tmp_path / "sparse", rope_parameters=LINEAR))
     dense = changed_export(tmp_path / "dense", rope_parameters=LINEAR, msa=None, max_sequence_length=512)
     stored = json.loads(Path(sparse, "config.json").read_text())["msa"]
+    uneven = {"num_attention_heads": 6, "num_key_value_heads": 6}
+    uneven["msa"] = stored | {"index_heads": 6, "index_key_heads": 3}
     cases = {
         "MSALlamaForCausalLM 2048": {"model": sparse},
         "model.block_size is 16 and must be 128": {"model": str(RELEASED)},
         "model.topk is 48": {"model": sparse, "hf_overrides": {"msa": stored | {"topk": 48}}},
         "--block-size": {"model": sparse, "block_size": 64},
         "--kv-cache-dtype": {"model": sparse, "kv_cache_dtype": "fp8"},
+        "--tensor-parallel-size must": {"model": sparse, "hf_overrides": uneven, "tensor_parallel_size": 2},
         "stage 1 would have layers S,": {"model": sparse, "pipeline_parallel_size": 2},
         "ForCausalLM 2048": {"model": str(dense)},
     }

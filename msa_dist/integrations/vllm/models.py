@@ -13,7 +13,7 @@ from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from msa_dist.integrations.vllm.paged import PagedMSA
-from msa_dist.integrations.vllm.servable import head_runs, own_heads, rows_of
+from msa_dist.integrations.vllm.servable import own_heads, rows_of
 from msa_dist.nn.config import MSAConfig
 from msa_dist.nn.indexer import is_indexer_parameter
 
@@ -30,7 +30,6 @@ class _Indexer(nn.Module):
             name: own_heads(count, kv_heads, *place)
             for name, count in zip(("q_proj", "k_proj"), counts, strict=True)
         }
-        self.runs = head_runs(counts[1], kv_heads, *place)
         self.q_proj, self.k_proj = (
             nn.Linear(config.hidden_size, len(heads) * self.dim, bias) for heads in self.heads.values()
         )
@@ -59,12 +58,12 @@ class _SelfAttention(nn.Module):
         self.qkv_proj, self.o_proj, self.rotary_emb = dense.qkv_proj, dense.o_proj, dense.rotary_emb
         self.q_norm, self.k_norm = (getattr(dense, name, nn.Identity()) for name in ("q_norm", "k_norm"))
         self.sizes, self.head_dim = [dense.q_size, dense.kv_size, dense.kv_size], dense.head_dim
-        self.indexer, runs = None, []
+        self.indexer, key_heads = None, 0
         if role == "F":
             config, bias = vllm_config.model_config.hf_config, dense.qkv_proj.bias is not None
             self.indexer = _Indexer(config, settings, dense.head_dim, bias)
-            runs = self.indexer.runs
-        self.attn = PagedMSA(dense.attn, vllm_config, settings, runs, blocks)
+            key_heads = len(self.indexer.heads["k_proj"])
+        self.attn = PagedMSA(dense.attn, vllm_config, settings, key_heads, blocks)
 
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
         heads = (-1, self.head_dim)

@@ -1,4 +1,4 @@
-"""Selects and attends on vLLM's paged caches, with its Triton kernels for MiniMax-M3."""
+"""Selects and attends on vLLM's paged caches. Decoding runs on its Triton kernels for MiniMax-M3."""
 
 from typing import Any
 
@@ -12,7 +12,9 @@ from vllm.utils.torch_utils import _encode_layer_name
 from vllm.v1.attention.backend import AttentionImpl
 from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_and_cache_flash
 
+from msa_dist.integrations.vllm.prompts import Prompts
 from msa_dist.integrations.vllm.servable import PAGE, WIDTH
+from msa_dist.kernels.backend import SelectionRule
 from msa_dist.kernels.geometry import ceil_div
 from msa_dist.nn.config import MSAConfig
 
@@ -23,24 +25,28 @@ def _widened(x: Tensor) -> Tensor:
 
 
 class PagedMSA(Attention):
-    """Replaces a dense layer's `Attention`. With `head_runs` it selects, and else it reads `blocks`.
+    """Replaces a dense layer's `Attention`. With index `key_heads` it selects.
 
-    `blocks` is `[KV heads, most tokens, topk]`. All layers share it, so it holds the last F layer's choice.
+    `blocks` is `[KV heads, most tokens, topk]`. All layers share it: it has the last F layer's choice for
+    the decoded tokens.
     """
 
     def __init__(
-        self, dense: Any, vllm_config: Any, settings: MSAConfig, runs: list[tuple[int, slice]], blocks: Tensor
+        self, dense: Any, vllm_config: Any, settings: MSAConfig, key_heads: int, blocks: Tensor
     ) -> None:
         del vllm_config.compilation_config.static_forward_context[name := dense.layer_name]
         shape = dense.num_heads, WIDTH, dense.impl.scale, dense.num_kv_heads
         super().__init__(*shape, cache_config=vllm_config.cache_config, prefix=name, attn_backend=_Backend)
-        self.settings, self.runs, self.blocks = settings, runs, blocks
-        self.most_blocks = ceil_div(vllm_config.model_config.max_model_len, PAGE)
-        if runs:
+        self.rule, self.key_heads = SelectionRule(settings.topk, settings.local_blocks), key_heads
+        self.blocks, self.limits = blocks, (vllm_config.model_config.max_model_len, blocks.shape[1])
+        if key_heads:
             # M3 has one index key head. Ours lie side by side, as if they were a wider one.
-            width = WIDTH * len({key for key, _ in runs})
-            self.index_cache = indexer.MiniMaxM3IndexerCache(width, f"{name}.index_cache")
+            self.index_cache = indexer.MiniMaxM3IndexerCache(WIDTH * key_heads, f"{name}.index_cache")
             self.index_cache.dtype = vllm_config.model_config.dtype
+            sharing = dense.num_kv_heads // key_heads
+            group = sharing & -sharing  # the kernel for decoding takes a power of two of heads
+            firsts = torch.arange(0, dense.num_kv_heads, group, dtype=torch.int32)
+            self.register_buffer("key_of_group", firsts // sharing, persistent=False)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, index: Tensor | None) -> Tensor:
         """All are `[tokens, heads, dim]`. `index` has the index queries' heads and then the index keys'."""
@@ -56,45 +62,65 @@ class PagedMSA(Attention):
         """`cache` is `[pages, PAGE, heads, dim]`, and each of its rows gets `k` and then `v`."""
         triton_reshape_and_cache_flash(k, v, *cache.chunk(2, 3), slots, "auto", self._k_scale, self._v_scale)
 
+    def _prompts(self, part: Any) -> Prompts:
+        """The step's first sparse layer makes them, and waits for the device."""
+        of_step = get_forward_context().additional_kwargs
+        if __name__ not in of_step:
+            requests = part.cu_seqlens_q.tolist(), part.seq_lens.tolist()
+            of_step[__name__] = Prompts(*requests, self.limits, part.seq_lens.device)
+        return of_step[__name__]
+
     def select(self, index: Tensor) -> None:
         batch = get_forward_context().attn_metadata[self.index_cache.prefix]
-        decode, prefill, decoded = batch.decode, batch.prefill, batch.num_decode_tokens
-        queries, keys = index[: batch.num_actual_tokens].tensor_split([self.num_kv_heads], 1)
-        cache = self.index_cache.kv_cache
-        front, back = keys.flatten(1)[:, None].chunk(2, 2)
+        q, k = index[: batch.num_actual_tokens].tensor_split([self.num_kv_heads], 1)
+        cache, decoded = self.index_cache.kv_cache, batch.num_decode_tokens
+        front, back = k.flatten(1)[:, None].chunk(2, 2)
         self.store(front, back, cache[:, :, None], batch.slot_mapping)
-        choice = self.settings.topk, 0, self.settings.local_blocks
-        for key, run in self.runs:
-            q, pages, blocks = queries[:, run], cache.split(WIDTH, 2)[key], self.blocks[run]
-            heads = len(blocks)
-            if decode:
-                requests = decode.block_table, decode.seq_lens, decode.max_seq_len
-                steps = decode.decode_query_len, decode.max_decode_query_len
-                indexer.minimax_m3_index_decode(
-                    q[:decoded], pages, *requests, *choice, heads, *steps, out=blocks
-                )
-            if prefill:
-                bounds, before, longest = prefill.cu_seqlens_q, prefill.context_lens, prefill.max_query_len
-                lengths = prefill.seq_lens, before, longest, prefill.max_seq_len
-                scores = indexer.minimax_m3_index_score(
-                    q[decoded:], pages, prefill.block_table, bounds, *lengths, heads
-                )
-                indexer.minimax_m3_index_topk(scores, bounds, before, longest, *choice, blocks[:, decoded:])
+        if part := batch.decode:
+            self._select_decoded(q[:decoded], cache, part)
+        if part := batch.prefill:
+            self._prompts(part).select(
+                q[decoded:], cache.unflatten(2, (-1, WIDTH)), part.block_table, self.rule
+            )
+
+    def _select_decoded(self, q: Tensor, cache: Tensor, part: Any) -> None:
+        """M3's kernel has one key head, so each group of heads goes as a request on its own one's pages."""
+        groups, step = len(self.key_of_group), cache.stride(0) // WIDTH
+        pages = cache.as_strided(
+            ((len(cache) - 1) * step + self.key_heads, PAGE, WIDTH), (WIDTH, *cache.stride()[1:])
+        )
+        table = self.key_of_group[:, None, None].add(part.block_table, alpha=step).flatten(0, 1)
+        q = q.unflatten(1, (groups, -1)).transpose(0, 1).flatten(0, 1)
+        requests = table, part.seq_lens.expand(groups, -1).flatten().contiguous(), part.max_seq_len
+        choice = self.rule.topk, 0, self.rule.local_blocks
+        steps = part.decode_query_len, part.max_decode_query_len
+        chosen = indexer.minimax_m3_index_decode(q, pages, *requests, *choice, q.shape[1], *steps)
+        chosen = chosen.unflatten(1, (groups, -1)).transpose(0, 1)
+        self.blocks.unflatten(0, (groups, -1))[:, :, : chosen.shape[2]] = chosen
 
     def attend(self, q: Tensor, cache: Tensor, batch: Any, out: Tensor) -> None:
         """A batch has its decoded tokens first."""
-        heads_and_scale = self.num_kv_heads, self.impl.scale
         if part := batch.decode:
             own = slice(batch.num_decode_tokens)
             inputs = q[own], cache, self.blocks[:, own], part.block_table, part.seq_lens
             sparse_attention.minimax_m3_sparse_attn_decode(
-                *inputs, *heads_and_scale, out[own], part.decode_query_len
+                *inputs, self.num_kv_heads, self.impl.scale, out[own], part.decode_query_len
             )
         if part := batch.prefill:
             own = slice(batch.num_decode_tokens, batch.num_actual_tokens)
-            inputs = q[own], cache, self.blocks[:, own], part.block_table, part.cu_seqlens_q
-            lengths = part.seq_lens, part.context_lens, part.max_query_len
-            sparse_attention.minimax_m3_sparse_attn(*inputs, *lengths, *heads_and_scale, out[own])
+            self._prompts(part).attend(
+                q[own], cache.transpose(1, 2), part.block_table, self.impl.scale, out[own]
+            )
+
+    def rehearse(self, q: Tensor, index: Tensor, out: Tensor) -> None:
+        """The end of the longest prompt, on one page of zeros. It compiles, and shows vLLM the memory."""
+        longest, most_new = self.limits
+        new, table = min(longest, most_new), torch.zeros(1, ceil_div(longest, PAGE), dtype=torch.int32)
+        prompts = Prompts([0, new], [longest], self.limits, q.device)
+        prompts.select(
+            index[:, : self.num_kv_heads], q.new_zeros(1, PAGE, self.key_heads, WIDTH), table, self.rule
+        )
+        prompts.attend(q, q.new_zeros(1, PAGE, self.num_kv_heads, 2 * WIDTH), table, self.impl.scale, out)
 
 
 class _Impl(AttentionImpl):
@@ -115,14 +141,15 @@ class _Impl(AttentionImpl):
         output: Tensor,
         **_: Any,
     ) -> Tensor:
-        if batch is None:  # vLLM is measuring a step's memory, of which the blocks' scores are part
-            for _key, run in layer.runs:
-                q.new_empty(run.stop - run.start, len(q), layer.most_blocks, dtype=torch.float32)
+        q, index = q.tensor_split([self.num_heads], 1)
+        if batch is None:  # vLLM is measuring the largest step's memory, or recording a graph
+            if layer.key_heads and len(q) == layer.limits[1]:
+                layer.rehearse(q, index, output)
             return output.zero_()
         layer.store(k, v, cache.transpose(1, 2), batch.slot_mapping)
-        if layer.runs:
-            layer.select(q[:, self.num_heads :])
-        layer.attend(q[:, : self.num_heads], cache, batch, output)
+        if layer.key_heads:
+            layer.select(index)
+        layer.attend(q, cache, batch, output)
         return output
 
 

@@ -38,7 +38,12 @@ class _Options(VerifyAndUpdateConfig):
         for option in filter(unusable.get, unusable):
             raise ValueError(f"msa_dist cannot serve a sparse model with this {option}: leave it out")
         cache.block_size, cache.user_specified_block_size = PAGE, True
-        pattern = checked_settings(vllm_config.model_config.hf_config).pattern  # again, after --hf-overrides
+        settings = checked_settings(vllm_config.model_config.hf_config)  # again, after --hf-overrides
+        pattern, key_heads, ranks = settings.pattern, settings.index_key_heads, parallel.tensor_parallel_size
+        if key_heads and key_heads % ranks and ranks % key_heads:
+            raise ValueError(
+                f"--tensor-parallel-size must be a factor or a multiple of the {key_heads} index key heads"
+            )
         for stage in range(stages := parallel.pipeline_parallel_size):
             first, end = get_pp_indices(len(pattern), stage, stages)
             if pattern[first:end].lstrip("D").startswith("S"):

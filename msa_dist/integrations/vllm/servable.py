@@ -1,5 +1,6 @@
 """Which converted models the plugin runs, and how their configs and weights map to vLLM's."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -79,18 +80,19 @@ def own_heads(heads: int, kv_heads: int, rank: int, ranks: int) -> range:
     return range(first * heads // kv_heads, (first + count - 1) * heads // kv_heads + 1)
 
 
-def head_runs(key_heads: int, kv_heads: int, rank: int, ranks: int) -> list[tuple[int, slice]]:
-    """A rank's KV heads in runs that share an index key head, each after that one's place on the rank.
+def request_groups(lengths: list[int], new: list[int], most_tokens: int, most_new: int) -> Iterator[slice]:
+    """Runs of requests that need no more memory together than the longest chunk of the longest prompt.
 
-    vLLM's kernel for decoding takes only a power of two of them.
+    Each has a copy of its index keys, also of a prefix that it shares, and queries from a block's start on.
     """
-    keys = [head * key_heads // kv_heads for head in own_heads(kv_heads, kv_heads, rank, ranks)]
-    runs, start = [], 0
-    while start < len(keys):
-        end = start + (1 << keys[start:].count(keys[start]).bit_length() - 1)
-        runs.append((keys[start] - keys[0], slice(start, end)))
-        start = end
-    return runs
+    first = tokens = rows = 0
+    for number, (length, count) in enumerate(zip(lengths, new, strict=True)):
+        own_rows = (length - count) % PAGE + count
+        if number and (tokens + length > most_tokens or rows + own_rows > most_new + PAGE):
+            yield slice(first, number)
+            first, tokens, rows = number, 0, 0
+        tokens, rows = tokens + length, rows + own_rows
+    yield slice(first, len(lengths))
 
 
 def rows_of(weight: Tensor, heads: range, dim: int) -> Tensor:
