@@ -3,8 +3,8 @@
     python -m benchmarks.serving agreement EXPORT --output FILE [EVAL OPTIONS] [-- VLLM OPTIONS]
     python -m benchmarks.serving speed --output FILE [-- VLLM OPTIONS]
 
-`agreement` sends one batch of prompts that each hide a pass key. `speed` has Qwen3-8B's shape and random
-weights, whose selections share fewer blocks than trained ones.
+`agreement` sends one batch of prompts that each hide a pass key, which the server must decode. `speed` has
+Qwen3-8B's shape and random weights, whose selections share fewer blocks than trained ones.
 """
 
 import argparse
@@ -33,7 +33,12 @@ from msa_dist.parallel.layout import IGNORED_LABEL
 
 QWEN3_8B = {"num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12_288, "head_dim": 128}
 QWEN3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "architectures": ["Qwen3ForCausalLM"]}
+KEY_HEADS = {"dense": 0, "one index key head": 1, "eight index key heads": 8}
 TOKENS, NEW_TOKENS, ROUNDS = 131_072, 256, 3
+
+
+def likeliest_of(ranked: dict[str, Any]) -> int:
+    return int(min(ranked, key=lambda token: ranked[token]["rank"]))
 
 
 @torch.no_grad()
@@ -41,41 +46,49 @@ def agreement(arguments: list[str], server_options: list[str]) -> dict[str, Any]
     options = parse_options(EvalOptions, "eval", "", arguments)
     setup = Setup(options)
     (case,) = task_cases(setup, TaskOptions(["passkey"], trials=options.sequences), "serving")
-    prompts = list(case.prompts)
-    ids, labels = (torch.stack([x[name].flatten() for x in prompts]) for name in ("input_ids", "labels"))
-    with served(Path(options.model), f"--max-model-len={ids.shape[1] + 1}", *server_options) as complete:
-        choices = complete(ids.tolist(), max_tokens=1, prompt_logprobs=1)
-    ranked = (choice["prompt_logprobs"][1:] for choice in choices)
-    theirs = torch.tensor([[int(min(x, key=lambda token: x[token]["rank"])) for x in row] for row in ranked])
+    prompts, keys = [], []
+    for prompt in case.prompts:
+        (places,) = (prompt["labels"] != IGNORED_LABEL).nonzero().T
+        prompts.append(prompt["input_ids"][: places[0]].tolist())
+        keys.append(prompt["input_ids"][places].tolist())
+    longest = f"--max-model-len={setup.seq_len + NEW_TOKENS}"
+    with served(Path(options.model), longest, *server_options) as complete:
+        choices = complete(prompts, max_tokens=NEW_TOKENS, prompt_logprobs=1)
+    texts = [prompt + choice["token_ids"] for prompt, choice in zip(prompts, choices, strict=True)]
+    theirs = [
+        torch.tensor([likeliest_of(x) for x in choice["prompt_logprobs"][1:]] + choice["token_ids"])
+        for choice in choices
+    ]
     model = setup.start().model
 
-    def likeliest(tokens: Tensor, **keywords: Any) -> tuple[Tensor, float]:
-        """Ours, and the share of `tokens` that are as likely. In bf16, logits often tie."""
-        ours, same = [], []
-        for prompt, others in zip(ids.to(model.device), tokens.to(model.device), strict=True):
-            logits = model(prompt[None], use_cache=False, **keywords).logits[0, :-1]
-            best = logits.max(1)
-            ours.append(best.indices)
-            same.append(logits.gather(1, others[:, None])[:, 0] == best.values)
-            del logits
-        return torch.stack(ours).cpu(), torch.stack(same).float().mean().item()
+    def logits(text: list[int], **keywords: Any) -> Tensor:
+        return model(torch.tensor([text], device=model.device), use_cache=False, **keywords).logits[0, :-1]
 
-    def found(tokens: Tensor) -> list[bool]:
-        return ((tokens == labels[:, 1:]) | (labels[:, 1:] == IGNORED_LABEL)).all(1).tolist()
+    def same(tokens: list[Tensor], **keywords: Any) -> dict[str, float]:
+        """The share of `tokens` that are our likeliest. In bf16, logits often tie."""
+        tied, equal = [], []
+        for text, others in zip(texts, tokens, strict=True):
+            ours, others = logits(text, **keywords), others.to(model.device)
+            tied.append((ours.gather(1, others[:, None])[:, 0] == ours.amax(1)).float())
+            equal.append((ours.argmax(1) == others).float())
+        shares = {"all": tied, "decoded": [x[-NEW_TOKENS:] for x in tied], "without ties": equal}
+        return {name: torch.cat(rows).mean().item() for name, rows in shares.items()}
 
-    same = {"dense": likeliest(theirs, dense=True)[1], "default selection": likeliest(theirs)[1]}
-    reconfigure(model, index_fp8=False)  # as vLLM selects
-    ours, same["bf16 selection"] = likeliest(theirs)
-    same["bf16 selection, without ties"] = (ours == theirs).float().mean().item()
+    found = {
+        "ours": [
+            logits(x + key)[-len(key) :].argmax(1).tolist() == key
+            for x, key in zip(prompts, keys, strict=True)
+        ],
+        "vllm": [x["token_ids"][: len(key)] == key for x, key in zip(choices, keys, strict=True)],
+    }
+    shares = {"dense": same(theirs, dense=True), "default selection": same(theirs)}
+    reconfigure(model, index_fp8=False)  # as the plugin selects
+    shares["bf16 selection"], ours = same(theirs), [logits(text).argmax(1) for text in texts]
     device, backend = model.device, "triton" if model.device.type == "cuda" else "torch"
     model = msa_dist.from_pretrained(options.model, dtype=model.dtype, backend=backend).to(device)
     reconfigure(model, index_fp8=False)
-    same["between our own backends"] = likeliest(ours)[1]
-    return {
-        "tokens": list(ids.shape),
-        "same_token": same,
-        "found": {"ours": found(ours), "vllm": found(theirs)},
-    }
+    shares |= {"triton backend": same(theirs), "between our own backends": same(ours)}
+    return {"tokens": list(map(len, prompts)), "same_token": shares, "found": found}
 
 
 def timed(complete: Callable[..., Any]) -> dict[str, float]:
@@ -90,7 +103,7 @@ def timed(complete: Callable[..., Any]) -> dict[str, float]:
 
 def speed(arguments: list[str], server_options: list[str]) -> dict[str, Any]:
     results = {}
-    for name, key_heads in (("dense", 0), ("one index key head", 1), ("eight index key heads", 8)):
+    for name, key_heads in KEY_HEADS.items():
         config = Qwen3Config(**QWEN3_8B, max_position_embeddings=TOKENS + NEW_TOKENS + 1, dtype="bfloat16")
         if key_heads:
             config.msa = MSAConfig("F" * config.num_hidden_layers, index_key_heads=key_heads).to_stored()
