@@ -278,15 +278,62 @@ def test_other_families_take_a_static_cache(model_type, monkeypatch):
     torch.testing.assert_close(found, logits_of(model, use_cache=False), atol=1e-4, rtol=0)
 
 
+@pytest.fixture
+def graphs(monkeypatch):
+    """Has a dynamic cache replayed on the CPU, with room for three tokens. Lists the steps recorded."""
+    recorded = []
+    monkeypatch.setattr(replay, "_captured", lambda step: recorded.append(step) or step)
+    monkeypatch.setattr(replay, "_DEVICES", ("cpu",))
+    monkeypatch.setattr(replay, "_ROOM_FOR_A_GRAPH", 2)
+    monkeypatch.setattr("msa_dist.models.run.cache._LEAST_ROOM", 0)
+    return recorded
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "is_replayed"),
+    [
+        ("llama", {}, True),
+        ("qwen3", {"mask": torch.ones_like(MASK)}, True),
+        ("llama", {"prefill_chunk_size": 1}, True),
+        ("llama", {"disable_compile": True}, False),
+        ("llama", {"num_beams": 2}, False),
+        ("qwen3_moe", {}, False),
+    ],
+)
+def test_a_dynamic_cache_is_replayed_as_it_grows(model_type, options, is_replayed, graphs):
+    model = sparse_model(model_type, index_share="FSDF").eval()
+    found = logits_of(model, **options)
+    assert len(graphs) > 1 if is_replayed else not graphs
+    expected = logits_of(model, use_cache=False, **options | {"prefill_chunk_size": None})
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_a_replayed_cache_goes_on_as_any_other(graphs):
+    model = sparse_model().eval()
+    first = model.generate(PROMPTS[:1], attention_mask=MASK[:1], return_dict_in_generate=True, **OPTIONS)
+    text = torch.cat([first.sequences, PROMPTS[1:2, :5]], 1)
+    cache = first.past_key_values
+    assert graphs
+    assert type(cache) is DynamicCache
+    found = model(text[:, cache.get_seq_length() :], past_key_values=cache).logits
+    torch.testing.assert_close(found, model(text, use_cache=False).logits[:, -6:], atol=1e-4, rtol=0)
+
+
 @pytest.mark.gpu
-def test_a_cuda_graph_gives_the_dynamic_caches_logits():
+@pytest.mark.parametrize("cache", [None, "static"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+def test_a_cuda_graph_gives_the_logits_of_plain_steps(model_type, cache):
     model = (
-        convert(dense_model(head_dim=128), topk=2, block_size=16, index_share="FSDF").cuda().bfloat16().eval()
+        convert(dense_model(model_type, head_dim=128), topk=2, block_size=16, index_share="FSDF")
+        .cuda()
+        .bfloat16()
+        .eval()
     )
     with mock.patch.object(replay, "_captured", wraps=replay._captured) as captured:
-        found = logits_of(model, cache_implementation="static")
+        found = logits_of(model, cache_implementation=cache)
     assert captured.call_count == 1
-    assert error(found, logits_of(model)) <= 2 * torch.finfo(torch.bfloat16).eps
+    assert error(found, logits_of(model, disable_compile=True)) <= 2 * torch.finfo(torch.bfloat16).eps
 
 
 def test_a_cache_that_cannot_hold_the_tokens_is_refused(monkeypatch):

@@ -27,7 +27,7 @@ from msa_dist.models.run.causal_lm import around_head, around_model
 from msa_dist.models.run.checkpointing import checkpoint_layer
 from msa_dist.models.run.images import around_tower
 from msa_dist.models.run.interface import CACHE_NAMES, LOSS_KEYWORDS, PASS_KEYWORDS
-from msa_dist.models.run.replay import ReplayedDecoding
+from msa_dist.models.run.replay import ReplayedDecoding, wants_replay
 from msa_dist.models.saved_attention import NEEDS_MSA
 from msa_dist.models.settings import resolve_settings
 from msa_dist.nn.config import IndexShare
@@ -109,6 +109,7 @@ def _outlast_transformers_switches(conversion: Conversion, model: Any) -> None:
         if isinstance(module, PreTrainedModel) and find_conversion(module) is conversion:
             vars(module)[internals.SETS_KERNELS] = partial(keeping_overrides, module, internals.SETS_KERNELS)
             vars(module)["get_compiled_call"] = partial(ReplayedDecoding, module)
+            vars(module)[internals.WANTS_COMPILING] = partial(wants_replay, module)
             vars(module)["load_adapter"] = partial(load_whole_adapter, module)
             vars(module)[internals.SETS_CHECKPOINTING] = partial(_set_checkpointing, conversion, module)
     _wrap_checkpoint_functions(conversion)

@@ -60,17 +60,43 @@ def with_index_keys(cache: Any, indexing: Indexing, found: list[Index | None]) -
     return stand_in
 
 
-def _appended(held: Tensor, new: Tensor) -> Tensor:
-    past, longer = held.shape[2] if held.numel() else 0, _room.pop(held, None)
-    total = past + new.shape[2]
+def _with_room(held: Tensor, like: Tensor, total: int) -> Tensor:
+    """A tensor of at least `total` tokens that starts with `held`: the one behind it, if that will do."""
+    longer = _room.pop(held, None)
     if longer is None or longer.shape[2] < total or longer.is_inference() > torch.is_inference_mode_enabled():
-        shape = *new.shape[:2], total + max(_LEAST_ROOM, total // _ROOM_SHARE), new.shape[3]
-        longer = new.new_empty(shape, dtype=torch.promote_types(held.dtype, new.dtype))
-        if past:
-            longer[:, :, :past] = held
+        shape = *like.shape[:2], total + max(_LEAST_ROOM, total // _ROOM_SHARE), like.shape[3]
+        longer = like.new_empty(shape, dtype=torch.promote_types(held.dtype, like.dtype))
+        if held.numel():
+            longer[:, :, : held.shape[2]] = held
+    return longer
+
+
+def _appended(held: Tensor, new: Tensor) -> Tensor:
+    past = held.shape[2] if held.numel() else 0
+    longer = _with_room(held, new, total := past + new.shape[2])
     longer[:, :, past:total] = new
     _room[view := longer[:, :, :total]] = longer
     return view
+
+
+def static_twin(cache: DynamicCache, config: Any, least_room: int) -> StaticCache:
+    """A static cache on the tensors behind a dynamic one. `show_tokens` lets that see what it adds."""
+    past, whole = cache.get_seq_length(), []
+    for layer in cache.layers:
+        whole.append([_with_room(x, x, past + least_room) for x in (layer.keys, layer.values)])
+        layer.keys, layer.values = (x[:, :, :past] for x in whole[-1])  # which frees an outgrown tensor
+    twin = StaticCache(config, max_cache_len=min(x.shape[2] for pair in whole for x in pair))
+    for layer, pair in zip(twin.layers, whole, strict=True):
+        layer.lazy_initialization(*(x[..., :0] for x in pair))
+        layer.keys, layer.values = (x[:, :, : layer.max_cache_len] for x in pair)
+        layer.keys[:, :, past:] = layer.values[:, :, past:] = 0
+        layer.cumulative_length.fill_(past)
+    return twin
+
+
+def show_tokens(twin: StaticCache, cache: DynamicCache, tokens: int) -> None:
+    for layer, whole in zip(cache.layers, twin.layers, strict=True):
+        layer.keys, layer.values = whole.keys[:, :, :tokens], whole.values[:, :, :tokens]
 
 
 def _add(
