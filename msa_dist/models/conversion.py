@@ -63,7 +63,7 @@ class Conversion:
     def is_users_class(self, module: nn.Module) -> bool:
         return is_users_class(module, self._family)
 
-    def find_user_code(self) -> set[nn.Module]:
+    def find_user_code(self, model: nn.Module | None = None) -> set[nn.Module]:
         """The modules that the user has hooked, patched or written, and all that hold one of those."""
         found: set[nn.Module] = set()
 
@@ -73,7 +73,7 @@ class Conversion:
                 found.add(module)
             return module in found
 
-        visit(self.backbone)
+        visit(self.backbone if model is None else model)
         return found
 
     def wrap(self, module: nn.Module, change: Change, wrapper: Wrapper, keywords: Sequence[str] = ()) -> None:

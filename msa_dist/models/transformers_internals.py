@@ -10,7 +10,7 @@ from msa_dist.models.saved_attention import allow_building
 # The methods through which transformers replaces forwards with hub kernels, at each `train()` and `eval()`,
 # and sets each layer's checkpoint function.
 SETS_KERNELS, SETS_CHECKPOINTING = "set_use_kernels", "_set_gradient_checkpointing"
-WANTS_COMPILING, HAS_ONE_GRAPH = "_valid_auto_compile_criteria", "_can_compile_fullgraph"
+WANTS_COMPILING = "_valid_auto_compile_criteria"
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 # What a model notes about hooks and kernels that its replica does not have.
 NOTES = {"_output_capturing_hooks_installed", "_use_kernels"}

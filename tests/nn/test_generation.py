@@ -1,5 +1,7 @@
 import contextlib
 import copy
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import groupby
 from unittest import mock
 
@@ -278,11 +280,18 @@ def test_other_families_take_a_static_cache(model_type, monkeypatch):
     torch.testing.assert_close(found, logits_of(model, use_cache=False), atol=1e-4, rtol=0)
 
 
+def without_waits(step):
+    with NoWaits():
+        return step()
+
+
 @pytest.fixture
 def graphs(monkeypatch):
     """Has a dynamic cache replayed on the CPU, with room for three tokens. Lists the steps recorded."""
     recorded = []
-    monkeypatch.setattr(replay, "_captured", lambda step: recorded.append(step) or step)
+    monkeypatch.setattr(
+        replay, "_captured", lambda step: recorded.append(step) or partial(without_waits, step)
+    )
     monkeypatch.setattr(replay, "_DEVICES", ("cpu",))
     monkeypatch.setattr(replay, "_ROOM_FOR_A_GRAPH", 2)
     monkeypatch.setattr("msa_dist.models.run.cache._LEAST_ROOM", 0)
@@ -294,7 +303,8 @@ def graphs(monkeypatch):
     [
         ("llama", {}, True),
         ("qwen3", {"mask": torch.ones_like(MASK)}, True),
-        ("llama", {"prefill_chunk_size": 1}, True),
+        ("qwen2", {"prefill_chunk_size": 1}, True),
+        ("mistral", {"prefill_chunk_size": 11}, True),
         ("llama", {"disable_compile": True}, False),
         ("llama", {"num_beams": 2}, False),
         ("qwen3_moe", {}, False),
@@ -306,6 +316,20 @@ def test_a_dynamic_cache_is_replayed_as_it_grows(model_type, options, is_replaye
     assert len(graphs) > 1 if is_replayed else not graphs
     expected = logits_of(model, use_cache=False, **options | {"prefill_chunk_size": None})
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["", "lm_head", "model.layers.1.mlp"])
+def test_a_hook_anywhere_in_the_model_sees_every_step(name, graphs):
+    model, calls = sparse_model().eval(), []
+    model.get_submodule(name).register_forward_hook(lambda *_: calls.append(None))
+    assert len(logits_of(model)) == len(calls)
+    assert not graphs
+
+
+def test_no_graph_is_recorded_beside_other_requests(graphs):
+    with ThreadPoolExecutor() as threads:
+        threads.submit(logits_of, sparse_model().eval()).result()
+    assert not graphs
 
 
 @torch.no_grad()

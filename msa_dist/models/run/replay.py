@@ -4,6 +4,7 @@ The compiler would break its graph at every layer's attention, and the host's ti
 cache is replayed too, as a static one on its spare room.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,17 +12,18 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from msa_dist.experts.find import routed_experts
 from msa_dist.models import transformers_internals as internals
 from msa_dist.models.conversion import conversion_of
 from msa_dist.models.rotary import rope_types
 from msa_dist.models.run.attention import MaskRequest
 from msa_dist.models.run.cache import cached_tokens, is_static, replayable, show_tokens, static_twin
 from msa_dist.models.run.interface import CACHE_NAMES, cache_of
+from msa_dist.models.sharded import has_sharded_weights
 from msa_dist.scope import setting
+from msa_dist.torch_internals import is_compiled
 
 _MOVING = {"input_ids", "position_ids"}
-_DEVICES = ("cuda",)
+_DEVICES, _FAMILIES = ("cuda",), ("llama", "mistral", "qwen2", "qwen3")
 # A dynamic cache gets room for this many tokens in all its rows together, since more room means a new graph.
 _ROOM_FOR_A_GRAPH = 1024
 
@@ -29,23 +31,19 @@ _ROOM_FOR_A_GRAPH = 1024
 def wants_replay(model: Any, inputs: dict[str, Any], generation: Any) -> bool:
     """Whether `generate` should go through `ReplayedDecoding`.
 
-    A dynamic cache is the default, so it does only if a step is known not to wait for the device.
+    Nobody asked for a graph with a dynamic cache, so it gets one only where recording is known to work.
     """
-    cache, anatomy = cache_of(inputs), conversion_of(model).anatomy
-    if type(cache) is not DynamicCache:
+    if type(cache := cache_of(inputs)) is not DynamicCache:
         return getattr(type(model), internals.WANTS_COMPILING)(model, inputs, generation)
-    return (
-        model.device.type in _DEVICES
-        and getattr(model, internals.HAS_ONE_GRAPH)
-        and not (generation.disable_compile or generation.num_beams > 1 or cache.offloading)
-        and not (
-            model.training
-            or torch.is_autocast_enabled(model.device.type)
-            or getattr(model, "is_quantized", False)
-        )
-        and not (anatomy.windows or anatomy.recurrences or anatomy.lenders or anatomy.nested)
-        and not (routed_experts(model) or "longrope" in rope_types(model.config))
+    conversion, device = conversion_of(model), model.device.type
+    obstacles = (
+        generation.disable_compile or generation.num_beams > 1 or cache.offloading,
+        model.training or torch.is_autocast_enabled(device) or getattr(model, "is_quantized", False),
+        conversion.anatomy.windows or conversion.settings.backend == "torch",
+        "longrope" in rope_types(model.config) or any(map(is_compiled, model.modules())),
+        threading.current_thread() is not threading.main_thread(),  # recording would break other requests
     )
+    return device in _DEVICES and model.config.model_type in _FAMILIES and not any(obstacles)
 
 
 def _captured(step: Callable[[], Any]) -> Callable[[], Any]:
@@ -70,104 +68,80 @@ def _addresses(cache: Any) -> list[int]:
     return [x.data_ptr() for layer in cache.layers for x in (layer.keys, layer.values)]
 
 
+def _is_one_token(inputs: dict[str, Any]) -> bool:
+    """With nothing else that changes from step to step, and no output but the logits."""
+    tensors = {name for name, x in inputs.items() if isinstance(x, Tensor)}
+    if any(inputs.get(name) for name in inputs if name.startswith("output_")):
+        return False
+    return {"input_ids"} <= tensors <= {"attention_mask", *_MOVING} and inputs["input_ids"].shape[1] == 1
+
+
+def _is_plain(cache: Any, dtype: torch.dtype) -> bool:
+    return all(type(x) is DynamicLayer and x.keys.dtype == x.values.dtype == dtype for x in cache.layers)
+
+
 class ReplayedDecoding:
-    """Stands for the model in one call of `generate`."""
+    """Stands for the model in one call of `generate`, whose generated tokens are never padding.
 
-    def __init__(self, model: Any, compile_config: Any = None) -> None:
-        self._model, self._steps = model, _StaticSteps(model)
-        self._twin: Any = None  # of a dynamic cache
-        self._shown: tuple[int, list[int]] | None = None  # that one's length and tensors after the last step
-
-    def __call__(self, **inputs: Any) -> Any:
-        if is_static(cache := cache_of(inputs)):
-            return self._steps(**inputs)
-        if not (self._steps.suits(inputs) and self._is_plain(cache)):
-            return self._model(**inputs)
-        past, padding = cache.get_seq_length(), _padding(inputs.get("attention_mask"))
-        if self._shown != (past, _addresses(cache)) or past == self._twin.layers[0].max_cache_len:
-            if self._steps.reads_prompt(past, padding):
-                return self._model(**inputs)
-            self._steps, self._twin = _StaticSteps(self._model), None
-            self._twin = static_twin(
-                cache, self._model.config, 1 + _ROOM_FOR_A_GRAPH // len(inputs["input_ids"])
-            )
-        output = self._steps(**inputs | {name: self._twin for name in CACHE_NAMES if name in inputs})
-        show_tokens(self._twin, cache, past + 1)
-        self._shown = past + 1, _addresses(cache)
-        return type(output)(**{name: cache if x is self._twin else x for name, x in output.items()})
-
-    def _is_plain(self, cache: Any) -> bool:
-        if self._steps.reads_prompt(cache.get_seq_length(), None):
-            return False
-        dtype = self._model.dtype
-        return all(type(x) is DynamicLayer and x.keys.dtype == x.values.dtype == dtype for x in cache.layers)
-
-
-class _StaticSteps:
-    """Steps on one static cache. Generated tokens are never padding.
-
-    The first step runs as it is, and the second is recorded. A step that differs runs as it is too: one with
-    several tokens, one of the prompt, or one on a cache that beams have moved.
+    The first step runs as it is, and the second is recorded. From a step that differs, all run as they are:
+    one with several tokens, one of the prompt, or one on a cache that beams have moved.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, compile_config: Any = None) -> None:
         self._model = model
-        self._inputs: dict[str, Any] | None = None  # with buffers in place of the tensors
-        self._addresses: list[int] = []
-        self._room = 0  # tokens that the cache is known to have room for, without a wait for the device
+        # A replay runs no Python: neither the user's, nor that which gathers sharded weights.
+        self._is_off = bool(conversion_of(model).find_user_code(model)) or has_sharded_weights(model)
+        self._inputs: dict[str, Any] = {}  # with a static cache, and buffers in place of the tensors
         self._replay: Callable[[], Any] | None = None
-        self._reads_prompt = False  # `generate` makes another of these for a prompt's chunks
-        # A replay runs no Python, and so none of the user's.
-        self._has_user_code = bool(conversion_of(model).find_user_code())
+        self._addresses: list[int] = []
+        self._first = self._past = self._end = 0  # places in the cache, known without a wait for the device
 
     def __call__(self, **inputs: Any) -> Any:
-        if not self._can_replay(inputs):
-            self._room = 0
-            return self._model(**inputs)
-        self._room -= 1
-        if self._inputs is None:
-            self._inputs, self._addresses = self._with_buffers(inputs), _addresses(cache_of(inputs))
-            return self._step()
-        if _addresses(cache_of(inputs)) != self._addresses:
+        self._is_off = self._is_off or not self._can_replay(inputs)
+        if self._is_off:
             return self._model(**inputs)
         for name in _MOVING & inputs.keys():
             self._inputs[name].copy_(inputs[name])
         with torch.cuda.device_of(inputs["input_ids"]):
-            self._replay = self._replay or _captured(self._step)
-            output = self._replay()
-        return type(output)(**dict(output) | {"logits": output.logits.clone()})
-
-    def suits(self, inputs: dict[str, Any]) -> bool:
-        tensors = {name for name, x in inputs.items() if isinstance(x, Tensor)}
-        if self._has_user_code or any(inputs.get(name) for name in inputs if name.startswith("output_")):
-            return False
-        return {"input_ids"} <= tensors <= {"attention_mask", *_MOVING} and inputs["input_ids"].shape[1] == 1
-
-    def reads_prompt(self, past: int, padding: Tensor | None) -> bool:
-        self._reads_prompt |= not past or (padding is not None and not padding[:, -1].all())
-        return self._reads_prompt
+            if self._past == self._first + 1:
+                self._replay = _captured(self._step)
+            output = (self._replay or self._step)()
+        self._past += 1
+        if not is_static(cache := cache_of(inputs)):
+            show_tokens(cache_of(self._inputs), cache, self._past)
+        own = dict.fromkeys(output.keys() & CACHE_NAMES, cache) | {"logits": output.logits.clone()}
+        return type(output)(**dict(output) | own)
 
     def _can_replay(self, inputs: dict[str, Any]) -> bool:
-        if not self.suits(inputs):
+        if not _is_one_token(inputs):
             return False
-        if not self._room:  # this waits for the device
-            past = cached_tokens(cache := cache_of(inputs))
-            if not self.reads_prompt(past, _padding(inputs.get("attention_mask"))):
-                self._room = cache.layers[0].max_cache_len - past
-        return self._room > 0
-
-    def _with_buffers(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        padding, mask = _padding(inputs.get("attention_mask")), None
-        if padding is not None and not padding.all():
-            mask = padding.new_ones(len(padding), cache_of(inputs).layers[0].max_cache_len, dtype=torch.bool)
-            mask[:, : padding.shape[1]] = padding
-        return (
-            inputs
-            | {name: inputs[name].clone() for name in _MOVING & inputs.keys()}
-            | {"attention_mask": mask}
+        if self._past == self._end:
+            return self._begin(inputs)
+        cache = cache_of(inputs)
+        return _addresses(cache) == self._addresses and (
+            is_static(cache) or cached_tokens(cache) == self._past
         )
 
+    def _begin(self, inputs: dict[str, Any]) -> bool:
+        """Prepares for as many steps as the cache has room for, if it can. It waits for the device."""
+        cache, padding, mask = cache_of(inputs), _padding(inputs.get("attention_mask")), None
+        self._inputs, self._replay = {}, None  # which frees a dynamic cache's outgrown tensors
+        self._first = self._past = cached_tokens(cache)
+        reads_prompt = not self._past or (padding is not None and not padding[:, -1].all())  # in chunks of 1
+        if reads_prompt or not (is_static(cache) or _is_plain(cache, self._model.dtype)):
+            return False
+        room = 1 + _ROOM_FOR_A_GRAPH // len(inputs["input_ids"])
+        static = cache if is_static(cache) else static_twin(cache, self._model.config, room)
+        self._end, self._addresses = static.layers[0].max_cache_len, _addresses(cache)
+        if self._past == self._end:  # the model will say that it is full
+            return False
+        if padding is not None and not padding.all():
+            mask = padding.new_ones(len(padding), self._end, dtype=torch.bool)
+            mask[:, : padding.shape[1]] = padding
+        buffers = {name: inputs[name].clone() for name in _MOVING & inputs.keys()} | {"attention_mask": mask}
+        self._inputs = inputs | buffers | dict.fromkeys(inputs.keys() & CACHE_NAMES, static)
+        return True
+
     def _step(self) -> Any:
-        assert self._inputs is not None
         with setting(replayable, True):
             return self._model(**self._inputs)
