@@ -32,6 +32,44 @@ _WORDINGS = (
     ("Write down this {thing} under {name}:", "The {thing} written under {name} was"),
     ("After {name} comes", "Once more: after {name} comes"),
 )
+_FILLERS = (
+    *(
+        "the",
+        "a",
+        "of",
+        "to",
+        "in",
+        "on",
+        "at",
+        "by",
+        "for",
+        "from",
+        "with",
+        "and",
+        "is",
+        "was",
+        "has",
+        "got",
+    ),
+    *(
+        "old",
+        "new",
+        "first",
+        "last",
+        "our",
+        "their",
+        "keeps",
+        "uses",
+        "sent",
+        "needs",
+        "made",
+        "holds",
+        "near",
+    ),
+    *_THINGS,
+)
+_MOST_FILLERS = 6  # between a name and its value
+_MOST_ALIKE = 12  # facts that only their names tell apart
 _VALUES_OF_A_NAME = (1, 1, 1, 2, 3)
 _MOST_AT_ONCE, _USUAL_TOKENS = 32, 40  # problems that are tokenized together, and the size of one
 _MOST_STEPS = 16  # to a character's start
@@ -49,12 +87,26 @@ def _value(random: Random) -> str:
     return _word(random) if random.random() < 0.5 else str(random.randrange(100, 10 ** random.randint(4, 7)))
 
 
-def _texts(random: Random) -> list[str]:
-    """A question, the same with its answer, and the statements."""
-    names = {"thing": random.choice(_THINGS), "name": _word(random)}
-    statement, question = ("\n" + text.format(**names) for text in random.choice(_WORDINGS))
-    values = [_value(random) for _ in range(random.choice(_VALUES_OF_A_NAME))]
-    return [question, f"{question} {', '.join(values)}.\n", *(f"{statement} {value}.\n" for value in values)]
+def _wording(random: Random) -> tuple[str, str]:
+    """Half are words at random, so that a model cannot get by with knowing the others."""
+    if random.random() < 0.5:
+        return random.choice(_WORDINGS)
+    lead, before, after = (
+        " ".join(random.choices(_FILLERS, k=random.randint(1, most))) for most in (3, 3, _MOST_FILLERS)
+    )
+    statement = f"{before.capitalize()} {{name}} {after}"
+    return statement, f"{lead.capitalize()}? {statement}"
+
+
+def _texts(random: Random) -> Iterator[list[str]]:
+    """Without end: a question, the same with its answer, and the statements."""
+    while True:
+        wording, thing, spell = _wording(random), random.choice(_THINGS), random.choice((str, str.capitalize))
+        for _ in range(random.randint(1, _MOST_ALIKE)):
+            name = spell(_word(random))
+            statement, question = ("\n" + text.format(thing=thing, name=name) for text in wording)
+            values = [_value(random) for _ in range(random.choice(_VALUES_OF_A_NAME))]
+            yield [question, f"{question} {', '.join(values)}.\n", *(f"{statement} {x}.\n" for x in values)]
 
 
 def _placed(random: Random, asked: list[int], answered: list[int], *statements: list[int]) -> list[_Line]:
@@ -72,7 +124,7 @@ def _size(lines: list[_Line]) -> int:
 
 def can_write_facts(tokenizer: Any) -> bool:
     """One for DNA or for another script has no tokens for them."""
-    sample = "".join(chain(*(_texts(Random(seed)) for seed in range(_MOST_AT_ONCE))))
+    sample = "".join(chain(*(next(_texts(Random(seed))) for seed in range(_MOST_AT_ONCE))))
     return tokenizer.unk_token_id not in tokenizer(sample, add_special_tokens=False, verbose=False).input_ids
 
 
@@ -90,8 +142,9 @@ class FactWriter:
 
     def _problems(self, random: Random, at_once: int = _MOST_AT_ONCE) -> Iterator[list[_Line]]:
         """Without end. They are tokenized many at a time, as each call of the tokenizer is slow."""
+        source = _texts(random)
         while True:
-            batch = [_texts(random) for _ in range(at_once)]
+            batch = list(islice(source, at_once))
             flat = self._tokenizer(list(chain(*batch)), add_special_tokens=False, return_attention_mask=False)
             check_vocabulary("a line of data.facts", np.concatenate(flat.input_ids), self._vocab_size)
             tokens = iter(flat.input_ids)
