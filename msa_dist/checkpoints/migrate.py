@@ -44,6 +44,7 @@ def upgraded(checkpoint: Checkpoint) -> Checkpoint:
     """Fills in the entries of the checkpoint's state that its format lacks."""
     state, progress = checkpoint.state, checkpoint.progress
     state["recipe"]["data"] = {"facts": 0.0, "quotes": 0.0} | state["recipe"]["data"]
+    state["recipe"]["model"].setdefault("local_blocks", None)
     if state["format_version"] == FORMAT_VERSION:
         return checkpoint
     if state["format_version"] == 1:

@@ -58,7 +58,7 @@ def resolve_settings(
             raise ValueError(
                 f"{'index_share' if name == 'pattern' else name} is {given[name]!r}, but the checkpoint has "
                 f"{fixed[name]!r}: leave it None. msa_dist.nn.reconfigure changes topk, block_size, "
-                "index_share, index_loss_weight and index_fp8 afterwards"
+                "local_blocks, index_share, index_loss_weight and index_fp8 afterwards"
             )
     settings = MSAConfig(**{"pattern": own, **fixed, **given})
     anatomy.check_pattern(settings.pattern)

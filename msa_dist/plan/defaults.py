@@ -15,13 +15,16 @@ from msa_dist.models.probe.recurrent import is_recurrent
 from msa_dist.models.rates import MOST_WARMUP_STEPS, warmup_length, warmup_steps
 from msa_dist.models.settings import checkpoint_settings
 from msa_dist.nn import MSAConfig
+from msa_dist.op.arguments import DEFAULT_TOPK
 from msa_dist.recipe.keys import TRAINING_KEYS, Recipe
 from msa_dist.recipe.model_config import is_pretrained, load_config, own_reach, split_rope
 from msa_dist.recipe.phases import batches_of
-from msa_dist.recipe.rope_scaling import scale_rope, scaling_to_reach
+from msa_dist.recipe.rope_scaling import first_full_layers, scale_rope, scaling_far, scaling_to_reach
 
 KEPT = "as the run had it"
 _MOST_SEQUENCES, _LEAST_TOKENS, _MOST_WARMUP_TOKENS = 8, 2**15, 2**19  # in a step
+_FAR = 8  # times a model's reach, from which a larger base retrieves less than `scaling_far`
+_PATTERN = 6  # layers within which a family shows its kinds of attention
 _TEACHING_SHARE = 0.1
 _MOST_FACT_TOKENS = 13_000  # in a sequence, since every rank that shares it writes them all
 _WEIGHTS_FOR_A_TOKEN = 4096  # of a step: 32,768 tokens for 135M weights, and 2M for 8B
@@ -66,15 +69,32 @@ def _choose_rope(recipe: Recipe) -> None:
         return
     if changes.keys() - {"rope"} or not any(map(recipe.is_open, keys)):
         return
-    config = copy.deepcopy(load_config(model))
+    config, longest = copy.deepcopy(load_config(model)), max(x.span for x in batches_of(recipe))
     for key, batches in zip(keys, batches_of(recipe), strict=True):
         if key not in recipe.chosen.left_out:
             return  # how far the user's own reaches is for the user to say
-        if scaling := scaling_to_reach(config, batches.span):
+        if scaling := scaling_to_reach(config, tokens := batches.span):
             reach = config.max_position_embeddings
-            recipe.choose(key, scaling, f"the model reaches {reach:,} of {batches.span:,} tokens")
+            if longest >= _FAR * reach and _choose_narrow_indexers(recipe, config):
+                scaling = scaling_far(config, tokens := longest)
+            recipe.choose(key, scaling, f"the model reaches {reach:,} of {tokens:,} tokens")
         if stages and recipe[key]:
             scale_rope(config, recipe[key])
+
+
+def _choose_narrow_indexers(recipe: Recipe, config: Any) -> bool:
+    """Returns whether they are narrow. Fast channels, which `scaling_far` keeps, drown out distant text."""
+    model, stored, layers = recipe.model, checkpoint_settings(config), first_full_layers(config, _PATTERN)
+    if not layers or any(len(x.table_channels) < x.head_dim for x in layers):  # half would lack the unturned
+        return False
+    head_dim = layers[0].head_dim
+    if not (stored or model.index_key_heads):  # fewer key heads need a wide index
+        recipe.choose("model.index_dim", head_dim // 4 * 2, "the slower half of the channels finds far text")
+    is_narrow = (model.index_dim or stored.get("index_dim") or head_dim) <= head_dim // 2
+    if is_narrow and not stored:
+        recent = max((model.topk or DEFAULT_TOPK) // 4, 1)
+        recipe.choose("model.local_blocks", recent, "slow channels cannot tell which blocks are the latest")
+    return is_narrow
 
 
 def _choose_retrieval_data(recipe: Recipe) -> None:

@@ -22,6 +22,7 @@ PYTHON_SOURCE, STANDARD_LIBRARY = "python:", "python:stdlib"  # corpora that nee
 # These decide what is learned, so a run keeps them to its end.
 TRAINING_KEYS = (
     *("model.revision", "model.rope", "model.lora.targets", "model.train_special_tokens"),
+    *("model.index_dim", "model.local_blocks"),
     *("data.path", "data.facts", "data.quotes", "eval.every", "eval.fraction"),
     *("train.batch_size", "train.lr", "train.indexer_lr", "train.schedule", "train.ramp_steps"),
     *("warmup.steps", "warmup.freeze_backbone", "warmup.seq_len", "warmup.batch_size"),
@@ -80,9 +81,11 @@ class ModelRecipe(_WithPaths):
             a pretrained model needs to reach the sequences' length.
         topk: Blocks that a query attends to. Default: 16.
         block_size: Tokens in a block. Default: 128.
+        local_blocks: How many of the topk are always the most recent blocks. Default: 1, or a
+            quarter in a far extension.
         index_heads: Index heads; each makes its own selection. Default: one for each KV head.
         index_key_heads: Index key heads. Default: one for each KV head.
-        index_dim: Size of an index head. Default: that of an attention head.
+        index_dim: Size of an index head. Default: that of an attention head, or half in a far extension.
         index_share: A pattern of F, S and D repeated over the layers, or the number of layers per indexer.
             Default: F.
         index_loss_weight: Weight of the index loss. Default: 1.
@@ -117,6 +120,7 @@ class ModelRecipe(_WithPaths):
     revision: str | None = None
     train_special_tokens: bool = False
     quantize: Literal["nf4"] | None = None
+    local_blocks: int | None = None
 
 
 @dataclass

@@ -203,8 +203,8 @@ def index_shapes(model: ModelRecipe) -> dict[str, Any]:
 
 def changeable_settings(model: ModelRecipe) -> dict[str, Any]:
     """The settings in which a recipe may differ from an already converted model."""
-    names = "topk", "block_size", "index_share", "index_loss_weight", "index_fp8", "index_candidates"
-    return {name: getattr(model, name) for name in names}
+    of_index = "index_share", "index_loss_weight", "index_fp8", "index_candidates"
+    return {name: getattr(model, name) for name in ("topk", "block_size", "local_blocks", *of_index)}
 
 
 def msa_settings(model: ModelRecipe, config: Any, anatomy: Anatomy | None = None) -> MSAConfig:

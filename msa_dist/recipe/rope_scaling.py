@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from msa_dist.models.anatomy import AttentionLayer
 from msa_dist.models.load.pretrained import check_config
 
 REACH = "max_position_embeddings"
@@ -96,10 +97,35 @@ def scaling_to_reach(config: Any, tokens: int) -> dict[str, Any] | None:
     if not reach or tokens <= reach or not scalable or fits_any_length(config):
         return None
     if rope["rope_type"] != "default":
-        return {"factor": math.ceil(100 * _own_factor(config) * tokens / reach) / 100}
+        factor = math.ceil(100 * _own_factor(config) * tokens / reach) / 100
+        return {"factor": factor} | ({REACH: tokens} if rope["rope_type"] == "llama3" else {})
     # The channels that never completed a turn, by which heads match content, must still complete none.
     exponent = math.log(tokens / math.tau) / math.log(reach / math.tau)
     return {"rope_theta": float(f"{rope['rope_theta'] ** exponent:.3g}"), REACH: tokens}
+
+
+def scaling_far(config: Any, tokens: int) -> dict[str, Any] | None:
+    """As `scaling_to_reach`, but an unscaled RoPE keeps its fast channels, and its slow ones all but stop.
+
+    Those with under five turns in the old reach make at most an eighth of one in the new.
+    """
+    wavelength = max(config.max_position_embeddings // 5, 1)
+    band = {"original_max_position_embeddings": wavelength, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    far = {"rope_type": "llama3", "factor": math.ceil(8 * tokens / wavelength), **band, REACH: tokens}
+    if _parameters(config)["rope_type"] == "default":
+        with contextlib.suppress(ValueError, TypeError):  # Phi's configs take no scaling but their own
+            scale_rope(copy.deepcopy(config), far)
+            return far
+    return scaling_to_reach(config, tokens)
+
+
+def first_full_layers(config: Any, depth: int) -> list[AttentionLayer]:
+    """Among the first `depth` layers, since probing all would take many seconds. None of a refused model."""
+    short = copy.deepcopy(config)
+    short.num_hidden_layers = min(depth, config.num_hidden_layers)
+    with contextlib.suppress(ValueError):  # `examine` says why
+        return check_config(short).full_layers
+    return []
 
 
 def fits_any_length(config: Any) -> bool:
@@ -113,10 +139,8 @@ def fits_any_length(config: Any) -> bool:
         return wavelength * _own_factor(config) <= config.max_position_embeddings
     kinds = getattr(config, "layer_types", None) or ()
     if rope is config.rope_parameters and _GLOBAL in kinds and not _LOCAL.isdisjoint(kinds):
-        short = copy.deepcopy(config)  # since all layers would take many seconds
-        short.num_hidden_layers = kinds.index(_GLOBAL) + 1
-        with contextlib.suppress(ValueError):  # `examine` says why the model is refused
-            return all(layer.tables is None for layer in check_config(short).full_layers)
+        layers = first_full_layers(config, kinds.index(_GLOBAL) + 1)
+        return bool(layers) and all(layer.tables is None for layer in layers)
     return False
 
 

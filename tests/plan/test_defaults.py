@@ -163,7 +163,8 @@ def test_stages_that_are_added_scale_only_beyond_what_the_run_had_reached():
 @pytest.mark.parametrize(("was", "now"), [(2**17, 2**20), (2**20, 2**17), (8192, 2**20)])
 def test_a_stage_whose_reach_has_changed_is_scaled_as_in_a_new_run(was, now):
     first, resumed, new = (
-        parse_recipe([QWEN, f"--stages=[{{steps: 1}}, {{steps: 1, reach: {x}}}]"]) for x in (was, now, now)
+        parse_recipe([QWEN, "--model.index_dim=128", f"--stages=[{{steps: 1}}, {{steps: 1, reach: {x}}}]"])
+        for x in (was, now, now)
     )
     defaults.choose_extension(first)
     defaults.keep_choices(resumed, first.stored())
@@ -184,11 +185,65 @@ def test_a_new_base_lets_as_many_channels_complete_a_turn_as_before(tokens):
         frequencies = Qwen3RotaryEmbedding(model_config.load_config(model)).inv_freq
         return int((frequencies * length > math.tau).sum())
 
-    recipe = parse_recipe([QWEN, f"--train.seq_len={tokens}"])
+    recipe = parse_recipe([QWEN, f"--train.seq_len={tokens}", "--model.index_dim=128"])
     before = turning(recipe.model, 40960)
     assert turning(recipe.model, tokens) > before
     defaults.choose_extension(recipe)
     assert turning(recipe.model, tokens) == before
+
+
+@pytest.mark.parametrize("tokens", [8 * 40960, 2**20, 2**24])
+def test_a_far_extension_stills_the_slow_channels_and_keeps_the_fast_ones(tokens):
+    recipe = parse_recipe([QWEN, f"--train.seq_len={tokens}"])
+    before = Qwen3RotaryEmbedding(model_config.load_config(recipe.model)).inv_freq / math.tau
+    defaults.choose_extension(recipe)
+    after = Qwen3RotaryEmbedding(config := model_config.load_config(recipe.model)).inv_freq / math.tau
+    assert config.max_position_embeddings == tokens
+    assert torch.equal(after[before * 40960 > 20], before[before * 40960 > 20])
+    assert (after[before * 40960 < 5] * tokens).max() <= 1 / 8
+
+
+@pytest.mark.parametrize(
+    ("arguments", "index_dim", "local_blocks"),
+    [
+        ([QWEN, MILLION], 64, 4),
+        ([f"--model.path={CONFIGS / 'llama-3.1-8b'}", MILLION, "--model.topk=32"], 64, 8),
+        ([QWEN, MILLION, "--model.index_dim=32", "--model.topk=2"], 32, 1),
+        ([QWEN, MILLION, "--model.index_dim=128"], 128, None),
+        ([QWEN, "--train.seq_len=262144"], None, None),
+        ([QWEN, MILLION, "--model.index_key_heads=1"], None, None),
+        ([QWEN, MILLION, "--model.rope.rope_theta=1.0e+7"], None, None),
+    ],
+)
+def test_a_far_extension_gets_narrow_indexers_and_more_local_blocks(arguments, index_dim, local_blocks):
+    first, resumed = parse_recipe(arguments), parse_recipe(arguments)
+    defaults.choose_extension(first)
+    defaults.keep_choices(resumed, first.stored())
+    defaults.choose_extension(resumed)
+    assert (first.model.index_dim, first.model.local_blocks) == (index_dim, local_blocks)
+    assert resumed.model == first.model
+    assert ("rope_theta" in first.model.rope) == (local_blocks is None)  # a wide index needs the larger base
+
+
+@pytest.mark.parametrize(("model_type", "index_dim"), [("phi3", 8), ("glm4", None), ("smollm3", None)])
+def test_a_family_that_cannot_stop_its_slow_channels_gets_a_larger_base(model_type, index_dim, tmp_path):
+    family_config(model_type).save_pretrained(tmp_path)
+    defaults.choose_extension(recipe := parse_recipe([f"--model.path={tmp_path}", MILLION]))
+    assert "rope_theta" in recipe.model.rope
+    assert recipe.model.index_dim == index_dim
+
+
+def test_stages_towards_a_far_length_take_its_rope_at_once():
+    stages = [{"steps": 1, "seq_len": tokens} for tokens in (8192, 65536, 262144, 2**20)]
+    defaults.choose_extension(recipe := parse_recipe([QWEN, f"--stages={json.dumps(stages)}"]))
+    defaults.choose_extension(at_once := parse_recipe([QWEN, MILLION]))
+    assert [x.rope for x in recipe.stages] == [None, at_once.model.rope, None, None]
+
+
+def test_a_stage_that_is_added_leaves_the_runs_indexers_as_they_are():
+    recipe = resumed_with_stages(65536, 2**20)
+    assert "rope_theta" in recipe.stages[1].rope
+    assert (recipe.model.index_dim, recipe.model.local_blocks) == (None, None)
 
 
 @pytest.mark.parametrize(

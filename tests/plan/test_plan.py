@@ -30,6 +30,7 @@ from tests.nn.models import tiny_config
 from tests.plan.settling import CONFIGS, settled
 
 LLAMA = [f"--model.path={CONFIGS / 'llama-3.1-8b'}", "--warmup.steps=0", "--train.batch_size=1"]
+LLAMA += ["--model.index_dim=128"]  # so that one shape serves every length
 MILLION = [*LLAMA, "--train.seq_len=1048576"]
 
 

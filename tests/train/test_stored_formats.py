@@ -59,12 +59,13 @@ def assert_stored_logits(export, stored):
 
 
 @every_format
-def test_a_run_that_had_no_facts_or_quotes_gets_none_when_it_resumes(stored):
-    recipe = parse_recipe([f"--model.path={CONFIGS / 'qwen3-8b'}", "--train.seq_len=65536"])
+def test_a_run_gets_no_newer_defaults_when_it_resumes(stored):
+    recipe = parse_recipe([f"--model.path={CONFIGS / 'qwen3-8b'}", "--stages=[{steps: 1, seq_len: 1048576}]"])
     old = migrate.upgraded(checkpoint.Checkpoint(next(stored.rglob("state.json")).parent))
     defaults.keep_choices(recipe, old.state["recipe"])
     defaults.choose_extension(recipe)
     assert (recipe.data.facts, recipe.data.quotes) == (0, 0)
+    assert (recipe.model.index_dim, recipe.model.local_blocks) == (None, None)
 
 
 def test_the_present_formats_are_stored():

@@ -23,6 +23,7 @@ def convert(
     *,
     topk: int | None = None,
     block_size: int | None = None,
+    local_blocks: int | None = None,
     index_heads: int | None = None,
     index_key_heads: int | None = None,
     index_dim: int | None = None,
@@ -40,8 +41,8 @@ def convert(
     are top 16 of blocks of 128, an indexer in every layer with a query and a key head for each KV head,
     and a weight of 1 on the index loss. `index_share` is a string of F (has an indexer), S (shares the
     last one) and D (dense), repeated over the layers; or the layers per indexer; or a list for all layers.
-    `index_fp8` and `index_candidates` are `select_blocks`'s `fp8` and `candidates`. The first is on by
-    default where a GPU has FP8, except in decoding.
+    `local_blocks`, `index_fp8` and `index_candidates` are as in `select_blocks`. FP8 is on by default where
+    a GPU has it, except in decoding.
     """
     given = _settings_among(locals())
     if hasattr(model, "peft_config"):
@@ -60,6 +61,7 @@ def reconfigure(
     *,
     topk: int | None = None,
     block_size: int | None = None,
+    local_blocks: int | None = None,
     index_share: IndexShare | None = None,
     index_loss_weight: float | None = None,
     index_fp8: bool | None = None,

@@ -159,7 +159,7 @@ def _load_base(
         text.layer_types = base_text.layer_types
 
     saved = MSAConfig.from_stored(stored)
-    names = ("topk", "block_size", "index_loss_weight", "index_fp8")
+    names = ("topk", "block_size", "local_blocks", "index_loss_weight", "index_fp8")
     settings = {"index_share": saved.pattern, **{name: getattr(saved, name) for name in names}}
     if text.msa:
         return reconfigure(_load_converted(base, backend, options), **settings)
