@@ -1,4 +1,4 @@
-# A short run towards a million tokens, which the part `extension` of run.sh varies.
+# A short run towards a million tokens, which the parts `extension`, `far` and `selection` of run.sh vary.
 model:
   path: HuggingFaceTB/SmolLM2-135M
   rope: {rope_theta: 5.0e+7}

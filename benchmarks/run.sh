@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Takes the manual's GPU figures on one 80 GB GPU: benchmarks/run.sh [PART ...], by default all parts.
-# $SMOLLM2 names a local copy of SmolLM2-135M for the parts `extension`, `selection`, `million`, `leads` and `quality`.
+# $SMOLLM2 names a local copy of SmolLM2-135M for the parts `extension`, `far`, `selection`, `million`, `leads` and `quality`.
 # The last two share their runs. $RUNS names a folder for them, to go on after a break.
 # $SMOLLM2_INSTRUCT names a local copy of SmolLM2-135M-Instruct for `chat` and `distill`.
 # Figures and logs go to $RESULTS, and plots to docs/images. A command that fails does not stop the others.
@@ -58,6 +58,7 @@ retrieves() {
     logged "$python" -m msa_dist eval "$runs/export" --data.path python:scipy --seq_len 8192 --sequences 24 \
         --baselines '[]' --passkey.trials 0 --needles.lengths "$lengths" --quotes.lengths "$lengths" \
         --needles.trials 8 --index_candidates "${candidates:-0}" --output_dir "$runs/eval"
+    [[ $part != million ]] || logged cp "$runs/eval/depths.png" docs/images/million.png
     rm -r "$runs"
 }
 
@@ -67,6 +68,20 @@ extension() {
         retrieves benchmarks/extension.yaml "$change"
     done
     retrieves benchmarks/extension.yaml "$yarn" --train.lr=6e-4
+}
+
+far() {
+    local change short=(benchmarks/extension.yaml --model.index_dim=32 --model.local_blocks=4 --train.lr=5e-4)
+    local rope='rope_type: llama3, factor: 8192, low_freq_factor: 1.0, high_freq_factor: 4.0, max_position_embeddings: 1048576'
+    stopping() { echo "--model.rope={$rope, rope_theta: 1.0e+5, original_max_position_embeddings: $1}"; }
+    for change in --train.lr={5e-4,2e-4,7e-5} --model.index_dim=64 "$(stopping 1024)" "$(stopping 4096)"; do
+        retrieves "${short[@]}" "$(stopping 1900)" "$change"
+    done
+    retrieves "${short[@]}" "$(stopping 1024)" --model.local_blocks=1
+    retrieves "${short[@]}" --model.rope.rope_theta=2.0e+10 --model.local_blocks=1
+    retrieves "${short[@]}" "$(stopping 1900)" --model.lora.{rank,alpha}=64 --train.lr=2e-3
+    retrieves "${short[@]}" "$(stopping 1900)" --train.distill=0.9 \
+        '--stages=[{steps: 96, seq_len: 8192, reach: 8192, batch_size: 4}, {steps: 32}]'
 }
 
 selection() {
@@ -148,7 +163,7 @@ distill() {
     measured frozen "${more[@]}" --warmup.steps "$steps" --seed 1
 }
 
-parts=(step layer dense extension selection million leads quality defaults chat distill decode generate serving launch tune slice elementwise 8b longest m3 hybrid fp8 simulation saves ranks training retrieval memcheck)
+parts=(step layer dense extension far selection million leads quality defaults chat distill decode generate serving launch tune slice elementwise 8b longest m3 hybrid fp8 simulation saves ranks training retrieval memcheck)
 (($#)) || set -- "${parts[@]}"
 for part; do
     if [[ " ${parts[*]} " != *" $part "* ]]; then
@@ -169,6 +184,7 @@ for part; do
         dense) logged "$python" -m benchmarks.step --output "$results/dense.json" --peers cudnn \
             --only '^(32K|A|B)/(dense|cudnn|window|sinks)' ;;
         extension) extension ;;
+        far) far ;;
         selection) selection ;;
         million) retrieves launch/recipes/smollm2-1m.yaml ;;
         leads | quality) quality ;;

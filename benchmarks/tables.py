@@ -9,6 +9,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -119,6 +120,37 @@ def decoding() -> Rows:
     yield "cached tokens", *columns
     for tokens, ms in stored("decode.json")["ms"].items():
         yield f"{int(tokens):,}", *(figure(1000 * ms[column], 0) for column in columns)
+
+
+@table
+def generating() -> Rows:
+    ms = {(x["attention"], x["cache"], x["tokens"]): x["ms"] for x in stored("generate.json")["cases"]}
+    yield "attention", "cache", "ms at 32,768 tokens", "ms at 1,048,576 tokens"
+    for case in product(("MSA", "dense"), ("dynamic", "static")):
+        yield *case, *(figure(ms[*case, tokens], 2) for tokens in (2**15, 2**20))
+
+
+@table
+def serving() -> Rows:
+    yield "model", "seconds to the first token", "tokens/s"
+    for name, run in stored("serving.json").items():
+        if isinstance(run, dict):
+            yield name, figure(run["first_token_s"]), figure(run["tokens_per_s"], 0)
+
+
+@table
+def agreement() -> Rows:
+    models = [stored(f"agreement-{name}.json")["same_token"] for name in ("smollm2", "qwen3")]
+    yield "same likeliest token", "SmolLM2", "Qwen3"
+    for label, compared, share in [
+        ("vLLM and msa_dist, both selecting in bf16", "bf16 selection", "all"),
+        ("the same, on the decoded tokens alone", "bf16 selection", "decoded"),
+        ("the same, if tied logits must break the same way", "bf16 selection", "without ties"),
+        ("vLLM and msa_dist selecting in FP8, its default", "default selection", "all"),
+        ("vLLM and dense attention", "dense", "all"),
+        ("msa_dist's default and `triton` backends", "between our own backends", "all"),
+    ]:
+        yield label, *(f"{model[compared][share]:.1%}" for model in models)
 
 
 @table

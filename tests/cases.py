@@ -73,7 +73,7 @@ OTHER_CUTE_SIZES = [
         id=f"cute-{dim}-{index_dim}",
         marks=[pytest.mark.gpu, hopper],
     )
-    for dim, index_dim in ((64, 64), (128, 32), (256, 256))
+    for dim, index_dim in ((64, 64), (128, 32), (128, 64), (256, 256))
 ]
 TRITON_TARGETS = [
     pytest.param(INTERPRETER, id="interpreter", marks=interpreted),

@@ -1,4 +1,4 @@
-# Takes SmolLM2-135M from 8,192 tokens to 1,048,576, on one GPU. docs/benchmarks.md has its results.
+# Takes SmolLM2-135M from 8,192 tokens to 1,048,576, on one GPU. docs/benchmarks.md says what has been measured.
 # It reads the source of installed packages. For a model to use, give --data.path some long documents.
 output_dir: runs/smollm2-1m
 model:
@@ -22,6 +22,6 @@ stages:
   - {steps: 400, seq_len: 65536}
   - {steps: 600, seq_len: 65536, indexers: 19}
   - {steps: 70, seq_len: 262144}
-  - {steps: 5, seq_len: 1048576}
+  - {steps: 5, seq_len: 1048576} # a short stage after this one can undo much of the retrieval
 eval:
   every: 0 # `msa-dist eval` measures the export

@@ -182,7 +182,7 @@ def test_the_smollm2_recipes_train_when_cut_down(name, tmp_path):
         arguments.append(f"--data.path={tmp_path / 'chats.jsonl'}")
     run_ranks(1, run_cut_down, name, arguments, timeout=800)
     lines = read_metrics(tmp_path / "run")
-    assert len(lines) == (6 if name == "smollm2-1m" else 3)
+    assert len(lines) == (5 if name == "smollm2-1m" else 3)
     assert all(line["loss"] < 5 for line in lines)  # half of what guessing gives
     assert lines[-1]["eval_loss"] < 5
 
