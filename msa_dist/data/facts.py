@@ -33,40 +33,9 @@ _WORDINGS = (
     ("After {name} comes", "Once more: after {name} comes"),
 )
 _FILLERS = (
-    *(
-        "the",
-        "a",
-        "of",
-        "to",
-        "in",
-        "on",
-        "at",
-        "by",
-        "for",
-        "from",
-        "with",
-        "and",
-        "is",
-        "was",
-        "has",
-        "got",
-    ),
-    *(
-        "old",
-        "new",
-        "first",
-        "last",
-        "our",
-        "their",
-        "keeps",
-        "uses",
-        "sent",
-        "needs",
-        "made",
-        "holds",
-        "near",
-    ),
-    *_THINGS,
+    *("the", "a", "of", "to", "in", "on", "at", "by", "for", "from", "with", "and", "is", "was", "has"),
+    *("got", "old", "new", "first", "last", "our", "their", "keeps", "uses", "sent", "needs", "made"),
+    *("holds", "near", *_THINGS),
 )
 _MOST_FILLERS = 6  # between a name and its value
 _MOST_ALIKE = 12  # facts that only their names tell apart

@@ -24,11 +24,24 @@ def is_rotary(module: nn.Module) -> bool:
     return any(name.endswith("inv_freq") for name in module._buffers)
 
 
-def rope_types(config: Any) -> set[str]:
-    """A family may have one kind for each type of layer."""
+def _ropes(config: Any) -> list[dict[str, Any]]:
+    """A family may have one for each type of layer."""
     parameters = getattr(config, "rope_parameters", None) or {}
     groups = [parameters, *(value for value in parameters.values() if isinstance(value, dict))]
-    return {group["rope_type"] for group in groups if "rope_type" in group}
+    return [group for group in groups if "rope_type" in group]
+
+
+def rope_types(config: Any) -> set[str]:
+    return {rope["rope_type"] for rope in _ropes(config)}
+
+
+def stops_slow_channels(config: Any) -> bool:
+    """Whether a llama3 scaling leaves them under a quarter of a turn. Llama's own leave half or more."""
+    return any(
+        rope["factor"] * rope["original_max_position_embeddings"] > 4 * config.max_position_embeddings
+        for rope in _ropes(config)
+        if rope["rope_type"] == "llama3"
+    )
 
 
 class _Float64(TorchFunctionMode):

@@ -1,12 +1,15 @@
 """A model's `MSAConfig`: from its transformers config and the caller's wishes, and back into the config."""
 
+import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from msa_dist.models import m3
-from msa_dist.models.anatomy import Anatomy
-from msa_dist.models.rotary import rope_types
+from msa_dist.models.anatomy import Anatomy, AttentionLayer
+from msa_dist.models.rotary import rope_types, stops_slow_channels
 from msa_dist.nn.config import IndexShare, MSAConfig
+from msa_dist.op.arguments import DEFAULT_TOPK
 
 
 def check_architecture(config: Any) -> None:
@@ -43,6 +46,16 @@ def _own_pattern(config: Any, anatomy: Anatomy) -> str:
     return "".join("F" if layer in sparse else "D" for layer in range(anatomy.depth))
 
 
+def narrow_indexers(layers: Sequence[AttentionLayer], topk: int | None) -> dict[str, int]:
+    """Settings for indexers that see only the slower half of the channels, and so not what is recent.
+
+    There are none if RoPE leaves channels out, since those are the ones that the half would lack.
+    """
+    if not layers or any(len(x.table_channels) < x.head_dim for x in layers):
+        return {}
+    return {"index_dim": layers[0].head_dim // 4 * 2, "local_blocks": max((topk or DEFAULT_TOPK) // 4, 1)}
+
+
 def resolve_settings(
     config: Any, anatomy: Anatomy, index_share: IndexShare | None = None, **given: Any
 ) -> MSAConfig:
@@ -61,6 +74,13 @@ def resolve_settings(
                 "local_blocks, index_share, index_loss_weight and index_fp8 afterwards"
             )
     settings = MSAConfig(**{"pattern": own, **fixed, **given})
+    if not fixed and stops_slow_channels(config.get_text_config()):
+        narrow = narrow_indexers(anatomy.full_layers, settings.topk)
+        settings = replace(settings, **narrow | given)
+        if narrow and (settings.index_dim or 0) > narrow["index_dim"]:
+            warnings.warn(
+                f"with this RoPE, an index_dim above {narrow['index_dim']} loses retrieval", stacklevel=1
+            )
     anatomy.check_pattern(settings.pattern)
     shapes = [
         settings.index_shape(x.heads, x.kv_heads, x.head_dim) for x in anatomy.full_layers or anatomy.layers

@@ -80,6 +80,11 @@ class MSAConfig:
         if not self.index_loss_weight >= 0:
             raise ValueError(f"index_loss_weight is {self.index_loss_weight!r}; it must be zero or more")
 
+    def changed(self, **changes: Any) -> Self:
+        """A lower `topk` keeps the local blocks' share of it, so that the indexers still have a choice."""
+        topk = min(replace(self, **{"local_blocks": 1} | changes).topk, self.topk)
+        return replace(self, **{"local_blocks": max(self.local_blocks * topk // self.topk, 1)} | changes)
+
     def selects_in_fp8(self, index_q: Tensor) -> bool:
         """Unless `index_fp8` says, wherever our kernels would round 16 bits to 8 on a GPU that has FP8."""
         if self.index_fp8 is not None:

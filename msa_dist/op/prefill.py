@@ -84,7 +84,7 @@ class PrefillStep:
     ) -> Tensor:
         scale = arguments.resolve_scale("softmax_scale", softmax_scale, q.shape[-1])
         outputs = (
-            chunk.attend(*own, keys, indices[row] if indices else None, scale)
+            chunk.attend(*own, keys, None if indices is None else indices[row], scale)
             for row, (chunk, keys, *own) in enumerate(self._each_row("q", q, k, v))
         )
         return torch.stack([F.pad(out, (0, 0, 0, 0, q.shape[1] - len(out), 0)) for out in outputs])

@@ -13,9 +13,8 @@ from msa_dist.engines.pipeline_stages import split_layers
 from msa_dist.models.load.pretrained import weightless_model
 from msa_dist.models.probe.recurrent import is_recurrent
 from msa_dist.models.rates import MOST_WARMUP_STEPS, warmup_length, warmup_steps
-from msa_dist.models.settings import checkpoint_settings
+from msa_dist.models.settings import checkpoint_settings, narrow_indexers
 from msa_dist.nn import MSAConfig
-from msa_dist.op.arguments import DEFAULT_TOPK
 from msa_dist.recipe.keys import TRAINING_KEYS, Recipe
 from msa_dist.recipe.model_config import is_pretrained, load_config, own_reach, split_rope
 from msa_dist.recipe.phases import batches_of
@@ -48,8 +47,9 @@ def keep_choices(recipe: Recipe, stored: Mapping[str, Any]) -> None:
         if name in (section := functools.reduce(operator.getitem, path, stored)) and not anew.get(key):
             recipe.choose(key, section[name], KEPT)
     for number, (now, was) in enumerate(zip(recipe.stages, stored.get("stages", ()), strict=False)):
-        if (now.seq_len, now.reach) == (was["seq_len"], was.get("reach")):
-            recipe.choose(f"stages.{number}.rope", was["rope"], KEPT)
+        if (now.seq_len, now.reach) != (was["seq_len"], was.get("reach")):
+            break  # each later stage's RoPE builds on this one's
+        recipe.choose(f"stages.{number}.rope", was["rope"], KEPT)
 
 
 def choose_extension(recipe: Recipe) -> None:
@@ -70,13 +70,14 @@ def _choose_rope(recipe: Recipe) -> None:
     if changes.keys() - {"rope"} or not any(map(recipe.is_open, keys)):
         return
     config, longest = copy.deepcopy(load_config(model)), max(x.span for x in batches_of(recipe))
+    is_all_ours = set(keys) <= set(recipe.chosen.left_out)
     for key, batches in zip(keys, batches_of(recipe), strict=True):
         if key not in recipe.chosen.left_out:
             return  # how far the user's own reaches is for the user to say
-        if scaling := scaling_to_reach(config, tokens := batches.span):
-            reach = config.max_position_embeddings
-            if longest >= _FAR * reach and _choose_narrow_indexers(recipe, config):
-                scaling = scaling_far(config, tokens := longest)
+        if scaling := scaling_to_reach(config, batches.span):
+            reach, tokens = config.max_position_embeddings, batches.span
+            if is_all_ours and longest >= _FAR * reach and _choose_narrow_indexers(recipe, config):
+                scaling, tokens = scaling_far(config, longest), longest
             recipe.choose(key, scaling, f"the model reaches {reach:,} of {tokens:,} tokens")
         if stages and recipe[key]:
             scale_rope(config, recipe[key])
@@ -84,16 +85,18 @@ def _choose_rope(recipe: Recipe) -> None:
 
 def _choose_narrow_indexers(recipe: Recipe, config: Any) -> bool:
     """Returns whether they are narrow. Fast channels, which `scaling_far` keeps, drown out distant text."""
-    model, stored, layers = recipe.model, checkpoint_settings(config), first_full_layers(config, _PATTERN)
-    if not layers or any(len(x.table_channels) < x.head_dim for x in layers):  # half would lack the unturned
+    model, stored = recipe.model, checkpoint_settings(config)
+    if not (narrow := narrow_indexers(first_full_layers(config, _PATTERN), model.topk)):
         return False
-    head_dim = layers[0].head_dim
-    if not (stored or model.index_key_heads):  # fewer key heads need a wide index
-        recipe.choose("model.index_dim", head_dim // 4 * 2, "the slower half of the channels finds far text")
-    is_narrow = (model.index_dim or stored.get("index_dim") or head_dim) <= head_dim // 2
+    if not (stored or model.index_key_heads or model.backend == "flash_msa"):  # those two need a wide index
+        recipe.choose(
+            "model.index_dim", narrow["index_dim"], "the slower half of the channels finds far text"
+        )
+    is_narrow = (model.index_dim or stored.get("index_dim") or math.inf) <= narrow["index_dim"]
     if is_narrow and not stored:
-        recent = max((model.topk or DEFAULT_TOPK) // 4, 1)
-        recipe.choose("model.local_blocks", recent, "slow channels cannot tell which blocks are the latest")
+        recipe.choose(
+            "model.local_blocks", narrow["local_blocks"], "slow channels cannot tell what is recent"
+        )
     return is_narrow
 
 

@@ -18,7 +18,7 @@ from msa_dist.models.load.pretrained import check_config, weightless_model
 from msa_dist.models.load.stored_weights import drop_quantization
 from msa_dist.models.load.text_model import is_multimodal, model_class, text_config
 from msa_dist.models.rotary import rope_types
-from msa_dist.models.settings import check_architecture, resolve_settings
+from msa_dist.models.settings import check_architecture, checkpoint_settings, resolve_settings
 from msa_dist.nn import MSAConfig
 from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.recipe.paths import could_be_on_the_hub
@@ -213,7 +213,10 @@ def msa_settings(model: ModelRecipe, config: Any, anatomy: Anatomy | None = None
     index_share = changes.pop("index_share", None)
     anatomy = anatomy or examine(config)
     with blamed_on("model"):
-        settings = replace(resolve_settings(config, anatomy, **index_shapes(model)), **changes)
+        first_changes = {} if checkpoint_settings(config) else changes
+        settings = resolve_settings(config, anatomy, **index_shapes(model), **first_changes).changed(
+            **changes
+        )
         settings = settings if index_share is None else settings.with_index_share(index_share)
         anatomy.check_pattern(settings.pattern)
     return settings

@@ -10,6 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from msa_dist.models.anatomy import AttentionLayer
 from msa_dist.models.load.pretrained import check_config
+from msa_dist.models.rotary import stops_slow_channels
 
 REACH = "max_position_embeddings"
 _GLOBAL, _LOCAL = "full_attention", {"sliding_attention", "chunked_attention"}
@@ -71,7 +72,7 @@ def scale_rope(config: Any, rope: Mapping[str, Any]) -> None:
         if kind == was and before.get("factor"):
             # Llama 3.1 reaches 16 times its original length with a factor of 8.
             grown = config.max_position_embeddings * rope["factor"] / before["factor"]
-            reach = max(reach, grown) if anchor else grown
+            reach = max(reach, grown) if anchor and not stops_slow_channels(config) else grown
         config.max_position_embeddings = round(reach)
     config.max_position_embeddings = max(config.max_position_embeddings, stated)
     _set_parameters(config, {**kept, **anchor, **rope})
@@ -97,8 +98,7 @@ def scaling_to_reach(config: Any, tokens: int) -> dict[str, Any] | None:
     if not reach or tokens <= reach or not scalable or fits_any_length(config):
         return None
     if rope["rope_type"] != "default":
-        factor = math.ceil(100 * _own_factor(config) * tokens / reach) / 100
-        return {"factor": factor} | ({REACH: tokens} if rope["rope_type"] == "llama3" else {})
+        return {"factor": math.ceil(100 * _own_factor(config) * tokens / reach) / 100}
     # The channels that never completed a turn, by which heads match content, must still complete none.
     exponent = math.log(tokens / math.tau) / math.log(reach / math.tau)
     return {"rope_theta": float(f"{rope['rope_theta'] ** exponent:.3g}"), REACH: tokens}

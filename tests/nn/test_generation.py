@@ -5,6 +5,7 @@ from functools import partial
 from itertools import groupby
 from unittest import mock
 
+import peft
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -225,6 +226,7 @@ class NoWaits(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         waits = {"data_dependent_output", "dynamic_output_shape"} & {tag.name for tag in operation.tags}
         assert not waits or operation is torch.ops.aten.index.Tensor, operation
+        assert operation is not torch.ops.aten.lift_fresh.default or not args[0].dim()  # an upload
         return operation(*args, **kwargs or {})
 
 
@@ -303,7 +305,8 @@ def graphs(monkeypatch):
     [
         ("llama", {}, True),
         ("qwen3", {"mask": torch.ones_like(MASK)}, True),
-        ("qwen2", {"prefill_chunk_size": 1}, True),
+        ("qwen2", {}, True),
+        ("llama", {"prefill_chunk_size": 1}, False),
         ("mistral", {"prefill_chunk_size": 11}, True),
         ("llama", {"disable_compile": True}, False),
         ("llama", {"num_beams": 2}, False),
@@ -324,6 +327,21 @@ def test_a_hook_anywhere_in_the_model_sees_every_step(name, graphs):
     model.get_submodule(name).register_forward_hook(lambda *_: calls.append(None))
     assert len(logits_of(model)) == len(calls)
     assert not graphs
+
+
+@pytest.mark.parametrize(
+    ("adapter", "is_replayed"),
+    [
+        (peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False), True),
+        (peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[1]), False),
+        (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), False),
+    ],
+)
+def test_of_the_adapters_only_plain_lora_is_replayed(adapter, is_replayed, graphs):
+    model = peft.get_peft_model(sparse_model(), adapter).eval()
+    options = {"input_ids": PROMPTS, "attention_mask": torch.ones_like(MASK), **OPTIONS}
+    assert torch.equal(model.generate(**options), model.generate(**options, disable_compile=True))
+    assert bool(graphs) == is_replayed
 
 
 def test_no_graph_is_recorded_beside_other_requests(graphs):

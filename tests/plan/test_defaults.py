@@ -212,6 +212,7 @@ def test_a_far_extension_stills_the_slow_channels_and_keeps_the_fast_ones(tokens
         ([QWEN, MILLION, "--model.index_dim=128"], 128, None),
         ([QWEN, "--train.seq_len=262144"], None, None),
         ([QWEN, MILLION, "--model.index_key_heads=1"], None, None),
+        ([QWEN, MILLION, "--model.backend=flash_msa"], None, None),
         ([QWEN, MILLION, "--model.rope.rope_theta=1.0e+7"], None, None),
     ],
 )
@@ -238,6 +239,24 @@ def test_stages_towards_a_far_length_take_its_rope_at_once():
     defaults.choose_extension(recipe := parse_recipe([QWEN, f"--stages={json.dumps(stages)}"]))
     defaults.choose_extension(at_once := parse_recipe([QWEN, MILLION]))
     assert [x.rope for x in recipe.stages] == [None, at_once.model.rope, None, None]
+
+
+def test_a_changed_stage_does_not_take_the_far_rope_from_the_later_ones():
+    first, resumed = (
+        parse_recipe([QWEN, f"--stages=[{{steps: 1, seq_len: {x}}}, {{steps: 1}}]", MILLION])
+        for x in (65536, 32768)
+    )
+    defaults.choose_extension(first)
+    defaults.keep_choices(resumed, first.stored())
+    defaults.choose_extension(resumed)
+    assert [x.rope for x in resumed.stages] == [None, first.stages[0].rope]
+
+
+def test_a_later_stages_own_rope_keeps_the_far_one_out():
+    stages = "--stages=[{steps: 1, seq_len: 65536}, {steps: 1, rope: {rope_type: yarn, factor: 16}}]"
+    defaults.choose_extension(recipe := parse_recipe([QWEN, MILLION, stages]))
+    assert "rope_theta" in recipe.stages[0].rope
+    assert recipe.model.index_dim is None
 
 
 def test_a_stage_that_is_added_leaves_the_runs_indexers_as_they_are():

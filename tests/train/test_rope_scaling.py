@@ -6,12 +6,15 @@ import pytest
 import torch
 import transformers
 
+from msa_dist import convert
 from msa_dist.errors import UserError
 from msa_dist.models.load.pretrained import weightless_model
+from msa_dist.nn import reconfigure
 from msa_dist.recipe.keys import ModelRecipe
-from msa_dist.recipe.model_config import fit_length, load_config
-from msa_dist.recipe.rope_scaling import scale_rope, scaling_to_reach
+from msa_dist.recipe.model_config import fit_length, load_config, msa_settings
+from msa_dist.recipe.rope_scaling import scale_rope, scaling_far, scaling_to_reach
 from tests.nn.families import family_config
+from tests.nn.models import tiny_config
 
 LLAMA, QWEN = (str(Path(__file__).parents[1] / "plan/configs" / x) for x in ("llama-3.1-8b", "qwen3-8b"))
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
@@ -118,6 +121,34 @@ def test_a_rope_that_meets_no_new_angle_is_left_alone(model_type, tmp_path, capl
     fit_length(recipe, config, 2**20)
     assert config.max_position_embeddings == 2**20
     assert "consider model.rope" not in caplog.text
+
+
+def far_model():
+    config = tiny_config(max_position_embeddings=64)
+    scale_rope(config, scaling_far(config, 1000))
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def test_new_indexers_are_narrow_wherever_they_meet_stopped_channels():
+    """As when a dense export is converted again."""
+    settings = convert(far_model(), topk=8).config.msa
+    assert (settings["index_dim"], settings["local_blocks"]) == (4, 2)
+    with pytest.warns(UserWarning, match="an index_dim above 4 loses retrieval"):
+        convert(far_model(), index_dim=8)
+
+
+@pytest.mark.parametrize(("topk", "local_blocks"), [(32, 4), (8, 2), (4, 1), (2, 1)])
+def test_a_lower_topk_leaves_the_indexers_a_choice(topk, local_blocks, tmp_path):
+    (model := convert(far_model())).save_pretrained(tmp_path)
+    recipe = ModelRecipe(str(tmp_path), topk=topk)
+    assert msa_settings(recipe, load_config(recipe)).local_blocks == local_blocks
+    assert reconfigure(model, topk=topk).config.msa["local_blocks"] == local_blocks
+
+
+def test_twice_the_factor_of_stopped_channels_reaches_twice_as_far():
+    config = far_model().config
+    scale_rope(config, {"factor": 2 * config.rope_parameters["factor"]})
+    assert config.max_position_embeddings == 2000
 
 
 def test_windows_alone_do_not_stop_the_scaling():

@@ -1,7 +1,7 @@
 """Turns a transformers model into an MSA model, in place. transformers is imported on first use."""
 
 import importlib.util
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any, TypeVar
 
 from torch import nn
@@ -72,7 +72,7 @@ def reconfigure(
     conversion = conversion_of(model)
     from msa_dist.models.convert.indexers import apply_settings
 
-    settings = replace(conversion.settings, **given)
+    settings = conversion.settings.changed(**given)
     apply_settings(conversion, settings if index_share is None else settings.with_index_share(index_share))
     return model
 

@@ -4,6 +4,7 @@ The compiler would break its graph at every layer's attention, and the host's ti
 cache is replayed too, as a static one on its spare room.
 """
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -20,10 +21,16 @@ from msa_dist.models.run.cache import cached_tokens, is_static, replayable, show
 from msa_dist.models.run.interface import CACHE_NAMES, cache_of
 from msa_dist.models.sharded import has_sharded_weights
 from msa_dist.scope import setting
-from msa_dist.torch_internals import is_compiled
 
 _MOVING = {"input_ids", "position_ids"}
 _DEVICES, _FAMILIES = ("cuda",), ("llama", "mistral", "qwen2", "qwen3")
+_RECORDABLE = (
+    "torch.nn.",
+    "transformers.",
+    "msa_dist.",
+    "peft.tuners.lora.",
+    "peft.utils.",
+)  # modules' files
 # A dynamic cache gets room for this many tokens in all its rows together, since more room means a new graph.
 _ROOM_FOR_A_GRAPH = 1024
 
@@ -33,23 +40,33 @@ def wants_replay(model: Any, inputs: dict[str, Any], generation: Any) -> bool:
 
     Nobody asked for a graph with a dynamic cache, so it gets one only where recording is known to work.
     """
-    if type(cache := cache_of(inputs)) is not DynamicCache:
+    conversion, device, cache = conversion_of(model), model.device.type, cache_of(inputs)
+    # A replay runs no Python, such as the user's or that which gathers weights, and takes no padding.
+    if conversion.find_user_code(model) or has_sharded_weights(model) or generation.prefill_chunk_size == 1:
+        return False
+    if type(cache) is not DynamicCache:
         return getattr(type(model), internals.WANTS_COMPILING)(model, inputs, generation)
-    conversion, device = conversion_of(model), model.device.type
     obstacles = (
-        generation.disable_compile or generation.num_beams > 1 or cache.offloading,
+        generation.disable_compile or generation.num_beams > 1 or generation.is_assistant or cache.offloading,
         model.training or torch.is_autocast_enabled(device) or getattr(model, "is_quantized", False),
         conversion.anatomy.windows or conversion.settings.backend == "torch",
-        "longrope" in rope_types(model.config) or any(map(is_compiled, model.modules())),
+        "longrope" in rope_types(model.config),
+        not all(type(module).__module__.startswith(_RECORDABLE) for module in model.modules()),
         threading.current_thread() is not threading.main_thread(),  # recording would break other requests
     )
     return device in _DEVICES and model.config.model_type in _FAMILIES and not any(obstacles)
 
 
+@functools.cache
+def _stream(device: int) -> torch.cuda.Stream:
+    """torch's own stream for recording stays on the first device that used it."""
+    return torch.cuda.Stream(device)
+
+
 def _captured(step: Callable[[], Any]) -> Callable[[], Any]:
     """Records `step` without running it."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # other threads may use the GPU
+    graph, stream = torch.cuda.CUDAGraph(), _stream(torch.cuda.current_device())
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         output = step()
 
     def replay() -> Any:
@@ -73,11 +90,12 @@ def _is_one_token(inputs: dict[str, Any]) -> bool:
     tensors = {name for name, x in inputs.items() if isinstance(x, Tensor)}
     if any(inputs.get(name) for name in inputs if name.startswith("output_")):
         return False
-    return {"input_ids"} <= tensors <= {"attention_mask", *_MOVING} and inputs["input_ids"].shape[1] == 1
+    return _MOVING <= tensors <= {"attention_mask", *_MOVING} and inputs["input_ids"].shape[1] == 1
 
 
 def _is_plain(cache: Any, dtype: torch.dtype) -> bool:
-    return all(type(x) is DynamicLayer and x.keys.dtype == x.values.dtype == dtype for x in cache.layers)
+    layers = (type(x) is DynamicLayer and x.is_initialized for x in cache.layers)
+    return all(layers) and all(x.keys.dtype == x.values.dtype == dtype for x in cache.layers)
 
 
 class ReplayedDecoding:
@@ -88,9 +106,7 @@ class ReplayedDecoding:
     """
 
     def __init__(self, model: Any, compile_config: Any = None) -> None:
-        self._model = model
-        # A replay runs no Python: neither the user's, nor that which gathers sharded weights.
-        self._is_off = bool(conversion_of(model).find_user_code(model)) or has_sharded_weights(model)
+        self._model, self._is_off = model, False
         self._inputs: dict[str, Any] = {}  # with a static cache, and buffers in place of the tensors
         self._replay: Callable[[], Any] | None = None
         self._addresses: list[int] = []
@@ -100,7 +116,7 @@ class ReplayedDecoding:
         self._is_off = self._is_off or not self._can_replay(inputs)
         if self._is_off:
             return self._model(**inputs)
-        for name in _MOVING & inputs.keys():
+        for name in _MOVING:
             self._inputs[name].copy_(inputs[name])
         with torch.cuda.device_of(inputs["input_ids"]):
             if self._past == self._first + 1:
@@ -127,7 +143,7 @@ class ReplayedDecoding:
         cache, padding, mask = cache_of(inputs), _padding(inputs.get("attention_mask")), None
         self._inputs, self._replay = {}, None  # which frees a dynamic cache's outgrown tensors
         self._first = self._past = cached_tokens(cache)
-        reads_prompt = not self._past or (padding is not None and not padding[:, -1].all())  # in chunks of 1
+        reads_prompt = not self._past or (padding is not None and not padding[:, -1].all())  # its last chunk
         if reads_prompt or not (is_static(cache) or _is_plain(cache, self._model.dtype)):
             return False
         room = 1 + _ROOM_FOR_A_GRAPH // len(inputs["input_ids"])
@@ -138,7 +154,7 @@ class ReplayedDecoding:
         if padding is not None and not padding.all():
             mask = padding.new_ones(len(padding), self._end, dtype=torch.bool)
             mask[:, : padding.shape[1]] = padding
-        buffers = {name: inputs[name].clone() for name in _MOVING & inputs.keys()} | {"attention_mask": mask}
+        buffers = {name: inputs[name].clone() for name in _MOVING} | {"attention_mask": mask}
         self._inputs = inputs | buffers | dict.fromkeys(inputs.keys() & CACHE_NAMES, static)
         return True
 
