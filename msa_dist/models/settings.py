@@ -46,7 +46,7 @@ def _own_pattern(config: Any, anatomy: Anatomy) -> str:
     return "".join("F" if layer in sparse else "D" for layer in range(anatomy.depth))
 
 
-def narrow_indexers(layers: Sequence[AttentionLayer], topk: int | None) -> dict[str, int]:
+def narrow_indexers(layers: Sequence[AttentionLayer], topk: int | None) -> dict[str, Any]:
     """Settings for indexers that see only the slower half of the channels, and so not what is recent.
 
     There are none if RoPE leaves channels out, since those are the ones that the half would lack.

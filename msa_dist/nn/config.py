@@ -82,8 +82,9 @@ class MSAConfig:
 
     def changed(self, **changes: Any) -> Self:
         """A lower `topk` keeps the local blocks' share of it, so that the indexers still have a choice."""
-        topk = min(replace(self, **{"local_blocks": 1} | changes).topk, self.topk)
-        return replace(self, **{"local_blocks": max(self.local_blocks * topk // self.topk, 1)} | changes)
+        new = replace(replace(self, local_blocks=1), **changes)
+        share = max(self.local_blocks * min(new.topk, self.topk) // self.topk, 1)
+        return replace(new, local_blocks=changes.get("local_blocks", share))
 
     def selects_in_fp8(self, index_q: Tensor) -> bool:
         """Unless `index_fp8` says, wherever our kernels would round 16 bits to 8 on a GPU that has FP8."""

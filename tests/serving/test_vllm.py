@@ -77,13 +77,8 @@ def assert_serves(folder, *options):
     ("family", "config", "sparsity", "options"),
     [
         pytest.param("qwen3", {"rope_parameters": YARN}, {"index_share": "DFS"}, [EAGER], id="qwen3"),
-        long(
-            "llama",
-            SMOLLM2,
-            {"index_share": "FSF", "index_key_heads": 1, "topk": 3, "local_blocks": 2},
-            [EAGER],
-            id="three-heads",
-        ),
+        long("llama", SMOLLM2, {"index_share": "FSF", "index_key_heads": 1}, [EAGER], id="three-heads"),
+        long("llama", {}, {"local_blocks": 2}, [EAGER], id="local-blocks"),
         long(
             "llama", {"rope_parameters": LLAMA3, "head_dim": 128}, {"index_share": "FDS"}, [], id="compiled"
         ),
@@ -110,7 +105,7 @@ def test_it_serves_a_converted_model_sparse(family, config, sparsity, options, t
         pytest.skip("this release's sampler for experts and its pipeline need a GPU")
     sizes = {"num_hidden_layers": 3, "max_position_embeddings": 512, "hidden_size": 96}
     sizes["initializer_range"] = 0.02  # larger weights blow up the error of vLLM's float32 angles
-    model = msa_dist.convert(dense_model(family, **sizes | config), **{"topk": 2} | sparsity)
+    model = msa_dist.convert(dense_model(family, **sizes | config), topk=2, **sparsity)
     perturb(model, seed=2).save_pretrained(tmp_path)
     assert_serves(tmp_path, *options)
 
