@@ -24,13 +24,7 @@ from msa_dist.scope import setting
 
 _MOVING = {"input_ids", "position_ids"}
 _DEVICES, _FAMILIES = ("cuda",), ("llama", "mistral", "qwen2", "qwen3")
-_RECORDABLE = (
-    "torch.nn.",
-    "transformers.",
-    "msa_dist.",
-    "peft.tuners.lora.",
-    "peft.utils.",
-)  # modules' files
+_RECORDABLE_MODULES = ("torch.nn.", "transformers.", "msa_dist.", "peft.tuners.lora.", "peft.utils.")
 # A dynamic cache gets room for this many tokens in all its rows together, since more room means a new graph.
 _ROOM_FOR_A_GRAPH = 1024
 
@@ -51,7 +45,7 @@ def wants_replay(model: Any, inputs: dict[str, Any], generation: Any) -> bool:
         model.training or torch.is_autocast_enabled(device) or getattr(model, "is_quantized", False),
         conversion.anatomy.windows or conversion.settings.backend == "torch",
         "longrope" in rope_types(model.config),
-        not all(type(module).__module__.startswith(_RECORDABLE) for module in model.modules()),
+        not all(type(module).__module__.startswith(_RECORDABLE_MODULES) for module in model.modules()),
         threading.current_thread() is not threading.main_thread(),  # recording would break other requests
     )
     return device in _DEVICES and model.config.model_type in _FAMILIES and not any(obstacles)
@@ -134,9 +128,8 @@ class ReplayedDecoding:
         if self._past == self._end:
             return self._begin(inputs)
         cache = cache_of(inputs)
-        return _addresses(cache) == self._addresses and (
-            is_static(cache) or cached_tokens(cache) == self._past
-        )
+        was_cropped = not is_static(cache) and cached_tokens(cache) != self._past
+        return _addresses(cache) == self._addresses and not was_cropped
 
     def _begin(self, inputs: dict[str, Any]) -> bool:
         """Prepares for as many steps as the cache has room for, if it can. It waits for the device."""
