@@ -21,10 +21,14 @@ ONE_H100 = Cluster(GPUS["H100"], 1, Network(1), host_memory=128 * GIB)
 
 
 @functools.cache
-def shape(path, rank):
-    recipe = ModelRecipe(path=path)
+def _shape(path, rank, index_dim):
+    recipe = ModelRecipe(path=path, index_dim=index_dim)
     recipe.lora.rank = rank
     return ModelShape.of(recipe)
+
+
+def shape(model):
+    return _shape(model.path, model.lora.rank, model.index_dim)
 
 
 def settled(*arguments, on=ONE_H100, stored=None):
@@ -33,7 +37,7 @@ def settled(*arguments, on=ONE_H100, stored=None):
     if stored:
         defaults.keep_choices(recipe, stored)
     defaults.choose_extension(recipe)
-    model, config = shape(recipe.model.path, recipe.model.lora.rank), model_config.load_config(recipe.model)
+    model, config = shape(recipe.model), model_config.load_config(recipe.model)
     defaults.choose_training(recipe, config, model.msa)
     Placer(Family(config, model.family.anatomy), on, torch.device("cuda"), torch.bfloat16).place(
         recipe, stored
@@ -42,4 +46,4 @@ def settled(*arguments, on=ONE_H100, stored=None):
 
 
 def plan_of(recipe, on):
-    return search.estimate(recipe, shape(recipe.model.path, recipe.model.lora.rank), on)
+    return search.estimate(recipe, shape(recipe.model), on)

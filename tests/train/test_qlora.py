@@ -245,6 +245,6 @@ def test_plan_counts_the_packed_weights():
             "--parallel.offload_optimizer=false",
         ]
         recipe, phases = settled(f"--model.path={path}", "--model.lora.rank=16", *given)
-        resident.append(zero_memory(Job(recipe, phases[-1], shape(path, 16), ONE_H100)).resident)
+        resident.append(zero_memory(Job(recipe, phases[-1], shape(recipe.model), ONE_H100)).resident)
     linear = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
     assert resident[0] - resident[1] == linear * (16 - 4.5) / 8
