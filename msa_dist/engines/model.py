@@ -179,11 +179,11 @@ def _from_config(config: Any, dtype: torch.dtype) -> Any:
 
 
 def _converted(network: Any, model: ModelRecipe) -> Any:
+    """The changes apply once: a short pattern with a D would make more layers dense each time."""
     changes = changeable_settings(model)
-    first_changes = {} if checkpoint_settings(network.config) else changes
-    return reconfigure(
-        convert(network, backend=model.backend, **index_shapes(model), **first_changes), **changes
-    )
+    if checkpoint_settings(network.config):
+        return reconfigure(convert(network, backend=model.backend, **index_shapes(model)), **changes)
+    return convert(network, backend=model.backend, **index_shapes(model), **changes)
 
 
 @_reading()
