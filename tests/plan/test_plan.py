@@ -27,7 +27,7 @@ from msa_dist.recipe.keys import ModelRecipe
 from msa_dist.recipe.parsing import parse_recipe
 from msa_dist.recipe.phases import phases_of
 from tests.nn.models import tiny_config
-from tests.plan.settling import CONFIGS, settled
+from tests.plan.settling import CONFIGS, plan_of, settled
 
 LLAMA = [f"--model.path={CONFIGS / 'llama-3.1-8b'}", "--warmup.steps=0", "--train.batch_size=1"]
 LLAMA += ["--model.index_dim=128"]  # so that one shape serves every length
@@ -43,9 +43,11 @@ def llama():
     return ModelShape.of(parse_recipe(LLAMA).model)
 
 
-def test_the_printed_command_runs_the_first_row(capsys, llama):
+def test_the_printed_command_runs_the_first_row(capsys):
     awkward = 'runs/it\'s $(touch x) ${local_rank} $$; `y` "z"'
-    main(["plan", "--nodes", "4", *MILLION, "--output_dir", awkward, "--gpu", "h100"])
+    main(
+        ["plan", "--nodes", "4", *MILLION, "--model.index_dim=null", "--output_dir", awkward, "--gpu", "h100"]
+    )
     printed = capsys.readouterr().out
     assert "projection" in printed
 
@@ -57,7 +59,7 @@ def test_the_printed_command_runs_the_first_row(capsys, llama):
 
     recipe, _ = settled(*arguments, on=cluster(4))
     assert recipe.output_dir == awkward
-    plan, parallel = estimate(recipe, llama, cluster(4)), recipe.parallel
+    plan, parallel = plan_of(recipe, cluster(4)), recipe.parallel
     row = next(line.split() for line in printed.splitlines() if line.strip().startswith("1 "))
     assert row[2:6] == [str(x) for x in (32, parallel.strategy, parallel.head_degree, parallel.zero_stage)]
     assert (row[7], row[8], row[-1]) == (f"{plan.memory.peak / 2**30:.1f}", "yes", f"{plan.step.total:.2f}")

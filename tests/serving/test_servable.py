@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from msa_dist.integrations.vllm.servable import adapt_config, own_heads, rows_of
+from msa_dist.integrations.vllm.servable import adapt_config, key_of_each_group, own_heads, rows_of
 from msa_dist.nn.config import MSAConfig
 from tests.nn.models import M3, tiny_config
 
@@ -53,7 +53,7 @@ def test_what_vllm_runs_by_itself_is_left_alone(config):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 12, 24])
 @pytest.mark.parametrize("heads", [1, 4, 12])
-def test_a_rank_loads_the_index_heads_of_its_kv_heads(heads, ranks):
+def test_a_rank_loads_the_index_heads_of_its_kv_heads_and_pairs_them(heads, ranks):
     kv_heads, dim = 12, 3
     weight = torch.arange(heads).repeat_interleave(dim)
     # vLLM gives each rank an equal run of the KV heads, and repeats them if there are too few.
@@ -61,3 +61,9 @@ def test_a_rank_loads_the_index_heads_of_its_kv_heads(heads, ranks):
     for rank, own in enumerate(of_ranks):
         needed = (own // (kv_heads // heads)).unique().repeat_interleave(dim)
         assert torch.equal(rows_of(weight, own_heads(heads, kv_heads, rank, ranks), dim), needed)
+        if heads % ranks and ranks % heads:  # which the plugin refuses
+            continue
+        keys = key_of_each_group(len(own), len(needed) // dim)
+        for key, some in zip(keys, own.view(len(keys), -1), strict=True):
+            assert (some // (kv_heads // heads) == needed[key * dim]).all()
+            assert len(some).bit_count() == 1

@@ -13,7 +13,7 @@ from vllm.v1.attention.backend import AttentionImpl
 from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_and_cache_flash
 
 from msa_dist.integrations.vllm.prompts import Prompts
-from msa_dist.integrations.vllm.servable import PAGE, WIDTH
+from msa_dist.integrations.vllm.servable import PAGE, WIDTH, key_of_each_group
 from msa_dist.kernels.backend import SelectionRule
 from msa_dist.kernels.geometry import ceil_div
 from msa_dist.nn.config import MSAConfig
@@ -43,10 +43,8 @@ class PagedMSA(Attention):
             # M3 has one index key head. Ours lie side by side, as if they were a wider one.
             self.index_cache = indexer.MiniMaxM3IndexerCache(WIDTH * key_heads, f"{name}.index_cache")
             self.index_cache.dtype = vllm_config.model_config.dtype
-            sharing = dense.num_kv_heads // key_heads
-            group = sharing & -sharing  # the kernel for decoding takes a power of two of heads
-            firsts = torch.arange(0, dense.num_kv_heads, group, dtype=torch.int32)
-            self.register_buffer("key_of_group", firsts // sharing, persistent=False)
+            keys = torch.tensor(key_of_each_group(dense.num_kv_heads, key_heads), dtype=torch.int32)
+            self.register_buffer("key_of_group", keys, persistent=False)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, index: Tensor | None) -> Tensor:
         """All are `[tokens, heads, dim]`. `index` has the index queries' heads and then the index keys'."""

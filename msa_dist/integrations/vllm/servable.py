@@ -80,6 +80,15 @@ def own_heads(heads: int, kv_heads: int, rank: int, ranks: int) -> range:
     return range(first * heads // kv_heads, (first + count - 1) * heads // kv_heads + 1)
 
 
+def key_of_each_group(kv_heads: int, key_heads: int) -> list[int]:
+    """The index key head of each of a rank's equal groups of KV heads.
+
+    vLLM's kernel for decoding takes only a power of two of them.
+    """
+    sharing = kv_heads // key_heads
+    return [first // sharing for first in range(0, kv_heads, sharing & -sharing)]
+
+
 def request_groups(lengths: list[int], new: list[int], most_tokens: int, most_new: int) -> Iterator[slice]:
     """Runs of requests that need no more memory together than the longest chunk of the longest prompt.
 
