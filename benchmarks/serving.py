@@ -1,10 +1,11 @@
 """Holds `vllm serve` against msa_dist on an export, or times it beside the dense model.
 
-    python -m benchmarks.serving agreement EXPORT --output FILE [EVAL OPTIONS] [-- VLLM OPTIONS]
+    python -m benchmarks.serving agreement EXPORT --output FILE [--dtype DTYPE] [EVAL] [-- VLLM OPTIONS]
     python -m benchmarks.serving speed --output FILE [-- VLLM OPTIONS]
 
-`agreement` sends one batch of prompts that each hide a pass key, which the server must decode. `speed` has
-Qwen3-8B's shape and random weights, whose selections share fewer blocks than trained ones.
+`agreement` takes the options of `msa-dist eval`. It sends one batch of prompts that each hide a pass key,
+which the server must decode. `speed` has Qwen3-8B's shape and random weights, whose selections share fewer
+blocks than trained ones.
 """
 
 import argparse
@@ -43,6 +44,9 @@ def likeliest_of(ranked: dict[str, Any]) -> int:
 
 @torch.no_grad()
 def agreement(arguments: list[str], server_options: list[str]) -> dict[str, Any]:
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    own, arguments = parser.parse_known_args(arguments)
     options = parse_options(EvalOptions, "eval", "", arguments)
     setup = Setup(options)
     (case,) = task_cases(setup, TaskOptions(["passkey"], trials=options.sequences), "serving")
@@ -52,14 +56,15 @@ def agreement(arguments: list[str], server_options: list[str]) -> dict[str, Any]
         prompts.append(prompt["input_ids"][: places[0]].tolist())
         keys.append(prompt["input_ids"][places].tolist())
     longest = f"--max-model-len={setup.seq_len + NEW_TOKENS}"
-    with served(Path(options.model), longest, *server_options) as complete:
+    with served(Path(options.model), longest, f"--dtype={own.dtype}", *server_options) as complete:
         choices = complete(prompts, max_tokens=NEW_TOKENS, prompt_logprobs=1)
     texts = [prompt + choice["token_ids"] for prompt, choice in zip(prompts, choices, strict=True)]
     theirs = [
         torch.tensor([likeliest_of(x) for x in choice["prompt_logprobs"][1:]] + choice["token_ids"])
         for choice in choices
     ]
-    model = setup.start().model
+    device, dtype = "cuda" if torch.cuda.is_available() else "cpu", getattr(torch, own.dtype)
+    model = msa_dist.from_pretrained(options.model, dtype=dtype).to(device)
 
     def logits(text: list[int], **keywords: Any) -> Tensor:
         return model(torch.tensor([text], device=model.device), use_cache=False, **keywords).logits[0, :-1]
@@ -84,11 +89,11 @@ def agreement(arguments: list[str], server_options: list[str]) -> dict[str, Any]
     shares = {"dense": same(theirs, dense=True), "default selection": same(theirs)}
     reconfigure(model, index_fp8=False)  # as the plugin selects
     shares["bf16 selection"], ours = same(theirs), [logits(text).argmax(1) for text in texts]
-    device, backend = model.device, "triton" if model.device.type == "cuda" else "torch"
-    model = msa_dist.from_pretrained(options.model, dtype=model.dtype, backend=backend).to(device)
+    backend = "triton" if device == "cuda" else "torch"
+    model = msa_dist.from_pretrained(options.model, dtype=dtype, backend=backend).to(device)
     reconfigure(model, index_fp8=False)
     shares |= {"triton backend": same(theirs), "between our own backends": same(ours)}
-    return {"tokens": list(map(len, prompts)), "same_token": shares, "found": found}
+    return {"dtype": own.dtype, "tokens": list(map(len, prompts)), "same_token": shares, "found": found}
 
 
 def timed(complete: Callable[..., Any]) -> dict[str, float]:

@@ -12,7 +12,6 @@ data:
 train:
   reach: 1048576 # most steps are short, and skip positions
   batch_size: 1
-  lr: 3.0e-4
   schedule: linear
   distill: 0.5 # only the warm-up is within the original's reach
 warmup:

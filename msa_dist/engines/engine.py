@@ -66,7 +66,7 @@ class Engine:
     def step(self, shards: Sequence[Shard], *, dense: bool, lr: float, indexer_lr: float) -> dict[str, float]:
         """Takes a step and returns its metrics. If `grad_norm` is not finite, no weight has changed."""
         for group in self.optimizer.param_groups:
-            group["lr"] = indexer_lr if group["indexer"] else lr
+            group["lr"] = indexer_lr if group["indexer"] else lr * group["lr_factor"]
         self.deepspeed.set_train_batch_size(len(shards) * self.deepspeed.dp_world_size)
         if self.balance.has_loss and not self.frozen and not self._sees_whole_step(shards):
             self._count_ahead(shards, dense)

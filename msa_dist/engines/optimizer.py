@@ -18,6 +18,12 @@ class _Kind(NamedTuple):
     indexer: bool
     decays: bool
     expert: bool
+    lr_factor: float = 1.0
+
+
+def makes_queries_or_keys(name: str) -> bool:
+    """Whether a weight of this name is attention's own projection, or an adapter of it."""
+    return not is_indexer_parameter(name) and not {"q_proj", "k_proj"}.isdisjoint(name.split("."))
 
 
 def _placeholder(like: torch.Tensor, kind: _Kind, recipe: Recipe) -> Any:
@@ -36,12 +42,15 @@ def set_trainable(model: torch.nn.Module, *, frozen: bool, lora: bool) -> None:
 
 
 def build_optimizer(parameters: Mapping[str, torch.nn.Parameter], recipe: Recipe) -> torch.optim.Optimizer:
-    """Collective. The optimizer, with rates of 0. Each group says whether it holds `indexer` weights."""
+    """Collective. The optimizer, with rates of 0. A group has `indexer` weights, or an `lr_factor`."""
     train, parallel, members = recipe.train, recipe.parallel, defaultdict(list)
     for name, parameter in parameters.items():
         if parameter.requires_grad:
-            kind = _Kind(is_indexer_parameter(name), len(full_shape(parameter)) > 1, is_expert(parameter))
-            members[kind].append(parameter)
+            decays, factor = (
+                len(full_shape(parameter)) > 1,
+                train.qk_lr_factor if makes_queries_or_keys(name) else 1.0,
+            )
+            members[_Kind(is_indexer_parameter(name), decays, is_expert(parameter), factor)].append(parameter)
     # DeepSpeed adds up the pipeline stages' norms by group, and below ZeRO-3 insists on a group of experts.
     kinds = set().union(*from_every_rank(set(members))) if parallel.pipeline > 1 else set(members)
     if parallel.ep > 1 and parallel.zero_stage < 3:
@@ -49,7 +58,8 @@ def build_optimizer(parameters: Mapping[str, torch.nn.Parameter], recipe: Recipe
     groups = []
     for kind in sorted(kinds):
         held: list[Any] = members[kind] or [_placeholder(next(iter(parameters.values())), kind, recipe)]
-        group = {"params": held, "indexer": kind.indexer, "weight_decay": train.weight_decay * kind.decays}
+        group = {"params": held, "indexer": kind.indexer, "lr_factor": kind.lr_factor}
+        group["weight_decay"] = train.weight_decay * kind.decays
         groups.append(group | ({"moe": True, "name": held[0].group_name} if kind.expert else {}))
     if train.optimizer == "sgd":
         return torch.optim.SGD(groups, lr=0.0)

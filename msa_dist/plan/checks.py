@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from msa_dist.data.sources import all_sources
+from msa_dist.engines.optimizer import makes_queries_or_keys
 from msa_dist.engines.pipeline_stages import can_split, split_layers
 from msa_dist.errors import UserError
 from msa_dist.experts.find import count_experts, expert_blocks, has_switch_loss, routing_biases
@@ -248,6 +249,8 @@ def check_against_family(recipe: Recipe, world_size: int, family: Family) -> Non
         unseen = None if rotates or anatomy.absolute_positions else "its full attention has no RoPE"
         if reason := anatomy.unpackable or unseen:
             raise UserError(f"{name} cannot skip positions, since {reason}: leave reach out")
+    if recipe.train.qk_lr_factor != 1 and not any(map(makes_queries_or_keys, family.model.state_dict())):
+        raise UserError(f"{name} has no q_proj and k_proj of their own: leave train.qk_lr_factor out")
     _check_experts(recipe, family)
     if any(phase.memory.mlp_tiles > 1 for phase in phases) and not family.can_tile:
         raise UserError(

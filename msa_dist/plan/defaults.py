@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from msa_dist.engines.optimizer import makes_queries_or_keys
 from msa_dist.engines.pipeline_stages import split_layers
 from msa_dist.models.load.pretrained import weightless_model
 from msa_dist.models.probe.recurrent import is_recurrent
@@ -78,6 +79,7 @@ def _choose_rope(recipe: Recipe) -> None:
             reach, tokens = config.max_position_embeddings, batches.span
             if is_all_ours and longest >= _FAR * reach and _choose_narrow_indexers(recipe, config):
                 scaling, tokens = scaling_far(config, longest), longest
+                _choose_fast_queries_and_keys(recipe, config)
             recipe.choose(key, scaling, f"the model reaches {reach:,} of {tokens:,} tokens")
         if stages and recipe[key]:
             scale_rope(config, recipe[key])
@@ -98,6 +100,14 @@ def _choose_narrow_indexers(recipe: Recipe, config: Any) -> bool:
             "model.local_blocks", narrow["local_blocks"], "slow channels cannot tell what is recent"
         )
     return is_narrow
+
+
+def _choose_fast_queries_and_keys(recipe: Recipe, config: Any) -> None:
+    """Only those meet RoPE. At a rate that adapts them, the other weights forget what they knew."""
+    rate_is_ours = recipe.is_open("train.lr") and all(stage.lr is None for stage in recipe.stages)
+    names = weightless_model(config).state_dict()
+    if rate_is_ours and not recipe.model.lora.rank and any(map(makes_queries_or_keys, names)):
+        recipe.choose("train.qk_lr_factor", 30.0, "q_proj and k_proj must adapt to the new RoPE")
 
 
 def _choose_retrieval_data(recipe: Recipe) -> None:
@@ -218,6 +228,8 @@ def _choose_rates(recipe: Recipe, width: int) -> None:
         kind, lr = "training from scratch", min(0.5 / width, 3e-3)
     elif recipe.model.lora.rank:
         kind, lr = "LoRA", min(10 * lr, 1e-3)
+    elif recipe.train.qk_lr_factor > 10:  # which then train at ten times the usual rate
+        kind, lr = "the weights besides q_proj and k_proj", 10 * lr / recipe.train.qk_lr_factor
     recipe.choose("train.lr", float(f"{lr:.2g}"), f"for {kind}, at a width of {width:,}")
     recipe.choose("train.schedule", "cosine", "a falling rate ends at a lower loss")
     most = 20 if pretrained else 2000

@@ -14,7 +14,7 @@ from msa_dist.models.load.pretrained import weightless_model
 from msa_dist.nn import is_indexer_parameter
 from msa_dist.parallel.cost import Network
 from msa_dist.plan import defaults, report, search
-from msa_dist.plan.checks import Family
+from msa_dist.plan.checks import Family, check_against_family
 from msa_dist.plan.hardware import GIB, GPUS, Cluster
 from msa_dist.plan.placement import Placer
 from msa_dist.plan.shape import ModelShape
@@ -232,6 +232,41 @@ def test_a_family_that_cannot_stop_its_slow_channels_gets_a_larger_base(model_ty
     defaults.choose_extension(recipe := parse_recipe([f"--model.path={tmp_path}", MILLION]))
     assert "rope_theta" in recipe.model.rope
     assert recipe.model.index_dim == index_dim
+
+
+@pytest.mark.parametrize(
+    ("arguments", "lr", "factor"),
+    [
+        ([MILLION], 3.5e-6, 30),
+        ([MILLION, "--train.qk_lr_factor=1"], 1.1e-5, 1),
+        ([MILLION, "--train.lr=1e-4"], 1e-4, 1),
+        ([MILLION, "--stages=[{steps: 1}, {steps: 1, lr: 1.0e-4}]"], 1.1e-5, 1),
+        ([MILLION, LORA], 1.1e-4, 1),
+        (["--train.seq_len=262144"], 1.1e-5, 1),
+    ],
+)
+def test_a_far_extension_trains_queries_and_keys_fastest_unless_a_rate_is_given(arguments, lr, factor):
+    first = settled(LLAMA, *arguments, on=cluster(64))[0]
+    defaults.keep_choices(resumed := parse_recipe([LLAMA, *arguments]), first.stored())
+    defaults.choose_extension(resumed)
+    assert [(x.train.lr, x.train.qk_lr_factor) for x in (first, resumed)] == [(lr, factor)] * 2
+
+
+def test_a_far_run_that_was_stored_without_a_factor_keeps_one_rate():
+    stored = settled(LLAMA, MILLION, "--train.qk_lr_factor=1", on=cluster(64))[0].stored()
+    del stored["train"]["qk_lr_factor"]
+    defaults.keep_choices(resumed := parse_recipe([LLAMA, MILLION]), stored)
+    defaults.choose_extension(resumed)
+    assert (resumed.train.lr, resumed.train.qk_lr_factor) == (1.1e-5, 1)
+
+
+def test_fused_projections_get_no_rate_of_their_own(tmp_path):
+    family_config("phi3").save_pretrained(tmp_path)
+    defaults.choose_extension(recipe := parse_recipe([f"--model.path={tmp_path}", MILLION]))
+    assert recipe.train.qk_lr_factor == 1
+    recipe.train.qk_lr_factor, config = 30, model_config.load_config(recipe.model)
+    with pytest.raises(UserError, match="phi3 has no q_proj and k_proj"):
+        check_against_family(recipe, 1, Family(config, model_config.examine(config)))
 
 
 def test_stages_towards_a_far_length_take_its_rope_at_once():

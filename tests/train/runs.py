@@ -172,10 +172,12 @@ class PlainRun:
 
 
 def _optimizer(weights, train):
+    fast = ("self_attn.q_proj.weight", "self_attn.k_proj.weight")
+    backbone_lr = {name: train.lr * (train.qk_lr_factor if name.endswith(fast) else 1) for name in weights}
     groups = [
         {
             "params": [weight],
-            "lr": train.indexer_lr if is_indexer_parameter(name) else train.lr,
+            "lr": train.indexer_lr if is_indexer_parameter(name) else backbone_lr[name],
             "weight_decay": train.weight_decay if weight.dim() > 1 else 0.0,
         }
         for name, weight in weights.items()
