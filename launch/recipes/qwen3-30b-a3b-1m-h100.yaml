@@ -10,6 +10,5 @@ train:
   steps: 1100
   seq_len: 1048576
   batch_size: 4
-  lr: 1.0e-5
 checkpoint:
   every: 50

@@ -41,6 +41,9 @@ def model_card(checkpoint: Checkpoint, config: Any, *, dense: bool, multimodal: 
     rank = model["lora"]["rank"]
     facts, quotes = (recipe["data"].get(key, 0) for key in ("facts", "quotes"))
     merged = "merged into the NF4 base's values" if model.get("quantize") else "merged"
+    rate = f"{train['lr']:g}"
+    if (factor := train.get("qk_lr_factor", 1)) != 1:
+        rate += f" ({factor:g} times that for Q and K)"
     rows = {
         "started from": base,
         "trained": f"LoRA of rank {rank}, now {merged}, and the indexers" if rank else "all weights",
@@ -49,7 +52,7 @@ def model_card(checkpoint: Checkpoint, config: Any, *, dense: bool, multimodal: 
         "in plain text, if any": f"up to {facts:.1%} invented facts, {quotes:.1%} repeated passages",
         "dense warm-up": f"{warmup['steps']:,} steps" + ", of the indexers alone" * warmup["freeze_backbone"],
         "sparse steps": ", then ".join(f"{steps:,} at {length:,} tokens" for steps, length in stages),
-        "peak learning rate": f"{train['lr']:g}, {train['schedule']}",
+        "peak learning rate": f"{rate}, {train['schedule']}",
         "attention": "top {topk} of blocks of {block_size}, layers `{pattern}`".format(**sparsity),
         "RoPE": f"`{json.dumps(getattr(config, 'rope_parameters', None))}`",
     }

@@ -104,9 +104,13 @@ def _choose_narrow_indexers(recipe: Recipe, config: Any) -> bool:
 
 def _choose_fast_queries_and_keys(recipe: Recipe, config: Any) -> None:
     """Only those meet RoPE. At a rate that adapts them, the other weights forget what they knew."""
-    rate_is_ours = recipe.is_open("train.lr") and all(stage.lr is None for stage in recipe.stages)
-    names = weightless_model(config).state_dict()
-    if rate_is_ours and not recipe.model.lora.rank and any(map(makes_queries_or_keys, names)):
+    if (
+        recipe.model.lora.rank
+        or not recipe.is_open("train.lr")
+        or any(x.lr is not None for x in recipe.stages)
+    ):
+        return
+    if any(map(makes_queries_or_keys, weightless_model(config).state_dict())):
         recipe.choose("train.qk_lr_factor", 30.0, "q_proj and k_proj must adapt to the new RoPE")
 
 

@@ -116,6 +116,18 @@ def test_the_export_reaches_its_length_and_says_how_it_was_made(base, run, tmp_p
     assert str(base) not in card
 
 
+def test_a_far_extension_moves_queries_and_keys_most_and_its_card_says_so(base, tmp_path):
+    """AdamW's first step moves each weight by its rate."""
+    far = "--train.seq_len=512", "--train.steps=1", "--warmup.steps=0", "--eval.every=0"
+    run_ranks(1, run_each, [three_keys(base, tmp_path / "run", *far)])
+    main(["export", str(tmp_path / "run"), str(tmp_path / "export")])
+    after = msa_dist.from_pretrained(tmp_path / "export").state_dict()
+    for name, before in transformers.AutoModelForCausalLM.from_pretrained(base / "model").named_parameters():
+        rate = 2e-3 if name.endswith(("q_proj.weight", "k_proj.weight")) else 2e-4 / 3
+        assert (after[name] - before).abs().max().item() == pytest.approx(rate, rel=0.01), name
+    assert "6.7e-05 (30 times that for Q and K)" in (tmp_path / "export/README.md").read_text()
+
+
 def test_a_copied_run_resumes_where_its_recipe_lies_and_keeps_its_choices(base, run, tmp_path):
     copy, before = shutil.copytree(run, tmp_path / "copy"), read_metrics(run)
     written = (copy / "recipe.yaml").read_text()
