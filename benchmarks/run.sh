@@ -58,7 +58,19 @@ retrieves() {
     logged "$python" -m msa_dist eval "$runs/export" --data.path python:scipy --seq_len 8192 --sequences 24 \
         --baselines '[]' --passkey.trials 0 --needles.lengths "$lengths" --quotes.lengths "$lengths" \
         --needles.trials 8 --index_candidates "${candidates:-0}" --output_dir "$runs/eval"
-    [[ $part != million ]] || logged cp "$runs/eval/depths.png" docs/images/million.png
+    rm -r "$runs"
+}
+
+million() {
+    local runs lengths='[131072, 1048576]'
+    runs=$(mktemp -d)
+    logged "$python" -m msa_dist train --config launch/recipes/smollm2-1m.yaml --output_dir "$runs/run" \
+        ${SMOLLM2:+--model.path "$SMOLLM2"}
+    logged "$python" -m msa_dist export "$runs/run" "$runs/export"
+    logged "$python" -m msa_dist eval "$runs/export" --data.path python:torch --seq_len 8192 --baselines '[]' \
+        --passkey.trials 0 --needles.lengths "$lengths" --needles.trials 8 --quotes.lengths "$lengths" \
+        --quotes.trials 4 --output_dir "$runs/eval"
+    logged cp "$runs/eval/depths.png" docs/images/million.png
     rm -r "$runs"
 }
 
@@ -82,6 +94,7 @@ far() {
     retrieves "${short[@]}" "$(stopping 1900)" --model.lora.{rank,alpha}=64 --train.lr=2e-3
     retrieves "${short[@]}" "$(stopping 1900)" --train.distill=0.9 \
         '--stages=[{steps: 96, seq_len: 8192, reach: 8192, batch_size: 4}, {steps: 32}]'
+    retrieves benchmarks/extension.yaml --model.rope=null
 }
 
 selection() {
@@ -186,7 +199,7 @@ for part; do
         extension) extension ;;
         far) far ;;
         selection) selection ;;
-        million) retrieves launch/recipes/smollm2-1m.yaml ;;
+        million) million ;;
         leads | quality) quality ;;
         defaults) defaults ;;
         chat) chat ;;

@@ -140,10 +140,10 @@ def serving() -> Rows:
 
 @table
 def agreement() -> Rows:
-    models = [stored(f"agreement-{name}.json")["same_token"] for name in ("smollm2", "qwen3")]
-    yield "same likeliest token", "SmolLM2", "Qwen3"
+    models = [stored(f"agreement-{x}.json")["same_token"] for x in ("smollm2", "smollm2-float16", "qwen3")]
+    yield "same likeliest token", "SmolLM2, bf16", "SmolLM2, float16", "Qwen3, bf16"
     for label, compared, share in [
-        ("vLLM and msa_dist, both selecting in bf16", "bf16 selection", "all"),
+        ("vLLM and msa_dist, both selecting in that dtype", "bf16 selection", "all"),
         ("the same, on the decoded tokens alone", "bf16 selection", "decoded"),
         ("the same, if tied logits must break the same way", "bf16 selection", "without ties"),
         ("vLLM and msa_dist selecting in FP8, its default", "default selection", "all"),

@@ -1,5 +1,5 @@
-# Takes SmolLM2-135M from 8,192 tokens to 1,048,576, on one GPU. docs/benchmarks.md says what has been measured.
-# It reads the source of installed packages. For a model to use, give --data.path some long documents.
+# Takes SmolLM2-135M from 8,192 tokens to 1,048,576, on one GPU.
+# It reads the source of installed packages, and learns to retrieve in code. Give --data.path your own kind of text.
 output_dir: runs/smollm2-1m
 model:
   path: HuggingFaceTB/SmolLM2-135M
