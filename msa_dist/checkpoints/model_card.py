@@ -41,9 +41,7 @@ def model_card(checkpoint: Checkpoint, config: Any, *, dense: bool, multimodal: 
     rank = model["lora"]["rank"]
     facts, quotes = (recipe["data"].get(key, 0) for key in ("facts", "quotes"))
     merged = "merged into the NF4 base's values" if model.get("quantize") else "merged"
-    rate = f"{train['lr']:g}"
-    if (factor := train.get("qk_lr_factor", 1)) != 1:
-        rate += f" ({factor:g} times that for Q and K)"
+    rate = f"{train['lr']:g}" + ("" if train.get("qk_lr") is None else f" (Q and K: {train['qk_lr']:g})")
     rows = {
         "started from": base,
         "trained": f"LoRA of rank {rank}, now {merged}, and the indexers" if rank else "all weights",

@@ -63,10 +63,19 @@ class Engine:
         """The process groups that DeepSpeed made, with torch's default timeout."""
         return [self.deepspeed.data_parallel_group]
 
-    def step(self, shards: Sequence[Shard], *, dense: bool, lr: float, indexer_lr: float) -> dict[str, float]:
+    def step(
+        self,
+        shards: Sequence[Shard],
+        *,
+        dense: bool,
+        lr: float,
+        indexer_lr: float,
+        qk_lr: float | None = None,
+    ) -> dict[str, float]:
         """Takes a step and returns its metrics. If `grad_norm` is not finite, no weight has changed."""
+        qk_lr = lr if qk_lr is None else qk_lr
         for group in self.optimizer.param_groups:
-            group["lr"] = indexer_lr if group["indexer"] else lr * group["lr_factor"]
+            group["lr"] = indexer_lr if group["indexer"] else qk_lr if group["qk"] else lr
         self.deepspeed.set_train_batch_size(len(shards) * self.deepspeed.dp_world_size)
         if self.balance.has_loss and not self.frozen and not self._sees_whole_step(shards):
             self._count_ahead(shards, dense)

@@ -18,7 +18,7 @@ class _Kind(NamedTuple):
     indexer: bool
     decays: bool
     expert: bool
-    lr_factor: float = 1.0
+    qk: bool = False  # queries and keys stand apart only in a run with `train.qk_lr`
 
 
 def makes_queries_or_keys(name: str) -> bool:
@@ -42,15 +42,13 @@ def set_trainable(model: torch.nn.Module, *, frozen: bool, lora: bool) -> None:
 
 
 def build_optimizer(parameters: Mapping[str, torch.nn.Parameter], recipe: Recipe) -> torch.optim.Optimizer:
-    """Collective. The optimizer, with rates of 0. A group has `indexer` weights, or an `lr_factor`."""
+    """Collective. The optimizer, with rates of 0. A group says if it holds `indexer` or `qk` weights."""
     train, parallel, members = recipe.train, recipe.parallel, defaultdict(list)
     for name, parameter in parameters.items():
         if parameter.requires_grad:
-            decays, factor = (
-                len(full_shape(parameter)) > 1,
-                train.qk_lr_factor if makes_queries_or_keys(name) else 1.0,
-            )
-            members[_Kind(is_indexer_parameter(name), decays, is_expert(parameter), factor)].append(parameter)
+            decays = len(full_shape(parameter)) > 1
+            qk = train.qk_lr is not None and makes_queries_or_keys(name)
+            members[_Kind(is_indexer_parameter(name), decays, is_expert(parameter), qk)].append(parameter)
     # DeepSpeed adds up the pipeline stages' norms by group, and below ZeRO-3 insists on a group of experts.
     kinds = set().union(*from_every_rank(set(members))) if parallel.pipeline > 1 else set(members)
     if parallel.ep > 1 and parallel.zero_stage < 3:
@@ -58,7 +56,7 @@ def build_optimizer(parameters: Mapping[str, torch.nn.Parameter], recipe: Recipe
     groups = []
     for kind in sorted(kinds):
         held: list[Any] = members[kind] or [_placeholder(next(iter(parameters.values())), kind, recipe)]
-        group = {"params": held, "indexer": kind.indexer, "lr_factor": kind.lr_factor}
+        group = {"params": held, "indexer": kind.indexer, "qk": kind.qk}
         group["weight_decay"] = train.weight_decay * kind.decays
         groups.append(group | ({"moe": True, "name": held[0].group_name} if kind.expert else {}))
     if train.optimizer == "sgd":

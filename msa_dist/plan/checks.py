@@ -249,8 +249,10 @@ def check_against_family(recipe: Recipe, world_size: int, family: Family) -> Non
         unseen = None if rotates or anatomy.absolute_positions else "its full attention has no RoPE"
         if reason := anatomy.unpackable or unseen:
             raise UserError(f"{name} cannot skip positions, since {reason}: leave reach out")
-    if recipe.train.qk_lr_factor != 1 and not any(map(makes_queries_or_keys, family.model.state_dict())):
-        raise UserError(f"{name} has no q_proj and k_proj of their own: leave train.qk_lr_factor out")
+    if recipe.train.qk_lr is not None:
+        trained = recipe.model.lora.targets if recipe.model.lora.rank else family.model.state_dict()
+        if not any(map(makes_queries_or_keys, trained)):
+            raise UserError(f"this run trains no q_proj or k_proj of {name}: leave train.qk_lr out")
     _check_experts(recipe, family)
     if any(phase.memory.mlp_tiles > 1 for phase in phases) and not family.can_tile:
         raise UserError(

@@ -111,7 +111,11 @@ def _choose_fast_queries_and_keys(recipe: Recipe, config: Any) -> None:
     ):
         return
     if any(map(makes_queries_or_keys, weightless_model(config).state_dict())):
-        recipe.choose("train.qk_lr_factor", 30.0, "q_proj and k_proj must adapt to the new RoPE")
+        usual = _usual_rate(config.hidden_size)
+        recipe.choose(
+            "train.qk_lr", float(f"{10 * usual:.2g}"), "ten times the usual rate, to adapt to the RoPE"
+        )
+        recipe.choose("train.lr", float(f"{usual / 3:.2g}"), "a third of the usual rate, to forget less")
 
 
 def _choose_retrieval_data(recipe: Recipe) -> None:
@@ -224,16 +228,18 @@ def _choose_warmup_batch(recipe: Recipe, settings: MSAConfig, data: DataSize) ->
     recipe.choose("warmup.batch_size", None, "as in the sparse steps")
 
 
+def _usual_rate(width: int) -> float:
+    """For all weights of a pretrained model. It passes through AdamW's usual rates at 135M and at 8B."""
+    return min(2e-4 * (576 / width) ** 1.5, 2e-4)
+
+
 def _choose_rates(recipe: Recipe, width: int) -> None:
-    """The rules pass through rates that are usual for AdamW at 135M and at 8B weights."""
     pretrained = is_pretrained(recipe.model)
-    kind, lr = "all weights", min(2e-4 * (576 / width) ** 1.5, 2e-4)
+    kind, lr = "all weights", _usual_rate(width)
     if not pretrained:
         kind, lr = "training from scratch", min(0.5 / width, 3e-3)
     elif recipe.model.lora.rank:
         kind, lr = "LoRA", min(10 * lr, 1e-3)
-    elif recipe.train.qk_lr_factor > 10:  # which then train at ten times the usual rate
-        kind, lr = "the weights besides q_proj and k_proj", 10 * lr / recipe.train.qk_lr_factor
     recipe.choose("train.lr", float(f"{lr:.2g}"), f"for {kind}, at a width of {width:,}")
     recipe.choose("train.schedule", "cosine", "a falling rate ends at a lower loss")
     most = 20 if pretrained else 2000

@@ -24,7 +24,7 @@ TRAINING_KEYS = (
     *("model.revision", "model.rope", "model.lora.targets", "model.train_special_tokens"),
     *("model.index_dim", "model.local_blocks"),
     *("data.path", "data.facts", "data.quotes", "eval.every", "eval.fraction"),
-    *("train.lr", "train.qk_lr_factor", "train.indexer_lr"),
+    *("train.lr", "train.qk_lr", "train.indexer_lr"),
     *("train.batch_size", "train.schedule", "train.ramp_steps"),
     *("warmup.steps", "warmup.freeze_backbone", "warmup.seq_len", "warmup.batch_size"),
 )
@@ -212,8 +212,7 @@ class TrainRecipe:
             keep a GPU busy.
         optimizer: AdamW, or SGD without momentum.
         lr: Peak learning rate. Default: by the model's width, for all weights, LoRA or from scratch.
-        qk_lr_factor: Attention's q_proj and k_proj train at this multiple of lr. Default: 1, or 30 in a far
-            extension that leaves lr out.
+        qk_lr: Peak learning rate of every layer's q_proj and k_proj. Default: lr, or more in a far extension.
         indexer_lr: Peak learning rate of the indexers. Default: by the size of their weights.
         schedule: How the learning rates fall towards the last step. Default: cosine.
         ramp_steps: Steps over which the learning rates first rise to their peak. Default: a sixteenth of
@@ -235,7 +234,7 @@ class TrainRecipe:
     micro_batch_size: int = _number(1, least=1, most=_MOST_SEQUENCES)
     optimizer: Literal["adamw", "sgd"] = "adamw"
     lr: float = _number(1e-4, least=0)
-    qk_lr_factor: float = _number(1.0, least=0)
+    qk_lr: float | None = _number(None, least=0)
     indexer_lr: float | None = _number(None, least=0)
     schedule: Literal["constant", "cosine", "linear"] = "constant"
     ramp_steps: int = _number(0, least=0)
@@ -288,7 +287,8 @@ class StageRecipe:
     Args:
         steps: Optimizer steps in this stage.
         rope: As model.rope, merged into the previous stage's RoPE.
-        lr: Peak learning rate. It, indexer_lr, schedule or ramp_steps gives the stage its own schedule.
+        lr: Peak learning rate, also in place of train.qk_lr. It, indexer_lr, schedule or ramp_steps gives
+            the stage its own schedule.
         indexers: Before this stage, search for so many indexers to keep. The other layers share them.
     """
 

@@ -27,10 +27,9 @@ def learning_rates(recipe: Recipe, phase: Phase, step: int) -> dict[str, float]:
         train = replace(recipe.train, **given(phase.stage, "lr", "indexer_lr") | of_warmup)
     ends = recipe.chosen.earlier_ends.get(name, ())
     indexer_lr = train.lr if train.indexer_lr is None else train.indexer_lr
-    return {
-        "lr": 0.0 if phase.frozen else train.lr * lr_factor(train, step, firsts[0], ends),
-        "indexer_lr": indexer_lr * lr_factor(train, step, firsts[1], ends),
-    }
+    share = 0.0 if phase.frozen else lr_factor(train, step, firsts[0], ends)
+    rates = {"lr": train.lr * share, "indexer_lr": indexer_lr * lr_factor(train, step, firsts[1], ends)}
+    return rates if train.qk_lr is None or "lr" in own else rates | {"qk_lr": train.qk_lr * share}
 
 
 def lr_factor(

@@ -235,37 +235,41 @@ def test_a_family_that_cannot_stop_its_slow_channels_gets_a_larger_base(model_ty
 
 
 @pytest.mark.parametrize(
-    ("arguments", "lr", "factor"),
+    ("arguments", "lr", "qk_lr"),
     [
-        ([MILLION], 3.5e-6, 30),
-        ([MILLION, "--train.qk_lr_factor=1"], 1.1e-5, 1),
-        ([MILLION, "--train.lr=1e-4"], 1e-4, 1),
-        ([MILLION, "--stages=[{steps: 1}, {steps: 1, lr: 1.0e-4}]"], 1.1e-5, 1),
-        ([MILLION, LORA], 1.1e-4, 1),
-        (["--train.seq_len=262144"], 1.1e-5, 1),
+        ([MILLION], 3.5e-6, 1.1e-4),
+        ([MILLION, "--train.qk_lr=1e-3"], 3.5e-6, 1e-3),
+        ([MILLION, "--train.lr=1e-4"], 1e-4, None),
+        ([MILLION, "--stages=[{steps: 1}, {steps: 1, lr: 1.0e-4}]"], 1.1e-5, None),
+        ([MILLION, LORA], 1.1e-4, None),
+        (["--train.seq_len=262144"], 1.1e-5, None),
+        (["--train.seq_len=262144", "--train.qk_lr=1e-3"], 1.1e-5, 1e-3),
     ],
 )
-def test_a_far_extension_trains_queries_and_keys_fastest_unless_a_rate_is_given(arguments, lr, factor):
+def test_a_far_extension_trains_queries_and_keys_fastest_unless_a_rate_is_given(arguments, lr, qk_lr):
     first = settled(LLAMA, *arguments, on=cluster(64))[0]
     defaults.keep_choices(resumed := parse_recipe([LLAMA, *arguments]), first.stored())
     defaults.choose_extension(resumed)
-    assert [(x.train.lr, x.train.qk_lr_factor) for x in (first, resumed)] == [(lr, factor)] * 2
+    assert [(x.train.lr, x.train.qk_lr) for x in (first, resumed)] == [(lr, qk_lr)] * 2
 
 
-def test_a_far_run_that_was_stored_without_a_factor_keeps_one_rate():
-    stored = settled(LLAMA, MILLION, "--train.qk_lr_factor=1", on=cluster(64))[0].stored()
-    del stored["train"]["qk_lr_factor"]
+def test_a_far_run_that_was_stored_with_one_rate_keeps_it():
+    stored = settled(LLAMA, MILLION, "--train.lr=1e-5", on=cluster(64))[0].stored()
+    del stored["train"]["qk_lr"]
     defaults.keep_choices(resumed := parse_recipe([LLAMA, MILLION]), stored)
     defaults.choose_extension(resumed)
-    assert (resumed.train.lr, resumed.train.qk_lr_factor) == (1.1e-5, 1)
+    assert (resumed.train.lr, resumed.train.qk_lr) == (1e-5, None)
 
 
-def test_fused_projections_get_no_rate_of_their_own(tmp_path):
-    family_config("phi3").save_pretrained(tmp_path)
-    defaults.choose_extension(recipe := parse_recipe([f"--model.path={tmp_path}", MILLION]))
-    assert recipe.train.qk_lr_factor == 1
-    recipe.train.qk_lr_factor, config = 30, model_config.load_config(recipe.model)
-    with pytest.raises(UserError, match="phi3 has no q_proj and k_proj"):
+@pytest.mark.parametrize(
+    ("model_type", "more"), [("phi3", []), ("llama", [LORA, "--model.lora.targets=[v_proj]"])]
+)
+def test_a_rate_for_projections_that_do_not_train_is_not_chosen_and_is_refused(model_type, more, tmp_path):
+    family_config(model_type).save_pretrained(tmp_path)
+    defaults.choose_extension(recipe := parse_recipe([f"--model.path={tmp_path}", MILLION, *more]))
+    assert recipe.train.qk_lr is None
+    recipe.train.qk_lr, config = 1e-3, model_config.load_config(recipe.model)
+    with pytest.raises(UserError, match=f"trains no q_proj or k_proj of {model_type}"):
         check_against_family(recipe, 1, Family(config, model_config.examine(config)))
 
 

@@ -173,7 +173,7 @@ class PlainRun:
 
 def _optimizer(weights, train):
     fast = ("self_attn.q_proj.weight", "self_attn.k_proj.weight")
-    backbone_lr = {name: train.lr * (train.qk_lr_factor if name.endswith(fast) else 1) for name in weights}
+    backbone_lr = {name: (name.endswith(fast) and train.qk_lr) or train.lr for name in weights}
     groups = [
         {
             "params": [weight],

@@ -116,16 +116,24 @@ def test_the_export_reaches_its_length_and_says_how_it_was_made(base, run, tmp_p
     assert str(base) not in card
 
 
-def test_a_far_extension_moves_queries_and_keys_most_and_its_card_says_so(base, tmp_path):
+def test_a_far_extension_moves_queries_and_keys_most_until_a_stage_gives_a_rate(base, tmp_path):
     """AdamW's first step moves each weight by its rate."""
-    far = "--train.seq_len=512", "--train.steps=1", "--warmup.steps=0", "--eval.every=0"
-    run_ranks(1, run_each, [three_keys(base, tmp_path / "run", *far)])
+    far = three_keys(base, tmp_path / "run", "--train.seq_len=512", "--warmup.steps=0", "--eval.every=0")
+    run_ranks(1, run_each, [[*far, "--train.steps=1"]])
     main(["export", str(tmp_path / "run"), str(tmp_path / "export")])
     after = msa_dist.from_pretrained(tmp_path / "export").state_dict()
     for name, before in transformers.AutoModelForCausalLM.from_pretrained(base / "model").named_parameters():
         rate = 2e-3 if name.endswith(("q_proj.weight", "k_proj.weight")) else 2e-4 / 3
         assert (after[name] - before).abs().max().item() == pytest.approx(rate, rel=0.01), name
-    assert "6.7e-05 (30 times that for Q and K)" in (tmp_path / "export/README.md").read_text()
+    assert "6.7e-05 (Q and K: 0.002)" in (tmp_path / "export/README.md").read_text()
+
+    run_ranks(1, run_each, [[*far, "--stages=[{steps: 1}, {steps: 1, lr: 1.0e-5}]"]])
+    assert [(x["lr"], x.get("qk_lr")) for x in read_metrics(tmp_path / "run")] == [
+        (6.7e-5, 2e-3),
+        (1e-5, None),
+    ]
+    name = "model.layers.1.self_attn.q_proj.weight"
+    assert 0 < (newest_checkpoint(tmp_path / "run").read("weights", name) - after[name]).abs().max() < 2e-5
 
 
 def test_a_copied_run_resumes_where_its_recipe_lies_and_keeps_its_choices(base, run, tmp_path):

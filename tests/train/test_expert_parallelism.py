@@ -139,7 +139,7 @@ def test_the_update_and_the_export_are_one_processs(launch, run, bases, launched
 
 
 ADAM = {"train.optimizer": "adamw", "train.lr": 0.001, "train.indexer_lr": 0.001, "train.steps": 4}
-ADAM |= {"train.qk_lr_factor": 3}
+ADAM |= {"train.qk_lr": 0.003}
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ from tests.train.runs import ARCHITECTURE, PlainRun, assert_same_metrics, option
 ADAMW = {
     "train.optimizer": "adamw",
     "train.lr": 0.003,
-    "train.qk_lr_factor": 3,
+    "train.qk_lr": 0.009,
     "train.indexer_lr": 0.01,
     "train.weight_decay": 0.1,
     "train.clip": 1.0,
