@@ -48,13 +48,18 @@ long_sources() {
     (cd "$site" && find "$@" -name '*.py' -size +64k -exec cp --parents -t "$folder" {} +)
 }
 
+# Trains the recipe $2 with the further arguments, and exports it to $1/export.
+exported() {
+    logged "$python" -m msa_dist train --config "${@:2}" --output_dir "$1/run" ${SMOLLM2:+--model.path "$SMOLLM2"}
+    logged "$python" -m msa_dist export "$1/run" "$1/export"
+}
+
 # Trains the recipe $1 with the further arguments, and measures its retrieval.
 retrieves() {
     local runs lengths='[32768, 131072, 1048576]'
     runs=$(mktemp -d)
     logged echo "$@"
-    logged "$python" -m msa_dist train --config "$@" --output_dir "$runs/run" ${SMOLLM2:+--model.path "$SMOLLM2"}
-    logged "$python" -m msa_dist export "$runs/run" "$runs/export"
+    exported "$runs" "$@"
     logged "$python" -m msa_dist eval "$runs/export" --data.path python:scipy --seq_len 8192 --sequences 24 \
         --baselines '[]' --passkey.trials 0 --needles.lengths "$lengths" --quotes.lengths "$lengths" \
         --needles.trials 8 --index_candidates "${candidates:-0}" --output_dir "$runs/eval"
@@ -64,9 +69,7 @@ retrieves() {
 million() {
     local runs lengths='[131072, 1048576]'
     runs=$(mktemp -d)
-    logged "$python" -m msa_dist train --config launch/recipes/smollm2-1m.yaml --output_dir "$runs/run" \
-        ${SMOLLM2:+--model.path "$SMOLLM2"}
-    logged "$python" -m msa_dist export "$runs/run" "$runs/export"
+    exported "$runs" launch/recipes/smollm2-1m.yaml
     logged "$python" -m msa_dist eval "$runs/export" --data.path python:torch --seq_len 8192 --baselines '[]' \
         --passkey.trials 0 --needles.lengths "$lengths" --needles.trials 8 --quotes.lengths "$lengths" \
         --quotes.trials 4 --output_dir "$runs/eval"
