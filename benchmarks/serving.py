@@ -3,9 +3,9 @@
     python -m benchmarks.serving agreement EXPORT --output FILE [--dtype DTYPE] [EVAL] [-- VLLM OPTIONS]
     python -m benchmarks.serving speed --output FILE [-- VLLM OPTIONS]
 
-`agreement` takes the options of `msa-dist eval`. It sends one batch of prompts that each hide a pass key,
-which the server must decode. `speed` has Qwen3-8B's shape and random weights, whose selections share fewer
-blocks than trained ones.
+`agreement` takes `msa-dist eval`'s options for the text, and runs the export with its stored settings. It
+sends one batch of prompts that each hide a pass key, which the server must decode. `speed` has Qwen3-8B's
+shape and random weights, whose selections share fewer blocks than trained ones.
 """
 
 import argparse
